@@ -1,0 +1,98 @@
+cmake_minimum_required(VERSION 3.24)
+project(embserve LANGUAGES CXX)
+
+set(EMBSERVE_CUDA "AUTO" CACHE STRING "Build the CUDA extension: ON, OFF, or AUTO when nvcc is found")
+set(EMBSERVE_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as thread or address,undefined")
+option(EMBSERVE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+if(EMBSERVE_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1 -fsanitize=${EMBSERVE_SANITIZE} -fno-sanitize-recover=all")
+endif()
+
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE csrc)
+target_link_libraries(options INTERFACE Threads::Threads)
+target_compile_options(options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${EMBSERVE_WERROR}>:-Werror>>"
+  # GCC 12 raises these inside its own std::string and intrinsics.
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict;-Wno-maybe-uninitialized;-Wno-uninitialized>")
+
+# Everything that needs neither Python nor CUDA.
+file(GLOB core_sources CONFIGURE_DEPENDS
+  csrc/base/*.cpp csrc/batch/*.cpp csrc/protocol/*.cpp csrc/telemetry/*.cpp csrc/tables/*.cpp)
+add_library(core STATIC ${core_sources} csrc/dense/program.cpp csrc/tables/cpu/lookup.cpp)
+target_link_libraries(core PUBLIC options)
+# Most of a file's compile time is the standard headers, so files compile several at once.
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
+
+# The kernels, once for each instruction set. Only these files get its flags.
+function(add_kernels isa)
+  string(TOUPPER ${isa} upper)
+  add_library(kernels_${isa} OBJECT csrc/tables/cpu/kernel.cpp csrc/dense/kernel.cpp)
+  target_link_libraries(kernels_${isa} PRIVATE options)
+  target_compile_definitions(kernels_${isa} PRIVATE EMBSERVE_ISA=${isa} EMBSERVE_ISA_${upper})
+  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon)
+endif()
+
+if(NOT SKBUILD)
+  # Without pip there is no extension to build: only the native tests and benchmarks.
+  add_subdirectory(tests/native)
+  add_subdirectory(loadtest/native)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+list(FILTER binding_sources EXCLUDE REGEX "cuda\\.cpp$")
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_native PRIVATE core)
+set_target_properties(_native PROPERTIES UNITY_BUILD ON)
+install(TARGETS _native LIBRARY DESTINATION embserve)
+install(DIRECTORY models/demo/1 DESTINATION embserve/demo_repository/demo)
+
+if(EMBSERVE_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(EMBSERVE_CUDA OFF)
+  endif()
+endif()
+if(EMBSERVE_CUDA)
+  if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 80-virtual)
+  endif()
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+    message(WARNING "nvcc ${CMAKE_CUDA_COMPILER_VERSION} is older than 12: building without CUDA")
+    return()
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  add_library(cuda_kernels STATIC csrc/tables/cuda/lookup.cu)
+  target_link_libraries(cuda_kernels PUBLIC options)
+  nanobind_add_module(_cuda NB_SUPPRESS_WARNINGS csrc/bindings/cuda.cpp)
+  target_link_libraries(_cuda PRIVATE cuda_kernels)
+  install(TARGETS _cuda LIBRARY DESTINATION embserve)
+endif()

@@ -1,0 +1,67 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that embserve is developed and measured on. The package accepts 2.11 and newer.
+TORCH ?= torch==2.13.0
+PORT ?= 8000
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+NATIVE_SOURCES := $(shell find csrc tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+BENCHMARKS := lookup dense server telemetry
+
+.PHONY: run test lint format movielens benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
+
+run: $(VENV)/installed
+	$(BIN)/embserve serve --demo --port $(PORT)
+
+test: $(VENV)/extra-test
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/extra-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+movielens: $(VENV)/extra-test
+	$(BIN)/python -m models.movielens.recipe $(if $(DATA),--data $(DATA))
+
+benchmark: $(BENCHMARKS:%=benchmark-%)
+.NOTPARALLEL:
+
+# The peers live in an environment of their own, beside a second copy of embserve.
+$(BENCHMARKS:%=benchmark-%): benchmark-%:
+	$(MAKE) VENV=.venv-peers .venv-peers/peers
+	.venv-peers/bin/python -m loadtest.$*
+
+# Uses the environment that is active, since that is where a GPU machine keeps its CUDA torch.
+gpu-check:
+	PYTHON=$(PYTHON) bash tests/gpu_check.sh
+
+clean:
+	rm -rf build dist .venv .venv-peers
+
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet "$(TORCH)" scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(VENV)/installed: $(VENV)/created pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
+	@echo "Building embserve; the first time takes a few minutes"
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --quiet --no-build-isolation \
+		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable .
+	touch $@
+
+$(VENV)/extra-%: $(VENV)/installed
+	$(PIP) install --quiet "embserve[$*]"
+	touch $@
+
+$(VENV)/peers: $(VENV)/installed loadtest/requirements.txt
+	$(PIP) install --quiet --requirement loadtest/requirements.txt
+	touch $@
