@@ -1,0 +1,33 @@
+#pragma once
+
+#include <time.h>
+
+#include <cstdint>
+
+namespace embserve {
+
+using Nanos = int64_t;
+
+inline Nanos read_clock(clockid_t clock) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec * Nanos{1'000'000'000} + time.tv_nsec;
+}
+
+inline Nanos monotonic_now() { return read_clock(CLOCK_MONOTONIC); }
+inline Nanos wall_now() { return read_clock(CLOCK_REALTIME); }
+
+class Stopwatch {
+ public:
+  // The time since the last lap, or since it was made.
+  Nanos lap() {
+    const Nanos previous = last_;
+    last_ = monotonic_now();
+    return last_ - previous;
+  }
+
+ private:
+  Nanos last_ = monotonic_now();
+};
+
+}  // namespace embserve

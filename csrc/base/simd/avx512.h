@@ -1,0 +1,62 @@
+// See vec.h.
+#pragma once
+
+#include <immintrin.h>
+
+#include "base/bits.h"
+
+namespace embserve::avx512 {
+
+using Vec = float __attribute__((vector_size(64)));
+constexpr int kLanes = 16;
+
+EMBSERVE_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
+EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b, sum); }
+
+EMBSERVE_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* totals) {
+  const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+  const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+  const Vec quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+  const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+  _mm_storeu_ps(totals, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+}
+
+EMBSERVE_INLINE Vec load_fp16(const uint8_t* address) {
+  return _mm512_cvtph_ps(read_unaligned<__m256i>(address));
+}
+
+EMBSERVE_INLINE Vec load_bf16(const uint8_t* address) {
+  const __m512i wide = _mm512_cvtepu16_epi32(read_unaligned<__m256i>(address));
+  return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
+}
+
+// For narrow codes a permutation masks and converts at once: it reads four bits of each lane.
+template <int kBits>
+EMBSERVE_INLINE Vec load_codes(const uint8_t* address) {
+  if constexpr (kBits == 8) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(read_unaligned<__m128i>(address)));
+  } else if constexpr (kBits == 4) {
+    const __m512i words = _mm512_mask_set1_epi32(_mm512_set1_epi32(read_unaligned<int>(address)),
+                                                 0xff00, read_unaligned<int>(address + 4));
+    const __m512i shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28,  //
+                                             0, 4, 8, 12, 16, 20, 24, 28);
+    return _mm512_permutexvar_ps(_mm512_srlv_epi32(words, shifts),
+                                 Vec{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+  } else {
+    const __m512i word = _mm512_set1_epi32(read_unaligned<int>(address));
+    const __m512i shifts = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14,  //
+                                             16, 18, 20, 22, 24, 26, 28, 30);
+    return _mm512_permutexvar_ps(_mm512_srlv_epi32(word, shifts),
+                                 Vec{0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3});
+  }
+}
+
+EMBSERVE_INLINE Vec load_bytes(const void* address, int count) {
+  return _mm512_castsi512_ps(_mm512_maskz_loadu_epi8((uint64_t{1} << count) - 1, address));
+}
+
+EMBSERVE_INLINE void store_first(float* address, Vec value, int count) {
+  _mm512_mask_storeu_ps(address, static_cast<__mmask16>((1 << count) - 1), value);
+}
+
+}  // namespace embserve::avx512

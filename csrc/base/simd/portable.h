@@ -1,0 +1,51 @@
+// See vec.h.
+#pragma once
+
+#include "base/bits.h"
+
+namespace embserve::portable {
+
+using Vec = float __attribute__((vector_size(16)));
+constexpr int kLanes = 4;
+
+EMBSERVE_INLINE Vec splat(float value) { return Vec{value, value, value, value}; }
+EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return a * b + sum; }
+
+EMBSERVE_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* totals) {
+  const Vec vectors[] = {a, b, c, d};
+  for (Vec v : vectors) *totals++ = (v[0] + v[1]) + (v[2] + v[3]);
+}
+
+EMBSERVE_INLINE Vec load_fp16(const uint8_t* address) {
+  Vec v{};
+  for (int i = 0; i < kLanes; ++i) v[i] = fp16_to_float(read_unaligned<uint16_t>(address + 2 * i));
+  return v;
+}
+
+EMBSERVE_INLINE Vec load_bf16(const uint8_t* address) {
+  Vec v{};
+  for (int i = 0; i < kLanes; ++i) v[i] = bf16_to_float(read_unaligned<uint16_t>(address + 2 * i));
+  return v;
+}
+
+template <int kBits>
+EMBSERVE_INLINE Vec load_codes(const uint8_t* address) {
+  uint32_t word = 0;
+  memcpy(&word, address, kLanes * kBits / 8);
+  Vec v{};
+  for (int i = 0; i < kLanes; ++i)
+    v[i] = static_cast<float>(word >> i * kBits & ((1 << kBits) - 1));
+  return v;
+}
+
+EMBSERVE_INLINE Vec load_bytes(const void* address, int count) {
+  Vec v{};
+  memcpy(&v, address, count);
+  return v;
+}
+
+EMBSERVE_INLINE void store_first(float* address, Vec value, int count) {
+  memcpy(address, &value, count * sizeof(float));
+}
+
+}  // namespace embserve::portable

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <type_traits>
+#include <utility>
+
+namespace embserve {
+
+// A value that can be reached only while its lock is held. A callback must not let a pointer into
+// the value escape, nor lock the same object again.
+template <class T>
+class Synchronized {
+ public:
+  Synchronized() = default;
+  explicit Synchronized(T value) : value_(std::move(value)) {}
+
+  template <class Use>
+  auto with(Use&& use) {
+    refuse_escape<std::invoke_result_t<Use, T&>>();
+    std::lock_guard lock(mutex_);
+    return use(value_);
+  }
+
+  template <class Use>
+  auto with(Use&& use) const {
+    refuse_escape<std::invoke_result_t<Use, const T&>>();
+    std::lock_guard lock(mutex_);
+    return use(value_);
+  }
+
+  // Sleeps on `changed` until `ready(value)` holds, then acts as `with`.
+  template <class Ready, class Use>
+  auto when(std::condition_variable& changed, Ready&& ready, Use&& use) {
+    refuse_escape<std::invoke_result_t<Use, T&>>();
+    std::unique_lock lock(mutex_);
+    changed.wait(lock, [&] { return ready(std::as_const(value_)); });
+    return use(value_);
+  }
+
+  T copy() const {
+    return with([](const T& value) { return value; });
+  }
+
+ private:
+  template <class Result>
+  static constexpr void refuse_escape() {
+    static_assert(!std::is_reference_v<Result> && !std::is_pointer_v<Result>,
+                  "return a copy: a pointer or reference would outlive the lock");
+  }
+
+  mutable std::mutex mutex_;
+  T value_{};
+};
+
+}  // namespace embserve

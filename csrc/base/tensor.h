@@ -1,0 +1,73 @@
+// Tensors as the Open Inference Protocol types them.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace embserve {
+
+// clang-format off
+enum class DType : uint8_t {
+  kBool, kUint8, kUint16, kUint32, kUint64, kInt8, kInt16, kInt32, kInt64,
+  kFp16, kBf16, kFp32, kFp64, kBytes,
+};
+// clang-format on
+
+const char* name_of(DType dtype);
+std::optional<DType> dtype_named(std::string_view name);
+int size_of(DType dtype);  // 0 for BYTES.
+constexpr bool is_integer(DType dtype) { return DType::kUint8 <= dtype && dtype <= DType::kInt64; }
+constexpr bool is_float(DType dtype) { return DType::kFp16 <= dtype && dtype <= DType::kFp64; }
+
+class Shape {
+ public:
+  static constexpr int kMaxRank = 8;
+
+  Shape() = default;
+  Shape(std::initializer_list<int64_t> dims) {
+    for (int64_t dim : dims) append(dim);
+  }
+
+  void append(int64_t dim);  // Throws past kMaxRank.
+  int rank() const { return rank_; }
+  int64_t operator[](int axis) const { return dims_[axis]; }
+  const int64_t* begin() const { return dims_.data(); }
+  const int64_t* end() const { return dims_.data() + rank_; }
+  bool operator==(const Shape&) const = default;
+
+  // Saturates instead of overflowing.
+  int64_t count() const;
+  Shape without_rows() const;
+  Shape with_rows(int64_t rows) const;
+  std::string to_string() const;
+
+ private:
+  std::array<int64_t, kMaxRank> dims_{};
+  int rank_ = 0;
+};
+
+// Borrowed, row-major and possibly unaligned.
+struct TensorView {
+  std::string_view name;
+  DType sent_as;
+  DType dtype;  // Of `data`. Numbers read from JSON are held wider than they were declared.
+  Shape shape;
+  const std::byte* data;
+
+  int64_t count() const { return shape.count(); }
+
+  TensorView slice(int64_t first, const Shape& part) const {
+    return {name, sent_as, dtype, part, data + first * size_of(dtype)};
+  }
+};
+
+// Copies to BOOL, INT32, INT64, FP32 or FP64. Floats must come from floats and be finite; integers
+// must come from integers and fit. Anything else is a RequestError that names the tensor.
+void convert(const TensorView& tensor, DType to, void* out);
+
+}  // namespace embserve

@@ -1,0 +1,135 @@
+#include "tables/cuda/lookup.h"
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+
+#include "tables/cuda/grid.h"
+
+namespace embserve::cuda {
+namespace {
+
+class DeviceBlock {
+ public:
+  __device__ explicit DeviceBlock(float* scratch) : scratch_(scratch) {}
+
+  template <class Step>
+  __device__ void each_thread(Step step) const {
+    step(static_cast<int>(threadIdx.x));
+  }
+
+  template <class Step>
+  __device__ bool any_thread(Step step) const {
+    return __syncthreads_or(step(static_cast<int>(threadIdx.x)));
+  }
+
+  __device__ void barrier() const { __syncthreads(); }
+  __device__ float* scratch() const { return scratch_; }
+
+ private:
+  float* scratch_;
+};
+
+template <int kRowType>
+constexpr int kResidentBlocks = resident_threads(kRowType) / kBlockThreads;
+
+template <int kRowType>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kRowType>)
+    lookup_kernel(const __grid_constant__ Launch launch) {
+  __shared__ alignas(16) float scratch[kScratchFloats];
+  DeviceBlock block(scratch);
+  run_block<kRowType>(launch, blockIdx.x, block);
+}
+
+// By `Launch::row_type`.
+void (*const kKernels[])(Launch) = {lookup_kernel<0>,          lookup_kernel<1>, lookup_kernel<2>,
+                                    lookup_kernel<3>,          lookup_kernel<4>, lookup_kernel<5>,
+                                    lookup_kernel<kMixedTypes>};
+static_assert(std::size(kKernels) == kMixedTypes + 1);
+
+void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // So that the next call isn't blamed for it.
+  throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
+}
+
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device_) check(cudaSetDevice(device_));
+  }
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+
+ private:
+  int device_;
+  int previous_;
+};
+
+// Host memory that a kernel can write, so that a good call costs no copy back.
+class HostStatus {
+ public:
+  HostStatus() { check(cudaHostAlloc(&word_, sizeof *word_, cudaHostAllocPortable)); }
+  ~HostStatus() { cudaFreeHost(word_); }
+  HostStatus(const HostStatus&) = delete;
+
+  LookupStatus* get() const { return word_; }
+
+ private:
+  LookupStatus* word_;
+};
+
+void launch(const LookupCall& call, const Feature* host_features, LookupStatus* status,
+            Stream stream) {
+  if (call.feature_count == 0) return;
+  int multiprocessors;
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, stream.device));
+  const Launch plan = plan_launch(call, host_features, status, multiprocessors);
+  if (plan.blocks > INT32_MAX) throw std::runtime_error("too many bags for one launch");
+  const auto on = static_cast<cudaStream_t>(stream.handle);
+  kKernels[plan.row_type]<<<static_cast<uint32_t>(plan.blocks), kBlockThreads, 0, on>>>(plan);
+  check(cudaGetLastError());
+}
+
+}  // namespace
+
+std::string why_unusable() {
+  cudaFuncAttributes attributes;
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, kKernels[0]);
+  cudaGetLastError();
+  if (error == cudaErrorInsufficientDriver) {
+    return "there is no NVIDIA driver, or it is too old for CUDA " +
+           std::to_string(CUDART_VERSION / 1000);
+  }
+  return error == cudaSuccess ? "" : cudaGetErrorString(error);
+}
+
+Stream create_stream(int device) {
+  const DeviceGuard guard(device);
+  cudaStream_t handle;
+  check(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking));
+  return {device, handle};
+}
+
+void enqueue_lookup(const LookupCall& call, const Feature* host_features, LookupStatus* status,
+                    Stream stream) {
+  const DeviceGuard guard(stream.device);
+  if (status) {
+    check(cudaMemsetAsync(status, 0, sizeof *status, static_cast<cudaStream_t>(stream.handle)));
+  }
+  launch(call, host_features, status, stream);
+}
+
+LookupStatus run_lookup(const LookupCall& call, const Feature* host_features, Stream stream) {
+  const DeviceGuard guard(stream.device);
+  thread_local const HostStatus status;
+  *status.get() = LookupStatus::kOk;
+  launch(call, host_features, status.get(), stream);
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream.handle)));
+  return *status.get();
+}
+
+}  // namespace embserve::cuda
