@@ -1,0 +1,184 @@
+#include "batch/batch.h"
+
+#include <algorithm>
+
+#include "tables/cpu/lookup.h"
+
+namespace embserve {
+
+Batch::Batch(std::vector<Piece> pieces) : pieces_(std::move(pieces)) {
+  const Schema& schema = *first().schema;
+  ids_by_table_.resize(schema.stats->tables.size());
+  columns_.reserve(schema.features.size() + 1);
+  columns_.push_back(0);
+  for (const Request::Bags& bags : first().features) {
+    columns_.push_back(columns_.back() + bags.row_shape.count());
+  }
+  for (const Piece& piece : pieces_) {
+    rows_ += piece.end - piece.begin;
+    for (int feature = 0; feature < std::ssize(schema.features); ++feature) {
+      const auto [begin, end] = bag_range(piece, feature);
+      const int64_t ids = piece.request->offsets[end] - piece.request->offsets[begin];
+      bag_count_ += end - begin;
+      id_count_ += ids;
+      ids_by_table_[schema.features[feature].table] += ids;
+    }
+  }
+  record.rows = rows_;
+  record.requests = std::ssize(pieces_);
+}
+
+std::pair<int64_t, int64_t> Batch::bag_range(const Piece& piece, int feature) const {
+  const Request::Bags& bags = piece.request->features[feature];
+  if (piece.request->shared(bags)) return {bags.first, bags.first + 1};
+  return {bags.first + piece.begin, bags.first + piece.end};
+}
+
+BatchLayout Batch::lay_out(int64_t dense_rows) const {
+  if (dense_rows < rows_) throw std::invalid_argument("a batch can't be padded to fewer rows");
+  BatchLayout layout{};
+  const auto place = [&](int64_t bytes) {
+    return std::exchange(layout.bytes, layout.bytes + round_up<int64_t>(bytes, 64));
+  };
+  layout.dense_rows = dense_rows;
+  for (const OwnedTensor& input : first().dense_inputs) {
+    layout.dense_inputs.push_back(place(dense_rows * input.row_bytes()));
+  }
+  layout.slots = place(first().features.size() * sizeof(Slot));
+  layout.offsets = place((bag_count_ + 1) * sizeof(int64_t));
+  layout.ids = place(id_count_ * sizeof(int64_t));
+  layout.weights = first().schema->has_weights ? place(id_count_ * sizeof(float)) : -1;
+  return layout;
+}
+
+void Batch::merge_dense(const BatchLayout& layout, std::byte* memory) const {
+  for (size_t i = 0; i < layout.dense_inputs.size(); ++i) {
+    const int64_t row_bytes = first().dense_inputs[i].row_bytes();
+    std::byte* const start = memory + layout.dense_inputs[i];
+    std::byte* out = start;
+    for (const Piece& piece : pieces_) {
+      const OwnedTensor& input = piece.request->dense_inputs[i];
+      const bool shared = input.shape[0] != piece.request->rows;
+      out = std::copy_n(input.data.data() + (shared ? 0 : piece.begin * row_bytes),
+                        (shared ? 1 : piece.end - piece.begin) * row_bytes, out);
+    }
+    // Fills a shared row's copies and the padding alike, since a shared row is alone in its batch.
+    while (out < start + layout.dense_rows * row_bytes) out = std::copy_n(start, row_bytes, out);
+  }
+}
+
+void Batch::merge(const BatchLayout& layout, std::byte* memory) {
+  merge_dense(layout, memory);
+  auto* slots = reinterpret_cast<Slot*>(memory + layout.slots);
+  auto* offsets = reinterpret_cast<int64_t*>(memory + layout.offsets);
+  auto* ids = reinterpret_cast<int64_t*>(memory + layout.ids);
+  auto* weights = layout.weights < 0 ? nullptr : reinterpret_cast<float*>(memory + layout.weights);
+  int64_t bags = 0;
+  offsets[0] = 0;
+  for (int feature = 0; feature < std::ssize(first().features); ++feature) {
+    const int64_t first_bag = bags;
+    for (const Piece& piece : pieces_) {
+      const Request& request = *piece.request;
+      const auto [begin, end] = bag_range(piece, feature);
+      const int64_t from = request.offsets[begin], to = offsets[bags];
+      const int64_t count = request.offsets[end] - from;
+      std::copy_n(request.ids.data() + from, count, ids + to);
+      if (weights) std::copy_n(request.weights.data() + from, count, weights + to);
+      for (int64_t bag = begin; bag < end; ++bag) {
+        offsets[++bags] = request.offsets[bag + 1] - from + to;
+      }
+    }
+    slots[feature] = {first_bag, bags - first_bag, columns_[feature]};
+  }
+  end_stage(kMerge);
+}
+
+void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
+                    const std::byte* memory, float* out, int threads) {
+  const std::vector<Feature>& features = plan.features();
+  const auto same = [](const Feature& held, const FeatureSpec& spec) {
+    return held.dim == spec.dim && held.pooling == spec.pooling;
+  };
+  if (!std::ranges::equal(features, first().schema->features, same)) {
+    throw std::invalid_argument("these are another model's tables");
+  }
+  const auto* merged = reinterpret_cast<const Slot*>(memory + layout.slots);
+  std::vector<Slot> slots(merged, merged + features.size());
+  const auto width_of = [&](size_t i) {
+    return features[i].rows ? columns_[i + 1] - columns_[i] : 0;
+  };
+  int64_t stride = 0;
+  bool row_types[kRowTypeCount] = {};
+  for (size_t i = 0; i < features.size(); ++i) {
+    slots[i].column = std::exchange(stride, stride + width_of(i));
+    row_types[static_cast<int>(features[i].type)] |= features[i].rows != nullptr;
+  }
+
+  const LookupCall call{.features = features.data(),
+                        .feature_count = static_cast<int32_t>(features.size()),
+                        .batch = rows_,
+                        .slots = slots.data(),
+                        .ids = {memory + layout.ids, /*wide=*/true},
+                        .id_count = id_count_,
+                        .spare_ids = false,
+                        .offsets = {memory + layout.offsets, /*wide=*/true},
+                        .weights = layout.weights < 0
+                                       ? nullptr
+                                       : reinterpret_cast<const float*>(memory + layout.weights),
+                        .out = out,
+                        .out_stride = stride};
+  if (lookup_on_cpu(call, isa, threads) != LookupStatus::kOk) {
+    throw std::logic_error("a checked batch failed its lookup");
+  }
+  for (size_t i = 0; i < features.size(); ++i) {
+    const float* shared = out + slots[i].column;
+    for (int64_t row = slots[i].bag_count; row < rows_; ++row) {
+      std::copy_n(shared, width_of(i), out + row * stride + slots[i].column);
+    }
+  }
+  for (int type = 0; type < kRowTypeCount; ++type) {
+    if (!row_types[type]) continue;
+    record.ran({"lookup", "cpu", name_of(isa), call.ids.wide ? "int64" : "int32",
+                name_of(static_cast<RowType>(type)), "fp32", "fp32"});
+  }
+  end_stage(kLookup);
+}
+
+void Batch::publish_record() {
+  first().schema->stats->add_batch(record, ids_by_table_, monotonic_now() - started_);
+  const auto shared = std::make_shared<const BatchRecord>(std::move(record));
+  for (const Piece& piece : pieces_) {
+    piece.request->context->record.with([&](Context::Record& own) { own.trace.ran_in(shared); });
+  }
+}
+
+std::vector<int64_t> Batch::finish(std::span<const RowsView> outputs) {
+  if (outputs.size() != first().schema->outputs.size()) {
+    throw std::invalid_argument("the model has another number of outputs");
+  }
+  publish_record();
+  std::vector<RowsView> rest(outputs.begin(), outputs.end());
+  std::vector<int64_t> ended;
+  for (const Piece& piece : pieces_) {
+    bool last;
+    try {
+      last = piece.request->deliver(piece.begin, piece.end, rest);
+    } catch (const std::exception& error) {
+      last = piece.request->fail({500, "internal", text("the model failed: ", error.what())});
+    }
+    if (last) ended.push_back(piece.ticket);
+    for (RowsView& output : rest) output.data += (piece.end - piece.begin) * output.stride;
+  }
+  return ended;
+}
+
+std::vector<int64_t> Batch::fail(const RequestError& error) {
+  publish_record();
+  std::vector<int64_t> ended;
+  for (const Piece& piece : pieces_) {
+    if (piece.request->fail(error)) ended.push_back(piece.ticket);
+  }
+  return ended;
+}
+
+}  // namespace embserve

@@ -1,0 +1,277 @@
+#include "batch/inputs.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace embserve {
+namespace {
+
+std::string list_inputs(const Schema& schema) {
+  constexpr size_t kMostListed = 40;
+  std::string names;
+  for (size_t i = 0; i < std::min(schema.inputs.size(), kMostListed); ++i) {
+    names += text(i ? ", " : "", schema.inputs[i].name);
+  }
+  return names + (schema.inputs.size() > kMostListed ? ", ..." : "");
+}
+
+void require_flat(const TensorView& tensor) {
+  if (tensor.shape.rank() != 1) {
+    bad_input("input ", quote(tensor.name), " must be flat, but has shape ",
+              tensor.shape.to_string());
+  }
+}
+
+std::optional<TensorView> weights_for(const TensorView& values, const TensorView* weights) {
+  if (!weights) return std::nullopt;
+  if (weights->count() != values.count() ||
+      (weights->shape.rank() == values.shape.rank() && weights->shape != values.shape)) {
+    bad_input("input ", quote(weights->name), " has shape ", weights->shape.to_string(),
+              ", but needs one weight for each element of ", quote(values.name),
+              ", which has shape ", values.shape.to_string());
+  }
+  return *weights;
+}
+
+// One tensor weighs all features, so those that take no weights have ones in it.
+void require_ones(const TensorView& weights, const std::string& input) {
+  std::vector<float> values(weights.count());
+  convert(weights, DType::kFp32, values.data());
+  if (std::ranges::any_of(values, [](float weight) { return weight != 1; })) {
+    bad_input(quote(input), " takes no weights, so its part of ", quote(weights.name),
+              " must be all ones");
+  }
+}
+
+}  // namespace
+
+Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors)
+    : schema_(schema), inputs_(schema.inputs.size()) {
+  const std::vector<Parts> groups = sort_by_name(tensors);
+  const Parts& keyed = groups[schema.keyed_group()];
+  if (keyed != Parts{}) take_keyed(keyed, groups);
+
+  int64_t ids = 0;
+  for (int i = 0; i < std::ssize(inputs_); ++i) {
+    const InputSpec& spec = schema.inputs[i];
+    if (groups[i] != Parts{}) take_own(i, groups[i]);
+    if (!inputs_[i].values) {
+      if (spec.optional) continue;
+      bad_input("input ", quote(spec.name), " is missing; the model takes ", list_inputs(schema));
+    }
+    if (!spec.bag) check_shape(i);
+    if (spec.holds_ids) ids += inputs_[i].values->count();
+  }
+  if (ids > schema.limits.ids) {
+    too_large("the request has ", ids, " ids, over the limit of ", schema.limits.ids, ": split it");
+  }
+  settle_rows();
+
+  const Parts& labels = groups[schema.label_group()];
+  if (labels[kWeights] && !labels[kValues]) bad_input("'label.weights' came without 'label'");
+  if (labels[kValues])
+    labels_ = {*labels[kValues], weights_for(*labels[kValues], labels[kWeights])};
+}
+
+std::vector<Inputs::Parts> Inputs::sort_by_name(std::span<const TensorView> tensors) {
+  std::vector<Parts> groups(schema_.label_group() + 1);
+  arrivals.reserve(tensors.size());
+  for (const TensorView& tensor : tensors) {
+    const auto known = schema_.tensor_names.find(tensor.name);
+    if (known == schema_.tensor_names.end()) {
+      bad_input("the model has no input ", quote(tensor.name), "; it takes ", list_inputs(schema_));
+    }
+    const auto [group, part] = known->second;
+    if (std::exchange(groups[group][part], &tensor)) {
+      bad_input("input ", quote(tensor.name), " appears twice: send it once");
+    }
+    DType used_as = DType::kInt64;
+    if (part == kWeights || group == schema_.label_group()) {
+      used_as = DType::kFp32;
+    } else if (part == kValues && group != schema_.keyed_group()) {
+      used_as = schema_.inputs[group].dtype;
+    }
+    // Here, before anything is sized by the shape of a tensor that has no numbers behind it.
+    if (tensor.dtype == DType::kBytes && tensor.count() > 0) {
+      bad_input("input ", quote(tensor.name), " is BYTES: send it as ", name_of(used_as));
+    }
+    arrivals.push_back({std::string(tensor.name), tensor.sent_as, used_as});
+  }
+  return groups;
+}
+
+void Inputs::take_own(int index, const Parts& parts) {
+  const InputSpec& spec = schema_.inputs[index];
+  if (!parts[kValues])
+    bad_input("input ", quote(spec.name), " is missing, though parts of it came");
+  if (parts[kWeights] && !spec.weighted) {
+    bad_input(quote(spec.name), " takes no weights: remove ", quote(parts[kWeights]->name));
+  }
+  const TensorView& values = *parts[kValues];
+  Input& input = inputs_[index];
+  input = {values, weights_for(values, parts[kWeights]), 0, offsets_.size()};
+
+  if (parts[kLengths] || parts[kOffsets]) {
+    input.rows = append_offsets(parts, schema_.limits.rows);
+    return settle_ragged(index);
+  }
+  if (values.shape.rank() == 0 || (spec.bag && values.shape.rank() > 2)) {
+    bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(), ", but needs ",
+              spec.bag ? "[rows] or [rows, ids]" : "its rows as the first dimension");
+  }
+  input.rows = values.shape[0];
+  if (input.rows > schema_.limits.rows) {
+    too_large("input ", quote(spec.name), " has ", input.rows, " rows, over the limit of ",
+              schema_.limits.rows, ": split the request");
+  }
+  if (spec.bag) {
+    const int64_t length = input.rows ? values.count() / input.rows : 0;
+    for (int64_t row = 0; row <= input.rows; ++row) offsets_.push_back(row * length);
+    input.values->shape = {values.count()};
+  }
+}
+
+void Inputs::take_keyed(const Parts& parts, const std::vector<Parts>& own) {
+  if (!parts[kValues] || !(parts[kLengths] || parts[kOffsets])) {
+    bad_input("send 'sparse.values' together with 'sparse.lengths'");
+  }
+  const int64_t features = std::ranges::count_if(schema_.inputs, &InputSpec::holds_ids);
+  if (features == 0) bad_input("the model has no id inputs for 'sparse.values' to fill");
+  if (parts[kWeights] && std::ranges::none_of(schema_.inputs, &InputSpec::weighted)) {
+    bad_input("no feature of the model takes weights: remove 'sparse.weights'");
+  }
+  const std::optional<TensorView> weights = weights_for(*parts[kValues], parts[kWeights]);
+  size_t first_offset = offsets_.size();
+  const int64_t bags = append_offsets(parts, features * schema_.limits.rows);
+  if (bags % features != 0) {
+    bad_input(parts[kLengths] ? "'sparse.lengths'" : "'sparse.offsets'", " describes ", bags,
+              " bags, but needs the same number for each of the model's ", features, " features");
+  }
+  const int64_t rows = bags / features;
+
+  for (int i = 0; i < std::ssize(inputs_); ++i) {
+    const InputSpec& spec = schema_.inputs[i];
+    if (!spec.holds_ids) continue;
+    if (own[i] != Parts{}) {
+      bad_input(quote(spec.name), " came both by itself and in 'sparse.values': use one form");
+    }
+    const int64_t first = offsets_[first_offset];
+    const Shape shape{offsets_[first_offset + rows] - first};
+    inputs_[i] = {parts[kValues]->slice(first, shape), std::nullopt, rows, first_offset};
+    if (weights && spec.weighted) inputs_[i].weights = weights->slice(first, shape);
+    if (weights && !spec.weighted) require_ones(weights->slice(first, shape), spec.name);
+    settle_ragged(i);
+    first_offset += rows;
+  }
+}
+
+// Appends offsets that run from 0 to the number of ids. Returns the number of bags.
+int64_t Inputs::append_offsets(const Parts& parts, int64_t most_bags) {
+  if (parts[kLengths] && parts[kOffsets]) {
+    bad_input("send ", quote(parts[kLengths]->name), " or ", quote(parts[kOffsets]->name),
+              ", not both");
+  }
+  const bool as_lengths = parts[kLengths];
+  const TensorView& sizes = *parts[as_lengths ? kLengths : kOffsets];
+  const TensorView& values = *parts[kValues];
+  require_flat(values);
+  require_flat(sizes);
+  const int64_t ids = values.count();
+  const int64_t bags = sizes.count() - !as_lengths;
+  if (bags > most_bags) {
+    too_large("input ", quote(sizes.name), " describes more than the limit of ",
+              schema_.limits.rows, " rows: split the request");
+  }
+  if (bags < 0) bad_input("input ", quote(sizes.name), " needs one more entry than there are rows");
+
+  offsets_.resize(offsets_.size() + bags + 1);
+  int64_t* offsets = &offsets_.back() - bags;
+  convert(sizes, DType::kInt64, offsets + as_lengths);
+  if (offsets[0] != 0) bad_input("input ", quote(sizes.name), " must start at 0");
+  for (int64_t bag = 0; bag < bags; ++bag) {
+    int64_t& end = offsets[bag + 1];
+    if (end < (as_lengths ? 0 : offsets[bag])) {
+      bad_input("input ", quote(sizes.name), as_lengths ? " is negative" : " decreases",
+                " at element ", bag + !as_lengths);
+    }
+    if (end > (as_lengths ? ids - offsets[bag] : ids)) {
+      bad_input("input ", quote(sizes.name), " describes more ids than the ", ids, " in ",
+                quote(values.name));
+    }
+    if (as_lengths) end += offsets[bag];
+  }
+  if (offsets[bags] != ids) {
+    bad_input("input ", quote(sizes.name), " describes ", offsets[bags], " ids, but ",
+              quote(values.name), " has ", ids,
+              as_lengths ? "" : "; the last offset is their count");
+  }
+  return bags;
+}
+
+// A tensor of ids may come in the form of bags, if they are all equally long.
+void Inputs::settle_ragged(int index) {
+  const InputSpec& spec = schema_.inputs[index];
+  if (spec.bag) return;
+  Input& input = inputs_[index];
+  const std::span<const int64_t> bounds = offsets(input);
+  const bool fixed = spec.row_shape && spec.row_shape->rank() == 1 && (*spec.row_shape)[0] >= 0;
+  const int64_t length = input.rows ? bounds[1] - bounds[0] : fixed ? (*spec.row_shape)[0] : 1;
+  for (int64_t row = 1; row < input.rows; ++row) {
+    if (bounds[row + 1] - bounds[row] != length) {
+      bad_input(quote(spec.name), " is not pooled, so it needs the same number of ids in each row");
+    }
+  }
+  input.values->shape =
+      length == 1 && !spec.row_shape ? Shape{input.rows} : Shape{input.rows, length};
+}
+
+void Inputs::check_shape(int index) {
+  const InputSpec& spec = schema_.inputs[index];
+  TensorView& values = *inputs_[index].values;
+  const Shape sent = values.shape.without_rows();
+  if (!spec.row_shape) {
+    if (sent.rank() <= 1) return;
+    bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(),
+              ", but needs [rows] or [rows, ids]");
+  }
+  // [B] and [B, 1] say the same.
+  const Shape& wanted = *spec.row_shape;
+  const Shape row = sent.count() == 1 && sent.rank() + wanted.rank() == 1
+                        ? (wanted.rank() ? Shape{1} : Shape{})
+                        : sent;
+  const bool fits = std::ranges::equal(row, wanted, [&](int64_t size, int64_t wanted_size) {
+    if (wanted_size >= 0) return size == wanted_size;
+    if (size > INT32_MAX) return false;
+    for (const auto& [symbol, earlier] : free_sizes_) {
+      if (symbol == wanted_size && earlier != size) {
+        bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(),
+                  ", but must be as long as an earlier input, which has ", earlier, " in each row");
+      }
+    }
+    free_sizes_.emplace_back(wanted_size, size);
+    return true;
+  });
+  if (!fits) {
+    bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(), ", but needs ",
+              wanted.with_rows(-1).to_string());
+  }
+  values.shape = row.with_rows(values.shape[0]);
+}
+
+void Inputs::settle_rows() {
+  int deciding = -1;
+  for (int i = 0; i < std::ssize(inputs_); ++i) {
+    if (!inputs_[i].values || inputs_[i].rows == 1) continue;
+    if (deciding >= 0 && inputs_[i].rows != rows_) {
+      bad_input("input ", quote(schema_.inputs[i].name), " has ", inputs_[i].rows, " rows, but ",
+                quote(schema_.inputs[deciding].name), " has ", rows_,
+                ": each input needs the same rows, or one row that all share; bags of ids need ",
+                "their '.lengths' beside them");
+    }
+    deciding = i;
+    rows_ = inputs_[i].rows;
+  }
+}
+
+}  // namespace embserve

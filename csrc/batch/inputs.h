@@ -1,0 +1,56 @@
+#pragma once
+
+#include <span>
+
+#include "batch/schema.h"
+
+namespace embserve {
+
+struct Input {
+  std::optional<TensorView> values;  // Flat for a bag. Absent only if the input is optional.
+  std::optional<TensorView> weights;
+  int64_t rows = 0;
+  size_t first_offset = 0;  // A bag's place among the offsets.
+};
+
+// A request's tensors, sorted into the model's inputs from whichever form they came in. Their
+// structure has been checked, and their values not yet. It borrows the tensors' memory.
+class Inputs {
+ public:
+  // Throws a RequestError that names the tensor at fault.
+  Inputs(const Schema& schema, std::span<const TensorView> tensors);
+
+  const Input& operator[](int index) const { return inputs_[index]; }
+  int64_t rows() const { return rows_; }
+
+  // One more than the bag's rows. They need not start at 0.
+  std::span<const int64_t> offsets(const Input& bag) const {
+    return {offsets_.data() + bag.first_offset, static_cast<size_t>(bag.rows + 1)};
+  }
+
+  const std::optional<TensorView>& labels() const { return labels_.values; }
+  const std::optional<TensorView>& label_weights() const { return labels_.weights; }
+
+  // Each tensor with the type it came in, and the one it will be used in.
+  std::vector<Arrival> arrivals;
+
+ private:
+  using Parts = std::array<const TensorView*, kPartCount>;
+
+  std::vector<Parts> sort_by_name(std::span<const TensorView> tensors);
+  void take_own(int index, const Parts& parts);
+  void take_keyed(const Parts& parts, const std::vector<Parts>& own);
+  int64_t append_offsets(const Parts& parts, int64_t most_bags);
+  void settle_ragged(int index);
+  void check_shape(int index);
+  void settle_rows();
+
+  const Schema& schema_;
+  std::vector<Input> inputs_;
+  Input labels_;
+  std::vector<int64_t> offsets_;
+  std::vector<std::pair<int64_t, int64_t>> free_sizes_;
+  int64_t rows_ = 1;
+};
+
+}  // namespace embserve

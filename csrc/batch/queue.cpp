@@ -1,0 +1,105 @@
+#include "batch/queue.h"
+
+namespace embserve {
+namespace {
+
+// How many unlike requests a worker looks past, which bounds its time under the lock.
+constexpr size_t kMostPassedOver = 64;
+
+bool fits(Work work, Work room) { return work.rows <= room.rows && work.ids <= room.ids; }
+Work minus(Work a, Work b) { return {a.rows - b.rows, a.ids - b.ids}; }
+
+// The end of the longest run of rows that fits, but at least one row.
+int64_t end_of_piece(const Request& request, int64_t begin, Work room) {
+  int64_t low = begin + 1, high = std::min(request.rows, begin + room.rows);
+  while (low < high) {
+    const int64_t middle = high - (high - low) / 2;
+    fits(request.work(begin, middle), room) ? low = middle : high = middle - 1;
+  }
+  return low;
+}
+
+}  // namespace
+
+bool Queue::unwanted(const Waiting& waiting, Nanos now) {
+  return waiting.request->context->abandoned || now >= waiting.request->deadline;
+}
+
+void Queue::release(State& state, Waiting& waiting, Work work) {
+  state.held = minus(state.held, work);
+  waiting.left = minus(waiting.left, work);
+}
+
+bool Queue::push(std::shared_ptr<Request> request, int64_t ticket) {
+  if (request->rows == 0) throw std::invalid_argument("a request with no rows has nothing to run");
+  const Work work = request->work(0, request->rows);
+  const Nanos now = monotonic_now();
+  return state_.with([&](State& state) {
+    const auto full = [&] {
+      return !state.waiting.empty() && !fits(work, minus(capacity_, state.held));
+    };
+    while (full() && unwanted(state.waiting.front(), now)) {
+      release(state, state.waiting.front(), state.waiting.front().left);
+      state.waiting.pop_front();
+    }
+    if (state.closed || full()) return false;
+    state.waiting.push_back({std::move(request), ticket, now, 0, work});
+    state.held = {state.held.rows + work.rows, state.held.ids + work.ids};
+    return true;
+  });
+}
+
+std::vector<Piece> Queue::fill_batch(State& state) const {
+  const Nanos now = monotonic_now();
+  std::vector<Piece> pieces;
+  Work room = budget_;
+  for (size_t at = 0; at < std::min(state.waiting.size(), kMostPassedOver) && room.rows > 0;) {
+    Waiting& next = state.waiting[at];
+    const Request& request = *next.request;
+    if (unwanted(next, now)) {
+      release(state, next, next.left);
+    } else if (pieces.empty() ||
+               (fits(next.left, room) && request.merges_with(*pieces[0].request))) {
+      const bool whole = fits(next.left, room);
+      const int64_t end = whole ? request.rows : end_of_piece(request, next.next_row, room);
+      const Work taken = whole ? next.left : request.work(next.next_row, end);
+      if (next.next_row == 0) request.context->spent(kQueue, next.since);
+      pieces.push_back({next.request, next.ticket, std::exchange(next.next_row, end), end});
+      release(state, next, taken);
+      room = minus(room, taken);
+    }
+    if (next.left.rows == 0) {
+      state.waiting.erase(state.waiting.begin() + at);
+    } else {
+      ++at;
+    }
+  }
+  return pieces;
+}
+
+std::vector<Piece> Queue::take(bool wait) {
+  std::vector<Piece> pieces;
+  for (bool closed = false, more = false; pieces.empty() && !closed;) {
+    state_.when(
+        changed_,
+        [&](const State& state) { return !wait || state.closed || !state.waiting.empty(); },
+        [&](State& state) {
+          pieces = fill_batch(state);
+          more = !state.waiting.empty();
+          closed = state.closed || !wait;
+        });
+    if (more) wake();
+  }
+  return pieces;
+}
+
+void Queue::close() {
+  state_.with([](State& state) { state.closed = true; });
+  changed_.notify_all();
+}
+
+size_t Queue::depth() const {
+  return state_.with([](const State& state) { return state.waiting.size(); });
+}
+
+}  // namespace embserve

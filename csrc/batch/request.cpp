@@ -1,0 +1,266 @@
+#include "batch/request.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace embserve {
+namespace {
+
+const TensorView* find(Source source, const Inputs& inputs, std::span<const TensorView> computed) {
+  switch (source.kind) {
+    case Source::kInput:
+      return &*inputs[source.index].values;
+    case Source::kInputWeights:
+      return inputs[source.index].weights ? &*inputs[source.index].weights : nullptr;
+    case Source::kComputed:
+      if (source.index >= std::ssize(computed)) throw std::logic_error("ids were not computed");
+      return &computed[source.index];
+    default:
+      return nullptr;
+  }
+}
+
+// Labels are often sent as integers or flags.
+std::vector<float> numbers_in(const TensorView& tensor) {
+  std::vector<float> numbers(tensor.count());
+  if (is_float(tensor.dtype)) {
+    convert(tensor, DType::kFp32, numbers.data());
+  } else if (tensor.dtype == DType::kBool) {
+    std::transform(tensor.data, tensor.data + numbers.size(), numbers.begin(),
+                   [](std::byte flag) { return flag != std::byte{0}; });
+  } else {
+    std::vector<int64_t> integers(numbers.size());
+    convert(tensor, DType::kInt64, integers.data());
+    std::ranges::copy(integers, numbers.begin());
+  }
+  return numbers;
+}
+
+template <class Float>
+bool all_finite(const std::byte* data, int64_t bytes) {
+  int bad = 0;
+  for (int64_t at = 0; at < bytes; at += sizeof(Float)) {
+    bad |= !(std::abs(read_unaligned<Float>(data + at)) <= std::numeric_limits<Float>::max());
+  }
+  return !bad;
+}
+
+}  // namespace
+
+Request::Request(std::shared_ptr<const Schema> model, const Inputs& inputs,
+                 std::span<const TensorView> computed, std::shared_ptr<Context> own_context)
+    : schema(std::move(model)), context(std::move(own_context)), rows(inputs.rows()) {
+  for (int i = 0; i < std::ssize(schema->inputs); ++i) {
+    const InputSpec& spec = schema->inputs[i];
+    if (!spec.feeds_dense) continue;
+    const TensorView& values = inputs[i].values.value();
+    convert(values, spec.dtype, dense_inputs.emplace_back(spec.dtype, values.shape).data.data());
+    has_shared_rows_ |= values.shape[0] != rows;
+  }
+  take_features(inputs, computed);
+  if (inputs.labels()) take_labels(inputs);
+}
+
+void Request::take_features(const Inputs& inputs, std::span<const TensorView> computed) {
+  int64_t most_ids = 0;
+  for (const FeatureSpec& feature : schema->features) {
+    most_ids += find(feature.ids, inputs, computed)->count();
+  }
+  ids.reserve(most_ids);
+  if (schema->has_weights) weights.reserve(most_ids);
+  features.reserve(schema->features.size());
+  offsets.reserve(schema->features.size() * std::max<int64_t>(rows, 1) + 1);
+  offsets.push_back(0);
+
+  std::optional<RequestError> refusal;
+  double lookup_bytes = 0;
+  for (const FeatureSpec& feature : schema->features) {
+    const TensorView& values = *find(feature.ids, inputs, computed);
+    const int64_t first_id = offsets.back();
+    convert(values, DType::kInt64, ids.data() + first_id);
+    if (const TensorView* given = find(feature.weights, inputs, computed)) {
+      if (given->count() != values.count()) {
+        bad_input("feature ", quote(feature.name),
+                  " needs one weight for each id, in as many rows");
+      }
+      convert(*given, DType::kFp32, weights.data() + first_id);
+    } else if (schema->has_weights) {
+      std::fill_n(weights.data() + first_id, values.count(), 1.f);
+    }
+    append_bags(feature, inputs, values);
+    // Goes on after a refusal, so that every unknown id is counted.
+    if (auto error = resolve_ids(feature, features.back()); error && !refusal) refusal = error;
+    lookup_bytes += 4.0 * static_cast<double>(rows) * features.back().row_shape.count();
+  }
+  if (refusal) throw *refusal;
+  if (lookup_bytes > static_cast<double>(schema->limits.lookup_bytes)) {
+    too_large("the request's embeddings would take more than ", schema->limits.lookup_bytes,
+              " bytes: split it");
+  }
+}
+
+void Request::append_bags(const FeatureSpec& feature, const Inputs& inputs,
+                          const TensorView& values) {
+  const int64_t first_id = offsets.back();
+  Bags bags{std::ssize(offsets) - 1, 0, {}};
+  if (feature.bag_input >= 0) {
+    const std::span<const int64_t> sent = inputs.offsets(inputs[feature.bag_input]);
+    bags.count = std::ssize(sent) - 1;
+    for (int64_t end : sent.subspan(1)) offsets.push_back(first_id + end - sent[0]);
+  } else if (values.shape.rank() > 0) {
+    bags.count = values.shape[0];
+    const int64_t length = bags.count ? values.count() / bags.count : 0;
+    for (int64_t row = 1; row <= bags.count; ++row) offsets.push_back(first_id + row * length);
+  }
+  if (offsets.back() - first_id != values.count() || (bags.count != rows && bags.count != 1)) {
+    throw std::logic_error("the ids of feature '" + feature.name + "' don't follow its rows");
+  }
+  if (feature.pooling == Pooling::kNone) bags.row_shape = values.shape.without_rows();
+  bags.row_shape.append(feature.dim);
+  has_shared_rows_ |= shared(bags);
+  features.push_back(bags);
+}
+
+// Applies the feature's padding and its policy for unknown ids, to the bags that were added last.
+std::optional<RequestError> Request::resolve_ids(const FeatureSpec& feature, const Bags& bags) {
+  int64_t* const all = ids.data();
+  const auto unknown = [&](int64_t id) {
+    return static_cast<uint64_t>(id) >= static_cast<uint64_t>(feature.table_rows);
+  };
+  const int64_t begin = offsets[bags.first];
+  const int64_t unknown_count = std::count_if(all + begin, all + offsets.back(), unknown);
+  if (unknown_count == 0 && feature.padding_id < 0) return std::nullopt;
+  if (unknown_count > 0) {
+    schema->stats->add_unknown_ids(feature.table, unknown_count, feature.name, feature.table_rows);
+  }
+
+  int64_t kept = begin;
+  for (int64_t row = 0, i = begin; row < bags.count; ++row) {
+    int64_t& end = offsets[bags.first + row + 1];
+    for (; i < end; ++i) {
+      if (unknown(all[i]) && feature.unknown == UnknownIds::kError) {
+        return RequestError(
+            400, "unknown_id",
+            text("feature ", quote(feature.name), ", row ", row, ": id ", all[i],
+                 " is out of range; its table has ids 0 to ", feature.table_rows - 1));
+      }
+      if (unknown(all[i]) && feature.unknown == UnknownIds::kSkip) continue;
+      const int64_t id = unknown(all[i]) ? feature.default_id : all[i];
+      if (id == feature.padding_id) continue;
+      if (schema->has_weights) weights.data()[kept] = weights.data()[i];
+      all[kept++] = id;
+    }
+    end = kept;
+  }
+  return std::nullopt;
+}
+
+void Request::take_labels(const Inputs& inputs) {
+  if (schema->score_output < 0) {
+    bad_input("the model has no score for 'label' to judge: remove it, or import the model with a ",
+              "spec that names its score");
+  }
+  if (inputs.labels()->count() != rows) {
+    bad_input("input 'label' has ", inputs.labels()->count(), " values for ", rows, " rows");
+  }
+  labelled = true;
+  labels = numbers_in(*inputs.labels());
+  if (std::ranges::any_of(labels, [](float label) { return label < 0 || label > 1; })) {
+    bad_input("input 'label' must lie between 0 and 1");
+  }
+  if (inputs.label_weights()) label_weights = numbers_in(*inputs.label_weights());
+  if (std::ranges::any_of(label_weights, [](float weight) { return weight < 0; })) {
+    bad_input("input 'label.weights' must not be negative");
+  }
+}
+
+Work Request::work(int64_t begin, int64_t end) const {
+  Work work{end - begin, 0};
+  for (const Bags& bags : features) {
+    const int64_t* bounds = &offsets[bags.first];
+    if (!shared(bags)) {
+      work.ids += bounds[end] - bounds[begin];
+    } else if (bags.row_shape.rank() > 1) {
+      work.ids += (bounds[1] - bounds[0]) * work.rows;  // A sequence is copied to every row.
+    }
+  }
+  return work;
+}
+
+bool Request::merges_with(const Request& other) const {
+  return !has_shared_rows_ && !other.has_shared_rows_ &&
+         std::ranges::equal(features, other.features, {}, &Bags::row_shape, &Bags::row_shape) &&
+         std::ranges::equal(dense_inputs, other.dense_inputs, [](const auto& a, const auto& b) {
+           return std::equal(a.shape.begin() + 1, a.shape.end(), b.shape.begin() + 1,
+                             b.shape.end());
+         });
+}
+
+bool Request::deliver(int64_t begin, int64_t end, std::span<const RowsView> outputs) {
+  return answer_.with([&](Answer& answer) {
+    if (answer.failure) return false;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const RowsView& from = outputs[i];
+      if (answer.rows == 0) answer.outputs.emplace_back(from.dtype, from.row_shape.with_rows(rows));
+      const OwnedTensor& to = answer.outputs.at(i);
+      const int64_t row_bytes = from.row_shape.count() * size_of(from.dtype);
+      if (row_bytes != to.row_bytes())
+        throw std::logic_error("an output's shape follows the batch");
+      std::byte* first = to.data.data() + begin * row_bytes;
+      for (int64_t row = 0; row_bytes && row < end - begin; ++row) {
+        memcpy(first + row * row_bytes, from.data + row * from.stride, row_bytes);
+      }
+      const int64_t bytes = (end - begin) * row_bytes;
+      if ((to.dtype == DType::kFp32 && !all_finite<float>(first, bytes)) ||
+          (to.dtype == DType::kFp64 && !all_finite<double>(first, bytes))) {
+        answer.failure =
+            RequestError(422, "non_finite_output",
+                         text("output ", quote(schema->outputs[i].name),
+                              " is not finite for these inputs: look ",
+                              "for extreme values, or a sequence that is all padding"));
+        return true;
+      }
+    }
+    answer.rows += end - begin;
+    return answer.rows == rows;
+  });
+}
+
+bool Request::fail(const RequestError& error) {
+  return answer_.with([&](Answer& answer) {
+    if (answer.failure || answer.rows == rows) return false;
+    answer.failure = error;
+    return true;
+  });
+}
+
+std::vector<OwnedTensor> Request::take_outputs() {
+  if (rows == 0) return empty_outputs();
+  return answer_.with([&](Answer& answer) {
+    if (answer.failure) throw *answer.failure;
+    if (answer.rows != rows || answer.outputs.empty()) throw std::logic_error("no answer to take");
+    return std::exchange(answer.outputs, {});
+  });
+}
+
+size_t Request::answer_bytes() const {
+  return answer_.with([&](const Answer& answer) {
+    size_t bytes = 0;
+    for (const OwnedTensor& output : answer.outputs) bytes += rows * output.row_bytes();
+    return bytes;
+  });
+}
+
+std::vector<OwnedTensor> Request::empty_outputs() const {
+  std::vector<OwnedTensor> outputs;
+  for (const OutputSpec& spec : schema->outputs) {
+    Shape shape{0};
+    for (int64_t size : spec.row_shape ? *spec.row_shape : features.at(outputs.size()).row_shape) {
+      shape.append(std::max<int64_t>(size, 0));
+    }
+    outputs.emplace_back(spec.dtype, shape);
+  }
+  return outputs;
+}
+
+}  // namespace embserve

@@ -1,0 +1,59 @@
+#include "batch/schema.h"
+
+#include <stdexcept>
+
+namespace embserve {
+
+Schema::Schema(std::vector<InputSpec> all_inputs, std::vector<FeatureSpec> all_features,
+               std::vector<OutputSpec> all_outputs, int score_output, bool score_is_logit,
+               Limits limits, std::shared_ptr<ModelStats> stats)
+    : inputs(std::move(all_inputs)),
+      features(std::move(all_features)),
+      outputs(std::move(all_outputs)),
+      score_output(score_output),
+      score_is_logit(score_is_logit),
+      limits(limits),
+      stats(std::move(stats)) {
+  // A model's own names come first, and so win over the conventional ones.
+  for (int i = 0; i < std::ssize(inputs); ++i) tensor_names.insert({inputs[i].name, {i, kValues}});
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    if (!inputs[i].holds_ids) continue;
+    tensor_names.insert({inputs[i].name + ".lengths", {i, kLengths}});
+    tensor_names.insert({inputs[i].name + ".offsets", {i, kOffsets}});
+    tensor_names.insert({inputs[i].name + ".weights", {i, kWeights}});
+  }
+  tensor_names.insert({{"sparse.values", {keyed_group(), kValues}},
+                       {"sparse.lengths", {keyed_group(), kLengths}},
+                       {"sparse.offsets", {keyed_group(), kOffsets}},
+                       {"sparse.weights", {keyed_group(), kWeights}},
+                       {"label", {label_group(), kValues}},
+                       {"label.weights", {label_group(), kWeights}}});
+
+  const auto exists = [&](Source source) {
+    return source.kind == Source::kNothing ||
+           (source.index >= 0 &&
+            (source.kind == Source::kComputed ||
+             (source.index < std::ssize(inputs) && !inputs[source.index].optional)));
+  };
+  for (const FeatureSpec& feature : features) {
+    const bool pooled = feature.pooling != Pooling::kNone;
+    const bool in_bags = feature.bag_input >= 0;
+    if (feature.ids.kind == Source::kNothing || !exists(feature.ids) || !exists(feature.weights) ||
+        feature.table < 0 || feature.table >= std::ssize(this->stats->tables) ||
+        (in_bags &&
+         (!exists({Source::kInput, feature.bag_input}) || !inputs[feature.bag_input].bag)) ||
+        (!pooled && (in_bags || feature.unknown == UnknownIds::kSkip || feature.padding_id >= 0)) ||
+        (feature.unknown == UnknownIds::kDefault &&
+         (feature.default_id < 0 || feature.default_id >= feature.table_rows))) {
+      throw std::invalid_argument("feature '" + feature.name + "' doesn't fit the model's inputs");
+    }
+    has_weights |= feature.weights.kind != Source::kNothing;
+  }
+  if (score_output >= std::ssize(outputs) ||
+      (score_output >= 0 && (outputs[score_output].dtype != DType::kFp32 ||
+                             outputs[score_output].row_shape.value_or(Shape{0}).count() != 1))) {
+    throw std::invalid_argument("the score must be an output with one FP32 value in each row");
+  }
+}
+
+}  // namespace embserve

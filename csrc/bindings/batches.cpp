@@ -1,0 +1,135 @@
+#include "batch/pipeline.h"
+#include "batch/queue.h"
+#include "bindings/bindings.h"
+#include "protocol/call.h"
+
+namespace embserve::bindings {
+namespace {
+
+using Sizes = std::vector<int64_t>;
+using DescribedRows = std::tuple<Text, Sizes, Address, int64_t>;
+
+Sizes sizes_of(const Shape& shape) { return {shape.begin(), shape.end()}; }
+
+Sizes finish(Batch& batch, const std::vector<DescribedRows>& described) {
+  std::vector<RowsView> outputs;
+  for (const auto& [datatype, row_shape, address, stride] : described) {
+    outputs.push_back(
+        {dtype_from(datatype), shape_from(row_shape), at<std::byte>(address), stride});
+  }
+  return batch.finish(outputs);
+}
+
+void bind_batch(nb::module_& module) {
+  nb::class_<BatchLayout>(module, "BatchLayout")
+      .def_ro("dense_inputs", &BatchLayout::dense_inputs)
+      .def_ro("dense_rows", &BatchLayout::dense_rows)
+      .def_ro("slots", &BatchLayout::slots)
+      .def_ro("offsets", &BatchLayout::offsets)
+      .def_ro("ids", &BatchLayout::ids)
+      .def_ro("weights", &BatchLayout::weights)
+      .def_ro("bytes", &BatchLayout::bytes);
+
+  nb::class_<Batch>(module, "Batch")
+      .def_prop_ro("rows", &Batch::rows)
+      .def_prop_ro("id_count", &Batch::id_count)
+      .def_prop_ro("width", &Batch::width)
+      .def("dense_shapes",
+           [](const Batch& batch) {
+             std::vector<Sizes> shapes;
+             for (const OwnedTensor& input : batch.first().dense_inputs) {
+               shapes.push_back(sizes_of(input.shape.without_rows()));
+             }
+             return shapes;
+           })
+      .def("feature_shapes",
+           [](const Batch& batch) {
+             std::vector<Sizes> shapes;
+             for (const auto& bags : batch.first().features)
+               shapes.push_back(sizes_of(bags.row_shape));
+             return shapes;
+           })
+      .def("shared_columns",
+           [](const Batch& batch) {
+             std::vector<std::pair<int64_t, int64_t>> ranges;
+             for (int i = 0; i < std::ssize(batch.first().features); ++i) {
+               if (!batch.first().shared(batch.first().features[i])) continue;
+               if (ranges.empty() || ranges.back().second != batch.column(i)) {
+                 ranges.emplace_back(batch.column(i), 0);
+               }
+               ranges.back().second = batch.column(i + 1);
+             }
+             return ranges;
+           })
+      .def("lay_out", &Batch::lay_out)
+      .def(
+          "merge",
+          [](Batch& batch, const BatchLayout& layout, Address memory) {
+            batch.merge(layout, at<std::byte>(memory));
+          },
+          WithoutGil())
+      .def(
+          "look_up",
+          [](Batch& batch, const LookupPlan& plan, const BatchLayout& layout, Address memory,
+             Address out, int threads) {
+            batch.look_up(plan, default_isa(), layout, at<std::byte>(memory), at<float>(out),
+                          threads);
+          },
+          WithoutGil())
+      .def("ran",
+           [](Batch& batch, const DescribedKernels& kernels) { note(kernels, batch.record); })
+      .def("moved",
+           [](Batch& batch, Text what, Text from, Text to, int64_t bytes) {
+             batch.record.moves.push_back({std::move(what), std::move(from), std::move(to), bytes});
+           })
+      .def("end_lookup", [](Batch& batch) { batch.end_stage(kLookup); })
+      .def("end_dense", [](Batch& batch) { batch.end_stage(kDense); })
+      .def("finish", finish, WithoutGil())
+      .def("fail",
+           [](Batch& batch, const Text& message, bool out_of_memory) {
+             return batch.fail(out_of_memory ? RequestError(503, "out_of_memory", message)
+                                             : RequestError(500, "internal", message));
+           })
+      .def_prop_ro("piece_count", [](const Batch& batch) { return batch.pieces().size(); })
+      .def("piece",
+           [](const Batch& batch, size_t index) { return Batch({batch.pieces().at(index)}); });
+}
+
+}  // namespace
+
+void bind_batches(nb::module_& module) {
+  bind_batch(module);
+
+  nb::class_<Queue>(module, "Queue")
+      .def("__init__", [](Queue* self, int64_t batch_rows, int64_t batch_ids, int64_t rows,
+                          int64_t ids) { new (self) Queue({batch_rows, batch_ids}, {rows, ids}); })
+      .def("push", [](Queue& queue, const Call& call,
+                      int64_t ticket) { return queue.push(call.request(), ticket); })
+      .def("wake", &Queue::wake)
+      .def(
+          "take",
+          [](Queue& queue, bool wait) -> std::optional<Batch> {
+            std::vector<Piece> pieces = queue.take(wait);
+            if (pieces.empty()) return std::nullopt;
+            return Batch(std::move(pieces));
+          },
+          WithoutGil())
+      .def("close", &Queue::close)
+      .def("depth", &Queue::depth);
+
+  nb::class_<Pipeline>(module, "Pipeline")
+      .def(
+          "__init__",
+          [](Pipeline* self, const LookupPlan& plan, const DenseProgram* program,
+             const std::vector<std::pair<bool, int>>& described) {
+            std::vector<Pipeline::Feed> feeds;
+            for (const auto& [from_lookup, index] : described)
+              feeds.push_back({from_lookup, index});
+            new (self) Pipeline(plan, default_isa(), program, std::move(feeds));
+          },
+          nb::arg("plan"), nb::arg("program").none(), nb::arg("feeds"), nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 3>())
+      .def("run", &Pipeline::run, WithoutGil());
+}
+
+}  // namespace embserve::bindings

@@ -1,0 +1,69 @@
+// The private Python face of the native code. Memory crosses as plain addresses, since converting a
+// tensor costs more than a small lookup: the Python caller vouches for sizes and lifetimes.
+// Whatever threads share is made by make_shared, so that letting go of it never needs the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "base/tensor.h"
+#include "tables/lookup.h"
+#include "telemetry/trace.h"
+
+namespace embserve::bindings {
+
+namespace nb = nanobind;
+using Address = uintptr_t;
+using Text = std::string;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+template <class Enum>
+Enum choice(std::string_view name, std::initializer_list<std::string_view> names) {
+  for (const std::string_view& known : names) {
+    if (name == known) return static_cast<Enum>(&known - names.begin());
+  }
+  throw std::invalid_argument("unknown choice '" + std::string(name) + "'");
+}
+
+inline Pooling pooling_named(std::string_view name) {
+  return choice<Pooling>(name, {"sum", "mean", "none"});
+}
+
+inline DType dtype_from(std::string_view name) {
+  if (const auto dtype = dtype_named(name)) return *dtype;
+  throw std::invalid_argument("unknown datatype '" + std::string(name) + "'");
+}
+
+inline Shape shape_from(const std::vector<int64_t>& sizes) {
+  Shape shape;
+  for (int64_t size : sizes) shape.append(size);
+  return shape;
+}
+
+using DescribedKernels = std::vector<std::tuple<Text, Text, Text, Text, Text, Text, Text>>;
+
+inline void note(const DescribedKernels& kernels, BatchRecord& record) {
+  for (const auto& kernel : kernels) record.ran(std::make_from_tuple<Kernel>(kernel));
+}
+
+void bind_tables(nb::module_& module);
+void bind_dense(nb::module_& module);
+void bind_telemetry(nb::module_& module);
+void bind_requests(nb::module_& module);
+void bind_batches(nb::module_& module);
+
+}  // namespace embserve::bindings

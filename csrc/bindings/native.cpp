@@ -1,0 +1,23 @@
+#include "base/error.h"
+#include "bindings/bindings.h"
+
+NB_MODULE(_native, module) {
+  using namespace embserve::bindings;
+  // Worker threads may still hold objects when the interpreter exits.
+  nb::set_leak_warnings(false);
+
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const embserve::RequestError& error) {
+      const nb::object type = nb::module_::import_("embserve.errors").attr("RequestError");
+      PyErr_SetObject(type.ptr(), type(error.what(), error.status, error.cause).ptr());
+    }
+  });
+
+  bind_tables(module);
+  bind_dense(module);
+  bind_telemetry(module);
+  bind_requests(module);
+  bind_batches(module);
+}

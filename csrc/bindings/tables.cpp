@@ -1,0 +1,65 @@
+#include "bindings/bindings.h"
+#include "tables/cpu/lookup.h"
+#include "tables/plan.h"
+#include "tables/quantize.h"
+
+namespace embserve::bindings {
+namespace {
+
+RowType row_type_named(std::string_view name) {
+  return choice<RowType>(name, {"fp32", "fp16", "bf16", "int8", "int4", "int2"});
+}
+
+int lookup(const LookupPlan& plan, int64_t batch, Address ids, bool wide_ids, int64_t id_count,
+           Address offsets, bool wide_offsets, Address weights, Address out, int64_t out_stride,
+           int threads) {
+  const LookupCall call{.features = plan.features().data(),
+                        .feature_count = static_cast<int32_t>(plan.features().size()),
+                        .batch = batch,
+                        .slots = nullptr,
+                        .ids = {at<void>(ids), wide_ids},
+                        .id_count = id_count,
+                        .spare_ids = false,
+                        .offsets = {at<void>(offsets), wide_offsets},
+                        .weights = at<float>(weights),
+                        .out = at<float>(out),
+                        .out_stride = out_stride};
+  return static_cast<int>(lookup_on_cpu(call, default_isa(), threads));
+}
+
+}  // namespace
+
+void bind_tables(nb::module_& module) {
+  module.def("isa", [] { return name_of(default_isa()); });
+  module.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (Isa isa : supported_isas()) names.emplace_back(name_of(isa));
+    return names;
+  });
+  module.def("row_bytes", [](std::string_view type, int64_t dim) {
+    return row_bytes_of(row_type_named(type), dim);
+  });
+  module.def(
+      "quantize_rows",
+      [](Address values, int64_t count, int64_t dim, std::string_view type, Address rows,
+         int threads) {
+        return quantize_rows(at<float>(values), count, dim, row_type_named(type), at<uint8_t>(rows),
+                             threads);
+      },
+      WithoutGil());
+
+  nb::class_<LookupPlan>(module, "LookupPlan")
+      .def(nb::init<>())
+      .def("add",
+           [](LookupPlan& plan, Address rows, int64_t row_count, int64_t dim, std::string_view type,
+              std::string_view pooling) {
+             plan.add(at<void>(rows), row_count, dim, row_type_named(type), pooling_named(pooling));
+           })
+      .def("packed",
+           [](const LookupPlan& plan) {
+             return nb::bytes(plan.features().data(), plan.features().size() * sizeof(Feature));
+           })
+      .def("lookup", lookup, WithoutGil());
+}
+
+}  // namespace embserve::bindings

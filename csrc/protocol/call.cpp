@@ -1,0 +1,95 @@
+#include "protocol/call.h"
+
+namespace embserve {
+namespace {
+
+constexpr size_t kLongestTextKept = 128;
+constexpr int64_t kLongestTimeoutUs = int64_t{86'400} * 1'000'000;
+
+MessageLimits limits_for(const Schema& schema) {
+  const int64_t most_bags = std::ssize(schema.inputs) * schema.limits.rows + 1;
+  // With room for a few wrong names, which get better messages than a count does.
+  return {schema.limits.json_depth, schema.tensor_names.size() + schema.outputs.size() + 256,
+          std::max(schema.limits.ids, most_bags)};
+}
+
+}  // namespace
+
+Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message)
+    : schema_(std::move(schema)), context_(std::move(context)), message_(std::move(message)) {
+  sort_inputs();
+}
+
+Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context,
+           std::string_view body, size_t json_bytes)
+    : schema_(std::move(schema)),
+      context_(std::move(context)),
+      message_(read_message(body, json_bytes, limits_for(*schema_))) {
+  sort_inputs();
+}
+
+void Call::sort_inputs() {
+  context_->record.with([&](Context::Record& record) {
+    record.trace.stages[kReceive] = started_ - context_->opened;
+    if (const auto& id = message_.options.id)
+      record.trace.caller_id = truncated(*id, kLongestTextKept);
+  });
+  try {
+    rows_ = inputs_.emplace(*schema_, message_.tensors).rows();
+  } catch (const RequestError&) {
+    // What did arrive is what tells an operator why the request was refused.
+    context_->record.with([&](Context::Record& record) {
+      for (const TensorView& tensor : message_.tensors) {
+        const std::string name(truncated(tensor.name, kLongestTextKept));
+        record.trace.inputs.push_back({name, tensor.sent_as, tensor.sent_as});
+      }
+    });
+    throw;
+  }
+  context_->record.with([&](Context::Record& record) {
+    record.trace.rows = rows_;
+    record.trace.inputs = std::move(inputs_->arrivals);
+  });
+  plan_.emplace(*schema_, std::move(message_.options));
+}
+
+size_t Call::input_bytes() const {
+  size_t bytes = 0;
+  for (const TensorView& tensor : message_.tensors) bytes += tensor.count() * size_of(tensor.dtype);
+  return bytes;
+}
+
+OwnedTensor Call::input(int index, bool weights) const {
+  const DType dtype = weights ? DType::kFp32 : schema_->inputs.at(index).dtype;
+  const Input& input = inputs_.value()[index];
+  OwnedTensor copy(dtype, input.values.value().shape);
+  if (weights && !input.weights) {
+    std::fill_n(reinterpret_cast<float*>(copy.data.data()), copy.shape.count(), 1.f);
+  } else {
+    convert(weights ? *input.weights : *input.values, dtype, copy.data.data());
+  }
+  return copy;
+}
+
+void Call::bind(std::span<const TensorView> computed) {
+  request_ = std::make_shared<Request>(schema_, inputs_.value(), computed, context_);
+  if (const int64_t timeout = plan_->options().timeout_us) {
+    request_->deadline = context_->opened + std::min(timeout, kLongestTimeoutUs) * 1000;
+  }
+  inputs_.reset();
+  message_ = {};
+  context_->spent(kDecode, started_);
+}
+
+const std::shared_ptr<Request>& Call::request() const {
+  if (!request_) throw std::logic_error("the call is not bound yet");
+  return request_;
+}
+
+std::vector<OwnedTensor> Call::take_outputs() {
+  std::vector<OwnedTensor> outputs = request()->take_outputs();
+  if (request_->labelled) labelled_scores_ = scores_in(*schema_, outputs);
+  return outputs;
+}
+
+}  // namespace embserve

@@ -1,0 +1,205 @@
+#include "protocol/json_reader.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+
+namespace embserve {
+namespace {
+
+// How many places before the decimal point the digit at `index` stands, once the exponent is
+// applied. For a digit of the fraction it is 0 or less.
+int64_t place_of(size_t index, std::string_view token) {
+  const size_t mark = std::min(token.find_first_of("eE"), token.size());
+  const size_t point = std::min(token.find('.'), mark);
+  int64_t exponent = 0;
+  for (char c : token.substr(mark)) {
+    if (c < '0' || c > '9') continue;
+    exponent = std::min<int64_t>(exponent * 10 + c - '0', int64_t{1} << 40);
+  }
+  if (token.find('-', mark) != token.npos) exponent = -exponent;
+  return static_cast<int64_t>(point - index) + (index > point) + exponent;
+}
+
+void append_utf8(std::string& out, uint32_t code) {
+  if (code < 0x80) {
+    out += static_cast<char>(code);
+    return;
+  }
+  const int trailing = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  out += static_cast<char>(0xff80 >> trailing | code >> 6 * trailing);
+  for (int i = trailing - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> 6 * i & 0x3f));
+}
+
+}  // namespace
+
+template <class Float>
+Float JsonNumber::to_float() const {
+  Float value{};
+  if (std::from_chars(token.begin(), token.end(), value).ec == std::errc::result_out_of_range) {
+    value = place_of(token.find_first_of("123456789"), token) > 0
+                ? std::numeric_limits<Float>::infinity()
+                : 0;
+    return negative ? -value : value;
+  }
+  return value;
+}
+
+template float JsonNumber::to_float() const;
+template double JsonNumber::to_float() const;
+
+bool JsonNumber::make_whole_from_float() {
+  const double size = std::abs(to_float<double>());
+  // By its digits, since rounding would make 7.0000000000000001 whole.
+  const size_t last = token.substr(0, token.find_first_of("eE")).find_last_of("123456789");
+  if (!(size < 0x1p53) || (last != token.npos && place_of(last, token) <= 0)) return false;
+  magnitude = static_cast<uint64_t>(size);
+  return true;
+}
+
+JsonReader::JsonReader(std::string_view json, int max_depth)
+    : begin_(json.data()), at_(begin_), end_(begin_ + json.size()), max_depth_(max_depth) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (json.starts_with(kByteOrderMark)) at_ += kByteOrderMark.size();
+}
+
+void JsonReader::fail(const std::string& problem) const {
+  throw RequestError(400, "malformed",
+                     text("the body is not valid JSON of an inference request: ", problem,
+                          " at byte ", at_ - begin_, at_ == end_ ? ", where it ends" : ""));
+}
+
+bool JsonReader::literal(std::string_view word) {
+  skip_space();
+  if (!std::string_view(at_, end_).starts_with(word)) return false;
+  at_ += word.size();
+  return true;
+}
+
+JsonNumber JsonReader::any_number() {
+  const char* start = at_;
+  const auto next_is = [&](std::string_view choices) {
+    const bool found = at_ < end_ && choices.find(*at_) != choices.npos;
+    at_ += found;
+    return found;
+  };
+  const auto digits = [&] {
+    if (at_ == end_ || !is_digit(*at_)) fail("expected a value");
+    while (at_ < end_ && is_digit(*at_)) ++at_;
+  };
+
+  if (literal("NaN") || literal("Infinity") || literal("-Infinity")) {
+    return {{start, at_}, false, *start == '-', 0};
+  }
+  const bool negative = next_is("-");
+  if (!next_is("0")) digits();
+  const char* whole_end = at_;
+  if (next_is(".")) digits();
+  if (next_is("eE")) {
+    next_is("+-");
+    digits();
+  }
+  uint64_t magnitude = 0;
+  const bool plain =
+      at_ == whole_end && std::from_chars(start + negative, at_, magnitude).ec == std::errc();
+  return {{start, at_}, plain, negative, magnitude};
+}
+
+void JsonReader::skip_utf8() {
+  const auto lead = static_cast<unsigned char>(*at_);
+  const int trailing = lead >= 0xf0 ? 3 : lead >= 0xe0 ? 2 : 1;
+  if (lead < 0xc2 || lead > 0xf4 || end_ - at_ <= trailing) fail("invalid UTF-8");
+  uint32_t code = lead & (0x3f >> trailing);
+  for (int i = 1; i <= trailing; ++i) {
+    if ((at_[i] & 0xc0) != 0x80) fail("invalid UTF-8");
+    code = code << 6 | (at_[i] & 0x3f);
+  }
+  constexpr uint32_t kLeast[] = {0, 0x80, 0x800, 0x10000};
+  if (code < kLeast[trailing] || code > 0x10ffff || code >> 11 == 0x1b) fail("invalid UTF-8");
+  at_ += trailing + 1;
+}
+
+uint32_t JsonReader::hex_escape() {
+  uint32_t unit = 0;
+  if (end_ - at_ < 4 || std::from_chars(at_, at_ + 4, unit, 16).ptr != at_ + 4) {
+    fail("expected four hexadecimal digits");
+  }
+  at_ += 4;
+  return unit;
+}
+
+void JsonReader::unescape(std::string& out) {
+  constexpr std::string_view kEscapes = "\"\\/bfnrt", kMeanings = "\"\\/\b\f\n\r\t";
+  if (++at_ == end_) fail("unfinished string");
+  if (const size_t index = kEscapes.find(*at_); index != kEscapes.npos) {
+    out += kMeanings[index];
+    ++at_;
+    return;
+  }
+  if (*at_ != 'u') fail("unknown escape");
+  ++at_;
+  uint32_t code = hex_escape();
+  if (code >> 10 == 0x36 && std::string_view(at_, end_).starts_with("\\u")) {
+    const char* second = at_;
+    at_ += 2;
+    if (const uint32_t low = hex_escape(); low >> 10 == 0x37) {
+      code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
+    } else {
+      at_ = second;
+    }
+  }
+  append_utf8(out, code >> 11 == 0x1b ? 0xfffd : code);  // UTF-8 can't hold half a pair.
+}
+
+std::string_view JsonReader::string(std::string& unescaped) {
+  if (!accept('"')) fail("expected a string");
+  unescaped.clear();
+  const char* plain_from = at_;
+  for (;;) {
+    if (at_ == end_) fail("unfinished string");
+    const auto c = static_cast<unsigned char>(*at_);
+    if (c == '"') break;
+    if (c == '\\') {
+      unescaped.append(plain_from, at_);
+      unescape(unescaped);
+      plain_from = at_;
+    } else if (c >= 0x80) {
+      skip_utf8();
+    } else if (c < 0x20) {
+      fail("unescaped control character");
+    } else {
+      ++at_;
+    }
+  }
+  const std::string_view rest(plain_from, at_++);
+  return unescaped.empty() ? rest : std::string_view(unescaped.append(rest));
+}
+
+std::string JsonReader::string() {
+  std::string unescaped;
+  return std::string(string(unescaped));
+}
+
+void JsonReader::skip() {
+  const char first = peek();
+  if (first == '{') {
+    object([&](std::string_view) { skip(); });
+  } else if (first == '[') {
+    array([&] { skip(); });
+  } else if (first == '"') {
+    std::string unescaped;
+    string(unescaped);
+  } else if (at_number() || !(literal("true") || literal("false") || literal("null"))) {
+    number();
+  }
+}
+
+void JsonReader::finish() {
+  skip_space();
+  if (at_ != end_) fail("unexpected text after the end");
+}
+
+}  // namespace embserve

@@ -1,0 +1,134 @@
+// A pull reader for request bodies. It accepts what Python's `json` does, bare NaN and Infinity
+// included, since stock clients send them. Every fault is a RequestError that gives the position.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace embserve {
+
+struct JsonNumber {
+  std::string_view token;
+  // Whether it is written with digits alone, and its magnitude fits in 64 bits.
+  bool plain;
+  bool negative;
+  uint64_t magnitude;
+
+  // Rounded once. Too large a number gives an infinity.
+  template <class Float>
+  Float to_float() const;
+
+  // Also accepts a whole number written as 3.0 or 3e2, while a double holds it exactly.
+  bool make_whole() { return plain || make_whole_from_float(); }
+
+ private:
+  bool make_whole_from_float();
+};
+
+// Cheap to copy, and a copy resumes from the same place.
+class JsonReader {
+ public:
+  JsonReader(std::string_view json, int max_depth);
+
+  // The first character of the next value.
+  char peek() {
+    skip_space();
+    return at_ < end_ ? *at_ : '\0';
+  }
+
+  // `member(key)` must read or skip one value. The key is valid until it does.
+  template <class Member>
+  void object(Member&& member) {
+    std::string unescaped;
+    sequence('{', '}', [&] {
+      const std::string_view key = string(unescaped);
+      expect(':');
+      member(key);
+    });
+  }
+
+  // `item()` must read or skip one value.
+  template <class Item>
+  void array(Item&& item) {
+    sequence('[', ']', item);
+  }
+
+  // The result is valid UTF-8, and points into the JSON or, if it had escapes, into `unescaped`.
+  std::string_view string(std::string& unescaped);
+  std::string string();
+
+  bool at_number() {
+    const char c = peek();
+    return is_digit(c) || c == '-' || c == 'N' || c == 'I';
+  }
+
+  JsonNumber number() {
+    skip_space();
+    // Ids are most of a body, so short unsigned integers get a path of their own.
+    const char* cursor = at_;
+    uint64_t magnitude = 0;
+    for (; cursor < end_ && is_digit(*cursor); ++cursor) magnitude = magnitude * 10 + *cursor - '0';
+    const auto digits = static_cast<size_t>(cursor - at_);
+    if (digits - 1 >= 19 || cursor == end_ || *cursor == '.' || (*cursor | 0x20) == 'e' ||
+        (digits > 1 && *at_ == '0')) {
+      return any_number();
+    }
+    const std::string_view token(at_, digits);
+    at_ = cursor;
+    return {token, true, false, magnitude};
+  }
+
+  // Consumes `true`, `false` or `null` if that is what comes next.
+  bool literal(std::string_view word);
+
+  void skip();
+  void finish();
+  size_t remaining() const { return end_ - at_; }
+
+ private:
+  static bool is_digit(char c) { return static_cast<unsigned char>(c - '0') < 10; }
+
+  void skip_space() {
+    while (at_ < end_ && *at_ <= ' ' &&
+           (*at_ == ' ' || *at_ == '\n' || *at_ == '\r' || *at_ == '\t')) {
+      ++at_;
+    }
+  }
+
+  bool accept(char c) {
+    if (peek() != c) return false;
+    ++at_;
+    return true;
+  }
+
+  void expect(char c) {
+    if (!accept(c)) fail(std::string("expected '") + c + "'");
+  }
+
+  template <class Element>
+  void sequence(char open, char close, Element&& element) {
+    expect(open);
+    if (++depth_ > max_depth_) fail("nested deeper than " + std::to_string(max_depth_) + " levels");
+    if (!accept(close)) {
+      do element();
+      while (accept(','));
+      if (!accept(close)) fail(std::string("expected ',' or '") + close + "'");
+    }
+    --depth_;
+  }
+
+  JsonNumber any_number();
+  void skip_utf8();
+  uint32_t hex_escape();
+  void unescape(std::string& out);
+  [[noreturn]] void fail(const std::string& problem) const;
+
+  const char* begin_;
+  const char* at_;
+  const char* end_;
+  int depth_ = 0;
+  int max_depth_;
+};
+
+}  // namespace embserve

@@ -1,0 +1,177 @@
+#include "protocol/reply.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/json_writer.h"
+
+namespace embserve {
+namespace {
+
+constexpr std::string_view kIndex = "index";
+
+int find_output(const Schema& schema, std::string_view name) {
+  const auto found = std::ranges::find(schema.outputs, name, &OutputSpec::name);
+  if (found != schema.outputs.end()) return static_cast<int>(found - schema.outputs.begin());
+  std::string names;
+  for (const OutputSpec& output : schema.outputs)
+    names += (names.empty() ? "" : ", ") + output.name;
+  bad_input("the model has no output ", quote(name), "; it gives ", names,
+            name == kIndex ? ", and 'index' with the parameter top_k" : "");
+}
+
+template <class Use>
+void with_elements(const OwnedTensor& tensor, Use&& use) {
+  const auto as = [&]<class T>(T) {
+    use(std::span(reinterpret_cast<const T*>(tensor.data.data()), tensor.shape.count()));
+  };
+  switch (tensor.dtype) {
+    case DType::kFp32:
+      return as(float{});
+    case DType::kFp64:
+      return as(double{});
+    case DType::kInt32:
+      return as(int32_t{});
+    case DType::kInt64:
+      return as(int64_t{});
+    case DType::kBool:
+      return as(bool{});
+    default:
+      throw std::logic_error(text("a model can't give ", name_of(tensor.dtype)));
+  }
+}
+
+// Leaves only the best rows in each output, best first, and adds their `index`.
+void keep_top(int64_t k, int ranked_by, std::vector<OwnedTensor>& outputs) {
+  std::vector<int64_t> order(outputs[ranked_by].shape[0]);
+  std::iota(order.begin(), order.end(), 0);
+  k = std::min<int64_t>(k, order.size());
+  if (outputs[ranked_by].shape.count() != std::ssize(order)) {
+    throw std::logic_error("an output has another shape than the model declares");
+  }
+  with_elements(outputs[ranked_by], [&](auto values) {
+    std::partial_sort(order.begin(), order.begin() + k, order.end(), [&](int64_t a, int64_t b) {
+      return values[a] != values[b] ? values[a] > values[b] : a < b;
+    });
+  });
+  for (OwnedTensor& output : outputs) {
+    OwnedTensor best(output.dtype, output.shape.without_rows().with_rows(k));
+    const int64_t bytes = output.row_bytes();
+    for (int64_t i = 0; i < k; ++i) {
+      std::copy_n(output.data.data() + order[i] * bytes, bytes, best.data.data() + i * bytes);
+    }
+    output = std::move(best);
+  }
+  std::byte* index = outputs.emplace_back(DType::kInt64, Shape{k}).data.data();
+  std::copy_n(order.begin(), k, reinterpret_cast<int64_t*>(index));
+}
+
+int64_t bytes_in(const OwnedTensor& tensor) { return tensor.shape.count() * size_of(tensor.dtype); }
+
+void write_output(JsonWriter& json, std::string_view name, const OwnedTensor& tensor, bool binary) {
+  json.object([&] {
+    json.key("name").value(name);
+    json.key("datatype").value(name_of(tensor.dtype));
+    json.key("shape").array([&] {
+      for (int64_t size : tensor.shape) json.value(size);
+    });
+    if (binary) {
+      json.key("parameters").object([&] { json.key("binary_data_size").value(bytes_in(tensor)); });
+      return;
+    }
+    json.key("data").array([&] {
+      with_elements(tensor, [&](auto values) {
+        for (auto value : values) json.value(value);
+      });
+    });
+  });
+}
+
+}  // namespace
+
+std::vector<float> scores_in(const Schema& schema, const std::vector<OwnedTensor>& outputs) {
+  if (schema.score_output < 0) return {};
+  const OwnedTensor& output = outputs[schema.score_output];
+  const auto* first = reinterpret_cast<const float*>(output.data.data());
+  std::vector<float> scores(first, first + bytes_in(output) / sizeof(float));
+  for (float& score : scores) {
+    score = schema.score_is_logit ? 1 / (1 + std::exp(-score)) : std::clamp(score, 0.f, 1.f);
+  }
+  return scores;
+}
+
+ReplyPlan::ReplyPlan(const Schema& schema, RequestOptions options) : options_(std::move(options)) {
+  const int index = static_cast<int>(schema.outputs.size());
+  const auto chosen = [&](int output) {
+    return std::ranges::count(choices_, output, &Choice::output) > 0;
+  };
+  for (const WantedOutput& wanted : options_.outputs) {
+    const int output =
+        options_.top_k && wanted.name == kIndex ? index : find_output(schema, wanted.name);
+    if (chosen(output)) bad_input("output ", quote(wanted.name), " is listed twice: list it once");
+    choices_.push_back({output, wanted.binary.value_or(options_.binary_outputs)});
+  }
+  for (int output = 0; options_.outputs.empty() && output < index; ++output) {
+    choices_.push_back({output, options_.binary_outputs});
+  }
+
+  if (!options_.top_k) {
+    if (!options_.top_k_by.empty()) bad_input("'top_k_by' came without 'top_k'");
+    return;
+  }
+  if (std::ranges::count(schema.outputs, kIndex, &OutputSpec::name)) {
+    bad_input("top_k adds the output 'index', but this model has one of its own");
+  }
+  if (!chosen(index)) choices_.push_back({index, options_.binary_outputs});
+  if (!options_.top_k_by.empty()) ranked_by_ = find_output(schema, options_.top_k_by);
+  const OutputSpec& ranking = schema.outputs[ranked_by_];
+  if (!ranking.row_shape ||
+      std::ranges::any_of(*ranking.row_shape, [](auto n) { return n != 1; })) {
+    bad_input("top_k needs one value in each row, which output ", quote(ranking.name),
+              " doesn't have: name another in top_k_by");
+  }
+}
+
+ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTensor> outputs) const {
+  const Nanos started = monotonic_now();
+  const Schema& schema = *request.schema;
+  if (options_.top_k) keep_top(options_.top_k, ranked_by_, outputs);
+  std::vector<float> scores = scores_in(schema, outputs);
+
+  Reply reply{{}, 0, std::ranges::any_of(choices_, &Choice::binary)};
+  size_t expected = 256;
+  for (Choice choice : choices_)
+    expected += 96 + bytes_in(outputs[choice.output]) * (choice.binary ? 1 : 3);
+  reply.body.reserve(expected);
+  JsonWriter json(reply.body);
+  json.object([&] {
+    json.key("model_name").value(schema.stats->model);
+    json.key("model_version").value(schema.stats->version);
+    if (options_.id) json.key("id").value(*options_.id);
+    json.key("outputs").array([&] {
+      for (const auto [output, binary] : choices_) {
+        const bool own = output < std::ssize(schema.outputs);
+        write_output(json, own ? schema.outputs[output].name : kIndex, outputs[output], binary);
+      }
+    });
+    request.context->record.with([&](Context::Record& record) {
+      record.scores = std::move(scores);
+      record.labelled = request.labelled;
+      record.trace.stages[kEncode] += monotonic_now() - started;
+      if (!options_.trace) return;
+      record.trace.status = 200;
+      record.trace.stages[kTotal] = monotonic_now() - request.context->opened;
+      record.trace.write(json.key("trace"));
+    });
+  });
+
+  reply.json_bytes = reply.body.size();
+  for (const auto [output, binary] : choices_) {
+    const OwnedTensor& tensor = outputs[output];
+    if (binary)
+      reply.body.append(reinterpret_cast<const char*>(tensor.data.data()), bytes_in(tensor));
+  }
+  return reply;
+}
+
+}  // namespace embserve

@@ -1,0 +1,100 @@
+#include "protocol/tensor_data.h"
+
+#include <limits>
+
+#include "base/error.h"
+
+namespace embserve {
+namespace {
+
+[[noreturn]] void wrong_count(const TensorView& tensor, const std::string& found) {
+  bad_input("input ", quote(tensor.name), " has shape ", tensor.shape.to_string(),
+            " but its data holds ", found, " elements");
+}
+
+template <class Element>
+void flatten(JsonReader& json, Element& element) {
+  json.array([&] { json.peek() == '[' ? flatten(json, element) : element(); });
+}
+
+template <class T, class Read>
+Buffer<std::byte> read_elements(JsonReader& json, TensorView& tensor, DType held_as, Read read) {
+  const int64_t expected = tensor.count();
+  Buffer<std::byte> memory(expected * sizeof(T));
+  T* out = reinterpret_cast<T*>(memory.data());
+  int64_t count = 0;
+  auto element = [&] {
+    const T value = read(count);
+    if (count < expected) out[count] = value;
+    ++count;
+  };
+  flatten(json, element);
+  if (count != expected) wrong_count(tensor, text(count));
+  tensor.dtype = held_as;
+  tensor.data = memory.data();
+  return memory;
+}
+
+[[noreturn]] void not_a(const char* kind, JsonReader& json, const TensorView& tensor,
+                        int64_t index) {
+  json.skip();  // A syntax error says more.
+  bad_input("input ", quote(tensor.name), " is ", name_of(tensor.sent_as), ", but element ", index,
+            " is not ", kind);
+}
+
+Buffer<std::byte> read_integers(JsonReader& json, TensorView& tensor) {
+  const bool is_signed = tensor.sent_as >= DType::kInt8;
+  const uint64_t highest = UINT64_MAX >> (64 - 8 * size_of(tensor.sent_as) + is_signed);
+  const uint64_t deepest = is_signed ? highest + 1 : 0;
+  const DType held_as = is_signed ? DType::kInt64 : DType::kUint64;
+  return read_elements<uint64_t>(json, tensor, held_as, [&](int64_t index) {
+    if (!json.at_number()) not_a("a number", json, tensor, index);
+    JsonNumber number = json.number();
+    if (!number.make_whole() || number.magnitude > (number.negative ? deepest : highest)) {
+      bad_input("input ", quote(tensor.name), " holds ", truncated(number.token, 40),
+                " at element ", index, ", which is not a whole number that fits in ",
+                name_of(tensor.sent_as));
+    }
+    return number.negative ? 0 - number.magnitude : number.magnitude;
+  });
+}
+
+template <class Float>
+Buffer<std::byte> read_floats(JsonReader& json, TensorView& tensor, DType held_as) {
+  return read_elements<Float>(json, tensor, held_as, [&](int64_t index) {
+    if (json.at_number()) return json.number().to_float<Float>();
+    if (!json.literal("null")) not_a("a number", json, tensor, index);
+    return std::numeric_limits<Float>::quiet_NaN();  // As KServe's client writes it.
+  });
+}
+
+Buffer<std::byte> read_flags(JsonReader& json, TensorView& tensor) {
+  return read_elements<uint8_t>(json, tensor, DType::kBool, [&](int64_t index) {
+    if (json.literal("true")) return true;
+    if (!json.literal("false")) not_a("true or false", json, tensor, index);
+    return false;
+  });
+}
+
+}  // namespace
+
+Buffer<std::byte> read_tensor_data(JsonReader& json, TensorView& tensor, int64_t max_integers) {
+  if (json.peek() != '[') bad_input("the data of input ", quote(tensor.name), " must be an array");
+  // Each element takes two bytes at least, so a shape alone can't claim memory.
+  if (tensor.count() > static_cast<int64_t>(json.remaining() / 2)) wrong_count(tensor, "fewer");
+
+  if (is_integer(tensor.sent_as)) {
+    if (tensor.count() > max_integers) {
+      too_large("input ", quote(tensor.name), " holds ", tensor.count(),
+                " integers, over the limit on a request's ids: split it");
+    }
+    return read_integers(json, tensor);
+  }
+  if (tensor.sent_as == DType::kFp64) return read_floats<double>(json, tensor, DType::kFp64);
+  if (is_float(tensor.sent_as)) return read_floats<float>(json, tensor, DType::kFp32);
+  if (tensor.sent_as == DType::kBool) return read_flags(json, tensor);
+  json.skip();  // No input takes BYTES: the model's own check will say what it does take.
+  return {};
+}
+
+}  // namespace embserve

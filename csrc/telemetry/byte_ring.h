@@ -1,0 +1,63 @@
+#pragma once
+
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <string_view>
+
+#include "base/bits.h"
+
+namespace embserve {
+
+// Records of any size, from one writing thread to one reading thread, without locks.
+class ByteRing {
+ public:
+  static constexpr size_t kCapacity = 1 << 19;
+  static constexpr size_t kLargestRecord = 1 << 16;
+
+  // Writer: lets `fill` write `size` bytes. Returns false if they don't fit.
+  template <class Fill>
+  bool push(size_t size, Fill&& fill) {
+    const uint64_t start = written_.load(std::memory_order_relaxed);
+    const uint64_t end = start + footprint(size);
+    if (end - read_as_last_seen_ > kCapacity) {
+      read_as_last_seen_ = read_.load(std::memory_order_acquire);
+    }
+    if (end - read_as_last_seen_ > kCapacity || size > kLargestRecord) return false;
+    char* record = &bytes_[start % kCapacity];
+    // The reader had these lines last, so the next records' take a while to come back.
+    __builtin_prefetch(&bytes_[(start + 256) % kCapacity], /*rw=*/1);
+    __builtin_prefetch(&bytes_[(start + 320) % kCapacity], /*rw=*/1);
+    memcpy(record, &size, sizeof size);
+    fill(record + sizeof size);
+    written_.store(end, std::memory_order_release);
+    return true;
+  }
+
+  // Reader: passes each waiting record to `use`, then frees them.
+  template <class Use>
+  void drain(Use&& use) {
+    const uint64_t end = written_.load(std::memory_order_acquire);
+    for (uint64_t at = read_.load(std::memory_order_relaxed); at != end;) {
+      const char* record = &bytes_[at % kCapacity];
+      const auto size = read_unaligned<size_t>(record);
+      use(std::string_view(record + sizeof size, size));
+      at += footprint(size);
+    }
+    read_.store(end, std::memory_order_release);
+  }
+
+ private:
+  static size_t footprint(size_t size) { return round_up(sizeof size + size, sizeof size); }
+
+  // A record that starts near the end runs on into spare room, rather than wrapping around.
+  const std::unique_ptr<char[]> bytes_ =
+      std::make_unique_for_overwrite<char[]>(kCapacity + footprint(kLargestRecord));
+
+  // Each side's cursor has a cache line to itself.
+  alignas(64) std::atomic<uint64_t> written_{0};
+  uint64_t read_as_last_seen_ = 0;
+  alignas(64) std::atomic<uint64_t> read_{0};
+};
+
+}  // namespace embserve

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "telemetry/trace.h"
+
+namespace embserve {
+
+// The newest values by request id, bounded in total cost and in age. Not thread-safe by itself.
+template <class Value>
+class ExpiringRing {
+ public:
+  ExpiringRing(size_t budget, Nanos max_age) : budget_(budget), max_age_(max_age) {}
+
+  void add(RequestId id, Value value, size_t cost, Nanos now) {
+    if (cost > budget_) return;
+    while (spent_ + cost > budget_) drop_oldest();
+    expire(now);
+    values_.emplace(id, std::move(value));
+    order_.push_back({id, now, cost});
+    spent_ += cost;
+  }
+
+  // Null if it was never added, or is gone.
+  Value* find(RequestId id, Nanos now) {
+    expire(now);
+    const auto found = values_.find(id);
+    return found == values_.end() ? nullptr : &found->second;
+  }
+
+  template <class Use>
+  void for_each(Nanos now, Use&& use) {
+    expire(now);
+    for (const Entry& entry : order_) use(values_.at(entry.id));
+  }
+
+  size_t spent(Nanos now) {
+    expire(now);
+    return spent_;
+  }
+
+ private:
+  struct Entry {
+    RequestId id;
+    Nanos added;
+    size_t cost;
+  };
+
+  void expire(Nanos now) {
+    while (!order_.empty() && now - order_.front().added > max_age_) drop_oldest();
+  }
+
+  void drop_oldest() {
+    values_.erase(order_.front().id);
+    spent_ -= order_.front().cost;
+    order_.pop_front();
+  }
+
+  size_t budget_;
+  Nanos max_age_;
+  size_t spent_ = 0;
+  std::deque<Entry> order_;
+  std::unordered_map<RequestId, Value, RequestId::Hash> values_;
+};
+
+}  // namespace embserve

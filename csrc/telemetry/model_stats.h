@@ -1,0 +1,69 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <span>
+
+#include "base/synchronized.h"
+#include "telemetry/trace.h"
+
+namespace embserve {
+
+struct Histogram {
+  explicit Histogram(std::span<const double> bounds) : bounds(bounds), counts(bounds.size() + 1) {}
+
+  void add(double value) {
+    ++counts[std::ranges::lower_bound(bounds, value) - bounds.begin()];
+    sum += value;
+  }
+
+  std::span<const double> bounds;  // Inclusive and static. The last count has no bound.
+  std::vector<uint64_t> counts;
+  double sum = 0;
+};
+
+struct Totals {
+  explicit Totals(size_t tables);
+
+  std::map<int, uint64_t> requests_by_status;
+  std::vector<Histogram> stage_seconds;  // Of answered requests.
+  Nanos failed_time = 0;
+  Nanos last_answer = 0;  // Wall time.
+  uint64_t rows_answered = 0;
+  Histogram batch_rows;
+  Histogram scores;
+  std::map<Kernel, uint64_t> kernel_calls;
+  std::vector<uint64_t> ids_by_table;
+  Nanos busy_time = 0;
+};
+
+// The running totals of one model version. Any thread may use it.
+class ModelStats : public std::enable_shared_from_this<ModelStats> {
+ public:
+  ModelStats(std::string model, std::string version, std::vector<std::string> tables);
+
+  void add_request(const Trace& trace, std::span<const float> scores);
+  void add_batch(const BatchRecord& batch, std::span<const int64_t> ids_by_table, Nanos busy);
+
+  // Always counts, and logs only the first time for each table, whichever thread that is on.
+  void add_unknown_ids(int table, int64_t count, std::string_view feature, int64_t table_rows);
+
+  Totals totals() const { return totals_.copy(); }
+  uint64_t unknown_ids(int table) const { return unknown_[table].count; }
+
+  const std::string model;
+  const std::string version;
+  const std::vector<std::string> tables;
+
+ private:
+  struct UnknownIds {
+    std::atomic<uint64_t> count{0};
+    std::atomic_flag logged;
+  };
+
+  Synchronized<Totals> totals_;
+  std::vector<UnknownIds> unknown_;
+};
+
+}  // namespace embserve

@@ -1,0 +1,156 @@
+#include "telemetry/stores.h"
+
+#include "base/error.h"
+#include "telemetry/log.h"
+
+namespace embserve {
+namespace {
+
+// What the ring's own nodes and the allocator take for each prediction.
+constexpr size_t kPredictionOverhead = 160;
+
+void log_access(const Trace& trace, log::Level level) {
+  const std::array<char, 32> id = trace.id.hex();
+  std::array<log::Field, 9> fields{{{"request_id", std::string_view(id.data(), id.size())},
+                                    {"model", trace.model},
+                                    {"version", trace.version},
+                                    {"status", int64_t{trace.status}},
+                                    {"rows", trace.rows},
+                                    {"duration_us", trace.stages[kTotal] / 1000}}};
+  size_t count = 6;
+  if (!trace.cause.empty()) fields[count++] = {"cause", trace.cause};
+  if (!trace.caller_id.empty()) fields[count++] = {"id", trace.caller_id};
+  if (!trace.traceparent.empty()) fields[count++] = {"traceparent", trace.traceparent};
+  log::write(level, "embserve.access", "inference", std::span(fields.data(), count));
+}
+
+}  // namespace
+
+Stores::Stores(const StoreSettings& settings)
+    : settings_(settings),
+      traces_({TraceRing(settings.traces, settings.trace_age),
+               TraceRing(settings.traces / 8, settings.trace_age)}),
+      predictions_({settings.prediction_bytes, settings.prediction_age}) {}
+
+size_t Stores::open_contexts() const {
+  return open_.with([](const auto& open) { return open.size(); });
+}
+
+size_t Stores::prediction_bytes() {
+  return predictions_.with([](auto& ring) { return ring.spent(monotonic_now()); });
+}
+
+std::optional<std::string> Stores::trace(RequestId id) {
+  std::shared_ptr<const Trace> found = traces_.with([&](Traces& traces) {
+    const auto* kept = traces.recent.find(id, monotonic_now());
+    if (!kept) kept = traces.notable.find(id, monotonic_now());
+    return kept ? *kept : nullptr;
+  });
+  if (!found) {
+    const std::shared_ptr<Context> context = open_.with([&](auto& open) {
+      const auto entry = open.find(id);
+      return entry == open.end() ? nullptr : entry->second;
+    });
+    if (!context) return std::nullopt;
+    found = std::make_shared<Trace>(context->record.copy().trace);
+  }
+  std::string out;
+  JsonWriter json(out);
+  found->write(json);
+  return out;
+}
+
+std::string Stores::recent_slow_and_failed_traces(size_t limit) {
+  std::vector<std::shared_ptr<const Trace>> held;
+  traces_.with([&](Traces& traces) {
+    const Nanos now = monotonic_now();
+    traces.recent.for_each(now, [&](const auto& trace) { held.push_back(trace); });
+    traces.notable.for_each(now, [&](const auto& trace) {
+      if (!traces.recent.find(trace->id, now)) held.push_back(trace);
+    });
+  });
+
+  std::string out;
+  JsonWriter json(out);
+  const auto list = [&](const char* key, auto rank) {
+    std::ranges::sort(held, std::greater(), [&](const auto& trace) { return rank(*trace); });
+    json.key(key).array([&] {
+      for (size_t i = 0; i < std::min(limit, held.size()); ++i) held[i]->write(json);
+    });
+  };
+  json.object([&] {
+    list("recent", [](const Trace& trace) { return trace.started; });
+    list("slow", [](const Trace& trace) { return trace.stages[kTotal]; });
+    std::erase_if(held, [](const auto& trace) { return trace->status == 200; });
+    list("failed", [](const Trace& trace) { return trace.started; });
+  });
+  return out;
+}
+
+std::optional<std::vector<float>> Stores::claim_scores(std::string_view request_id,
+                                                       const ModelStats& model, size_t labels) {
+  const std::optional<RequestId> id = RequestId::parse(request_id);
+  return predictions_.with([&](auto& ring) -> std::optional<std::vector<float>> {
+    Prediction* found = id ? ring.find(*id, monotonic_now()) : nullptr;
+    if (!found || found->model.get() != &model) {
+      throw RequestError(404, "not_found",
+                         text("no prediction of model ", quote(model.model), " waits under ",
+                              quote(request_id), ": use the reply's X-Request-Id, on the replica ",
+                              "that answered, before it expires"));
+    }
+    if (labels != found->scores.size()) {
+      bad_input("that reply had ", found->scores.size(), " rows, but the feedback has ", labels,
+                " labels");
+    }
+    if (std::exchange(found->claimed, true)) return std::nullopt;
+    return found->scores;
+  });
+}
+
+ContextGuard::ContextGuard(std::shared_ptr<Stores> stores, std::shared_ptr<ModelStats> model,
+                           std::string_view traceparent)
+    : stores_(std::move(stores)), model_(std::move(model)), context_(std::make_shared<Context>()) {
+  context_->record.with([&](Context::Record& record) {
+    record.trace.id = context_->id;
+    record.trace.started = wall_now();
+    record.trace.model = model_->model;
+    record.trace.version = model_->version;
+    record.trace.traceparent = valid_traceparent(traceparent);
+  });
+  // Last, so that nothing can throw between making the entry and owning it.
+  stores_->open_.with([&](auto& open) { open.emplace(context_->id, context_); });
+}
+
+void ContextGuard::close(int status, std::string_view cause) {
+  const std::shared_ptr<Stores> stores = std::move(stores_);
+  if (!stores) return;
+  const RequestId id = context_->id;
+  stores->open_.with([&](auto& open) { open.erase(id); });
+  context_->abandoned = true;
+
+  const Nanos now = monotonic_now();
+  Context::Record record = context_->record.with([](auto& own) { return std::exchange(own, {}); });
+  record.trace.status = status;
+  record.trace.cause = cause;
+  record.trace.stages[kTotal] = now - context_->opened;
+  model_->add_request(record.trace, record.scores);
+  log_access(record.trace, stores->settings_.access_log ? log::Level::kInfo : log::Level::kDebug);
+
+  if (status == 200 && !record.scores.empty() && stores->settings_.prediction_bytes) {
+    const size_t cost = record.scores.capacity() * sizeof(float) + kPredictionOverhead;
+    stores->predictions_.with([&](auto& ring) {
+      ring.add(id, {model_, std::move(record.scores), record.labelled}, cost, now);
+    });
+  }
+  if (stores->settings_.traces) {
+    const auto trace = std::make_shared<const Trace>(std::move(record.trace));
+    stores->traces_.with([&](Stores::Traces& traces) {
+      traces.recent.add(id, trace, 1, now);
+      if (status != 200 || trace->stages[kTotal] >= stores->settings_.slow) {
+        traces.notable.add(id, trace, 1, now);
+      }
+    });
+  }
+}
+
+}  // namespace embserve

@@ -1,0 +1,76 @@
+// Everything that a server keeps by request: the open contexts, and bounded rings of finished
+// traces and of predictions that wait for feedback. Any thread may use them.
+#pragma once
+
+#include "telemetry/context.h"
+#include "telemetry/expiring_ring.h"
+#include "telemetry/model_stats.h"
+
+namespace embserve {
+
+struct StoreSettings {
+  size_t traces;
+  Nanos trace_age;
+  Nanos slow;  // A request that takes this long, or fails, has its trace kept a second time.
+  size_t prediction_bytes;
+  Nanos prediction_age;
+  bool access_log;
+};
+
+class Stores : public std::enable_shared_from_this<Stores> {
+ public:
+  explicit Stores(const StoreSettings& settings);
+
+  size_t open_contexts() const;
+  size_t prediction_bytes();
+
+  // As JSON. An open request's trace is as far as it has got.
+  std::optional<std::string> trace(RequestId id);
+  std::string recent_slow_and_failed_traces(size_t limit);
+
+  // Hands out a reply's scores the first time, and nothing after. Throws a RequestError if they are
+  // gone, or are not as many as `labels`.
+  std::optional<std::vector<float>> claim_scores(std::string_view request_id,
+                                                 const ModelStats& model, size_t labels);
+
+ private:
+  friend class ContextGuard;
+
+  using TraceRing = ExpiringRing<std::shared_ptr<const Trace>>;
+  struct Traces {
+    TraceRing recent;
+    TraceRing notable;
+  };
+  struct Prediction {
+    std::shared_ptr<const ModelStats> model;
+    std::vector<float> scores;
+    bool claimed;
+  };
+
+  const StoreSettings settings_;
+  Synchronized<std::unordered_map<RequestId, std::shared_ptr<Context>, RequestId::Hash>> open_;
+  Synchronized<Traces> traces_;
+  Synchronized<ExpiringRing<Prediction>> predictions_;
+};
+
+// The only way into the stores. Making one opens a context; closing or destroying it removes the
+// context, and moves what it recorded into the totals and the bounded rings. For one thread.
+class ContextGuard {
+ public:
+  ContextGuard(std::shared_ptr<Stores> stores, std::shared_ptr<ModelStats> model,
+               std::string_view traceparent);
+  ContextGuard(const ContextGuard&) = delete;
+  ~ContextGuard() { close(500, "internal"); }
+
+  // Only the first call counts.
+  void close(int status, std::string_view cause);
+
+  const std::shared_ptr<Context>& context() const { return context_; }
+
+ private:
+  std::shared_ptr<Stores> stores_;  // Null once closed.
+  const std::shared_ptr<ModelStats> model_;
+  const std::shared_ptr<Context> context_;
+};
+
+}  // namespace embserve

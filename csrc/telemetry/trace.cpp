@@ -1,0 +1,166 @@
+#include "telemetry/trace.h"
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <random>
+
+#include "telemetry/timestamp.h"
+
+namespace embserve {
+namespace {
+
+constexpr size_t kMostBatchesKept = 8;
+
+uint64_t random_word() {
+  std::random_device source;
+  return uint64_t{source()} << 32 | source();
+}
+
+// One to one, so distinct counts stay distinct.
+uint64_t scramble(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+void write_if_any(JsonWriter& json, const char* key, const std::string& value) {
+  if (!value.empty()) json.key(key).value(value);
+}
+
+void write_kernels(JsonWriter& json, const Trace& trace) {
+  KernelCalls kernels = trace.own_kernels;
+  const auto add = [&](const KernelCalls& more) {
+    for (const auto& [kernel, calls] : more) count_kernel(kernels, kernel, calls);
+  };
+  for (const auto& batch : trace.batches) add(batch->kernels);
+  add(trace.later_kernels);
+  for (const auto& [kernel, calls] : kernels) {
+    json.object([&] {
+      json.key("op").value(kernel.op);
+      json.key("device").value(kernel.device);
+      write_if_any(json, "isa", kernel.isa);
+      write_if_any(json, "ids", kernel.ids);
+      write_if_any(json, "rows", kernel.rows);
+      write_if_any(json, "accumulator", kernel.accumulator);
+      json.key("output").value(kernel.output);
+      json.key("calls").value(calls);
+    });
+  }
+}
+
+void write_moves(JsonWriter& json, const Trace& trace) {
+  for (const auto& batch : trace.batches) {
+    for (const Move& move : batch->moves) {
+      json.object([&] {
+        json.key("what").value(move.what);
+        json.key("from").value(move.from);
+        json.key("to").value(move.to);
+        json.key("bytes").value(move.bytes);
+      });
+    }
+  }
+}
+
+void write_inputs(JsonWriter& json, const Trace& trace) {
+  json.key("inputs").object([&] {
+    for (const Arrival& input : trace.inputs) json.key(input.input).value(name_of(input.sent_as));
+  });
+  json.key("conversions").array([&] {
+    for (const Arrival& input : trace.inputs) {
+      if (input.sent_as == input.used_as) continue;
+      json.object([&] {
+        json.key("input").value(input.input);
+        json.key("from").value(name_of(input.sent_as));
+        json.key("to").value(name_of(input.used_as));
+      });
+    }
+  });
+}
+
+}  // namespace
+
+RequestId RequestId::next() {
+  static const uint64_t process = random_word();
+  static std::atomic<uint64_t> count{random_word()};
+  return {process, scramble(count.fetch_add(1, std::memory_order_relaxed))};
+}
+
+std::optional<RequestId> RequestId::parse(std::string_view hex) {
+  RequestId id{};
+  const auto half = [&](size_t start, uint64_t& word) {
+    return std::from_chars(&hex[start], &hex[start] + 16, word, 16).ptr == &hex[start] + 16;
+  };
+  if (hex.size() != 32 || !half(0, id.process) || !half(16, id.serial)) return std::nullopt;
+  return id;
+}
+
+std::array<char, 32> RequestId::hex() const {
+  std::array<char, 32> digits;
+  for (int i = 0; i < 32; ++i) {
+    digits[i] = "0123456789abcdef"[(i < 16 ? process : serial) >> (60 - i % 16 * 4) & 15];
+  }
+  return digits;
+}
+
+void count_kernel(KernelCalls& counts, const Kernel& kernel, int calls) {
+  const auto known = std::ranges::find(counts, kernel, &KernelCalls::value_type::first);
+  known == counts.end() ? void(counts.emplace_back(kernel, calls)) : void(known->second += calls);
+}
+
+void Trace::ran_in(std::shared_ptr<const BatchRecord> batch) {
+  ++pieces;
+  for (Stage stage : {kMerge, kLookup, kDense}) stages[stage] += batch->stages[stage];
+  if (batches.size() < kMostBatchesKept) return batches.push_back(std::move(batch));
+  for (const auto& [kernel, calls] : batch->kernels) count_kernel(later_kernels, kernel, calls);
+}
+
+void Trace::write(JsonWriter& json) const {
+  json.object([&] {
+    const std::array<char, 32> hex = id.hex();
+    json.key("request_id").value(std::string_view(hex.data(), hex.size()));
+    write_if_any(json, "id", caller_id);
+    write_if_any(json, "traceparent", traceparent);
+    json.key("time").value(timestamp(started));
+    write_if_any(json, "model", model);
+    write_if_any(json, "version", version);
+    if (status) json.key("status").value(status);
+    write_if_any(json, "cause", cause);
+    json.key("rows").value(rows);
+    write_inputs(json, *this);
+    json.key("pieces").value(pieces);
+    json.key("batches").array([&] {
+      for (const auto& batch : batches) {
+        json.object([&] {
+          json.key("rows").value(batch->rows);
+          json.key("requests").value(batch->requests);
+        });
+      }
+    });
+    json.key("kernels").array([&] { write_kernels(json, *this); });
+    json.key("moves").array([&] { write_moves(json, *this); });
+    json.key("stages_us").object([&] {
+      for (int stage = 0; stage < kStageCount; ++stage) {
+        if (stages[stage])
+          json.key(kStageNames[stage]).value(static_cast<double>(stages[stage]) / 1e3);
+      }
+    });
+  });
+}
+
+std::string_view valid_traceparent(std::string_view header) {
+  constexpr std::string_view kPattern = "xx-xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx-xxxxxxxxxxxxxxxx-xx";
+  const std::string_view known = header.substr(0, kPattern.size());
+  const bool shaped = std::ranges::equal(known, kPattern, [](char c, char wanted) {
+    return wanted == '-' ? c == '-' : (c >= '0' && c <= '9') || (c >= 'a' && c <= 'f');
+  });
+  if (!shaped || known.starts_with("ff")) return {};
+  // Later versions may add fields.
+  if (header.size() > known.size() && (known.starts_with("00") || header[known.size()] != '-')) {
+    return {};
+  }
+  const auto zero = [](std::string_view id) { return id.find_first_not_of('0') == id.npos; };
+  return zero(known.substr(3, 32)) || zero(known.substr(36, 16)) ? std::string_view() : known;
+}
+
+}  // namespace embserve
