@@ -1,0 +1,50 @@
+"""An inference server for embedding-table models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from embserve.convert.importer import save
+    from embserve.errors import EmbserveError, ModelError, RequestError
+    from embserve.model.loader import load
+    from embserve.model.model import Model
+    from embserve.model.staging import TensorList
+    from embserve.tables.module import EmbeddingTables
+    from embserve.telemetry.quality import QualityMetrics
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EmbeddingTables",
+    "EmbserveError",
+    "Model",
+    "ModelError",
+    "QualityMetrics",
+    "RequestError",
+    "TensorList",
+    "load",
+    "save",
+]
+
+# Imported on first use: `--help` needs no torch, and the tables need nothing but torch and NumPy.
+_HOMES = {
+    "EmbeddingTables": "tables.module",
+    "EmbserveError": "errors",
+    "Model": "model.model",
+    "ModelError": "errors",
+    "QualityMetrics": "telemetry.quality",
+    "RequestError": "errors",
+    "TensorList": "model.staging",
+    "load": "model.loader",
+    "save": "convert.importer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'embserve' has no attribute {name!r}")
+    return getattr(import_module(f"embserve.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from embserve.cli.main import main
+
+main()

@@ -1,0 +1,100 @@
+"""A spec: what a checkpoint doesn't say about its own model."""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from embserve.convert.converted import Converted
+from embserve.errors import ModelError, describe_invalid, suggest
+from embserve.model.manifest import Feature, Manifest, Score, UnknownIds
+from embserve.tables.lookup import Pooling
+from embserve.tables.rows import RowType
+
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")
+        return given
+
+
+class FeatureSpec(_Section):
+    name: str
+    table: str | None = None
+    pooling: Annotated[Pooling, _AnyCase] | None = None
+    weighted: bool = False
+    unknown: Annotated[UnknownIds, _AnyCase] = "error"
+    default_id: int = 0
+
+
+class TableSpec(_Section):
+    dim: int | None = None
+    dtype: Annotated[RowType, _AnyCase] | None = None
+
+
+class Spec(_Section):
+    architecture: Annotated[str, _AnyCase] | None = None
+    description: str = ""
+    features: list[FeatureSpec] = []
+    tables: dict[str, TableSpec] = {}
+    score: str | None = None
+    score_kind: Annotated[Literal["probability", "logit"], _AnyCase] = "probability"
+
+
+def read_spec(path: Path) -> Spec:
+    try:
+        return Spec.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except ValidationError as error:
+        raise ModelError(f"{path}: {describe_invalid(error.errors())}") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is not a TOML file in UTF-8: {error}") from error
+
+
+def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted:
+    """Sets what applies to any kind of model: row types, policies, the score, the description."""
+    manifest = model.manifest
+    _check_names(manifest, spec)
+    tables = []
+    for table in manifest.tables:
+        own = spec.tables.get(table.name, TableSpec())
+        if own.dim not in (None, table.dim):
+            raise ModelError(
+                f"table {table.name!r} is {table.dim} wide, but the spec says {own.dim}"
+            )
+        tables.append(replace(table, dtype=own.dtype or dtype or table.dtype))
+    policies = {feature.name: feature for feature in spec.features}
+
+    def with_policy(feature: Feature) -> Feature:
+        own = policies.get(feature.name)
+        return replace(feature, unknown=own.unknown, default_id=own.default_id) if own else feature
+
+    manifest = replace(
+        manifest,
+        description=spec.description,
+        tables=tuple(tables),
+        features=tuple(map(with_policy, manifest.features)),
+        score=Score(spec.score, spec.score_kind) if spec.score else manifest.score,
+    )
+    return replace(model, manifest=manifest)
+
+
+def _check_names(manifest: Manifest, spec: Spec) -> None:
+    named = {
+        "table": (list(spec.tables), [table.name for table in manifest.tables]),
+        "feature": ([f.name for f in spec.features], [f.name for f in manifest.features]),
+        "output": ([spec.score] if spec.score else [], [out.name for out in manifest.outputs]),
+    }
+    for kind, (names, known) in named.items():
+        for name in names:
+            if name not in known:
+                raise ModelError(f"the model has no {kind} {name!r}; {suggest(name, known)}")

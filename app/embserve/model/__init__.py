@@ -1,0 +1,1 @@
+"""A model: its stored form, and how it runs."""

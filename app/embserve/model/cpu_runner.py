@@ -1,0 +1,61 @@
+import torch
+
+from embserve import _native
+from embserve.model.fusion import fuse
+from embserve.model.graph import Ref
+from embserve.model.interpreter import Interpreter, Kernel
+from embserve.model.native_step import NativeStep
+from embserve.model.parts import Parts
+from embserve.model.runner import BatchViews
+from embserve.model.samples import sample_dense_inputs
+from embserve.model.simplify import simplify
+from embserve.model.tensors import describe_rows
+from embserve.tables.lookup import Lookup
+
+# Rows and free sizes, chosen so that no likely function of one equals the other in both.
+_PROBES = [(3, 4), (7, 6)]
+
+
+class CpuRunner:
+    def __init__(self, parts: Parts, threads: int) -> None:
+        self._threads = threads
+        self._lookup = Lookup(parts.features, torch.device("cpu"))
+        self._views = BatchViews(parts)
+        self.dense: Interpreter | None = None
+        if parts.graph:
+            samples = [sample_dense_inputs(parts, rows, length) for rows, length in _PROBES]
+            stage, constants = simplify(parts.graph.dense, parts.graph.constants, samples[0])
+            self.dense = fuse(stage, constants, samples, threads)
+        self._pipeline = self._as_one_call(parts)
+
+    def run(self, batch: _native.Batch) -> list[int]:
+        if self._pipeline:
+            return self._pipeline.run(batch, self._threads)
+        assert self.dense
+        layout = batch.lay_out(batch.rows)
+        merged = torch.empty(layout.bytes, dtype=torch.uint8, device="cpu")
+        pooled = torch.empty(batch.rows, batch.width, dtype=torch.float32, device="cpu")
+        batch.merge(layout, merged.data_ptr())
+        batch.look_up(
+            self._lookup.plan, layout, merged.data_ptr(), pooled.data_ptr(), self._threads
+        )
+        ran: list[Kernel] = []
+        results = self.dense(self._views.dense_inputs(batch, layout, merged, pooled), ran)
+        outputs = self._views.outputs(results, batch.rows)
+        batch.ran(ran)
+        batch.end_dense()
+        return batch.finish([describe_rows(output) for output in outputs])
+
+    def _as_one_call(self, parts: Parts) -> _native.Pipeline | None:
+        """With nothing left for torch, a batch needs the GIL only before and after."""
+        if not self.dense:
+            return _native.Pipeline(self._lookup.plan, None, [])
+        match self.dense.steps:
+            case [NativeStep() as step] if step.outputs == list(self.dense.outputs.values()):
+                feeds = {Ref("input", i.name): (False, n) for n, i in enumerate(parts.dense_inputs)}
+                for index, feature in enumerate(parts.manifest.features):
+                    feeds[Ref("feature", feature.name)] = True, index
+                return _native.Pipeline(
+                    self._lookup.plan, step.program, [feeds[r] for r in step.inputs]
+                )
+        return None

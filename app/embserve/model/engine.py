@@ -1,0 +1,167 @@
+"""A loaded model version, as the server and `Model.infer` both use it."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from embserve import _native
+from embserve.errors import ModelError, RequestError, first_line
+from embserve.limits import Limits
+from embserve.model.cpu_runner import CpuRunner
+from embserve.model.cuda_runner import CudaRunner
+from embserve.model.ids_stage import IdsStage
+from embserve.model.parts import Parts
+from embserve.model.runner import Runner
+from embserve.model.samples import sample_request
+from embserve.model.schema import build_schema
+from embserve.model.tensors import describe
+from embserve.telemetry.quality import QualityMetrics
+
+_log = logging.getLogger("embserve.model")
+_CHECK_ROWS = 5
+_CHECK_TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    threads: int = 1
+    workers: int = 1
+    limits: Limits = field(default_factory=Limits)
+    map_tables: bool = False
+    gpu_table_bytes: int | None = None
+    quality_window_seconds: float = 3600
+
+
+class Engine:
+    """Immutable once made. Any thread may call anything."""
+
+    def __init__(
+        self, parts: Parts, name: str, version: str, options: Options, on_gpu: frozenset[str]
+    ) -> None:
+        """Copies the tables named in `on_gpu` to the device; the rest stay where they are."""
+        self.name, self.version, self.options = name, version, options
+        self.manifest = parts.manifest
+        self.table_devices = [
+            str(options.device) if table.name in on_gpu else "cpu" for table in self.manifest.tables
+        ]
+        self.quality = QualityMetrics(options.quality_window_seconds)
+        self._runner: Runner = CpuRunner(parts, options.threads)
+
+        # Warming up is not traffic: it has its own counts, and isn't held to the users' limits.
+        self._start_counting(parts, Limits())
+        sample = self._warm_up(_CHECK_ROWS)
+        if options.device.type == "cuda":
+            if not sample:
+                raise ModelError("no made-up input suits the model, so the GPU can't be checked")
+            expected = self._try(sample)
+            self._move_to_gpu(parts, on_gpu)
+            _check_against(expected, self._try(sample))
+        self._start_counting(parts, options.limits)
+
+    def decode(self, guard: _native.ContextGuard, body: bytes, json_bytes: int) -> _native.Call:
+        return self._bind(_native.Call(self._schema, guard, body, json_bytes))
+
+    def accept(self, tensors: Mapping[str, torch.Tensor]) -> _native.Call:
+        """The tensors must be contiguous and on the host. They are copied."""
+        return self._bind(_native.Call(self._schema, describe(tensors)))
+
+    def new_queue(self) -> _native.Queue:
+        limits = self.options.limits
+        return _native.Queue(
+            limits.max_batch_rows, limits.max_batch_ids, limits.max_queue_rows, limits.max_queue_ids
+        )
+
+    def run(self, batch: _native.Batch) -> list[int]:
+        """Ends the batch whatever happens, and returns the tickets of the requests that ended."""
+        try:
+            return self._runner.run(batch)
+        except Exception as error:
+            if batch.piece_count == 1:
+                _log.exception(
+                    "a batch failed", extra={"model": self.name, "version": self.version}
+                )
+                out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+                problem = "memory ran out" if out_of_memory else first_line(error)
+                return batch.fail(f"model {self.name!r} failed: {problem}", out_of_memory)
+        # So that only the request at fault fails.
+        return [ticket for i in range(batch.piece_count) for ticket in self.run(batch.piece(i))]
+
+    def run_here(self, call: _native.Call) -> dict[str, torch.Tensor]:
+        """Runs one request on this thread, in pieces if need be."""
+        if call.rows:
+            queue = self.new_queue()
+            queue.push(call, 0)
+            while (batch := queue.take(False)) and not self.run(batch):
+                pass
+        outputs = zip(self.manifest.outputs, call.take_outputs(), strict=True)
+        self.count_labels(call)
+        return {output.name: torch.from_numpy(array) for output, array in outputs}
+
+    def count_labels(self, call: _native.Call) -> None:
+        """Once the call's outputs are taken."""
+        if labelled := call.labelled_scores():
+            scores, labels, weights = labelled
+            self.quality.update(scores, labels, weights or None)
+
+    def _bind(self, call: _native.Call) -> _native.Call:
+        if self._ids_stage:
+            self._ids_stage.bind(call)
+        else:
+            call.bind([])
+        return call
+
+    def _start_counting(self, parts: Parts, limits: Limits) -> None:
+        tables = [table.name for table in self.manifest.tables]
+        self.stats = _native.ModelStats(self.name, self.version, tables)
+        self._schema = build_schema(parts, limits, self.stats)
+        self._ids_stage = None
+        if parts.graph and parts.graph.ids.outputs:
+            self._ids_stage = IdsStage(self.manifest, parts.graph, limits.max_ids)
+
+    def _warm_up(self, rows: int) -> dict[str, torch.Tensor] | None:
+        """Returns the made-up request that ran, unless the model refused them all."""
+        for filler in 1, 0:
+            sample = sample_request(self.manifest, rows, filler=filler)
+            try:
+                self.run_here(self.accept(sample))
+            except RequestError as error:
+                if error.status >= 500:
+                    raise ModelError(str(error)) from error
+            else:
+                return sample
+        return None
+
+    def _try(self, sample: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        try:
+            return self.run_here(self.accept(sample))
+        except RequestError as error:
+            raise ModelError(f"a test batch was refused: {error}") from error
+
+    def _move_to_gpu(self, parts: Parts, on_gpu: frozenset[str]) -> None:
+        options = self.options
+        one_row = self._warm_up(1)
+
+        def sample_batch() -> _native.Batch:
+            assert one_row
+            queue = self.new_queue()
+            queue.push(self.accept(one_row), 0)
+            batch = queue.take(False)
+            assert batch
+            return batch
+
+        moved = {name: parts.tables[name].to(options.device) for name in on_gpu}
+        runner = CudaRunner(
+            replace(parts, tables=parts.tables | moved), options.device, options.threads
+        )
+        runner.prepare(sample_batch, options.limits, options.workers)
+        self._runner = runner
+
+
+def _check_against(expected: Mapping[str, torch.Tensor], found: Mapping[str, torch.Tensor]) -> None:
+    for name, wanted in expected.items():
+        error = float((found[name].double() - wanted.double()).abs().max())
+        if not error <= _CHECK_TOLERANCE * max(1.0, float(wanted.double().abs().max())):
+            raise ModelError(f"on the GPU, output {name!r} is off the CPU's by {error:.3g}")

@@ -1,0 +1,91 @@
+"""Runs a stage step by step: torch's own operations, and fused native programs between them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from embserve.model import operations
+from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
+
+Values = dict[Ref, Any]
+
+_SHORT_NAMES = {"float32": "fp32", "float64": "fp64", "float16": "fp16", "bfloat16": "bf16"}
+_CPU_ISA = torch.backends.cpu.get_cpu_capability().lower()
+
+
+class Kernel(NamedTuple):
+    """One entry of a dtype trace."""
+
+    op: str
+    device: str
+    isa: str
+    ids: str
+    rows: str
+    accumulator: str
+    output: str
+
+
+class Step(Protocol):
+    def run(self, values: Values, ran: list[Kernel]) -> None:
+        """Adds its results to `values`, and what it did to `ran`."""
+
+
+class TorchStep:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._result = node.ref
+        # Strides here needn't be those at export, so a view might have to copy.
+        op = "aten.reshape.default" if node.op in _STRICT_VIEWS else node.op
+        self._function = operations.resolve(op)
+        self._computes = op.startswith("aten.") and node.family not in _NO_KERNEL
+
+    def run(self, values: Values, ran: list[Kernel]) -> None:
+        fetch = values.__getitem__
+        kwargs = {key: substitute(value, fetch) for key, value in self.node.kwargs.items()}
+        result = values[self._result] = self._function(*substitute(self.node.args, fetch), **kwargs)
+        first = result[0] if isinstance(result, tuple | list) else result
+        if self._computes and isinstance(first, torch.Tensor):
+            dtype = str(first.dtype).removeprefix("torch.")
+            device, isa = ("cpu", _CPU_ISA) if first.is_cpu else (str(first.device), "")
+            op = f"aten.{self.node.family}"
+            ran.append(Kernel(op, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
+
+
+_STRICT_VIEWS = {"aten.view.default", "aten._unsafe_view.default"}
+_NO_KERNEL = operations.VIEWS | {"sym_size", "sym_numel"}
+
+
+class Interpreter:
+    """Immutable, and safe to run from many threads."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        outputs: Mapping[str, Ref],
+        constants: Mapping[Ref, torch.Tensor],
+        device: torch.device,
+    ) -> None:
+        self.steps = list(steps)
+        self.outputs = dict(outputs)
+        self._given: Values = {ref: tensor.to(device) for ref, tensor in constants.items()}
+        self._given[DEVICE] = device
+
+    @staticmethod
+    def unfused(
+        stage: Stage, constants: Mapping[str, torch.Tensor], device: torch.device
+    ) -> "Interpreter":
+        used = {ref: constants[ref.name] for ref in stage.reads("constant")}
+        return Interpreter([TorchStep(node) for node in stage.nodes], stage.outputs, used, device)
+
+    def evaluate(self, inputs: Values, ran: list[Kernel]) -> Values:
+        """Every value, the intermediate ones too."""
+        values = self._given | inputs
+        with torch.inference_mode():
+            for step in self.steps:
+                step.run(values, ran)
+        return values
+
+    def __call__(self, inputs: Values, ran: list[Kernel]) -> dict[str, torch.Tensor]:
+        values = self.evaluate(inputs, ran)
+        return {name: values[ref] for name, ref in self.outputs.items()}

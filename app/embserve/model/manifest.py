@@ -1,0 +1,148 @@
+"""What `manifest.json` holds. docs/model-format.md describes each field.
+
+These are plain dataclasses, which pydantic checks when they are read from disk, so that a model
+held in memory runs where only torch and NumPy are installed.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from embserve import _native
+from embserve.tables.lookup import Pooling
+from embserve.tables.rows import RowType
+
+FORMAT_VERSION = 1
+
+Datatype = Literal["FP32", "FP64", "INT32", "INT64", "BOOL"]
+TORCH_TYPES: dict[Datatype, torch.dtype] = {
+    "FP32": torch.float32,
+    "FP64": torch.float64,
+    "INT32": torch.int32,
+    "INT64": torch.int64,
+    "BOOL": torch.bool,
+}
+# What follows the rows. A name stands for a size that each request chooses.
+RowShape = tuple[int | str, ...]
+UnknownIds = Literal["error", "skip", "default"]
+
+
+class _Strict:
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
+
+
+@dataclass(frozen=True)
+class Input(_Strict):
+    name: str
+    kind: Literal["tensor", "bag"] = "tensor"
+    datatype: Datatype = "INT64"
+    shape: RowShape | None = None
+    weighted: bool = False
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Feature(_Strict):
+    name: str
+    table: str
+    pooling: Pooling
+    # Each names an input, or an output of the `ids` stage; a bag's own weights are `NAME.weights`.
+    ids: str
+    weights: str | None = None
+    bag: str | None = None
+    unknown: UnknownIds = "error"
+    default_id: int = 0
+    padding_id: int | None = None
+
+
+@dataclass(frozen=True)
+class TableInfo(_Strict):
+    name: str
+    rows: int
+    dim: int
+    dtype: RowType
+    file: str = "tables.safetensors"
+
+    @property
+    def row_bytes(self) -> int:
+        return _native.row_bytes(self.dtype, self.dim)
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+@dataclass(frozen=True)
+class Output(_Strict):
+    name: str
+    datatype: Datatype = "FP32"
+    shape: RowShape | None = None
+
+
+@dataclass(frozen=True)
+class Score(_Strict):
+    output: str
+    kind: Literal["probability", "logit"] = "probability"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(_Strict):
+    format_version: int = FORMAT_VERSION
+    description: str = ""
+    imported_at: float = 0.0
+    inputs: tuple[Input, ...]
+    features: tuple[Feature, ...]
+    tables: tuple[TableInfo, ...]
+    outputs: tuple[Output, ...]
+    score: Score | None = None
+
+    def __post_init__(self) -> None:
+        for kind in ("inputs", "features", "tables", "outputs"):
+            _require_distinct(kind, [part.name for part in getattr(self, kind)])
+        for table in self.tables:
+            if not (0 < table.rows < 2**48 and 0 < table.dim <= 2**20):
+                raise ValueError(f"table {table.name!r} can't be {table.rows} x {table.dim}")
+            if "/" in table.file or not table.file.endswith(".safetensors"):
+                raise ValueError(
+                    f"table {table.name!r} must be in a .safetensors file of this folder"
+                )
+        for part in self.inputs + self.outputs:
+            if any(isinstance(size, int) and not 0 <= size < 2**31 for size in part.shape or ()):
+                raise ValueError(f"{part.name!r} can't have the shape {part.shape}")
+        rows = {table.name: table.rows for table in self.tables}
+        for feature in self.features:
+            _check_feature(feature, rows.get(feature.table))
+        if self.score and self.score.output not in [output.name for output in self.outputs]:
+            raise ValueError(f"the score {self.score.output!r} is not one of the outputs")
+
+    def table_of(self, feature: Feature) -> TableInfo:
+        return next(table for table in self.tables if table.name == feature.table)
+
+    def holds_ids(self, candidate: Input) -> bool:
+        """Whether it may be sent as bags: with lengths, or as part of `sparse.values`."""
+        return candidate.kind == "bag" or (
+            len(candidate.shape or ()) <= 1
+            and any(feature.ids == candidate.name for feature in self.features)
+        )
+
+
+def _require_distinct(kind: str, names: Iterable[str]) -> None:
+    counts = Counter(names)
+    if not counts:
+        raise ValueError(f"a model needs {kind}")
+    for name, count in counts.items():
+        if count > 1 or not name or not name.isprintable():
+            raise ValueError(f"{kind} need distinct, printable names, which {name!r} is not")
+
+
+def _check_feature(feature: Feature, table_rows: int | None) -> None:
+    about = f"feature {feature.name!r}"
+    if table_rows is None:
+        raise ValueError(f"{about} names the table {feature.table!r}, which the model lacks")
+    if not 0 <= feature.default_id < table_rows:
+        raise ValueError(f"{about} needs a default_id between 0 and {table_rows - 1}")
+    if feature.pooling == "none" and (feature.unknown == "skip" or feature.padding_id is not None):
+        raise ValueError(f"{about} is not pooled, so none of its ids can be skipped")

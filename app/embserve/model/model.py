@@ -1,0 +1,51 @@
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from embserve.errors import RequestError
+from embserve.model.engine import Engine
+from embserve.model.staging import staged
+from embserve.telemetry.quality import QualityMetrics
+
+
+class Model:
+    """A model version that `embserve.load` has loaded. Many threads may call it at once."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def name(self) -> str:
+        return self._engine.name
+
+    @property
+    def version(self) -> int:
+        return int(self._engine.version)
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.options.device
+
+    @property
+    def quality(self) -> QualityMetrics:
+        """Fed by the labels that come with calls to `infer`."""
+        return self._engine.quality
+
+    def infer(
+        self, inputs: Mapping[str, Any], extras: Mapping[str, Any] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """The server's path without HTTP. Returns new tensors, on the host.
+
+        `inputs` holds tensors, arrays or nested lists, on any device, in any form that a request
+        may take. `extras` holds `label` and, if wanted, `label.weights`, for `quality`. Either may
+        be a `TensorList`. Bad input raises `RequestError`.
+        """
+        if unknown := set(extras or ()) - {"label", "label.weights"}:
+            raise RequestError(f"extras may hold 'label' and 'label.weights', not {min(unknown)!r}")
+        with staged(inputs, extras) as tensors:
+            call = self._engine.accept(tensors)
+        return self._engine.run_here(call)
+
+    def __repr__(self) -> str:
+        return f"Model(name={self.name!r}, version={self.version}, device={str(self.device)!r})"

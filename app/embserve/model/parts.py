@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+
+from embserve.errors import ModelError
+from embserve.model.graph import Graph, Ref
+from embserve.model.manifest import Input, Manifest
+from embserve.tables.lookup import Feature
+from embserve.tables.rows import Table
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A model version in memory, as it is stored."""
+
+    manifest: Manifest
+    tables: dict[str, Table]
+    graph: Graph | None
+
+    def __post_init__(self) -> None:
+        manifest = self.manifest
+        features = [feature.name for feature in manifest.features]
+        given = list(self.graph.dense.outputs) if self.graph else features
+        if given != [output.name for output in manifest.outputs]:
+            raise ModelError(f"the manifest's outputs must be {given}, in that order")
+        if self.graph:
+            required = [spec for spec in manifest.inputs if not spec.optional]
+            inputs = [Ref("input", spec.name) for spec in required]
+            inputs += [Ref("weights", spec.name) for spec in required if spec.weighted]
+            self.graph.check(inputs, [Ref("feature", name) for name in features])
+            if self.graph.dense.reads("weights") or any(i.kind == "bag" for i in self.dense_inputs):
+                raise ModelError("only the graph's ids stage may read a bag's own ids and weights")
+            if any(output.shape is None for output in manifest.outputs):
+                raise ModelError("each output of a graph needs a shape")
+
+    @property
+    def dense_inputs(self) -> list[Input]:
+        """The inputs that the dense stage reads, in the order in which batches hold them."""
+        read = {ref.name for ref in self.graph.dense.reads("input")} if self.graph else set()
+        return [spec for spec in self.manifest.inputs if spec.name in read]
+
+    @property
+    def features(self) -> list[Feature]:
+        return [Feature(self.tables[f.table], f.pooling) for f in self.manifest.features]

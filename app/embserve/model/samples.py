@@ -1,0 +1,56 @@
+"""Made-up inputs that fit a model, for finding its shapes, warming it up and checking it."""
+
+import torch
+
+from embserve.model.graph import ROWS, Ref
+from embserve.model.interpreter import Interpreter, Values
+from embserve.model.manifest import TORCH_TYPES, Input, Manifest
+from embserve.model.parts import Parts
+
+
+def sample_request(
+    manifest: Manifest, rows: int, length: int = 2, filler: int = 1
+) -> dict[str, torch.Tensor]:
+    """Seeded. Free sizes and bags are `length` long. Integers that aren't plain ids are `filler`.
+
+    Where a model computes its ids, nothing says which inputs are valid, so it may refuse this.
+    """
+    generator = torch.Generator().manual_seed(rows)
+    request = {}
+    for spec in manifest.inputs:
+        if spec.optional:
+            continue
+        shape, dtype = _sample_shape(spec, rows, length), TORCH_TYPES[spec.datatype]
+        limits = [manifest.table_of(f).rows for f in manifest.features if f.ids == spec.name]
+        if limits:
+            request[spec.name] = torch.randint(min(limits), shape, generator=generator, dtype=dtype)
+        elif dtype.is_floating_point:
+            request[spec.name] = torch.rand(shape, generator=generator, dtype=dtype)
+        else:
+            request[spec.name] = torch.full(shape, filler, dtype=dtype)
+        if spec.weighted:
+            request[f"{spec.name}.weights"] = torch.rand(shape, generator=generator)
+    return request
+
+
+def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:
+    """What the dense stage reads, with the right shapes and no meaning."""
+    assert parts.graph
+    values: Values = {ROWS: rows}
+    for spec in parts.manifest.inputs:
+        ones = torch.ones(_sample_shape(spec, rows, length), dtype=TORCH_TYPES[spec.datatype])
+        values[Ref("input", spec.name)] = ones.flatten() if spec.kind == "bag" else ones
+        values[Ref("weights", spec.name)] = torch.ones(ones.numel(), dtype=torch.float32)
+    ids_stage = Interpreter.unfused(parts.graph.ids, parts.graph.constants, torch.device("cpu"))
+    ids = ids_stage(values, []) | {r.name: t for r, t in values.items() if r.kind == "input"}
+    for feature in parts.manifest.features:
+        leading = ids[feature.ids].shape if feature.pooling == "none" else (rows,)
+        dim = parts.tables[feature.table].dim
+        values[Ref("feature", feature.name)] = torch.ones(*leading, dim, dtype=torch.float32)
+    return values
+
+
+def _sample_shape(spec: Input, rows: int, length: int) -> tuple[int, ...]:
+    if spec.shape is None:
+        return rows, length
+    return rows, *(size if isinstance(size, int) else length for size in spec.shape)

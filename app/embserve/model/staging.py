@@ -1,0 +1,80 @@
+"""A caller's own tensors, and the host copies that a call may need of them."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from embserve.errors import RequestError
+from embserve.model.tensors import DATATYPES
+
+Array = torch.Tensor | NDArray[Any]
+
+
+class TensorList(MutableMapping[str, Array]):
+    """Named tensors or NumPy arrays, registered once and edited in place between calls.
+
+    It holds the caller's own objects, and nothing else ever: a call that needs another device,
+    dtype or layout stages copies beside the list, so every call sees the latest edits.
+    """
+
+    def __init__(self, tensors: Mapping[str, Array] | None = None, /, **named: Array) -> None:
+        self._tensors: dict[str, Array] = {}
+        self.update(tensors or {}, **named)
+
+    def __setitem__(self, name: str, tensor: Array) -> None:
+        if not isinstance(tensor, torch.Tensor | np.ndarray):
+            raise TypeError(
+                f"{name!r} must be a tensor or a NumPy array, not {type(tensor).__name__}"
+            )
+        self._tensors[name] = tensor
+
+    def __getitem__(self, name: str) -> Array:
+        return self._tensors[name]
+
+    def __delitem__(self, name: str) -> None:
+        del self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        listed = (f"{name}: {t.dtype} {list(t.shape)}" for name, t in self._tensors.items())
+        return f"TensorList({', '.join(listed)})"
+
+
+@contextmanager
+def staged(*lists: Mapping[str, Any] | None) -> Iterator[dict[str, torch.Tensor]]:
+    """All the lists' tensors, contiguous and on the host, where requests are checked.
+
+    One guard covers every list, and lets go of the copies on every way out.
+    """
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        for name, value in (item for given in lists if given for item in given.items()):
+            if name in tensors:
+                raise RequestError(f"input {name!r} appears twice: pass it once")
+            tensors[name] = _stage(name, value)
+        yield tensors
+    finally:
+        tensors.clear()
+
+
+def _stage(name: str, value: Any) -> torch.Tensor:
+    try:
+        if not isinstance(value, torch.Tensor):
+            array = np.asarray(value)
+            # torch takes no array that is read-only, byte-swapped or reversed.
+            value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except (TypeError, ValueError) as error:
+        raise RequestError(f"input {name!r} must be a rectangular array of numbers") from error
+    if value.dtype not in DATATYPES or value.layout != torch.strided:
+        raise RequestError(f"input {name!r} can't be {value.dtype} in the layout {value.layout}")
+    staged: torch.Tensor = value.detach().cpu().resolve_neg().contiguous()
+    return staged

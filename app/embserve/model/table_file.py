@@ -1,0 +1,98 @@
+"""Tables in safetensors files, streamed: the library would hold a whole table in memory twice."""
+
+import json
+import mmap
+import os
+import struct
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from embserve.errors import ModelError
+from embserve.model.manifest import TableInfo
+from embserve.tables import memory
+from embserve.tables.rows import Table
+
+_FLOAT_CODES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
+_LENGTH = struct.Struct("<Q")
+_LARGEST_HEADER = 100 << 20
+_ALIGNMENT = 64
+
+
+def write_tables(path: Path, tables: Sequence[TableInfo], chunks: Iterable[torch.Tensor]) -> None:
+    """`chunks` holds the bytes of all tables, in order."""
+    entries, start = {}, 0
+    for table in tables:
+        entries[table.name] = _entry(table) | {"data_offsets": [start, start + table.bytes]}
+        start += table.bytes
+    header = json.dumps(entries).encode()
+    header = header.ljust(memory.round_up(_LENGTH.size + len(header), _ALIGNMENT) - _LENGTH.size)
+    with path.open("wb") as file:
+        file.write(_LENGTH.pack(len(header)) + header)
+        for chunk in chunks:
+            file.write(chunk.numpy().data)
+
+
+def read_tables(
+    folder: Path, tables: Sequence[TableInfo], mapped: Collection[str]
+) -> dict[str, Table]:
+    """Those named in `mapped` are mapped privately, and the rest are read into huge pages."""
+    starts: dict[str, int] = {}
+    for name in {table.file for table in tables}:
+        starts |= _locate(folder / name, [table for table in tables if table.file == name])
+    copied = [table for table in tables if table.name not in mapped]
+    homes = dict(zip(copied, memory.allocate([(t.rows, t.row_bytes) for t in copied]), strict=True))
+    loaded = {}
+    for table in tables:
+        with (folder / table.file).open("rb", buffering=0) as file:
+            start = starts[table.name]
+            data = _fill(homes[table], file, start) if table in homes else _map(table, file, start)
+        loaded[table.name] = Table(data, table.dim, table.dtype)
+    return loaded
+
+
+def _entry(table: TableInfo) -> dict[str, Any]:
+    if table.dtype in _FLOAT_CODES:
+        return {"dtype": _FLOAT_CODES[table.dtype], "shape": [table.rows, table.dim]}
+    return {"dtype": "U8", "shape": [table.rows, table.row_bytes]}
+
+
+def _locate(path: Path, tables: Sequence[TableInfo]) -> dict[str, int]:
+    """Where each table starts, having checked that it is there whole and as the manifest says."""
+    size = path.stat().st_size
+    starts = {}
+    try:
+        with path.open("rb") as file:
+            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+            header = json.loads(file.read(min(length, _LARGEST_HEADER)))
+        for table in tables:
+            entry = header[table.name]
+            begin, end = (int(offset) for offset in entry.pop("data_offsets"))
+            if entry != _entry(table) or begin < 0 or end - begin != table.bytes:
+                raise ModelError(f"table {table.name!r} in {path.name} is not as the manifest says")
+            if _LENGTH.size + length + end > size:
+                raise ModelError(f"{path.name} is cut off within table {table.name!r}")
+            starts[table.name] = _LENGTH.size + length + begin
+    except (struct.error, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path.name} is not a safetensors file of this model's tables") from error
+    return starts
+
+
+def _fill(data: torch.Tensor, file: BinaryIO, start: int) -> torch.Tensor:
+    rest = data.view(-1).numpy().data
+    while rest:
+        count = os.preadv(file.fileno(), [rest], start)
+        if count == 0:
+            raise ModelError(f"{Path(file.name).name} shrank while it was read")
+        rest, start = rest[count:], start + count
+    return data
+
+
+def _map(table: TableInfo, file: BinaryIO, start: int) -> torch.Tensor:
+    lead = start % mmap.ALLOCATIONGRANULARITY
+    # Without this flag, a private mapping larger than RAM is refused. Python names it from 3.13.
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    mapping = mmap.mmap(file.fileno(), lead + table.bytes, flags=flags, offset=start - lead)
+    return memory.view(mapping, lead, table.rows, table.row_bytes)

@@ -1,0 +1,35 @@
+"""How torch tensors are described to the native code, which only borrows them."""
+
+from collections.abc import Mapping
+
+import torch
+
+DATATYPES = {
+    torch.bool: "BOOL",
+    torch.uint8: "UINT8",
+    torch.uint16: "UINT16",
+    torch.uint32: "UINT32",
+    torch.uint64: "UINT64",
+    torch.int8: "INT8",
+    torch.int16: "INT16",
+    torch.int32: "INT32",
+    torch.int64: "INT64",
+    torch.float16: "FP16",
+    torch.bfloat16: "BF16",
+    torch.float32: "FP32",
+    torch.float64: "FP64",
+}
+
+
+def describe(tensors: Mapping[str, torch.Tensor]) -> list[tuple[str, str, list[int], int]]:
+    """The tensors must be contiguous, on the host, and outlive the description's use."""
+    return [
+        (name, DATATYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+        for name, tensor in tensors.items()
+    ]
+
+
+def describe_rows(tensor: torch.Tensor) -> tuple[str, list[int], int, int]:
+    """Each row must be contiguous and on the host; the rows may lie any distance apart."""
+    stride = tensor.stride(0) * tensor.element_size()
+    return DATATYPES[tensor.dtype], list(tensor.shape[1:]), tensor.data_ptr(), stride

@@ -1,0 +1,28 @@
+from collections.abc import Callable
+from threading import Lock
+from typing import Concatenate, Generic, ParamSpec, TypeVar
+
+T = TypeVar("T")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+
+class Synchronized(Generic[T]):
+    """A value that can be reached only while its lock is held."""
+
+    def __init__(self, value: T) -> None:
+        self.__lock = Lock()
+        self.__value = value
+
+    def with_lock(
+        self,
+        use: Callable[Concatenate[T, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """Calls `use(value, ...)`, which must not keep or return any mutable part of the value."""
+        with self.__lock:
+            result = use(self.__value, *args, **kwargs)
+            if result is self.__value:
+                raise TypeError("return a copy: the value itself would outlive the lock")
+            return result

@@ -1,0 +1,88 @@
+"""Tables in their served layout, which `csrc/tables/row_format.h` defines."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+import torch
+
+from embserve import _native
+
+RowType = Literal["fp32", "fp16", "bf16", "int8", "int4", "int2"]
+ROW_TYPES: tuple[RowType, ...] = get_args(RowType)
+FLOAT_TYPES: dict[RowType, torch.dtype] = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+_CHUNK_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    # Bytes, one row of them for each row, so that no cast of a module can reinterpret them.
+    data: torch.Tensor
+    dim: int
+    dtype: RowType
+
+    def __post_init__(self) -> None:
+        width = _native.row_bytes(self.dtype, self.dim)
+        data = self.data
+        if data.dtype != torch.uint8 or data.shape[1:] != (width,) or not data.is_contiguous():
+            raise ValueError(
+                f"{self.dtype} rows of width {self.dim} are contiguous uint8 of shape "
+                f"[rows, {width}], not {data.dtype} of shape {list(data.shape)}"
+            )
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[0]
+
+    def to(self, device: torch.device) -> "Table":
+        return replace(self, data=self.data.to(device))
+
+    def dequantize(self) -> torch.Tensor:
+        """The fp32 values that a lookup sees."""
+        if self.dtype in FLOAT_TYPES:
+            return self.data.view(FLOAT_TYPES[self.dtype]).to(torch.float32, copy=True)
+        bits = int(self.dtype.removeprefix("int"))
+        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=self.data.device)
+        codes = (self.data[:, :-8, None] >> shifts & (2**bits - 1)).flatten(1)[:, : self.dim]
+        scale, bias = self.data[:, -8:].contiguous().view(torch.float32).split(1, dim=1)
+        values: torch.Tensor = codes * scale + bias
+        return values
+
+
+def row_type_of(weight: torch.Tensor) -> RowType:
+    """The row type that keeps `weight` as it is, or fp32."""
+    return next((name for name, kept in FLOAT_TYPES.items() if kept == weight.dtype), "fp32")
+
+
+def encode_rows(weight: torch.Tensor, dtype: RowType) -> Iterator[torch.Tensor]:
+    """Yields the served bytes of a float matrix, some rows at a time, in bounded memory."""
+    step = max(1, _CHUNK_ELEMENTS // weight.shape[1])
+    for start in range(0, len(weight), step):
+        chunk = weight[start : start + step].detach().cpu()
+        data, bad_row = _cast(chunk, dtype) if dtype in FLOAT_TYPES else _quantize(chunk, dtype)
+        if bad_row >= 0:
+            finite = bool(chunk[bad_row].isfinite().all())
+            problem = f"values too large for {dtype}" if finite else "a NaN or an infinity"
+            raise ValueError(f"row {start + bad_row} holds {problem}")
+        yield data
+
+
+def _cast(chunk: torch.Tensor, dtype: RowType) -> tuple[torch.Tensor, int]:
+    values = chunk.to(FLOAT_TYPES[dtype]).contiguous()
+    finite = all(extreme.isfinite() for extreme in values.aminmax())
+    bad_row = -1 if finite else int(values.isfinite().all(dim=1).byte().argmin())
+    return values.view(-1).view(torch.uint8).view(len(chunk), -1), bad_row
+
+
+def _quantize(chunk: torch.Tensor, dtype: RowType) -> tuple[torch.Tensor, int]:
+    values = chunk.float().contiguous()
+    rows, dim = values.shape
+    data = torch.empty(rows, _native.row_bytes(dtype, dim), dtype=torch.uint8, device="cpu")
+    threads = torch.get_num_threads()
+    return data, _native.quantize_rows(
+        values.data_ptr(), rows, dim, dtype, data.data_ptr(), threads
+    )

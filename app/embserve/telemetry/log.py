@@ -1,0 +1,64 @@
+"""Sends Python's `logging`, uvicorn's records included, through the native lock-free log."""
+
+import atexit
+import logging
+import os
+import sys
+import traceback
+from typing import Literal
+
+from embserve import _native
+
+_EXIT_PATIENCE_SECONDS = 2.0
+# Whatever else a record has came from its `extra`.
+_STANDARD = {
+    *vars(logging.makeLogRecord({})),
+    "message",
+    "color_message",
+    "time",
+    "level",
+    "logger",
+}
+
+
+class _RingHandler(logging.Handler):
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Unlike the base class, takes no lock: each thread has a ring of its own."""
+        try:
+            message = record.getMessage()
+        except (TypeError, ValueError):
+            message = f"{record.msg} {record.args}"
+        fields = {key: _field(value) for key, value in vars(record).items() if key not in _STANDARD}
+        if record.exc_info and record.exc_info[1]:
+            fields["exception"] = _utf8("".join(traceback.format_exception(record.exc_info[1])))
+        _native.write_log(
+            min(record.levelno, 255), _utf8(record.name), _utf8(message.rstrip()), fields
+        )
+        return True
+
+
+def start(level: str, style: Literal["auto", "json", "text"]) -> None:
+    stream = sys.stderr.fileno()
+    least = logging.getLevelNamesMapping()[level.upper()]
+    _native.start_log(stream, style == "json" or (style == "auto" and not os.isatty(stream)), least)
+    logging.basicConfig(level=least, handlers=[_RingHandler()], force=True)
+    logging.captureWarnings(True)
+    # Libraries' own handlers would write to stderr directly, and stall when it blocks.
+    for logger in logging.root.manager.loggerDict.values():
+        if isinstance(logger, logging.Logger) and not logger.propagate:
+            logger.handlers = [_RingHandler()] if logger.handlers else []
+    atexit.register(flush)
+
+
+def flush() -> None:
+    _native.flush_log(_EXIT_PATIENCE_SECONDS)
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+def _field(value: object) -> bytes | int | float:
+    if type(value) is float or (type(value) is int and abs(value) < 2**63):
+        return value
+    return _utf8(str(value))

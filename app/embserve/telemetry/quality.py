@@ -1,0 +1,157 @@
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from embserve.synchronized import Synchronized
+from embserve.telemetry.tally import Floats, Tally
+
+_WINDOW_SLICES = 10
+
+
+class _History:
+    """Tallies of the window's slices, and of all that has left it."""
+
+    def __init__(self, window_seconds: float) -> None:
+        self._slice_seconds = window_seconds / _WINDOW_SLICES
+        self._slices: dict[int, Tally] = {}
+        self._earlier = Tally()
+
+    def add(self, columns: Floats, at: float) -> None:
+        current = self._advance(at)
+        if current not in self._slices:
+            self._slices[current] = Tally()
+        self._slices[current].add(*columns)
+
+    def tally(self, window: bool, at: float) -> Tally:
+        self._advance(at)
+        return sum(self._slices.values(), Tally() if window else Tally() + self._earlier)
+
+    def _advance(self, at: float) -> int:
+        current = int(at / self._slice_seconds)
+        for index in [index for index in self._slices if index < current - _WINDOW_SLICES]:
+            self._earlier += self._slices.pop(index)
+        return current
+
+
+class _Backlog:
+    """Counts what waits, so that the queue is bounded in rows as well as in updates."""
+
+    def __init__(self, most_updates: int, most_rows: int) -> None:
+        self._most_updates, self._most_rows = most_updates, most_rows
+        self._updates = self._rows = self.dropped = 0
+
+    def admit(self, rows: int) -> bool:
+        full = self._updates >= self._most_updates or self._rows + rows > self._most_rows
+        if full and self._updates:
+            self.dropped += 1
+            return False
+        self._updates += 1
+        self._rows += rows
+        return True
+
+    def release(self, rows: int) -> None:
+        self._updates -= 1
+        self._rows -= rows
+
+
+_Job = tuple[Floats, float] | threading.Event | None
+
+
+class QualityMetrics:
+    """AUC, normalized entropy, calibration and click rate, worked out on a thread of its own.
+
+    Any thread may call anything. `clock` gives seconds, and need only be set to replay a past log.
+    """
+
+    def __init__(
+        self,
+        window_seconds: float = 3600,
+        *,
+        max_queued_updates: int = 65_536,
+        max_queued_rows: int = 1 << 21,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        if not window_seconds > 0:
+            raise ValueError("window_seconds must be positive")
+        self.window_seconds = window_seconds
+        self._clock = clock
+        self._history = Synchronized(_History(window_seconds))
+        self._backlog = Synchronized(_Backlog(max_queued_updates, max_queued_rows))
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        # The thread holds the parts and not the whole, so it ends when the whole is let go.
+        parts = (self._jobs, self._history, self._backlog)
+        threading.Thread(target=_work, args=parts, name="embserve-quality", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def update(
+        self,
+        predictions: ArrayLike | torch.Tensor,
+        labels: ArrayLike | torch.Tensor,
+        weights: ArrayLike | torch.Tensor | None = None,
+    ) -> bool:
+        """Queues a copy of probabilities and their labels, so the caller may reuse all three.
+
+        Returns False if the queue was full: the update is then dropped, and counted in `dropped`.
+        """
+        columns = _clone(predictions, labels, weights)
+        if not self._backlog.with_lock(_Backlog.admit, columns.shape[1]):
+            return False
+        self._jobs.put((columns, self._clock()))
+        return True
+
+    def compute(self, *, window: bool = False) -> dict[str, Any]:
+        """The metrics of all updates so far, or of the sliding window's. Waits for queued ones."""
+        return self._tally(window).metrics()
+
+    def counts(self, *, window: bool = False) -> dict[str, Any]:
+        """The sums behind `compute`, which can be added to those of other processes."""
+        return self._tally(window).counts()
+
+    @property
+    def dropped(self) -> int:
+        return self._backlog.with_lock(lambda backlog: backlog.dropped)
+
+    def _tally(self, window: bool) -> Tally:
+        caught_up = threading.Event()
+        self._jobs.put(caught_up)
+        caught_up.wait()
+        return self._history.with_lock(_History.tally, window, self._clock())
+
+
+def _work(
+    jobs: queue.SimpleQueue[_Job], history: Synchronized[_History], backlog: Synchronized[_Backlog]
+) -> None:
+    while (job := jobs.get()) is not None:
+        if isinstance(job, threading.Event):
+            job.set()
+        else:
+            history.with_lock(_History.add, *job)
+            backlog.with_lock(_Backlog.release, job[0].shape[1])
+
+
+def _clone(*arguments: ArrayLike | torch.Tensor | None) -> Floats:
+    """Predictions, labels and weights as the rows of one new array, checked after the copy."""
+    given = [np.ravel(_on_host(argument)) for argument in arguments if argument is not None]
+    if len({len(values) for values in given}) > 1:
+        sizes = " and ".join(str(len(values)) for values in given)
+        raise ValueError(f"predictions, labels and weights must be equally many, not {sizes}")
+    columns = np.ones((3, len(given[0])))
+    np.stack(given, out=columns[: len(given)])
+    lowest, highest = columns.min(axis=1, initial=0), columns.max(axis=1, initial=0)
+    for index, (name, limit) in enumerate([("predictions", 1), ("labels", 1), ("weights", 1e39)]):
+        if not (lowest[index] >= 0 and highest[index] <= limit):
+            raise ValueError(f"{name} must lie between 0 and {limit}")
+    return columns
+
+
+def _on_host(values: ArrayLike | torch.Tensor) -> ArrayLike:
+    if not isinstance(values, torch.Tensor):
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

@@ -1,0 +1,80 @@
+"""Sums from which quality follows. Tallies add up, so windows and replicas can be combined."""
+
+from dataclasses import dataclass, field
+from math import isfinite, log
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# Equal steps of the logit, so that rare clicks are resolved as finely as common ones. Scores whose
+# logits differ by under 0.001 count as tied.
+BINS = 1 << 15
+LOGIT_LIMIT = 16.0
+_EPSILON = float(np.finfo(np.float64).eps)
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    predicted: float = 0.0
+    log_loss: float = 0.0
+    # The weight of positives, then of negatives, in each bin.
+    bins: Floats = field(default_factory=lambda: np.zeros((2, BINS)))
+
+    def add(self, predictions: Floats, labels: Floats, weights: Floats) -> None:
+        clipped = predictions.clip(_EPSILON, 1 - _EPSILON)
+        log_hit, log_miss = np.log(clipped), np.log1p(-clipped)
+        positive, negative = weights * labels, weights * (1 - labels)
+        place = ((log_hit - log_miss) / LOGIT_LIMIT + 1) * (BINS / 2)
+        index = place.clip(0, BINS - 1).astype(np.intp)
+        np.add.at(self.bins[0], index, positive)
+        np.add.at(self.bins[1], index, negative)
+        self.rows += len(labels)
+        self.predicted += float((weights * predictions).sum())
+        self.log_loss -= float((positive * log_hit + negative * log_miss).sum())
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.rows + other.rows,
+            self.predicted + other.predicted,
+            self.log_loss + other.log_loss,
+            self.bins + other.bins,
+        )
+
+    def metrics(self) -> dict[str, Any]:
+        """A metric that needs a class which hasn't been seen is None."""
+        positives, negatives = (float(weights.sum()) for weights in self.bins)
+        weight = positives + negatives
+        auc = normalized_entropy = None
+        if positives and negatives:
+            beaten = self.bins[1].cumsum() - self.bins[1] / 2
+            auc = float((self.bins[0] / positives * (beaten / negatives)).sum())
+            entropy = sum(part * (log(weight) - log(part)) for part in (positives, negatives))
+            normalized_entropy = _ratio(self.log_loss, entropy)
+        return {
+            "auc": auc,
+            "normalized_entropy": normalized_entropy,
+            "calibration": _ratio(self.predicted, positives),
+            "click_rate": _ratio(positives, weight),
+            "log_loss": _ratio(self.log_loss, weight),
+            "count": self.rows,
+            "weight": weight,
+        }
+
+    def counts(self) -> dict[str, Any]:
+        used = np.flatnonzero(self.bins.any(axis=0))
+        return {
+            "count": self.rows,
+            "prediction_sum": self.predicted,
+            "log_loss_sum": self.log_loss,
+            "bins": used.tolist(),
+            "positives": self.bins[0, used].tolist(),
+            "negatives": self.bins[1, used].tolist(),
+        }
+
+
+def _ratio(above: float, below: float) -> float | None:
+    return above / below if below and isfinite(above / below) else None
