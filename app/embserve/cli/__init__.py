@@ -1,0 +1,1 @@
+"""The `embserve` command, one file for each subcommand."""

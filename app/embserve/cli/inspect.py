@@ -1,0 +1,95 @@
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+
+def inspect(
+    model: Annotated[Path, typer.Argument(help="A model's folder, or one version's.")],
+    device: Annotated[
+        str, typer.Option(help="Show the placement on: cpu, cuda, cuda:N or auto.")
+    ] = "cpu",
+    gpu_table_bytes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Show the placement in this much GPU memory; needs no GPU."
+        ),
+    ] = None,
+) -> None:
+    """Describe a model: its inputs, outputs, features and tables, and a request that fits it."""
+    from embserve.http import describe
+    from embserve.model import folder, placement
+
+    version = folder.served_version(model)
+    manifest, graph = folder.read_manifest(version), folder.read_graph(version)
+    budget = 0
+    if gpu_table_bytes is not None:
+        budget = _bytes(gpu_table_bytes)
+    elif (chosen := placement.choose_device(device)).type == "cuda":
+        budget = placement.free_table_bytes(chosen)
+    on_gpu = placement.tables_on_gpu(manifest, budget)
+
+    name = version.parent.name
+    known = ", ".join(map(str, folder.versions(version.parent)))
+    print(f"{name}, version {version.name} (of {known}), format {manifest.format_version}")
+    if manifest.description:
+        print(manifest.description)
+    _print_table(
+        ["Input", "Type", "Shape", ""],
+        (
+            [t.name, t.datatype, t.shape, "optional" * spare]
+            for t, spare in describe.inputs(manifest)
+        ),
+    )
+    scored = manifest.score.output if manifest.score else None
+    _print_table(
+        ["Output", "Type", "Shape", ""],
+        (
+            [t.name, t.datatype, t.shape, "score" * (t.name == scored)]
+            for t in describe.outputs(manifest)
+        ),
+    )
+    _print_table(
+        ["Feature", "Table", "Pooling", "Unknown ids"],
+        (
+            [f.name, f.table, f.pooling + ", weighted" * bool(f.weights), f.unknown]
+            for f in manifest.features
+        ),
+    )
+    _print_table(
+        ["Table", "Rows", "Width", "Type", "Size", "Placement"],
+        (
+            [t.name, t.rows, t.dim, t.dtype, _size(t.bytes), "cuda" if t.name in on_gpu else "cpu"]
+            for t in manifest.tables
+        ),
+    )
+    print(f"\nTables: {_size(sum(table.bytes for table in manifest.tables))}")
+    if graph:
+        operations = len(graph.ids.nodes) + len(graph.dense.nodes)
+        weights = sum(constant.numel() for constant in graph.constants.values())
+        print(f"Graph: {operations} operations, {weights:,} weights")
+    print(
+        "\n" + describe.curl_line(f"http://127.0.0.1:8000/v2/models/{quote(name)}/infer", manifest)
+    )
+
+
+def _bytes(text: str) -> int:
+    try:
+        return TypeAdapter(ByteSize).validate_python(text)
+    except ValidationError as error:
+        raise typer.BadParameter(f"{text!r} is not a size such as 40GiB") from error
+
+
+def _size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    print()
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())

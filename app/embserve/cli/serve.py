@@ -1,0 +1,81 @@
+"""`embserve serve`. Its flags are made from `Settings`, so that each has its variable."""
+
+from inspect import Parameter, Signature
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic import ByteSize, ValidationError
+from pydantic.fields import FieldInfo
+
+from embserve.errors import EmbserveError
+from embserve.settings import Settings
+
+if TYPE_CHECKING:
+    from embserve.serving.service import Service
+
+
+def serve(**flags: Any) -> None:
+    """Serve models over HTTP. Each flag can also be set as EMBSERVE_ and its name in capitals."""
+    try:
+        settings = Settings(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        problems = (
+            f"{_flag(str(problem['loc'][0]))}: {problem['msg']}" for problem in error.errors()
+        )
+        raise EmbserveError("; ".join(problems)) from error
+
+    from embserve.http import server
+    from embserve.telemetry import log
+
+    log.start(settings.log_level, settings.log_format)
+    try:
+        server.serve(settings, _announce)
+    finally:
+        log.flush()
+
+
+def _announce(url: str, service: "Service") -> None:
+    from embserve.http.describe import curl_line
+
+    served = service.repository.served
+    lines = [f"Serving {', '.join(served) or 'no model'} at {url}"]
+    if service.settings.demo and "demo" in served:
+        infer = f"{url}/v2/models/demo/infer"
+        lines += ["Try:", curl_line(infer, served["demo"].engine.manifest)]
+    print("\n".join(lines), flush=True)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parameter(name: str, field: FieldInfo) -> Parameter:
+    """Values stay text, for pydantic to read as it reads the variables."""
+    kinds = get_args(field.annotation) or (field.annotation,)
+    default = field.default
+    shown = default.human_readable() if isinstance(default, ByteSize) else str(default)
+    annotation: Any
+    if name == "repository":
+        annotation = Annotated[Path | None, typer.Argument(help=field.description)]
+    elif field.annotation is bool:
+        switch = f"{_flag(name)}/{_flag('no_' + name)}"
+        annotation = Annotated[bool | None, typer.Option(switch, help=field.description)]
+    else:
+        is_choice = get_origin(field.annotation) is Literal
+        metavar = (
+            "|".join(kinds) if is_choice else {ByteSize: "SIZE", str: "TEXT"}.get(kinds[0], "N")
+        )
+        option = typer.Option(
+            _flag(name),
+            help=field.description,
+            metavar=metavar,
+            show_default=default is not None and shown,
+        )
+        annotation = Annotated[str | None, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+_PARAMETERS = [_parameter(name, field) for name, field in Settings.model_fields.items()]
+serve.__signature__ = Signature(_PARAMETERS)  # type: ignore[attr-defined]
+serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}

@@ -1,0 +1,119 @@
+"""The JSON bodies of the routes. The infer route's are here for the OpenAPI page alone."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from embserve.errors import suggest
+
+
+class Error(BaseModel):
+    error: str
+
+
+class ServerMetadata(BaseModel):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class IndexEntry(BaseModel):
+    name: str
+    version: str
+    state: Literal["READY", "UNAVAILABLE"]
+    reason: str
+
+
+class IndexRequest(BaseModel):
+    ready: bool = Field(False, description="List only the models that are ready.")
+
+
+class Feedback(BaseModel):
+    # Stops at the first fault: describing each of a million would hold up the event loop.
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    request_id: str = Field(description="The reply's X-Request-Id.")
+    labels: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(fail_fast=True)] = Field(
+        description="One for each row returned."
+    )
+    weights: (
+        Annotated[list[Annotated[float, Field(ge=0, le=1e38)]], Field(fail_fast=True)] | None
+    ) = None
+
+    @model_validator(mode="after")
+    def _refuse_unknown_keys(self) -> Self:
+        for key in self.model_extra or ():
+            raise ValueError(
+                f"unknown key {key[:100]!r}; {suggest(key[:100], Feedback.model_fields)}"
+            )
+        return self
+
+
+class FeedbackReceipt(BaseModel):
+    counted: bool = Field(description="False for a repeat, or if the queue of updates was full.")
+
+
+class Tensor(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[Any] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class WantedOutput(BaseModel):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class InferParameters(BaseModel):
+    timeout: int | None = Field(None, description="Microseconds.")
+    top_k: int | None = Field(None, description="Return only the best rows, with their `index`.")
+    top_k_by: str | None = Field(None, description="The output to rank by; by default the first.")
+    trace: bool = False
+    binary_data_output: bool = False
+
+
+class InferRequest(BaseModel):
+    id: str | None = None
+    inputs: list[Tensor]
+    outputs: list[WantedOutput] | None = None
+    parameters: InferParameters | None = None
+
+
+class InferReply(BaseModel):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    outputs: list[Tensor]
+    trace: dict[str, Any] | None = None
+
+
+def request_body(model: type[BaseModel], example: Any = None) -> dict[str, Any]:
+    """OpenAPI for a body that a route reads by itself, as it must to ignore the Content-Type."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inlined(part: Any) -> Any:
+        if isinstance(part, dict) and "$ref" in part:
+            return inlined(definitions[part["$ref"].rpartition("/")[2]])
+        if isinstance(part, dict):
+            return {key: inlined(value) for key, value in part.items()}
+        return [inlined(item) for item in part] if isinstance(part, list) else part
+
+    content = {"schema": inlined(schema)} | ({"example": example} if example else {})
+    return {"requestBody": {"content": {"application/json": content}}}

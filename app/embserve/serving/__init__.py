@@ -1,0 +1,1 @@
+"""The models that a server holds, and the workers that run them."""
