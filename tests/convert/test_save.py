@@ -1,0 +1,105 @@
+"""Live modules, cut and stored."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import embserve
+from embserve import ModelError, RequestError
+from tests.helpers.models import Attender
+from tests.helpers.reference import assert_close
+
+
+class Custom(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.table, self.body = nn.Embedding(10, 4), body
+
+    def forward(self, ids):
+        return self.body(self.table, ids)
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = nn.EmbeddingBag(10, 4, mode="sum", include_last_offset=True)
+        self.item, self.position = nn.Embedding(10, 4, padding_idx=0), nn.Embedding(50, 4)
+        self.category = nn.Buffer(torch.tensor([3, 1, 2]))
+
+    def forward(self, batch, tags_values, tags_offsets, factors, unused):
+        packed, history = batch["X"], batch["histItems"]
+        sequence = self.item(history) + self.position(torch.arange(history.shape[1]))
+        tags = self.bag(tags_values % 10, tags_offsets, per_sample_weights=factors * 2)
+        fields = self.item(self.category[packed[:, 0].long()]) * packed[:, 1:]
+        return {"sequence": sequence, "mixed": tags + fields, "best": fields.argmax(1)}
+
+
+def test_the_stored_graph_holds_all_three_stages(tmp_path):
+    module = Everything().requires_grad_(False)
+
+    def arguments(rows, length):
+        packed = torch.cat([torch.randint(3, (rows, 1)), torch.randn(rows, 4)], dim=1)
+        batch = {"X": packed, "histItems": torch.randint(10, (rows, length))}
+        return (
+            batch,
+            torch.randint(99, (2 * rows,)),
+            torch.arange(rows + 1) * 2,
+            torch.randn(2 * rows),
+            torch.ones(rows),
+        )
+
+    version = embserve.save(module, tmp_path, arguments(4, 3))
+    assert module.training
+    assert json.loads((version / "graph.json").read_text())["ids"]["nodes"]
+    model = embserve.load(tmp_path)
+    for rows, length in (1, 1), (9, 6):
+        batch, values, offsets, factors, _ = given = arguments(rows, length)
+        inputs = batch | {"tags": values, "tags.offsets": offsets, "tags.weights": factors}
+        found = model.infer(inputs)
+        for name, expected in module(*given).items():
+            assert_close(found[name], expected)
+    batch["X"][0, 0] = 3
+    with pytest.raises(RequestError, match="no ids can be computed"):
+        model.infer(inputs)
+
+
+def test_constants_that_json_lacks_survive(tmp_path):
+    module, inputs = Attender().requires_grad_(False), Attender.inputs(6)
+    version = embserve.save(module, tmp_path, inputs)
+    assert '{"float": "-inf"}' in (version / "graph.json").read_text()
+    assert_close(embserve.load(version).infer(inputs)["output_0"], module(**inputs))
+
+
+def test_a_shared_row_is_not_expanded_past_the_limit(tmp_path):
+    class Hashed(Attender):
+        def forward(self, item, history):
+            return super().forward(item, history % 70)
+
+    embserve.save(Hashed(), tmp_path, Attender.inputs(3))
+    with pytest.raises(RequestError, match="computed from 'history' for each of 60000 rows"):
+        embserve.load(tmp_path).infer({"item": [1] * 60_000, "history": [[1] * 50_000]})
+
+
+def test_computed_ids_are_bounds_checked(tmp_path):
+    embserve.save(Custom(lambda table, ids: table(ids * 2)), tmp_path, torch.tensor([1, 2]))
+    with pytest.raises(RequestError, match="id 10 is out of range"):
+        embserve.load(tmp_path).infer({"ids": [5]})
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda table, ids: torch.fft.fft(table(ids)).real, "aten.fft_fft.default is not one"),
+        (lambda table, ids: nn.functional.dropout(table(ids)), "training=self.training"),
+        (lambda table, ids: table(ids) - table(ids).mean(0), "row 0 alone"),
+        (lambda table, ids: table(table(ids).argmax(1)), "another lookup"),
+        (lambda table, ids: table(ids).sum(), "batch first"),
+        (lambda table, ids: ids * 2.0, "no embedding"),
+    ],
+)
+def test_what_can_not_be_served_is_refused(tmp_path, body, message):
+    with pytest.raises(ModelError, match=message):
+        embserve.save(Custom(body), tmp_path / "model", (torch.tensor([1, 2, 3]),))
+    assert not list(tmp_path.iterdir())

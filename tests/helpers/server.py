@@ -1,0 +1,159 @@
+"""A real server on loopback, and a plain client for it."""
+
+import ctypes
+import http.client
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+DATATYPES = {"i": "INT64", "f": "FP32", "b": "BOOL"}
+
+
+def die_with_parent():
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def tensor(name, data, datatype=None, shape=None):
+    array = np.asarray(data)
+    return {
+        "name": name,
+        "datatype": datatype or DATATYPES[array.dtype.kind],
+        "shape": list(array.shape) if shape is None else shape,
+        "data": array.ravel().tolist(),
+    }
+
+
+def body(inputs, **parameters):
+    return {
+        "inputs": [tensor(name, data) for name, data in inputs.items()],
+        "parameters": parameters,
+    }
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body, parse_constant=lambda word: 1 / 0)  # Strict JSON only.
+
+    @property
+    def id(self):
+        return self.headers["x-request-id"]
+
+    @property
+    def outputs(self):
+        assert self.status == 200, self.body
+        return {
+            out["name"]: np.reshape(out["data"], out["shape"]) for out in self.json()["outputs"]
+        }
+
+    def assert_refused(self, status, *words):
+        assert (self.status, list(self.json())) == (status, ["error"]), self.body
+        assert self.headers["content-type"] == "application/json"
+        assert len(self.id) == 32
+        for word in words:
+            assert word in self.json()["error"]
+
+
+class Server:
+    def __init__(
+        self, *flags, env=None, stderr=None, command=(sys.executable, "-m", "embserve"), cwd=None
+    ):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, "serve", "--port", "0", *map(str, flags)],
+            stdout=subprocess.PIPE,
+            stderr=stderr or self._log,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            text=True,
+            preexec_fn=die_with_parent,
+        )
+        announced = re.search(r"127\.0\.0\.1:(\d+)", self.process.stdout.readline())
+        assert announced, Path(self._log.name).read_text()
+        self.port = int(announced[1])
+        self.address = f"127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self.process.stdout.close()
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            return self.process.wait(40)
+        finally:
+            self.process.kill()
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+
+    def request(self, method, path, content=None, headers=None, over=None):
+        connection = over or self.connect()
+        payload = json.dumps(content).encode() if isinstance(content, dict) else content
+        connection.request(method, path, payload, headers or {})
+        response = connection.getresponse()
+        reply = Reply(response.status, response.headers, response.read())
+        if not over:
+            connection.close()
+        return reply
+
+    def get(self, path):
+        return self.request("GET", path)
+
+    def post(self, model, content, headers=None, route="infer", over=None):
+        return self.request("POST", f"/v2/models/{model}/{route}", content, headers, over)
+
+    def infer(self, model, inputs, **parameters):
+        return self.post(model, body(inputs, **parameters))
+
+    def send_raw(self, data):
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        connection.sendall(data)
+        return connection
+
+    def metric(self, name, **labels):
+        """The sum of all series with these labels."""
+        lines = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.get("/metrics").body.decode(), re.M)
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
+        return sum(
+            float(value) for found, value in lines if all(label in found for label in wanted)
+        )
+
+    def log(self):
+        lines = Path(self._log.name).read_text().split("\n")[:-1]
+        return [json.loads(line) for line in lines]
+
+    def memory(self, field="VmRSS"):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024
+
+
+def raw_request(model, content, headers=""):
+    payload = json.dumps(content).encode() if isinstance(content, dict) else content
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: test\r\n{headers}"
+    return f"{head}Content-Length: {len(payload)}\r\n\r\n".encode() + payload

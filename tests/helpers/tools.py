@@ -1,0 +1,22 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
+# With the tools that pip put beside this Python.
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+
+
+def missing(reason):
+    """Skips the test, except where EMBSERVE_REQUIRE_TOOLS says that everything is installed."""
+    if os.environ.get("EMBSERVE_REQUIRE_TOOLS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def tool(name):
+    return shutil.which(name, path=PATH) or missing(f"needs {name}, which is not installed")

@@ -1,0 +1,184 @@
+// Requests from their bodies to their replies, through the queue and the stores.
+#include <atomic>
+#include <random>
+
+#include "base/thread_pool.h"
+#include "batch/pipeline.h"
+#include "batch/queue.h"
+#include "check.h"
+#include "protocol/call.h"
+#include "telemetry/stores.h"
+
+namespace embserve::testing {
+namespace {
+
+constexpr Nanos kHour = 3'600'000'000'000;
+
+// One weighted bag input `f`, summed over a table whose rows are 0.1, 0.2, 0.3 and 0.4.
+struct Fixture {
+  Fixture() { plan.add(rows, 4, 1, RowType::kFp32, Pooling::kSum); }
+
+  std::unique_ptr<Call> decode(const ContextGuard& guard, std::string_view body,
+                               size_t json_bytes) {
+    auto call = std::make_unique<Call>(schema, guard.context(), body, json_bytes);
+    call->bind({});
+    return call;
+  }
+
+  std::unique_ptr<Call> ask(const ContextGuard& guard, int id, std::string_view parameters = "{}") {
+    const std::string body =
+        text(R"({"inputs":[{"name":"f","datatype":"INT32","shape":[3],"data":[)", id,
+             ",0,0]}],\"parameters\":", parameters, "}");
+    return decode(guard, body, body.size());
+  }
+
+  std::vector<int64_t> run(std::vector<Piece> pieces) {
+    Batch batch(std::move(pieces));
+    return Pipeline(plan, default_isa(), nullptr, {}).run(batch, /*threads=*/1);
+  }
+
+  const float rows[4] = {0.1f, 0.2f, 0.3f, 0.4f};
+  LookupPlan plan;
+  const std::shared_ptr<ModelStats> stats =
+      std::make_shared<ModelStats>("m", "1", std::vector<std::string>{"t"});
+  const std::shared_ptr<const Schema> schema = std::make_shared<Schema>(
+      std::vector<InputSpec>{{"f", true, DType::kInt64, std::nullopt, true, false, true, false}},
+      std::vector<FeatureSpec>{{"f",
+                                0,
+                                4,
+                                1,
+                                Pooling::kSum,
+                                {Source::kInput, 0},
+                                {Source::kInputWeights, 0},
+                                0,
+                                UnknownIds::kError,
+                                0,
+                                -1}},
+      std::vector<OutputSpec>{{"f", DType::kFp32, Shape{1}}}, /*score_output=*/0, false,
+      Limits{100, 1000, 1 << 20, 32}, stats);
+  const std::shared_ptr<Stores> stores =
+      std::make_shared<Stores>(StoreSettings{16, kHour, kHour, 1 << 14, kHour, false});
+};
+
+}  // namespace
+
+TEST(threads_serve_and_abandon_requests_and_leave_no_context) {
+  constexpr int kCallers = 8, kEach = 150;
+  Fixture fixture;
+  Queue queue({2, 100}, {1000, 1000});  // Each request runs in two pieces.
+  std::vector<std::atomic<bool>> ended(kCallers * kEach);
+  std::atomic<int> wrong = 0;
+  std::jthread workers([&] {
+    on_threads(3, [&](int) {
+      for (std::vector<Piece> pieces; !(pieces = queue.take(/*wait=*/true)).empty();) {
+        for (int64_t ticket : fixture.run(std::move(pieces))) ended[ticket] = true;
+      }
+    });
+  });
+  on_threads(kCallers, [&](int caller) {
+    for (int i = 0; i < kEach; ++i) {
+      ContextGuard guard(fixture.stores, fixture.stats, "");
+      const std::unique_ptr<Call> call = fixture.ask(guard, i % 4);
+      wrong += !queue.push(call->request(), caller * kEach + i);
+      queue.wake();
+      wrong += !fixture.stores->trace(guard.context()->id);
+      if (i % 3 == 0) continue;
+      while (!ended[caller * kEach + i]) std::this_thread::yield();
+      wrong += call->reply().body.find(text("[0.", i % 4 + 1, ",0.1,0.1]")) == std::string::npos;
+      guard.close(200, "");
+      if (i % 25 == 1) fixture.stores->recent_slow_and_failed_traces(2);
+    }
+  });
+  queue.close();
+  workers.join();
+  CHECK(wrong == 0 && fixture.stores->open_contexts() == 0 && queue.depth() == 0);
+  CHECK(fixture.stats->totals().requests_by_status ==
+        std::map<int, uint64_t>{{200, 800}, {500, 400}});
+  CHECK(fixture.stores->prediction_bytes() <= 1 << 14);
+}
+
+TEST(a_late_worker_brings_no_entry_back) {
+  Fixture fixture;
+  Queue queue({10, 100}, {10, 100});
+  ContextGuard guard(fixture.stores, fixture.stats, "");
+  queue.push(fixture.ask(guard, 1)->request(), 0);
+  std::vector<Piece> running = queue.take(/*wait=*/false);
+  CHECK(fixture.stores->open_contexts() == 1);
+  guard.close(499, "disconnected");
+  const std::optional<std::string> trace = fixture.stores->trace(guard.context()->id);
+  fixture.run(std::move(running));
+  CHECK(fixture.stores->open_contexts() == 0 && fixture.stores->prediction_bytes() == 0);
+  CHECK(trace && fixture.stores->trace(guard.context()->id) == trace);
+}
+
+TEST(expired_and_abandoned_requests_never_run_and_free_their_room) {
+  Fixture fixture;
+  Queue queue({10, 100}, {6, 100});
+  ContextGuard left(fixture.stores, fixture.stats, ""), late(fixture.stores, fixture.stats, "");
+  ContextGuard wanted(fixture.stores, fixture.stats, "");
+  CHECK(queue.push(fixture.ask(left, 1)->request(), 1));
+  CHECK(queue.push(fixture.ask(late, 1, R"({"timeout":1})")->request(), 2));
+  CHECK(!queue.push(fixture.ask(wanted, 1)->request(), 3));
+  left.close(499, "disconnected");
+  CHECK(queue.push(fixture.ask(wanted, 1)->request(), 3));
+  CHECK(fixture.run(queue.take(/*wait=*/false)) == std::vector<int64_t>{3});
+}
+
+TEST(a_ring_is_bounded_in_cost_and_age) {
+  ExpiringRing<int> ring(/*budget=*/10, /*max_age=*/100);
+  for (int i = 0; i < 5; ++i)
+    ring.add({0, static_cast<uint64_t>(i)}, i, /*cost=*/3, /*now=*/i * 10);
+  ring.add({0, 9}, 9, /*cost=*/11, /*now=*/40);
+  CHECK(!ring.find({0, 1}, 40) && *ring.find({0, 2}, 40) == 2 && !ring.find({0, 9}, 40));
+  CHECK(!ring.find({0, 2}, 121) && ring.spent(121) == 6 && ring.spent(141) == 0);
+}
+
+TEST(threads_see_a_synchronized_value_one_at_a_time) {
+  Synchronized<std::vector<int>> values;
+  on_threads(8, [&](int) {
+    parallel_for(1000, 3, [&](int i) { values.with([&](auto& held) { held.push_back(i); }); });
+  });
+  CHECK(values.copy().size() == 8000);
+  CHECK(throws<int>([] { parallel_for(9, 3, [](int i) { i == 5 ? throw i : void(); }); }));
+}
+
+TEST(fuzzed_bodies_are_answered_or_refused) {
+  using namespace std::string_literals;
+  const std::string seeds[] = {
+      R"({"id":"é\ud83d\ude00","inputs":[{"data":[[1,2.0],[3e0,0]],"name":"f","datatype":"INT64","shape":[2,2]}],"outputs":[{"name":"f","parameters":{"binary_data":true}}],"parameters":{"top_k":1,"trace":true}})",
+      R"({"inputs":[{"name":"sparse.values","datatype":"UINT8","shape":[3],"data":[1,2,3]},{"name":"sparse.offsets","datatype":"INT32","shape":[3],"data":[0,1,3]},{"name":"sparse.weights","datatype":"FP64","shape":[3],"data":[1e-400,-0.5,2]},{"name":"label","datatype":"BOOL","shape":[2],"data":[true,false]}]})",
+      R"({"inputs":[{"name":"f","datatype":"INT16","shape":[2],"parameters":{"binary_data_size":4}},{"name":"f.lengths","datatype":"INT64","shape":[3],"data":[0,2,0]}]}|)"
+      "\1\0\2\0"s};
+  const std::string_view tokens[] = {
+      "0",    "1",   "-1", "[",    "]",    "{",     "}",          "\"",
+      "\\",   ",",   ":",  "null", "NaN",  "1e999", "4294967296", "9223372036854775807",
+      "\xff", "\\u", "[]", ",0",   "BYTES"};
+  Fixture fixture;
+  std::mt19937 random(1);
+  int answered = 0;
+  for (int round = 0; round < 30'000; ++round) {
+    std::string mutated = seeds[round % std::size(seeds)];
+    for (int edits = round < 3 ? 0 : 1 + random() % 3; edits > 0; --edits) {
+      const size_t at =
+          mutated.find_first_of(random() % 2 ? "0123456789" : "{[\",:f", random() % mutated.size());
+      if (at != mutated.npos)
+        mutated.replace(at, random() % 3, tokens[random() % std::size(tokens)]);
+    }
+    if (round % 17 == 16) mutated.resize(random() % mutated.size());
+    const size_t json_bytes = std::min(mutated.find('|'), mutated.size());
+    mutated.erase(json_bytes, 1);
+    const std::vector<char> body(mutated.begin(),
+                                 mutated.end());  // With nothing readable after it.
+    try {
+      const ContextGuard guard(fixture.stores, fixture.stats, "");
+      const auto call = fixture.decode(guard, {body.data(), body.size()}, json_bytes);
+      if (call->rows()) fixture.run({{call->request(), 0, 0, call->rows()}});
+      answered += !call->reply().body.empty();
+    } catch (const RequestError& error) {
+      CHECK(round >= 3 && error.status >= 400 && error.status < 500);
+    }
+  }
+  CHECK(answered > 300 && fixture.stores->open_contexts() == 0);
+}
+
+}  // namespace embserve::testing

@@ -1,0 +1,49 @@
+"""The built extension on each instruction set, forced or emulated."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from embserve import _native
+from tests.helpers.tools import ROOT, tool
+
+# Without torch or NumPy, which need more of a processor than the extension does.
+POOL_TWO_ROWS = """
+from array import array
+from embserve import _native
+rows, ids, offsets = array("f", range(48)), array("q", [0, 2]), array("q", [0, 2])
+out = array("f", [0] * 16)
+at = lambda values: values.buffer_info()[0]
+plan = _native.LookupPlan()
+plan.add(at(rows), 3, 16, "fp32", "mean")
+plan.lookup(1, at(ids), True, 2, at(offsets), True, 0, at(out), 16, 1)
+print(_native.isa(), out == rows[16:32])
+"""
+
+
+@pytest.mark.parametrize("isa", _native.supported_isas()[:-1])
+def test_the_slower_builds_pass_the_same_tests(isa):
+    tests = [
+        "tests/tables/test_lookup.py",
+        "tests/model/test_fusion.py",
+        "-m",
+        "not gpu",
+        "-k",
+        "not wide_rows",
+    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"EMBSERVE_ISA": isa}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from an x86-64 host")
+@pytest.mark.parametrize(("cpu", "isa"), [("qemu64", "portable"), ("Haswell", "avx2")])
+def test_the_extension_picks_what_the_processor_has(cpu, isa):
+    command = [tool("qemu-x86_64"), "-cpu", cpu, sys.executable, "-c", POOL_TWO_ROWS]
+    printed = subprocess.check_output(command, env=os.environ | {"EMBSERVE_ISA": ""}, text=True)
+    assert printed.split() == [isa, "True"]
