@@ -1,0 +1,67 @@
+"""`dlrm-small`, the model that the dense and server benchmarks run, with random weights."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from embserve.convert.importer import import_checkpoint
+from models.dlrm import Bags, Dlrm
+
+DENSE, TABLES, ROWS, DIM, BAG = 13, 26, 100_000, 64, 4
+NAMES = [f"f{index}" for index in range(TABLES)]
+
+
+def build(rows: int = ROWS) -> Dlrm:
+    torch.manual_seed(0)
+    model = Dlrm(dict.fromkeys(NAMES, (rows, "sum")), bottom=[DENSE, 512, 256, DIM], top=[512, 256])
+    return model.eval().requires_grad_(False)
+
+
+def store(model: Dlrm, folder: Path) -> Path:
+    """Imports it as a user would. Returns the model's folder."""
+    checkpoint, spec = folder / "checkpoint.pt", folder / "spec.toml"
+    torch.save(model.state_dict(), checkpoint)
+    features = (
+        f'[[features]]\nname = "{n}"\ntable = "{n}"\npooling = "sum"\n'
+        for n in model.embedding_bags
+    )
+    spec.write_text('architecture = "dlrm"\n' + "".join(features))
+    return import_checkpoint(checkpoint, folder / "models" / "dlrm-small", spec).version.parent
+
+
+def random_inputs(batch: int) -> dict[str, torch.Tensor]:
+    return {
+        "dense": torch.rand(batch, DENSE),
+        "sparse.values": torch.randint(ROWS, (TABLES * batch * BAG,)),
+        "sparse.lengths": torch.full((TABLES * batch,), BAG),
+    }
+
+
+def probabilities(model: Dlrm, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    bags = inputs["sparse.values"].view(TABLES, -1, BAG)
+    return model(
+        inputs["dense"], {n: Bags(ids) for n, ids in zip(NAMES, bags, strict=True)}
+    ).sigmoid()
+
+
+def request(inputs: dict[str, torch.Tensor], binary: bool) -> tuple[dict[str, int], bytes]:
+    """Its headers and body in the Open Inference Protocol."""
+    described = [
+        {
+            "name": name,
+            "datatype": "FP32" if tensor.is_floating_point() else "INT64",
+            "shape": list(tensor.shape),
+        }
+        | (
+            {"parameters": {"binary_data_size": tensor.nbytes}}
+            if binary
+            else {"data": tensor.flatten().tolist()}
+        )
+        for name, tensor in inputs.items()
+    ]
+    text = json.dumps({"inputs": described, "outputs": [{"name": "probability"}]}).encode()
+    if not binary:
+        return {}, text
+    tensors = b"".join(tensor.numpy().tobytes() for tensor in inputs.values())
+    return {"Inference-Header-Content-Length": len(text)}, text + tensors

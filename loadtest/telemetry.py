@@ -1,0 +1,115 @@
+"""What the log, traces and metrics cost: `python -m loadtest.telemetry`."""
+
+import gc
+import json
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import torch
+
+from embserve._native import ContextGuard
+from embserve.serving.service import Service
+from embserve.settings import Settings
+from loadtest import dlrm_small, wrk
+from loadtest.build import build_native
+from loadtest.server import DISTINCT_ROWS, INFER
+from loadtest.timing import describe_cpu, interleaved, print_header, print_row
+from models.dlrm import Dlrm
+
+ROUNDS = 25  # Of a second each: short turns share the machine's noise more evenly.
+VARIANTS = {
+    "As shipped": [],
+    "No trace or prediction kept, log off": [
+        "--trace-count=0",
+        "--feedback-bytes=0",
+        "--log-level=critical",
+    ],
+    "With `--access-log`": ["--access-log"],
+}
+
+
+def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
+    """An upper bound on what can't be turned off: contexts, writing traces, and the metrics.
+
+    It times whole requests, without HTTP, to a model with `dlrm-small`'s inputs and kernels, but
+    one feature and next to no arithmetic. Ids are counted by table for each batch, not request.
+    """
+    tiny = Dlrm({"f0": (1, "sum")}, bottom=[dlrm_small.DENSE, 1, 1, 1], top=[1, 1])
+    service = Service(Settings(repository=dlrm_small.store(tiny, scratch), threads=1))
+    engine = service.repository.find("dlrm-small").engine
+    inputs = dlrm_small.random_inputs(1)
+    inputs |= {"sparse.values": torch.tensor([0]), "sparse.lengths": torch.tensor([1])}
+    headers, body = dlrm_small.request(inputs, binary=True)
+    (json_bytes,), queue = headers.values(), engine.new_queue()
+
+    gc.freeze()  # As the server does.
+
+    def timed(batches: int = 200) -> float:
+        started = time.perf_counter()
+        for _ in range(batches):
+            guards = [ContextGuard(service.stores, engine.stats, b"") for _ in range(batch)]
+            calls = [engine.decode(guard, body, json_bytes) for guard in guards]
+            for call in calls:
+                queue.push(call, 0)
+            engine.run(queue.take(False))
+            for guard, call in zip(guards, calls, strict=True):
+                call.reply()
+                engine.count_labels(call)
+                guard.close(200, "")
+        return (time.perf_counter() - started) * 1e6 / (batches * batch)
+
+    return interleaved({"requests": timed}, ROUNDS)["requests"]
+
+
+def rate_of(server: wrk.Server, requests: Path) -> float:
+    return server.load(requests, connections=32, seconds=1)[0]
+
+
+def mean_batch(server: wrk.Server) -> int:
+    with build_opener(ProxyHandler({})).open(
+        f"http://127.0.0.1:{server.port}/v2/models/stats"
+    ) as reply:
+        (stats,) = json.load(reply)["model_stats"]
+    return stats["inference_count"] // stats["execution_count"]
+
+
+def main(scratch: Path) -> None:
+    print(describe_cpu(), flush=True)
+    subprocess.run([build_native("log_benchmark") / "log_benchmark"], check=True)
+
+    stored = dlrm_small.store(dlrm_small.build(), scratch)
+    with ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(
+                wrk.running(["-m", "embserve", "serve", stored, *flags, "--port"], INFER)
+            )
+            for name, flags in VARIANTS.items()
+        }
+        shipped = servers["As shipped"]
+        bodies = (
+            dlrm_small.request(dlrm_small.random_inputs(1), binary=False)
+            for _ in range(DISTINCT_ROWS)
+        )
+        requests = shipped.write_requests(bodies, scratch / "requests")
+        rates = interleaved(
+            {name: partial(rate_of, own, requests) for name, own in servers.items()}, ROUNDS
+        )
+        batch = mean_batch(shipped)
+    print_header(["Batch 1, 32 connections", "Requests/s", "Of as shipped"])
+    for name, rate in rates.items():
+        print_row([name, rate, f"{rate / rates['As shipped']:.1%}"])
+    bound = bookkeeping_microseconds(scratch, batch)
+    share = bound * rates["As shipped"] / 1e6
+    print(
+        f"All bookkeeping, in batches of {batch}: at most {bound:.1f} µs a request, or {share:.1%}"
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,49 @@
+import platform
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from embserve import _native
+
+
+def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each one's measurements, taken in turns so that noise falls on all alike."""
+    measured: dict[str, list[float]] = {name: [] for name in contenders}
+    for round_ in range(rounds + 1):
+        for name, measure in contenders.items():
+            value = measure()
+            if round_:  # The first round warms up.
+                measured[name].append(value)
+    return {name: median(values) for name, values in measured.items()}
+
+
+def require_equal(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    error = float((found.double() - expected.double()).norm() / expected.double().norm())
+    if not error <= tolerance:
+        raise SystemExit(f"{name} gives other answers: the relative error is {error:.2g}")
+
+
+def describe_cpu() -> str:
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{named[1] if named else platform.machine()}, {_native.isa()}, torch {torch.__version__}"
+    )
+
+
+def print_header(columns: Sequence[str]) -> None:
+    print_row(columns)
+    print_row(["---"] * len(columns))
+
+
+def print_row(cells: Iterable[object]) -> None:
+    """As Markdown, ready for the benchmarks page."""
+
+    def text(cell: object) -> str:
+        if not isinstance(cell, float):
+            return str(cell)
+        return f"{cell:,.0f}" if cell >= 100 else f"{cell:.1f}"
+
+    print("| " + " | ".join(map(text, cells)) + " |", flush=True)

@@ -1,0 +1,104 @@
+"""A server on one core, and wrk on another, over loopback."""
+
+import http.client
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Request = tuple[Mapping[str, object], bytes]  # Headers and body.
+_LONGEST_LIFE_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    path: str
+    process: subprocess.Popen[bytes]
+
+    def ask(self, request: Request) -> Any:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        headers = {"Content-Type": "application/json"} | {k: str(v) for k, v in request[0].items()}
+        connection.request("POST", self.path, request[1], headers)
+        return json.load(connection.getresponse())
+
+    def write_requests(self, requests: Iterable[Request], file: Path) -> Path:
+        with file.open("wb") as out:
+            for headers, body in requests:
+                fields = {
+                    "Host": "localhost",
+                    "Content-Type": "application/json",
+                    "Content-Length": len(body),
+                    **headers,
+                }
+                lines = [f"POST {self.path} HTTP/1.1", *(f"{k}: {v}" for k, v in fields.items())]
+                raw = "\r\n".join([*lines, "", ""]).encode() + body
+                out.write(b"%d\n" % len(raw) + raw)
+        return file
+
+    def load(self, requests: Path, connections: int, seconds: int = 4) -> tuple[float, float]:
+        """Requests a second, and their median latency in microseconds."""
+        wrk = shutil.which("wrk") or sys.exit("this benchmark needs wrk")
+        script = Path(__file__).with_name("replay.lua")
+        command = [
+            wrk,
+            "-t1",
+            f"-c{connections}",
+            f"-d{seconds}s",
+            "-s",
+            script,
+            f"http://127.0.0.1:{self.port}",
+            "--",
+            requests,
+        ]
+        printed = subprocess.check_output(command, preexec_fn=lambda: _pin(-1), text=True)
+        rate, median, failed = printed.split()[-3:]
+        if int(failed):
+            sys.exit(f"{failed} requests failed")
+        return float(rate), float(median)
+
+    def peak_memory(self) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+@contextmanager
+def running(arguments: Iterable[object], path: str) -> Iterator[Server]:
+    """Starts `python ARGUMENTS PORT`, and waits until it listens."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, *map(str, arguments), str(port)]
+    with subprocess.Popen(
+        command, preexec_fn=_become_server, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            while not _listens(port):
+                if process.poll() is not None:
+                    sys.exit(f"the server ended early: {' '.join(command)}")
+                time.sleep(0.2)
+            yield Server(port, path, process)
+        finally:
+            process.terminate()
+
+
+def _become_server() -> None:
+    _pin(0)
+    signal.alarm(_LONGEST_LIFE_SECONDS)  # So that it stops even if this process is killed.
+
+
+def _pin(which: int) -> None:
+    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[which]])
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
