@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds embserve for the active Python, then runs the GPU tests, the sanitizer and the benchmark.
+# Builds embserve for the active Python, then runs the GPU tests, the benchmark and the sanitizer.
 # The kernel and model tests need only torch, NumPy and pytest; the server's skip without FastAPI.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -17,15 +17,18 @@ export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
 
 "$python" -m pytest -q -m gpu tests/tables tests/model tests/e2e/test_cuda.py
 
+"$python" -m loadtest.lookup_gpu
+
+# Without torch's allocator, each tensor has bounds of its own.
+sanitize() {
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
+    --kernel-name kns=lookup_kernel "$python" -m pytest -q -m gpu tests/tables/test_lookup.py \
+    -k 'mixed_features or long_bags or bad_id or bad_offsets'
+}
 if command -v compute-sanitizer >/dev/null; then
-  # Without torch's allocator, each tensor has bounds of its own.
-  for tool in memcheck racecheck; do
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      --kernel-name kns=lookup_kernel "$python" -m pytest -q -m gpu tests/tables/test_lookup.py \
-      -k 'mixed_features or long_bags or bad_id or bad_offsets'
-  done
+  sanitize racecheck &
+  sanitize memcheck
+  wait $!
 else
   echo "compute-sanitizer is not installed, so it was not run"
 fi
-
-"$python" -m loadtest.lookup_gpu
