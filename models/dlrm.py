@@ -1,8 +1,13 @@
 """A DLRM in plain PyTorch for the recipes here. Its state dict has the keys that TorchRec's has."""
 
-from collections.abc import Mapping, Sequence
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -16,6 +21,10 @@ class Bags:
 
     def __getitem__(self, rows: torch.Tensor | slice) -> "Bags":
         return Bags(self.padded[rows])
+
+    def sometimes_unknown(self) -> "Bags":
+        """Turns one id in twenty into 0, so that row 0 learns to stand for any."""
+        return Bags(self.padded * (torch.rand(self.padded.shape) >= 0.05))
 
     @property
     def values(self) -> torch.Tensor:
@@ -90,3 +99,15 @@ class Dlrm(nn.Module):
                 optimizer.zero_grad()
                 loss.backward()  # type: ignore[no-untyped-call]
                 optimizer.step()
+
+    def import_into(
+        self, out: Path, spec: Path, vocabularies: Mapping[str, Iterable[object]]
+    ) -> None:
+        """Saves what a training job would, and runs `embserve import` on it."""
+        with tempfile.TemporaryDirectory() as name:
+            job = Path(name)
+            torch.save(self.state_dict(), job / "model.pt")
+            for file, entries in vocabularies.items():
+                (job / file).write_text("".join(f"{entry}\n" for entry in entries), "utf-8")
+            command = ["import", job / "model.pt", "--spec", shutil.copy(spec, job), "--out", out]
+            subprocess.run([sys.executable, "-m", "embserve", *command], check=True)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from embserve.convert.importer import save
     from embserve.errors import EmbserveError, ModelError, RequestError
+    from embserve.model.hashing import hash_ids
     from embserve.model.loader import load
     from embserve.model.model import Model
     from embserve.model.staging import TensorList
@@ -22,6 +23,7 @@ __all__ = [
     "QualityMetrics",
     "RequestError",
     "TensorList",
+    "hash_ids",
     "load",
     "save",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "QualityMetrics": "telemetry.quality",
     "RequestError": "errors",
     "TensorList": "model.staging",
+    "hash_ids": "model.hashing",
     "load": "model.loader",
     "save": "convert.importer",
 }

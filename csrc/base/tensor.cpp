@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <utility>
+#include <vector>
 
 #include "base/bits.h"
 #include "base/error.h"
@@ -12,9 +14,13 @@ namespace embserve {
 namespace {
 
 constexpr std::pair<const char*, int> kNamesAndSizes[] = {
-    {"BOOL", 1}, {"UINT8", 1}, {"UINT16", 2}, {"UINT32", 4}, {"UINT64", 8},
-    {"INT8", 1}, {"INT16", 2}, {"INT32", 4},  {"INT64", 8},  {"FP16", 2},
-    {"BF16", 2}, {"FP32", 4},  {"FP64", 8},   {"BYTES", 0}};
+    {"BOOL", 1},   {"UINT8", 1},
+    {"UINT16", 2}, {"UINT32", 4},
+    {"UINT64", 8}, {"INT8", 1},
+    {"INT16", 2},  {"INT32", 4},
+    {"INT64", 8},  {"FP16", 2},
+    {"BF16", 2},   {"FP32", 4},
+    {"FP64", 8},   {"BYTES", sizeof(std::string_view)}};
 
 template <class To, class From>
 void copy_integers(const TensorView& tensor, To* out) {
@@ -54,36 +60,41 @@ void convert_integers(const TensorView& tensor, To* out) {
   }
 }
 
-template <class From, class To, class Widen>
-void copy_floats(const TensorView& tensor, To* out, Widen widen) {
+template <class From, class To, class Decode = std::identity>
+void copy_floats(const TensorView& tensor, To* out, Decode decode = {}) {
   const std::byte* data = tensor.data;
-  const int64_t count = tensor.count();
-  int bad = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    out[i] = static_cast<To>(widen(read_unaligned<From>(data + i * sizeof(From))));
-    bad |= !(std::abs(out[i]) <= std::numeric_limits<To>::max());
-  }
-  if (bad) {
-    const auto index = std::find_if(out, out + count, [](To x) { return !std::isfinite(x); }) - out;
-    bad_input("input ", quote(tensor.name), " is not finite at element ", index,
-              ": replace NaN, null, infinities and numbers too large for FP", 8 * sizeof(To));
+  for (int64_t i = 0, count = tensor.count(); i < count; ++i) {
+    out[i] = static_cast<To>(decode(read_unaligned<From>(data + i * sizeof(From))));
   }
 }
 
 template <class To>
-void convert_floats(const TensorView& tensor, To* out) {
+void cast_floats(const TensorView& tensor, To* out) {
   switch (tensor.dtype) {
     case DType::kFp16:
       return copy_floats<uint16_t>(tensor, out, [](uint16_t x) { return fp16_to_float(x); });
     case DType::kBf16:
       return copy_floats<uint16_t>(tensor, out, [](uint16_t x) { return bf16_to_float(x); });
     case DType::kFp32:
-      return copy_floats<float>(tensor, out, [](float x) { return x; });
+      return copy_floats<float>(tensor, out);
     case DType::kFp64:
-      return copy_floats<double>(tensor, out, [](double x) { return x; });
+      return copy_floats<double>(tensor, out);
     default:
       bad_input("input ", quote(tensor.name), " is ", name_of(tensor.sent_as),
                 ", but must hold floats: send it as FP32");
+  }
+}
+
+template <class To>
+void convert_floats(const TensorView& tensor, To* out) {
+  cast_floats(tensor, out);
+  const int64_t count = tensor.count();
+  int bad = 0;
+  for (int64_t i = 0; i < count; ++i) bad |= !(std::abs(out[i]) <= std::numeric_limits<To>::max());
+  if (bad) {
+    const auto index = std::find_if(out, out + count, [](To x) { return !std::isfinite(x); }) - out;
+    bad_input("input ", quote(tensor.name), " is not finite at element ", index,
+              ": replace NaN, null, infinities and numbers too large for FP", 8 * sizeof(To));
   }
 }
 
@@ -154,6 +165,35 @@ void convert(const TensorView& tensor, DType to, void* out) {
     default:
       throw std::invalid_argument(text("a model can't take ", name_of(to), " inputs"));
   }
+}
+
+void convert_to_ids(const TensorView& tensor, int64_t* out) {
+  if (!is_float(tensor.dtype)) return convert(tensor, DType::kInt64, out);
+  constexpr int kSignificantBits[] = {11, 8, 24, 53};
+  const int bits =
+      kSignificantBits[static_cast<int>(tensor.dtype) - static_cast<int>(DType::kFp16)];
+  const int64_t limit = int64_t{1} << bits;
+  std::vector<double> numbers(tensor.count());
+  cast_floats(tensor, numbers.data());
+  for (const double number : numbers) {
+    if (!(std::abs(number) < static_cast<double>(limit)) || number != std::trunc(number)) {
+      bad_input("input ", quote(tensor.name), " holds ", number, " where an id belongs: as ",
+                name_of(tensor.sent_as), ", ids must be whole and below ", limit,
+                bits < 53 ? "; send larger ones as FP64" : "");
+    }
+    *out++ = static_cast<int64_t>(number);
+  }
+}
+
+void widen(const TensorView& tensor, double* out) {
+  if (tensor.dtype == DType::kBool) {
+    return copy_floats<uint8_t>(tensor, out, [](uint8_t flag) { return flag != 0; });
+  }
+  if (tensor.count() == 0) return;
+  if (!is_integer(tensor.dtype)) return cast_floats(tensor, out);
+  std::vector<int64_t> integers(tensor.count());
+  convert_integers(tensor, integers.data());
+  std::ranges::copy(integers, out);
 }
 
 }  // namespace embserve

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -20,7 +21,7 @@ enum class DType : uint8_t {
 
 const char* name_of(DType dtype);
 std::optional<DType> dtype_named(std::string_view name);
-int size_of(DType dtype);  // 0 for BYTES.
+int size_of(DType dtype);  // In memory, where BYTES are views of their text.
 constexpr bool is_integer(DType dtype) { return DType::kUint8 <= dtype && dtype <= DType::kInt64; }
 constexpr bool is_float(DType dtype) { return DType::kFp16 <= dtype && dtype <= DType::kFp64; }
 
@@ -61,6 +62,10 @@ struct TensorView {
 
   int64_t count() const { return shape.count(); }
 
+  std::span<const std::string_view> strings() const {
+    return {reinterpret_cast<const std::string_view*>(data), static_cast<size_t>(count())};
+  }
+
   TensorView slice(int64_t first, const Shape& part) const {
     return {name, sent_as, dtype, part, data + first * size_of(dtype)};
   }
@@ -69,5 +74,11 @@ struct TensorView {
 // Copies to BOOL, INT32, INT64, FP32 or FP64. Floats must come from floats and be finite; integers
 // must come from integers and fit. Anything else is a RequestError that names the tensor.
 void convert(const TensorView& tensor, DType to, void* out);
+
+// As `convert` to INT64, but also from floats that are whole, and too small to have been rounded.
+void convert_to_ids(const TensorView& tensor, int64_t* out);
+
+// Copies numbers of any type, or flags, finite or not.
+void widen(const TensorView& tensor, double* out);
 
 }  // namespace embserve

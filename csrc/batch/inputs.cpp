@@ -3,17 +3,15 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/suggest.h"
 
 namespace embserve {
 namespace {
 
-std::string list_inputs(const Schema& schema) {
-  constexpr size_t kMostListed = 40;
-  std::string names;
-  for (size_t i = 0; i < std::min(schema.inputs.size(), kMostListed); ++i) {
-    names += text(i ? ", " : "", schema.inputs[i].name);
-  }
-  return names + (schema.inputs.size() > kMostListed ? ", ..." : "");
+std::string suggest_input(const Schema& schema, std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const InputSpec& input : schema.inputs) names.push_back(input.name);
+  return suggest(name, names);
 }
 
 void require_flat(const TensorView& tensor) {
@@ -46,8 +44,8 @@ void require_ones(const TensorView& weights, const std::string& input) {
 
 }  // namespace
 
-Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors)
-    : schema_(schema), inputs_(schema.inputs.size()) {
+Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, bool raw, int64_t rows)
+    : schema_(schema), inputs_(schema.inputs.size()), rows_(rows) {
   const std::vector<Parts> groups = sort_by_name(tensors);
   const Parts& keyed = groups[schema.keyed_group()];
   if (keyed != Parts{}) take_keyed(keyed, groups);
@@ -58,13 +56,19 @@ Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors)
     if (groups[i] != Parts{}) take_own(i, groups[i]);
     if (!inputs_[i].values) {
       if (spec.optional) continue;
-      bad_input("input ", quote(spec.name), " is missing; the model takes ", list_inputs(schema));
+      bad_input("input ", quote(spec.name), " is missing, and has no default");
     }
-    if (!spec.bag) check_shape(i);
     if (spec.holds_ids) ids += inputs_[i].values->count();
   }
   if (ids > schema.limits.ids) {
     too_large("the request has ", ids, " ids, over the limit of ", schema.limits.ids, ": split it");
+  }
+  for (int i = 0; i < std::ssize(inputs_); ++i) {
+    if (!inputs_[i].values) continue;
+    if (raw) prepare(i);
+    if (schema.inputs[i].bag) continue;
+    if (inputs_[i].ragged) settle_ragged(i);
+    check_shape(i);
   }
   settle_rows();
 
@@ -80,7 +84,8 @@ std::vector<Inputs::Parts> Inputs::sort_by_name(std::span<const TensorView> tens
   for (const TensorView& tensor : tensors) {
     const auto known = schema_.tensor_names.find(tensor.name);
     if (known == schema_.tensor_names.end()) {
-      bad_input("the model has no input ", quote(tensor.name), "; it takes ", list_inputs(schema_));
+      bad_input("the model has no input ", quote(tensor.name), "; ",
+                suggest_input(schema_, tensor.name));
     }
     const auto [group, part] = known->second;
     if (std::exchange(groups[group][part], &tensor)) {
@@ -92,8 +97,9 @@ std::vector<Inputs::Parts> Inputs::sort_by_name(std::span<const TensorView> tens
     } else if (part == kValues && group != schema_.keyed_group()) {
       used_as = schema_.inputs[group].dtype;
     }
-    // Here, before anything is sized by the shape of a tensor that has no numbers behind it.
-    if (tensor.dtype == DType::kBytes && tensor.count() > 0) {
+    const bool takes_text = part == kValues && group != schema_.label_group() &&
+                            (group == schema_.keyed_group() || schema_.inputs[group].takes_text());
+    if (tensor.dtype == DType::kBytes && tensor.count() > 0 && !takes_text) {
       bad_input("input ", quote(tensor.name), " is BYTES: send it as ", name_of(used_as));
     }
     arrivals.push_back({std::string(tensor.name), tensor.sent_as, used_as});
@@ -114,22 +120,50 @@ void Inputs::take_own(int index, const Parts& parts) {
 
   if (parts[kLengths] || parts[kOffsets]) {
     input.rows = append_offsets(parts, schema_.limits.rows);
-    return settle_ragged(index);
+    input.ragged = true;
+    return;
   }
-  if (values.shape.rank() == 0 || (spec.bag && values.shape.rank() > 2)) {
+  const bool in_bags = spec.bag || spec.length.most;
+  if (values.shape.rank() == 0 || (in_bags && values.shape.rank() > 2)) {
     bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(), ", but needs ",
-              spec.bag ? "[rows] or [rows, ids]" : "its rows as the first dimension");
+              in_bags ? "[rows] or [rows, ids]" : "its rows as the first dimension");
   }
   input.rows = values.shape[0];
   if (input.rows > schema_.limits.rows) {
     too_large("input ", quote(spec.name), " has ", input.rows, " rows, over the limit of ",
               schema_.limits.rows, ": split the request");
   }
-  if (spec.bag) {
-    const int64_t length = input.rows ? values.count() / input.rows : 0;
-    for (int64_t row = 0; row <= input.rows; ++row) offsets_.push_back(row * length);
+  if (in_bags) {
+    append_even_offsets(input);
+    input.ragged = true;
     input.values->shape = {values.count()};
   }
+}
+
+void Inputs::append_even_offsets(Input& input) {
+  input.first_offset = offsets_.size();
+  const int64_t length = input.rows ? input.values->count() / input.rows : 0;
+  for (int64_t row = 0; row <= input.rows; ++row) offsets_.push_back(row * length);
+}
+
+void Inputs::prepare(int index) {
+  const InputSpec& spec = schema_.inputs[index];
+  Input& input = inputs_[index];
+  const auto ran = [&](const char* operation, const char* output) {
+    count_kernel(kernels, {operation, "cpu", "", "", "", "", output}, 1);
+  };
+  if (!spec.scaling.empty()) {
+    input.values = prepared_.emplace_back(prepare_numbers(spec, *input.values)).values;
+    return ran("scale", "fp64");
+  }
+  if (!spec.mapping && !spec.length.most) return;
+  if (!input.ragged) append_even_offsets(input);
+  Prepared& ids = prepared_.emplace_back(
+      prepare_ids(schema_, spec, *input.values, input.weights, offsets(input)));
+  if (!input.ragged) ids.values.shape = input.values->shape;
+  input = {ids.values, ids.weights, input.rows, offsets_.size(), input.ragged};
+  offsets_.insert(offsets_.end(), ids.offsets.begin(), ids.offsets.end());
+  if (spec.mapping) ran(spec.mapping->name(), "int64");
 }
 
 void Inputs::take_keyed(const Parts& parts, const std::vector<Parts>& own) {
@@ -158,10 +192,9 @@ void Inputs::take_keyed(const Parts& parts, const std::vector<Parts>& own) {
     }
     const int64_t first = offsets_[first_offset];
     const Shape shape{offsets_[first_offset + rows] - first};
-    inputs_[i] = {parts[kValues]->slice(first, shape), std::nullopt, rows, first_offset};
+    inputs_[i] = {parts[kValues]->slice(first, shape), std::nullopt, rows, first_offset, true};
     if (weights && spec.weighted) inputs_[i].weights = weights->slice(first, shape);
     if (weights && !spec.weighted) require_ones(weights->slice(first, shape), spec.name);
-    settle_ragged(i);
     first_offset += rows;
   }
 }
@@ -212,14 +245,15 @@ int64_t Inputs::append_offsets(const Parts& parts, int64_t most_bags) {
 // A tensor of ids may come in the form of bags, if they are all equally long.
 void Inputs::settle_ragged(int index) {
   const InputSpec& spec = schema_.inputs[index];
-  if (spec.bag) return;
   Input& input = inputs_[index];
   const std::span<const int64_t> bounds = offsets(input);
   const bool fixed = spec.row_shape && spec.row_shape->rank() == 1 && (*spec.row_shape)[0] >= 0;
   const int64_t length = input.rows ? bounds[1] - bounds[0] : fixed ? (*spec.row_shape)[0] : 1;
   for (int64_t row = 1; row < input.rows; ++row) {
     if (bounds[row + 1] - bounds[row] != length) {
-      bad_input(quote(spec.name), " is not pooled, so it needs the same number of ids in each row");
+      bad_input(quote(spec.name),
+                " is not pooled, so it needs the same number of ids in each row, or a padding in "
+                "the model's spec");
     }
   }
   input.values->shape =

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "batch/schema.h"
+#include "batch/preparation.h"
 
 namespace embserve {
 
@@ -10,15 +10,17 @@ struct Input {
   std::optional<TensorView> values;  // Flat for a bag. Absent only if the input is optional.
   std::optional<TensorView> weights;
   int64_t rows = 0;
-  size_t first_offset = 0;  // A bag's place among the offsets.
+  size_t first_offset = 0;  // Its place among the offsets, if it is `ragged`.
+  bool ragged = false;
 };
 
 // A request's tensors, sorted into the model's inputs from whichever form they came in. Their
-// structure has been checked, and their values not yet. It borrows the tensors' memory.
+// structure has been checked, and raw values prepared. It borrows the tensors' memory.
 class Inputs {
  public:
-  // Throws a RequestError that names the tensor at fault.
-  Inputs(const Schema& schema, std::span<const TensorView> tensors);
+  // `raw` is false for tensors that are already as the model reads them. `rows` is the least
+  // that the request has, were all its inputs shared. Throws a RequestError that names the fault.
+  Inputs(const Schema& schema, std::span<const TensorView> tensors, bool raw, int64_t rows);
 
   const Input& operator[](int index) const { return inputs_[index]; }
   int64_t rows() const { return rows_; }
@@ -33,6 +35,7 @@ class Inputs {
 
   // Each tensor with the type it came in, and the one it will be used in.
   std::vector<Arrival> arrivals;
+  KernelCalls kernels;  // What prepared them.
 
  private:
   using Parts = std::array<const TensorView*, kPartCount>;
@@ -41,6 +44,8 @@ class Inputs {
   void take_own(int index, const Parts& parts);
   void take_keyed(const Parts& parts, const std::vector<Parts>& own);
   int64_t append_offsets(const Parts& parts, int64_t most_bags);
+  void prepare(int index);
+  void append_even_offsets(Input& input);
   void settle_ragged(int index);
   void check_shape(int index);
   void settle_rows();
@@ -50,7 +55,8 @@ class Inputs {
   Input labels_;
   std::vector<int64_t> offsets_;
   std::vector<std::pair<int64_t, int64_t>> free_sizes_;
-  int64_t rows_ = 1;
+  std::vector<Prepared> prepared_;
+  int64_t rows_;
 };
 
 }  // namespace embserve

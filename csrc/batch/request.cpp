@@ -22,18 +22,21 @@ const TensorView* find(Source source, const Inputs& inputs, std::span<const Tens
 
 // Labels are often sent as integers or flags.
 std::vector<float> numbers_in(const TensorView& tensor) {
-  std::vector<float> numbers(tensor.count());
-  if (is_float(tensor.dtype)) {
-    convert(tensor, DType::kFp32, numbers.data());
-  } else if (tensor.dtype == DType::kBool) {
-    std::transform(tensor.data, tensor.data + numbers.size(), numbers.begin(),
-                   [](std::byte flag) { return flag != std::byte{0}; });
-  } else {
-    std::vector<int64_t> integers(numbers.size());
-    convert(tensor, DType::kInt64, integers.data());
-    std::ranges::copy(integers, numbers.begin());
-  }
+  std::vector<double> wide(tensor.count());
+  widen(tensor, wide.data());
+  std::vector<float> numbers(wide.size());
+  convert({tensor.name, tensor.sent_as, DType::kFp64, tensor.shape,
+           reinterpret_cast<const std::byte*>(wide.data())},
+          DType::kFp32, numbers.data());
   return numbers;
+}
+
+Shape ids_shape(const FeatureSpec& feature, const TensorView& source) {
+  return feature.recipe ? feature.recipe->shape_for(source) : source.shape;
+}
+
+RequestError unknown_id(const FeatureSpec& feature, int64_t row, std::string_view problem) {
+  return {400, "unknown_id", text("feature ", quote(feature.name), ", row ", row, ": ", problem)};
 }
 
 template <class Float>
@@ -64,7 +67,7 @@ Request::Request(std::shared_ptr<const Schema> model, const Inputs& inputs,
 void Request::take_features(const Inputs& inputs, std::span<const TensorView> computed) {
   int64_t most_ids = 0;
   for (const FeatureSpec& feature : schema->features) {
-    most_ids += find(feature.ids, inputs, computed)->count();
+    most_ids += ids_shape(feature, *find(feature.ids, inputs, computed)).count();
   }
   ids.reserve(most_ids);
   if (schema->has_weights) weights.reserve(most_ids);
@@ -75,21 +78,21 @@ void Request::take_features(const Inputs& inputs, std::span<const TensorView> co
   std::optional<RequestError> refusal;
   double lookup_bytes = 0;
   for (const FeatureSpec& feature : schema->features) {
-    const TensorView& values = *find(feature.ids, inputs, computed);
+    const TensorView& source = *find(feature.ids, inputs, computed);
+    const Shape shape = ids_shape(feature, source);
     const int64_t first_id = offsets.back();
-    convert(values, DType::kInt64, ids.data() + first_id);
     if (const TensorView* given = find(feature.weights, inputs, computed)) {
-      if (given->count() != values.count()) {
+      if (given->count() != shape.count()) {
         bad_input("feature ", quote(feature.name),
                   " needs one weight for each id, in as many rows");
       }
       convert(*given, DType::kFp32, weights.data() + first_id);
     } else if (schema->has_weights) {
-      std::fill_n(weights.data() + first_id, values.count(), 1.f);
+      std::fill_n(weights.data() + first_id, shape.count(), 1.f);
     }
-    append_bags(feature, inputs, values);
+    append_bags(feature, inputs, shape);
     // Goes on after a refusal, so that every unknown id is counted.
-    if (auto error = resolve_ids(feature, features.back()); error && !refusal) refusal = error;
+    if (auto error = take_ids(feature, source); error && !refusal) refusal = error;
     lookup_bytes += 4.0 * static_cast<double>(rows) * features.back().row_shape.count();
   }
   if (refusal) throw *refusal;
@@ -99,26 +102,42 @@ void Request::take_features(const Inputs& inputs, std::span<const TensorView> co
   }
 }
 
-void Request::append_bags(const FeatureSpec& feature, const Inputs& inputs,
-                          const TensorView& values) {
+void Request::append_bags(const FeatureSpec& feature, const Inputs& inputs, const Shape& shape) {
   const int64_t first_id = offsets.back();
   Bags bags{std::ssize(offsets) - 1, 0, {}};
   if (feature.bag_input >= 0) {
     const std::span<const int64_t> sent = inputs.offsets(inputs[feature.bag_input]);
     bags.count = std::ssize(sent) - 1;
     for (int64_t end : sent.subspan(1)) offsets.push_back(first_id + end - sent[0]);
-  } else if (values.shape.rank() > 0) {
-    bags.count = values.shape[0];
-    const int64_t length = bags.count ? values.count() / bags.count : 0;
+  } else if (shape.rank() > 0) {
+    bags.count = shape[0];
+    const int64_t length = bags.count ? shape.count() / bags.count : 0;
     for (int64_t row = 1; row <= bags.count; ++row) offsets.push_back(first_id + row * length);
   }
-  if (offsets.back() - first_id != values.count() || (bags.count != rows && bags.count != 1)) {
+  if (offsets.back() - first_id != shape.count() || (bags.count != rows && bags.count != 1)) {
     throw std::logic_error("the ids of feature '" + feature.name + "' don't follow its rows");
   }
-  if (feature.pooling == Pooling::kNone) bags.row_shape = values.shape.without_rows();
+  if (feature.pooling == Pooling::kNone) bags.row_shape = shape.without_rows();
   bags.row_shape.append(feature.dim);
   has_shared_rows_ |= shared(bags);
   features.push_back(bags);
+}
+
+// Fills the bags that were added last.
+std::optional<RequestError> Request::take_ids(const FeatureSpec& feature,
+                                              const TensorView& source) {
+  const Bags& bags = features.back();
+  const auto bounds = offsets.begin() + bags.first;
+  if (!feature.recipe) {
+    convert(source, DType::kInt64, ids.data() + *bounds);
+    return resolve_ids(feature, bags);
+  }
+  const auto outside_field = feature.recipe->apply(source, ids.data() + *bounds);
+  if (!outside_field || feature.unknown != UnknownIds::kError) return resolve_ids(feature, bags);
+  const auto& [place, problem] = *outside_field;
+  const int64_t row = std::upper_bound(bounds, offsets.end(), *bounds + place) - bounds - 1;
+  resolve_ids(feature, bags);  // Counts it, but no longer knows what was sent.
+  return unknown_id(feature, row, problem);
 }
 
 // Applies the feature's padding and its policy for unknown ids, to the bags that were added last.
@@ -130,19 +149,16 @@ std::optional<RequestError> Request::resolve_ids(const FeatureSpec& feature, con
   const int64_t begin = offsets[bags.first];
   const int64_t unknown_count = std::count_if(all + begin, all + offsets.back(), unknown);
   if (unknown_count == 0 && feature.padding_id < 0) return std::nullopt;
-  if (unknown_count > 0) {
-    schema->stats->add_unknown_ids(feature.table, unknown_count, feature.name, feature.table_rows);
-  }
+  if (unknown_count > 0) schema->stats->add_unknown_ids(feature.table, unknown_count, feature.name);
 
   int64_t kept = begin;
   for (int64_t row = 0, i = begin; row < bags.count; ++row) {
     int64_t& end = offsets[bags.first + row + 1];
     for (; i < end; ++i) {
       if (unknown(all[i]) && feature.unknown == UnknownIds::kError) {
-        return RequestError(
-            400, "unknown_id",
-            text("feature ", quote(feature.name), ", row ", row, ": id ", all[i],
-                 " is out of range; its table has ids 0 to ", feature.table_rows - 1));
+        return unknown_id(feature, row,
+                          text("id ", all[i], " is out of range; its table has ids 0 to ",
+                               feature.table_rows - 1));
       }
       if (unknown(all[i]) && feature.unknown == UnknownIds::kSkip) continue;
       const int64_t id = unknown(all[i]) ? feature.default_id : all[i];

@@ -81,7 +81,8 @@ class Request {
   };
 
   void take_features(const Inputs& inputs, std::span<const TensorView> computed);
-  void append_bags(const FeatureSpec& feature, const Inputs& inputs, const TensorView& values);
+  void append_bags(const FeatureSpec& feature, const Inputs& inputs, const Shape& shape);
+  std::optional<RequestError> take_ids(const FeatureSpec& feature, const TensorView& source);
   std::optional<RequestError> resolve_ids(const FeatureSpec& feature, const Bags& bags);
   void take_labels(const Inputs& inputs);
   std::vector<OwnedTensor> empty_outputs() const;

@@ -48,6 +48,18 @@ Schema::Schema(std::vector<InputSpec> all_inputs, std::vector<FeatureSpec> all_f
       throw std::invalid_argument("feature '" + feature.name + "' doesn't fit the model's inputs");
     }
     has_weights |= feature.weights.kind != Source::kNothing;
+    if (feature.recipe) feature.recipe->check();
+    folded_features += feature.recipe.has_value();
+  }
+  for (const InputSpec& input : inputs) {
+    const auto& mapping = input.mapping;
+    if (input.table >= std::ssize(this->stats->tables) || input.length.most < input.length.padded ||
+        (input.length.padded && input.weighted) || (input.length.most && !input.holds_ids) ||
+        (mapping && (mapping->size < 1 ||
+                     (mapping->kind == IdMapping::kVocabulary && !mapping->vocabulary)))) {
+      throw std::invalid_argument("input '" + input.name + "' can't be prepared as it asks");
+    }
+    has_defaults |= !input.default_json.empty();
   }
   if (score_output >= std::ssize(outputs) ||
       (score_output >= 0 && (outputs[score_output].dtype != DType::kFp32 ||

@@ -8,10 +8,33 @@
 #include <vector>
 
 #include "base/tensor.h"
+#include "batch/id_mapping.h"
+#include "batch/id_recipe.h"
 #include "tables/lookup.h"
 #include "telemetry/model_stats.h"
 
 namespace embserve {
+
+enum class UnknownIds { kError, kSkip, kDefault };
+
+// How many ids a row keeps, and what fills up a shorter one.
+struct RowLength {
+  int64_t most = 0;  // 0 for any number.
+  bool keep_last = false;
+  bool padded = false;
+  bool pad_left = false;
+  int64_t padding_id = 0;
+};
+
+// What is done to one column of a dense input, in this order.
+struct Scaling {
+  std::optional<double> fill;
+  double lowest;
+  double highest;
+  bool log1p;
+  double mean;
+  double deviation;
+};
 
 struct InputSpec {
   std::string name;
@@ -24,6 +47,17 @@ struct InputSpec {
   bool optional;
   bool holds_ids;    // So it may come with lengths, or as part of `sparse.values`.
   bool feeds_dense;  // So it is kept, and merged into batches.
+
+  // What `batch/preparation.h` does to it, ahead of all that reads it.
+  std::optional<IdMapping> mapping = std::nullopt;
+  UnknownIds unknown = UnknownIds::kError;  // For values that the mapping gives no id.
+  int64_t default_id = 0;
+  int table = -1;  // Where those are counted.
+  RowLength length = {};
+  std::vector<Scaling> scaling = {};  // Empty, one for all, or one for each column.
+  std::string default_json = {};      // What stands for it when it is missing, if anything.
+
+  bool takes_text() const { return mapping && mapping->takes_text(); }
 };
 
 // Where a feature's ids or weights come from.
@@ -32,8 +66,6 @@ struct Source {
   Kind kind;
   int index;
 };
-
-enum class UnknownIds { kError, kSkip, kDefault };
 
 struct FeatureSpec {
   std::string name;
@@ -46,7 +78,8 @@ struct FeatureSpec {
   int bag_input;  // Whose offsets divide the ids into rows, or -1 if they are a tensor.
   UnknownIds unknown;
   int64_t default_id;
-  int64_t padding_id;  // Left out of a pooled bag; -1 if there is none.
+  int64_t padding_id;                             // Left out of a pooled bag; -1 if there is none.
+  std::optional<IdRecipe> recipe = std::nullopt;  // How its ids are made from their source.
 };
 
 struct OutputSpec {
@@ -85,6 +118,8 @@ struct Schema : std::enable_shared_from_this<Schema> {
   const std::shared_ptr<ModelStats> stats;
   std::map<std::string, std::pair<int, Part>, std::less<>> tensor_names;
   bool has_weights = false;
+  bool has_defaults = false;
+  int folded_features = 0;  // Those with a recipe.
 };
 
 }  // namespace embserve

@@ -63,6 +63,7 @@ inline void note(const DescribedKernels& kernels, BatchRecord& record) {
 void bind_tables(nb::module_& module);
 void bind_dense(nb::module_& module);
 void bind_telemetry(nb::module_& module);
+void bind_schema(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_batches(nb::module_& module);
 

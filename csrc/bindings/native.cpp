@@ -11,13 +11,17 @@ NB_MODULE(_native, module) {
       std::rethrow_exception(thrown);
     } catch (const embserve::RequestError& error) {
       const nb::object type = nb::module_::import_("embserve.errors").attr("RequestError");
-      PyErr_SetObject(type.ptr(), type(error.what(), error.status, error.cause).ptr());
+      // It may quote a binary request's strings, which needn't be UTF-8.
+      const nb::object message =
+          nb::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
+      PyErr_SetObject(type.ptr(), type(message, error.status, error.cause).ptr());
     }
   });
 
   bind_tables(module);
   bind_dense(module);
   bind_telemetry(module);
+  bind_schema(module);
   bind_requests(module);
   bind_batches(module);
 }

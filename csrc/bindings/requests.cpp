@@ -13,59 +13,18 @@ constexpr size_t kLeastBytesWithoutGil = 32 << 10;
 using Described = std::tuple<std::string, std::string, std::vector<int64_t>, Address>;
 using Array = nb::ndarray<nb::numpy>;
 
-template <class T>
-T field(nb::handle object, const char* name) {
-  return nb::cast<T>(object.attr(name));
-}
-
-std::optional<Shape> row_shape_of(nb::handle spec) {
-  const auto sizes = field<std::optional<std::vector<int64_t>>>(spec, "row_shape");
-  return sizes ? std::optional(shape_from(*sizes)) : std::nullopt;
-}
-
-Source source_of(nb::handle feature, const char* name) {
-  const auto [kind, index] = field<std::pair<std::string, int>>(feature, name);
-  return {choice<Source::Kind>(kind, {"nothing", "input", "input_weights", "computed"}), index};
-}
-
-// The specs are the named tuples of `embserve.model.schema`.
-std::shared_ptr<Schema> make_schema(const nb::list& input_specs, const nb::list& feature_specs,
-                                    const nb::list& output_specs, int score, bool score_is_logit,
-                                    nb::handle limits, ModelStats& stats) {
-  std::vector<InputSpec> inputs;
-  for (nb::handle in : input_specs) {
-    inputs.push_back({field<std::string>(in, "name"), field<bool>(in, "bag"),
-                      dtype_from(field<std::string>(in, "datatype")), row_shape_of(in),
-                      field<bool>(in, "weighted"), field<bool>(in, "optional"),
-                      field<bool>(in, "holds_ids"), field<bool>(in, "feeds_dense")});
-  }
-  std::vector<FeatureSpec> features;
-  for (nb::handle f : feature_specs) {
-    features.push_back(
-        {field<std::string>(f, "name"), field<int>(f, "table"), field<int64_t>(f, "table_rows"),
-         field<int64_t>(f, "dim"), pooling_named(field<std::string>(f, "pooling")),
-         source_of(f, "ids"), source_of(f, "weights"), field<int>(f, "bag_input"),
-         choice<UnknownIds>(field<std::string>(f, "unknown"), {"error", "skip", "default"}),
-         field<int64_t>(f, "default_id"), field<int64_t>(f, "padding_id")});
-  }
-  std::vector<OutputSpec> outputs;
-  for (nb::handle out : output_specs) {
-    outputs.push_back({field<std::string>(out, "name"),
-                       dtype_from(field<std::string>(out, "datatype")), row_shape_of(out)});
-  }
-  return std::make_shared<Schema>(
-      std::move(inputs), std::move(features), std::move(outputs), score, score_is_logit,
-      Limits{field<int64_t>(limits, "max_rows"), field<int64_t>(limits, "max_ids"),
-             field<int64_t>(limits, "max_lookup_bytes"), field<int>(limits, "max_json_depth")},
-      stats.shared_from_this());
-}
-
+// A BYTES tensor's address is that of its packed size in 8 bytes, followed by its packed strings.
 Message message_of(std::vector<Described> tensors) {
   Message message;
   for (auto& [name, datatype, shape, address] : tensors) {
     const DType dtype = dtype_from(datatype);
-    message.tensors.push_back({message.names.emplace_front(std::move(name)), dtype, dtype,
-                               shape_from(shape), at<std::byte>(address)});
+    TensorView tensor{message.texts.emplace_front(std::move(name)), dtype, dtype, shape_from(shape),
+                      at<std::byte>(address)};
+    if (dtype == DType::kBytes) {
+      message.unpack_strings(tensor,
+                             {at<char>(address + 8), read_unaligned<uint64_t>(tensor.data)});
+    }
+    message.tensors.push_back(tensor);
   }
   return message;
 }
@@ -84,7 +43,7 @@ Array to_array(OwnedTensor tensor) {
 }
 
 void decode(Call* self, const Schema& schema, const ContextGuard& guard, const nb::bytes& body,
-            size_t json_bytes) {
+            std::optional<size_t> json_bytes) {
   const std::string_view bytes(body.c_str(), body.size());
   std::optional<nb::gil_scoped_release> released;
   if (bytes.size() >= kLeastBytesWithoutGil) released.emplace();
@@ -110,14 +69,20 @@ nb::tuple reply(Call& call) {
 }  // namespace
 
 void bind_requests(nb::module_& module) {
-  nb::class_<Schema>(module, "Schema").def(nb::new_(&make_schema));
+  module.def("map_ids", [](const IdMapping& mapping, Described values, Address ids) {
+    const Message message = message_of({std::move(values)});
+    const nb::gil_scoped_release released;
+    mapping.apply(message.tensors[0], at<int64_t>(ids));
+  });
 
   nb::class_<Call>(module, "Call")
-      .def("__init__", decode)
+      .def("__init__", decode, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("__init__",
-           [](Call* self, const Schema& schema, std::vector<Described> tensors) {
-             new (self) Call(schema.shared_from_this(), std::make_shared<Context>(),
-                             message_of(std::move(tensors)));
+           [](Call* self, const Schema& schema, std::vector<Described> tensors, bool raw) {
+             Message message = message_of(std::move(tensors));
+             message.raw = raw;
+             new (self)
+                 Call(schema.shared_from_this(), std::make_shared<Context>(), std::move(message));
            })
       .def("input", [](const Call& call, int index,
                        bool weights) { return to_array(call.input(index, weights)); })
@@ -125,8 +90,11 @@ void bind_requests(nb::module_& module) {
            [](const Call& call, const DescribedKernels& kernels) {
              BatchRecord alone;
              note(kernels, alone);
-             call.context()->record.with(
-                 [&](Context::Record& own) { own.trace.own_kernels = std::move(alone.kernels); });
+             call.context()->record.with([&](Context::Record& own) {
+               for (const auto& [kernel, calls] : alone.kernels) {
+                 count_kernel(own.trace.own_kernels, kernel, calls);
+               }
+             });
            })
       .def("bind", bind)
       .def_prop_ro("rows", &Call::rows)

@@ -1,5 +1,8 @@
 #include "protocol/call.h"
 
+#include "protocol/columns.h"
+#include "protocol/instances.h"
+
 namespace embserve {
 namespace {
 
@@ -21,10 +24,11 @@ Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> contex
 }
 
 Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context,
-           std::string_view body, size_t json_bytes)
+           std::string_view body, std::optional<size_t> json_bytes)
     : schema_(std::move(schema)),
       context_(std::move(context)),
-      message_(read_message(body, json_bytes, limits_for(*schema_))) {
+      message_(json_bytes ? read_message(body, *json_bytes, limits_for(*schema_))
+                          : read_instances(body, *schema_)) {
   sort_inputs();
 }
 
@@ -35,7 +39,8 @@ void Call::sort_inputs() {
       record.trace.caller_id = truncated(*id, kLongestTextKept);
   });
   try {
-    rows_ = inputs_.emplace(*schema_, message_.tensors).rows();
+    add_defaults(*schema_, message_);
+    rows_ = inputs_.emplace(*schema_, message_.tensors, message_.raw, message_.rows).rows();
   } catch (const RequestError&) {
     // What did arrive is what tells an operator why the request was refused.
     context_->record.with([&](Context::Record& record) {
@@ -49,6 +54,7 @@ void Call::sort_inputs() {
   context_->record.with([&](Context::Record& record) {
     record.trace.rows = rows_;
     record.trace.inputs = std::move(inputs_->arrivals);
+    record.trace.own_kernels = std::move(inputs_->kernels);
   });
   plan_.emplace(*schema_, std::move(message_.options));
 }
@@ -75,6 +81,11 @@ void Call::bind(std::span<const TensorView> computed) {
   request_ = std::make_shared<Request>(schema_, inputs_.value(), computed, context_);
   if (const int64_t timeout = plan_->options().timeout_us) {
     request_->deadline = context_->opened + std::min(timeout, kLongestTimeoutUs) * 1000;
+  }
+  if (const auto folded = schema_->folded_features) {
+    context_->record.with([&](Context::Record& record) {
+      count_kernel(record.trace.own_kernels, {"ids", "cpu", "", "", "", "", "int64"}, folded);
+    });
   }
   inputs_.reset();
   message_ = {};

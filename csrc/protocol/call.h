@@ -7,10 +7,11 @@ namespace embserve {
 // One inference, from the tensors that arrive to the reply. One thread uses it at a time.
 class Call {
  public:
-  // Both check the tensors' structure, and borrow their memory until `bind`.
+  // Both check the tensors' structure, and borrow their memory until `bind`. A body with no
+  // `json_bytes` is that of `:predict`.
   Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message);
   Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context,
-       std::string_view body, size_t json_bytes);
+       std::string_view body, std::optional<size_t> json_bytes);
   Call(const Call&) = delete;
 
   // For the model's `ids` stage, before `bind`.

@@ -108,6 +108,12 @@ JsonNumber JsonReader::any_number() {
   return {{start, at_}, plain, negative, magnitude};
 }
 
+std::optional<WholeNumber> JsonReader::quoted_whole_number() {
+  if (peek() == '"') return WholeNumber::parse(string());
+  skip();
+  return std::nullopt;
+}
+
 void JsonReader::skip_utf8() {
   const auto lead = static_cast<unsigned char>(*at_);
   const int trailing = lead >= 0xf0 ? 3 : lead >= 0xe0 ? 2 : 1;

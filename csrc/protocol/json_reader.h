@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/whole_number.h"
+
 namespace embserve {
 
 struct JsonNumber {
@@ -79,11 +81,21 @@ class JsonReader {
     return {token, true, false, magnitude};
   }
 
+  // Reads any value. Gives 17 for 17, 17.0 and "17", and nothing for what isn't such a number.
+  std::optional<WholeNumber> whole_number() {
+    if (!at_number()) return quoted_whole_number();
+    JsonNumber read = number();
+    if (!read.make_whole()) return std::nullopt;
+    return WholeNumber{read.negative, read.magnitude};
+  }
+
   // Consumes `true`, `false` or `null` if that is what comes next.
   bool literal(std::string_view word);
 
   void skip();
   void finish();
+  const char* position() const { return at_; }
+  std::string_view since(const char* position) const { return {position, at_}; }
   size_t remaining() const { return end_ - at_; }
 
  private:
@@ -119,6 +131,7 @@ class JsonReader {
   }
 
   JsonNumber any_number();
+  std::optional<WholeNumber> quoted_whole_number();
   void skip_utf8();
   uint32_t hex_escape();
   void unescape(std::string& out);

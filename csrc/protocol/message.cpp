@@ -1,11 +1,54 @@
 #include "protocol/message.h"
 
+#include <algorithm>
+
 #include "base/error.h"
-#include "protocol/json_reader.h"
 #include "protocol/tensor_data.h"
 
 namespace embserve {
 namespace {
+
+// Clients write null for what they leave out.
+template <class Member>
+void members(JsonReader& json, Member&& member) {
+  json.object([&](std::string_view key) {
+    if (json.peek() != 'n' || !json.literal("null")) member(key);
+  });
+}
+
+std::string read_string(JsonReader& json, std::string_view what) {
+  if (json.peek() != '"') bad_input(what, " must be a string");
+  return json.string();
+}
+
+bool read_flag(JsonReader& json, std::string_view what) {
+  if (json.literal("true")) return true;
+  if (!json.literal("false")) bad_input(quote(what), " must be true or false");
+  return false;
+}
+
+std::optional<int64_t> try_read_count(JsonReader& json) {
+  const bool unquoted = json.at_number();
+  const std::optional<WholeNumber> number = json.whole_number();
+  if (!unquoted || !number || number->negative || !number->fits_int64()) return std::nullopt;
+  return static_cast<int64_t>(number->magnitude);
+}
+
+int64_t read_count(JsonReader& json, std::string_view what, int64_t lowest) {
+  const std::optional<int64_t> count = try_read_count(json);
+  if (!count || *count < lowest) {
+    bad_input(quote(what), " must be a whole number, ", lowest, " or more");
+  }
+  return *count;
+}
+
+// Ignoring these would give an answer other than the one asked for.
+void skip_unless_unsupported(JsonReader& json, std::string_view name) {
+  if (name.starts_with("shared_memory_") || name == "classification") {
+    bad_input("the parameter ", quote(name), " is not supported: remove it");
+  }
+  json.skip();
+}
 
 class MessageReader {
  public:
@@ -16,16 +59,16 @@ class MessageReader {
 
   Message read() && {
     bool has_inputs = false;
-    members([&](std::string_view key) {
+    members(json_, [&](std::string_view key) {
       if (key == "inputs") {
         has_inputs = true;
         json_.array([&] { read_input(); });
       } else if (key == "outputs") {
         json_.array([&] { read_output(); });
       } else if (key == "parameters") {
-        members([&](std::string_view name) { read_parameter(name); });
+        read_parameters(json_, message_.options);
       } else if (key == "id") {
-        message_.options.id = read_string("the request's id");
+        message_.options.id = read_string(json_, "the request's id");
       } else {
         json_.skip();
       }
@@ -39,44 +82,6 @@ class MessageReader {
   }
 
  private:
-  // Clients write null for what they leave out.
-  template <class Member>
-  void members(Member&& member) {
-    json_.object([&](std::string_view key) {
-      if (json_.peek() != 'n' || !json_.literal("null")) member(key);
-    });
-  }
-
-  std::string read_string(std::string_view what) {
-    if (json_.peek() != '"') bad_input(what, " must be a string");
-    return json_.string();
-  }
-
-  bool read_flag(std::string_view what) {
-    if (json_.literal("true")) return true;
-    if (!json_.literal("false")) bad_input(quote(what), " must be true or false");
-    return false;
-  }
-
-  std::optional<int64_t> try_read_count() {
-    if (!json_.at_number()) {
-      json_.skip();
-      return std::nullopt;
-    }
-    JsonNumber number = json_.number();
-    if (!number.make_whole() || number.negative || number.magnitude > INT64_MAX)
-      return std::nullopt;
-    return static_cast<int64_t>(number.magnitude);
-  }
-
-  int64_t read_count(std::string_view what, int64_t lowest) {
-    const std::optional<int64_t> count = try_read_count();
-    if (!count || *count < lowest) {
-      bad_input(quote(what), " must be a whole number, ", lowest, " or more");
-    }
-    return *count;
-  }
-
   std::optional<Shape> try_read_shape() {
     if (json_.peek() != '[') {
       json_.skip();
@@ -84,7 +89,7 @@ class MessageReader {
     }
     std::optional<Shape> shape = Shape();
     json_.array([&] {
-      const std::optional<int64_t> dim = try_read_count();
+      const std::optional<int64_t> dim = try_read_count(json_);
       if (shape && dim && shape->rank() < Shape::kMaxRank) {
         shape->append(*dim);
       } else {
@@ -94,43 +99,18 @@ class MessageReader {
     return shape;
   }
 
-  // Ignoring these would give an answer other than the one asked for.
-  void skip_unless_unsupported(std::string_view name) {
-    if (name.starts_with("shared_memory_") || name == "classification") {
-      bad_input("the parameter ", quote(name), " is not supported: remove it");
-    }
-    json_.skip();
-  }
-
-  void read_parameter(std::string_view name) {
-    RequestOptions& options = message_.options;
-    if (name == "binary_data_output") {
-      options.binary_outputs = read_flag(name);
-    } else if (name == "trace") {
-      options.trace = read_flag(name);
-    } else if (name == "timeout") {
-      options.timeout_us = read_count(name, 0);
-    } else if (name == "top_k") {
-      options.top_k = read_count(name, 1);
-    } else if (name == "top_k_by") {
-      options.top_k_by = read_string("'top_k_by'");
-    } else {
-      skip_unless_unsupported(name);
-    }
-  }
-
   void read_output() {
     if (message_.options.outputs.size() == limits_.max_tensors) {
       bad_input("the request lists more outputs than the model has");
     }
     WantedOutput& output = message_.options.outputs.emplace_back();
-    members([&](std::string_view key) {
+    members(json_, [&](std::string_view key) {
       if (key == "name") {
-        output.name = read_string("an output's name");
+        output.name = read_string(json_, "an output's name");
       } else if (key == "parameters") {
-        members([&](std::string_view name) {
-          if (name != "binary_data") return skip_unless_unsupported(name);
-          output.binary = read_flag(name);
+        members(json_, [&](std::string_view name) {
+          if (name != "binary_data") return skip_unless_unsupported(json_, name);
+          output.binary = read_flag(json_, name);
         });
       } else {
         json_.skip();
@@ -152,7 +132,7 @@ class MessageReader {
       bad_input("the request lists more inputs than the model takes");
     }
     InputFields input;
-    members([&](std::string_view key) {
+    members(json_, [&](std::string_view key) {
       if (key == "data") {
         input.data = json_;
         input.read_at_once.reset();
@@ -161,15 +141,15 @@ class MessageReader {
         return;
       }
       if (key == "name") {
-        input.name = message_.names.emplace_front(read_string("an input's name"));
+        input.name = message_.texts.emplace_front(read_string(json_, "an input's name"));
       } else if (key == "datatype") {
-        input.datatype = read_string("an input's datatype");
+        input.datatype = read_string(json_, "an input's datatype");
       } else if (key == "shape") {
         input.shape = try_read_shape();
       } else if (key == "parameters") {
-        return members([&](std::string_view name) {
-          if (name != "binary_data_size") return skip_unless_unsupported(name);
-          input.binary_bytes = read_count(name, 0);
+        return members(json_, [&](std::string_view name) {
+          if (name != "binary_data_size") return skip_unless_unsupported(json_, name);
+          input.binary_bytes = read_count(json_, name, 0);
         });
       } else {
         return json_.skip();
@@ -206,7 +186,7 @@ class MessageReader {
   }
 
   TensorView from_json(JsonReader& json, TensorView tensor) {
-    message_.numbers.push_back(read_tensor_data(json, tensor, limits_.max_integers));
+    read_tensor_data(json, tensor, limits_.max_ids, message_);
     return tensor;
   }
 
@@ -215,13 +195,19 @@ class MessageReader {
       bad_input("input ", quote(tensor.name), " has a binary_data_size of ", bytes, ", but only ",
                 binary_.size(), " bytes are left after Inference-Header-Content-Length");
     }
+    const std::string_view own = binary_.substr(0, bytes);
+    binary_.remove_prefix(bytes);
+    if (tensor.dtype == DType::kBytes) {
+      check_id_count(tensor, limits_.max_ids);
+      message_.unpack_strings(tensor, own);
+      return tensor;
+    }
     const int size = size_of(tensor.dtype);
-    if (size && (bytes % size != 0 || bytes / size != tensor.count())) {
+    if (bytes % size != 0 || bytes / size != tensor.count()) {
       bad_input("input ", quote(tensor.name), " is ", name_of(tensor.dtype), " of shape ",
                 tensor.shape.to_string(), ", which doesn't match its binary_data_size of ", bytes);
     }
-    tensor.data = reinterpret_cast<const std::byte*>(binary_.data());
-    binary_.remove_prefix(bytes);
+    tensor.data = reinterpret_cast<const std::byte*>(own.data());
     return tensor;
   }
 
@@ -232,6 +218,57 @@ class MessageReader {
 };
 
 }  // namespace
+
+bool read_parameter(JsonReader& json, std::string_view name, RequestOptions& options) {
+  if (name == "binary_data_output") {
+    options.binary_outputs = read_flag(json, name);
+  } else if (name == "trace") {
+    options.trace = read_flag(json, name);
+  } else if (name == "timeout") {
+    options.timeout_us = read_count(json, name, 0);
+  } else if (name == "top_k") {
+    options.top_k = read_count(json, name, 1);
+  } else if (name == "top_k_by") {
+    options.top_k_by = read_string(json, "'top_k_by'");
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void read_parameters(JsonReader& json, RequestOptions& options) {
+  members(json, [&](std::string_view name) {
+    if (!read_parameter(json, name, options)) skip_unless_unsupported(json, name);
+  });
+}
+
+const std::byte* Message::keep(std::span<const std::byte> bytes) {
+  std::ranges::copy(bytes, buffers.emplace_back(bytes.size()).data());
+  return buffers.back().data();
+}
+
+std::string_view Message::read_text(JsonReader& json) {
+  std::string unescaped;
+  const std::string_view read = json.string(unescaped);
+  return unescaped.empty() ? read : std::string_view(texts.emplace_front(std::move(unescaped)));
+}
+
+void Message::unpack_strings(TensorView& tensor, std::string_view packed) {
+  constexpr size_t kLengthBytes = sizeof(uint32_t);
+  std::vector<std::string_view> strings;
+  strings.reserve(std::min<size_t>(tensor.count(), packed.size() / kLengthBytes));
+  while (std::ssize(strings) < tensor.count() && packed.size() >= kLengthBytes) {
+    const size_t length = read_unaligned<uint32_t>(packed.data());
+    if (length > packed.size() - kLengthBytes) break;
+    strings.push_back(packed.substr(kLengthBytes, length));
+    packed.remove_prefix(kLengthBytes + length);
+  }
+  if (std::ssize(strings) != tensor.count() || !packed.empty()) {
+    bad_input("input ", quote(tensor.name), " is BYTES of shape ", tensor.shape.to_string(),
+              ", so its binary data must be that many strings, each after its 4-byte length");
+  }
+  tensor.data = keep(std::as_bytes(std::span(strings)));
+}
 
 Message read_message(std::string_view body, size_t json_bytes, const MessageLimits& limits) {
   if (json_bytes > body.size()) {

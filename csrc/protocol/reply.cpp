@@ -87,6 +87,28 @@ void write_output(JsonWriter& json, std::string_view name, const OwnedTensor& te
   });
 }
 
+template <class T>
+void write_nested(JsonWriter& json, const T*& next, std::span<const int64_t> sizes) {
+  if (sizes.empty()) return json.value(*next++);
+  json.array([&] {
+    for (int64_t i = 0; i < sizes[0]; ++i) write_nested(json, next, sizes.subspan(1));
+  });
+}
+
+// A row that can only ever hold one value is written as that value.
+void write_row(JsonWriter& json, const OwnedTensor& tensor, int64_t row, bool single) {
+  const Shape shape = single ? Shape() : tensor.shape.without_rows();
+  with_elements(tensor, [&](auto values) {
+    const auto* next = values.data() + row * tensor.shape.without_rows().count();
+    write_nested(json, next, {shape.begin(), shape.end()});
+  });
+}
+
+std::string_view output_name(const Schema& schema, int output) {
+  return output < std::ssize(schema.outputs) ? std::string_view(schema.outputs[output].name)
+                                             : kIndex;
+}
+
 }  // namespace
 
 std::vector<float> scores_in(const Schema& schema, const std::vector<OwnedTensor>& outputs) {
@@ -101,6 +123,7 @@ std::vector<float> scores_in(const Schema& schema, const std::vector<OwnedTensor
 }
 
 ReplyPlan::ReplyPlan(const Schema& schema, RequestOptions options) : options_(std::move(options)) {
+  options_.binary_outputs &= !options_.as_predictions;
   const int index = static_cast<int>(schema.outputs.size());
   const auto chosen = [&](int output) {
     return std::ranges::count(choices_, output, &Choice::output) > 0;
@@ -132,6 +155,43 @@ ReplyPlan::ReplyPlan(const Schema& schema, RequestOptions options) : options_(st
   }
 }
 
+void ReplyPlan::write_outputs(JsonWriter& json, const Schema& schema,
+                              const std::vector<OwnedTensor>& outputs) const {
+  json.key("model_name").value(schema.stats->model);
+  json.key("model_version").value(schema.stats->version);
+  if (options_.id) json.key("id").value(*options_.id);
+  json.key("outputs").array([&] {
+    for (const auto [output, binary] : choices_) {
+      write_output(json, output_name(schema, output), outputs[output], binary);
+    }
+  });
+}
+
+// As TensorFlow Serving does, a sole output goes without its name.
+void ReplyPlan::write_predictions(JsonWriter& json, const Schema& schema,
+                                  const std::vector<OwnedTensor>& outputs) const {
+  const auto write = [&](int output, int64_t row) {
+    const bool single = output < std::ssize(schema.outputs) &&
+                        schema.outputs[output].row_shape == Shape{1} &&
+                        outputs[output].shape.without_rows().count() == 1;
+    write_row(json, outputs[output], row, single);
+  };
+  json.key("predictions").array([&] {
+    for (int64_t row = 0; row < outputs[0].shape[0]; ++row) {
+      if (choices_.size() == 1) {
+        write(choices_[0].output, row);
+        continue;
+      }
+      json.object([&] {
+        for (const Choice choice : choices_) {
+          json.key(output_name(schema, choice.output));
+          write(choice.output, row);
+        }
+      });
+    }
+  });
+}
+
 ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTensor> outputs) const {
   const Nanos started = monotonic_now();
   const Schema& schema = *request.schema;
@@ -145,15 +205,8 @@ ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTens
   reply.body.reserve(expected);
   JsonWriter json(reply.body);
   json.object([&] {
-    json.key("model_name").value(schema.stats->model);
-    json.key("model_version").value(schema.stats->version);
-    if (options_.id) json.key("id").value(*options_.id);
-    json.key("outputs").array([&] {
-      for (const auto [output, binary] : choices_) {
-        const bool own = output < std::ssize(schema.outputs);
-        write_output(json, own ? schema.outputs[output].name : kIndex, outputs[output], binary);
-      }
-    });
+    options_.as_predictions ? write_predictions(json, schema, outputs)
+                            : write_outputs(json, schema, outputs);
     request.context->record.with([&](Context::Record& record) {
       record.scores = std::move(scores);
       record.labelled = request.labelled;

@@ -28,6 +28,11 @@ class ReplyPlan {
     bool binary;
   };
 
+  void write_outputs(JsonWriter& json, const Schema& schema,
+                     const std::vector<OwnedTensor>& outputs) const;
+  void write_predictions(JsonWriter& json, const Schema& schema,
+                         const std::vector<OwnedTensor>& outputs) const;
+
   RequestOptions options_;
   std::vector<Choice> choices_;
   int ranked_by_ = 0;

@@ -48,14 +48,14 @@ Buffer<std::byte> read_integers(JsonReader& json, TensorView& tensor) {
   const uint64_t deepest = is_signed ? highest + 1 : 0;
   const DType held_as = is_signed ? DType::kInt64 : DType::kUint64;
   return read_elements<uint64_t>(json, tensor, held_as, [&](int64_t index) {
-    if (!json.at_number()) not_a("a number", json, tensor, index);
-    JsonNumber number = json.number();
-    if (!number.make_whole() || number.magnitude > (number.negative ? deepest : highest)) {
-      bad_input("input ", quote(tensor.name), " holds ", truncated(number.token, 40),
+    const char* const start = json.position();
+    const std::optional<WholeNumber> number = json.whole_number();
+    if (!number || number->magnitude > (number->negative ? deepest : highest)) {
+      bad_input("input ", quote(tensor.name), " holds ", truncated(json.since(start), 40),
                 " at element ", index, ", which is not a whole number that fits in ",
                 name_of(tensor.sent_as));
     }
-    return number.negative ? 0 - number.magnitude : number.magnitude;
+    return number->bits();
   });
 }
 
@@ -76,25 +76,42 @@ Buffer<std::byte> read_flags(JsonReader& json, TensorView& tensor) {
   });
 }
 
-}  // namespace
-
-Buffer<std::byte> read_tensor_data(JsonReader& json, TensorView& tensor, int64_t max_integers) {
-  if (json.peek() != '[') bad_input("the data of input ", quote(tensor.name), " must be an array");
-  // Each element takes two bytes at least, so a shape alone can't claim memory.
-  if (tensor.count() > static_cast<int64_t>(json.remaining() / 2)) wrong_count(tensor, "fewer");
-
-  if (is_integer(tensor.sent_as)) {
-    if (tensor.count() > max_integers) {
-      too_large("input ", quote(tensor.name), " holds ", tensor.count(),
-                " integers, over the limit on a request's ids: split it");
+Buffer<std::byte> read_strings(JsonReader& json, TensorView& tensor, Message& message) {
+  return read_elements<std::string_view>(json, tensor, DType::kBytes, [&](int64_t index) {
+    if (json.peek() == '"') return message.read_text(json);
+    const std::optional<WholeNumber> number = json.whole_number();
+    if (!number) {
+      bad_input("input ", quote(tensor.name), " is BYTES, but element ", index, " is not a string");
     }
-    return read_integers(json, tensor);
-  }
+    WholeNumber::Digits digits;
+    return std::string_view(message.texts.emplace_front(number->write(digits)));
+  });
+}
+
+Buffer<std::byte> read_any(JsonReader& json, TensorView& tensor, Message& message) {
+  if (is_integer(tensor.sent_as)) return read_integers(json, tensor);
   if (tensor.sent_as == DType::kFp64) return read_floats<double>(json, tensor, DType::kFp64);
   if (is_float(tensor.sent_as)) return read_floats<float>(json, tensor, DType::kFp32);
   if (tensor.sent_as == DType::kBool) return read_flags(json, tensor);
-  json.skip();  // No input takes BYTES: the model's own check will say what it does take.
-  return {};
+  return read_strings(json, tensor, message);
+}
+
+}  // namespace
+
+void check_id_count(const TensorView& tensor, int64_t max_ids) {
+  if (tensor.count() > max_ids) {
+    too_large("input ", quote(tensor.name), " holds ", tensor.count(),
+              " values, over the limit on a request's ids: split it");
+  }
+}
+
+void read_tensor_data(JsonReader& json, TensorView& tensor, int64_t max_ids, Message& message) {
+  if (json.peek() != '[') bad_input("the data of input ", quote(tensor.name), " must be an array");
+  // Each element takes two bytes at least, so a shape alone can't claim memory.
+  if (tensor.count() > static_cast<int64_t>(json.remaining() / 2)) wrong_count(tensor, "fewer");
+  if (is_integer(tensor.sent_as) || tensor.sent_as == DType::kBytes)
+    check_id_count(tensor, max_ids);
+  message.buffers.push_back(read_any(json, tensor, message));
 }
 
 }  // namespace embserve

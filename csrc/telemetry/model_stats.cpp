@@ -53,17 +53,14 @@ void ModelStats::add_batch(const BatchRecord& batch, std::span<const int64_t> id
   });
 }
 
-void ModelStats::add_unknown_ids(int table, int64_t count, std::string_view feature,
-                                 int64_t table_rows) {
+void ModelStats::add_unknown_ids(int table, int64_t count, std::string_view feature) {
   unknown_[table].count.fetch_add(count, std::memory_order_relaxed);
   if (unknown_[table].logged.test_and_set()) return;
-  log::write(log::Level::kWarning, "embserve.lookup",
-             "id out of range; more for this table are only counted, in embserve_unknown_ids_total",
-             {{"model", model},
-              {"version", version},
-              {"table", tables[table]},
-              {"feature", feature},
-              {"table_rows", table_rows}});
+  log::write(
+      log::Level::kWarning, "embserve.lookup",
+      "an id is out of range or unknown; more for this table are only counted, in "
+      "embserve_unknown_ids_total",
+      {{"model", model}, {"version", version}, {"table", tables[table]}, {"feature", feature}});
 }
 
 }  // namespace embserve

@@ -47,7 +47,7 @@ class ModelStats : public std::enable_shared_from_this<ModelStats> {
   void add_batch(const BatchRecord& batch, std::span<const int64_t> ids_by_table, Nanos busy);
 
   // Always counts, and logs only the first time for each table, whichever thread that is on.
-  void add_unknown_ids(int table, int64_t count, std::string_view feature, int64_t table_rows);
+  void add_unknown_ids(int table, int64_t count, std::string_view feature);
 
   Totals totals() const { return totals_.copy(); }
   uint64_t unknown_ids(int table) const { return unknown_[table].count; }

@@ -92,7 +92,7 @@ TEST(threads_with_bad_ids_give_one_line_and_an_exact_count) {
   std::latch together(16);
   on_threads(16, [&](int) {
     together.arrive_and_wait();
-    for (int i = 0; i < 1000; ++i) stats.add_unknown_ids(/*table=*/1, /*count=*/3, "feature", 4);
+    for (int i = 0; i < 1000; ++i) stats.add_unknown_ids(/*table=*/1, /*count=*/3, "feature");
   });
   CHECK(stats.unknown_ids(0) == 0 && stats.unknown_ids(1) == 48'000);
   CHECK(captured.lines().size() == 1);

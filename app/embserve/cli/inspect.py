@@ -1,7 +1,6 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import quote
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -71,9 +70,7 @@ def inspect(
         operations = len(graph.ids.nodes) + len(graph.dense.nodes)
         weights = sum(constant.numel() for constant in graph.constants.values())
         print(f"Graph: {operations} operations, {weights:,} weights")
-    print(
-        "\n" + describe.curl_line(f"http://127.0.0.1:8000/v2/models/{quote(name)}/infer", manifest)
-    )
+    print("\n" + describe.curl_line("http://127.0.0.1:8000", name, manifest))
 
 
 def _bytes(text: str) -> int:

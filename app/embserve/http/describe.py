@@ -3,12 +3,14 @@
 import json
 import shlex
 from typing import Any
+from urllib.parse import quote
+
+import numpy as np
 
 from embserve.http.schemas import ModelMetadata, TensorMetadata
 from embserve.model.engine import Engine
+from embserve.model.examples import example_row
 from embserve.model.manifest import Manifest, RowShape
-from embserve.model.samples import sample_request
-from embserve.model.tensors import DATATYPES
 
 PLATFORM = "embserve"
 
@@ -25,7 +27,8 @@ def metadata(engine: Engine) -> ModelMetadata:
 
 def config(engine: Engine) -> dict[str, Any]:
     def entry(tensor: TensorMetadata) -> dict[str, Any]:
-        return {"name": tensor.name, "data_type": f"TYPE_{tensor.datatype}", "dims": tensor.shape}
+        kind = "STRING" if tensor.datatype == "BYTES" else tensor.datatype
+        return {"name": tensor.name, "data_type": f"TYPE_{kind}", "dims": tensor.shape}
 
     return {
         "name": engine.name,
@@ -73,7 +76,7 @@ def inputs(manifest: Manifest) -> list[tuple[TensorMetadata, bool]]:
     listed = []
     for spec in manifest.inputs:
         shape = _shape(spec.shape)
-        parts = [(spec.name, spec.datatype, spec.optional)]
+        parts = [(spec.name, spec.sent_as, spec.optional or spec.default is not None)]
         if spec.kind == "bag":
             parts.append((f"{spec.name}.lengths", "INT64", True))
         if spec.weighted:
@@ -96,24 +99,23 @@ def outputs(manifest: Manifest) -> list[TensorMetadata]:
 
 
 def example_body(manifest: Manifest) -> dict[str, Any]:
+    datatypes = {tensor.name: tensor.datatype for tensor, _ in inputs(manifest)}
+    arrays = {name: np.array([value], object) for name, value in example_row(manifest).items()}
     return {
         "inputs": [
-            {
-                "name": name,
-                "datatype": DATATYPES[tensor.dtype],
-                "shape": list(tensor.shape),
-                "data": [
-                    round(x, 2) if isinstance(x, float) else x for x in tensor.flatten().tolist()
-                ],
-            }
-            for name, tensor in sample_request(manifest, rows=1, length=1).items()
+            {"name": name, "datatype": datatypes[name], "shape": a.shape, "data": [*a.flat]}
+            for name, a in arrays.items()
         ]
     }
 
 
-def curl_line(url: str, manifest: Manifest) -> str:
-    body = json.dumps(example_body(manifest), separators=(",", ":"))
-    return shlex.join(["curl", url, "-d", body])
+def example_instances(manifest: Manifest) -> dict[str, Any]:
+    return {"instances": [example_row(manifest)]}
+
+
+def curl_line(server: str, name: str, manifest: Manifest) -> str:
+    body = json.dumps(example_instances(manifest), ensure_ascii=False)
+    return shlex.join(["curl", f"{server}/v1/models/{quote(name)}:predict", "-d", body])
 
 
 def _shape(row: RowShape | None) -> list[int]:

@@ -11,12 +11,10 @@ from embserve.errors import ModelError, RequestError, first_line
 from embserve.limits import Limits
 from embserve.model.cpu_runner import CpuRunner
 from embserve.model.cuda_runner import CudaRunner
-from embserve.model.ids_stage import IdsStage
+from embserve.model.decoder import Decoder
 from embserve.model.parts import Parts
 from embserve.model.runner import Runner
 from embserve.model.samples import sample_request
-from embserve.model.schema import build_schema
-from embserve.model.tensors import describe
 from embserve.telemetry.quality import QualityMetrics
 
 _log = logging.getLogger("embserve.model")
@@ -61,13 +59,6 @@ class Engine:
             _check_against(expected, self._try(sample))
         self._start_counting(parts, options.limits)
 
-    def decode(self, guard: _native.ContextGuard, body: bytes, json_bytes: int) -> _native.Call:
-        return self._bind(_native.Call(self._schema, guard, body, json_bytes))
-
-    def accept(self, tensors: Mapping[str, torch.Tensor]) -> _native.Call:
-        """The tensors must be contiguous and on the host. They are copied."""
-        return self._bind(_native.Call(self._schema, describe(tensors)))
-
     def new_queue(self) -> _native.Queue:
         limits = self.options.limits
         return _native.Queue(
@@ -106,20 +97,11 @@ class Engine:
             scores, labels, weights = labelled
             self.quality.update(scores, labels, weights or None)
 
-    def _bind(self, call: _native.Call) -> _native.Call:
-        if self._ids_stage:
-            self._ids_stage.bind(call)
-        else:
-            call.bind([])
-        return call
-
     def _start_counting(self, parts: Parts, limits: Limits) -> None:
         tables = [table.name for table in self.manifest.tables]
         self.stats = _native.ModelStats(self.name, self.version, tables)
-        self._schema = build_schema(parts, limits, self.stats)
-        self._ids_stage = None
-        if parts.graph and parts.graph.ids.outputs:
-            self._ids_stage = IdsStage(self.manifest, parts.graph, limits.max_ids)
+        decoder = Decoder(parts, limits, self.stats)
+        self.decode, self.accept = decoder.decode, decoder.accept
 
     def _warm_up(self, rows: int) -> dict[str, torch.Tensor] | None:
         """Returns the made-up request that ran, unless the model refused them all."""

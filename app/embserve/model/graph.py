@@ -61,6 +61,14 @@ class Stage:
         refs = [ref for node in self.nodes for ref in node.reads()] + list(self.outputs.values())
         return list(dict.fromkeys(ref for ref in refs if ref.kind in kinds))
 
+    def inputs_behind(self) -> dict[str, set[str]]:
+        """For each output, the inputs whose values, and not just sizes, reach it."""
+        behind = {ref: {ref.name} for ref in self.reads("input")}
+        for node in self.nodes:
+            if node.family not in ("sym_size", "sym_numel"):
+                behind[node.ref] = {name for ref in node.reads() for name in behind.get(ref, ())}
+        return {name: behind.get(ref, set()) for name, ref in self.outputs.items()}
+
     def pruned(self) -> "Stage":
         """Without the nodes that no output needs."""
         needed = set(self.outputs.values())

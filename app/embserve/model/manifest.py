@@ -7,11 +7,12 @@ held in memory runs where only torch and NumPy are installed.
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 
 from embserve import _native
+from embserve.model.raw_values import Buckets, Hash, Length, RawIds, Scaling, Strict, Vocabulary
 from embserve.tables.lookup import Pooling
 from embserve.tables.rows import RowType
 
@@ -30,22 +31,53 @@ RowShape = tuple[int | str, ...]
 UnknownIds = Literal["error", "skip", "default"]
 
 
-class _Strict:
-    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
-
-
 @dataclass(frozen=True)
-class Input(_Strict):
+class Input(Strict):
     name: str
     kind: Literal["tensor", "bag"] = "tensor"
     datatype: Datatype = "INT64"
     shape: RowShape | None = None
     weighted: bool = False
     optional: bool = False
+    raw: RawIds | None = None
+    unknown: UnknownIds = "error"  # For a raw value that gets no id.
+    default_id: int = 0
+    length: Length | None = None
+    scaling: tuple[Scaling, ...] = ()  # One for all columns, or one for each.
+    default: Any = None  # As a request would send it for one row.
+
+    def __post_init__(self) -> None:
+        about, sizes = f"input {self.name!r}", self.shape or ()
+        if (self.raw or self.length) and not self.datatype.startswith("INT"):
+            raise ValueError(f"{about} is {self.datatype}, so it can't take raw ids or a length")
+        if self.length and (len(sizes) > 1 or self.shape == ()):
+            raise ValueError(f"{about} is not a list of ids in each row, so it can't have a length")
+        if self.length and sizes and isinstance(sizes[0], int) and sizes[0] != self.length.most:
+            raise ValueError(f"{about} is always {sizes[0]} long, so that must be its length")
+        if self.length and self.length.padding_id is not None and self.kind == "bag":
+            raise ValueError(f"{about} is a bag, which needs no padding: give it a max_length")
+        if self.scaling and not self.datatype.startswith("FP"):
+            raise ValueError(f"{about} is {self.datatype}, and only floats can be scaled")
+        if len(self.scaling) > 1 and sizes[-1:] != (len(self.scaling),):
+            raise ValueError(
+                f"{about} has the shape {list(sizes)}, not {len(self.scaling)} columns"
+            )
+        if not 0 <= self.default_id < 2**62:
+            raise ValueError(f"{about} can't have the default_id {self.default_id}")
+
+    @property
+    def sent_as(self) -> str:
+        """The datatype that requests usually use."""
+        match self.raw:
+            case Hash() | Vocabulary(whole_numbers=False):
+                return "BYTES"
+            case Buckets():
+                return "FP32"
+        return "INT64" if self.raw else self.datatype
 
 
 @dataclass(frozen=True)
-class Feature(_Strict):
+class Feature(Strict):
     name: str
     table: str
     pooling: Pooling
@@ -59,7 +91,7 @@ class Feature(_Strict):
 
 
 @dataclass(frozen=True)
-class TableInfo(_Strict):
+class TableInfo(Strict):
     name: str
     rows: int
     dim: int
@@ -76,20 +108,20 @@ class TableInfo(_Strict):
 
 
 @dataclass(frozen=True)
-class Output(_Strict):
+class Output(Strict):
     name: str
     datatype: Datatype = "FP32"
     shape: RowShape | None = None
 
 
 @dataclass(frozen=True)
-class Score(_Strict):
+class Score(Strict):
     output: str
     kind: Literal["probability", "logit"] = "probability"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Manifest(_Strict):
+class Manifest(Strict):
     format_version: int = FORMAT_VERSION
     description: str = ""
     imported_at: float = 0.0
@@ -123,9 +155,13 @@ class Manifest(_Strict):
 
     def holds_ids(self, candidate: Input) -> bool:
         """Whether it may be sent as bags: with lengths, or as part of `sparse.values`."""
-        return candidate.kind == "bag" or (
-            len(candidate.shape or ()) <= 1
-            and any(feature.ids == candidate.name for feature in self.features)
+        return (
+            candidate.kind == "bag"
+            or candidate.length is not None
+            or (
+                len(candidate.shape or ()) <= 1
+                and any(feature.ids == candidate.name for feature in self.features)
+            )
         )
 
 

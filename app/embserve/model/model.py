@@ -12,8 +12,10 @@ from embserve.telemetry.quality import QualityMetrics
 class Model:
     """A model version that `embserve.load` has loaded. Many threads may call it at once."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, *, raw: bool = True) -> None:
+        """Unless `raw`, it takes ids and scaled numbers, as the original model did."""
         self._engine = engine
+        self._raw = raw
 
     @property
     def name(self) -> str:
@@ -38,13 +40,13 @@ class Model:
         """The server's path without HTTP. Returns new tensors, on the host.
 
         `inputs` holds tensors, arrays or nested lists, on any device, in any form that a request
-        may take. `extras` holds `label` and, if wanted, `label.weights`, for `quality`. Either may
+        may take, raw values included. `extras` holds `label` and, if wanted, `label.weights`, for `quality`. Either may
         be a `TensorList`. Bad input raises `RequestError`.
         """
         if unknown := set(extras or ()) - {"label", "label.weights"}:
             raise RequestError(f"extras may hold 'label' and 'label.weights', not {min(unknown)!r}")
         with staged(inputs, extras) as tensors:
-            call = self._engine.accept(tensors)
+            call = self._engine.accept(tensors, raw=self._raw)
         return self._engine.run_here(call)
 
     def __repr__(self) -> str:

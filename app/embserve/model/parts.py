@@ -1,5 +1,7 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from embserve import _native
 from embserve.errors import ModelError
 from embserve.model.graph import Graph, Ref
 from embserve.model.manifest import Input, Manifest
@@ -14,6 +16,7 @@ class Parts:
     manifest: Manifest
     tables: dict[str, Table]
     graph: Graph | None
+    vocabularies: dict[str, _native.IdMapping] = field(default_factory=dict)  # By file.
 
     def __post_init__(self) -> None:
         manifest = self.manifest
@@ -31,7 +34,7 @@ class Parts:
             if any(output.shape is None for output in manifest.outputs):
                 raise ModelError("each output of a graph needs a shape")
 
-    @property
+    @cached_property
     def dense_inputs(self) -> list[Input]:
         """The inputs that the dense stage reads, in the order in which batches hold them."""
         read = {ref.name for ref in self.graph.dense.reads("input")} if self.graph else set()

@@ -11,12 +11,13 @@ from embserve.model.parts import Parts
 def sample_request(
     manifest: Manifest, rows: int, length: int = 2, filler: int = 1
 ) -> dict[str, torch.Tensor]:
-    """Seeded. Free sizes and bags are `length` long. Integers that aren't plain ids are `filler`.
+    """Seeded. Free sizes and bags are `length` long. What ids may be computed from is `filler`.
 
     Where a model computes its ids, nothing says which inputs are valid, so it may refuse this.
     """
     generator = torch.Generator().manual_seed(rows)
     request = {}
+    computes_ids = not {f.ids for f in manifest.features} <= {i.name for i in manifest.inputs}
     for spec in manifest.inputs:
         if spec.optional:
             continue
@@ -24,7 +25,7 @@ def sample_request(
         limits = [manifest.table_of(f).rows for f in manifest.features if f.ids == spec.name]
         if limits:
             request[spec.name] = torch.randint(min(limits), shape, generator=generator, dtype=dtype)
-        elif dtype.is_floating_point:
+        elif dtype.is_floating_point and not computes_ids:
             request[spec.name] = torch.rand(shape, generator=generator, dtype=dtype)
         else:
             request[spec.name] = torch.full(shape, filler, dtype=dtype)
@@ -33,16 +34,25 @@ def sample_request(
     return request
 
 
-def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:
-    """What the dense stage reads, with the right shapes and no meaning."""
+def sample_ids_stage(parts: Parts, rows: int, length: int) -> Values:
+    """The inputs and all that the ids stage makes of them, with the right shapes and no meaning."""
     assert parts.graph
     values: Values = {ROWS: rows}
     for spec in parts.manifest.inputs:
         ones = torch.ones(_sample_shape(spec, rows, length), dtype=TORCH_TYPES[spec.datatype])
         values[Ref("input", spec.name)] = ones.flatten() if spec.kind == "bag" else ones
         values[Ref("weights", spec.name)] = torch.ones(ones.numel(), dtype=torch.float32)
-    ids_stage = Interpreter.unfused(parts.graph.ids, parts.graph.constants, torch.device("cpu"))
-    ids = ids_stage(values, []) | {r.name: t for r, t in values.items() if r.kind == "input"}
+    stage = Interpreter.unfused(parts.graph.ids, parts.graph.constants, torch.device("cpu"))
+    return stage.evaluate(values, [])
+
+
+def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:
+    """What the dense stage reads, with the right shapes and no meaning."""
+    assert parts.graph
+    known = sample_ids_stage(parts, rows, length)
+    values = {ref: value for ref, value in known.items() if ref.kind in ("rows", "input")}
+    ids = {ref.name: value for ref, value in values.items()}
+    ids |= {name: known[ref] for name, ref in parts.graph.ids.outputs.items()}
     for feature in parts.manifest.features:
         leading = ids[feature.ids].shape if feature.pooling == "none" else (rows,)
         dim = parts.tables[feature.table].dim

@@ -1,5 +1,6 @@
 """A caller's own tensors, and the host copies that a call may need of them."""
 
+import operator
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from embserve.errors import RequestError
-from embserve.model.tensors import DATATYPES
+from embserve.model.tensors import DATATYPES, Staged, Strings
 
 Array = torch.Tensor | NDArray[Any]
 
@@ -50,31 +51,44 @@ class TensorList(MutableMapping[str, Array]):
 
 
 @contextmanager
-def staged(*lists: Mapping[str, Any] | None) -> Iterator[dict[str, torch.Tensor]]:
+def staged(*lists: Mapping[str, Any] | None) -> Iterator[dict[str, Staged]]:
     """All the lists' tensors, contiguous and on the host, where requests are checked.
 
     One guard covers every list, and lets go of the copies on every way out.
     """
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: dict[str, Staged] = {}
     try:
         for name, value in (item for given in lists if given for item in given.items()):
             if name in tensors:
                 raise RequestError(f"input {name!r} appears twice: pass it once")
-            tensors[name] = _stage(name, value)
+            tensors[name] = stage(name, value)
         yield tensors
     finally:
         tensors.clear()
 
 
-def _stage(name: str, value: Any) -> torch.Tensor:
+def stage(name: str, value: Any) -> Staged:
     try:
         if not isinstance(value, torch.Tensor):
             array = np.asarray(value)
+            if array.dtype.kind in "OSTU":
+                # NumPy would write the 17.0 among some strings as "17.0", and drop trailing NULs.
+                return Strings(array.shape, map(_text, np.asarray(value, object).flat))
             # torch takes no array that is read-only, byte-swapped or reversed.
             value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     except (TypeError, ValueError) as error:
-        raise RequestError(f"input {name!r} must be a rectangular array of numbers") from error
+        raise RequestError(
+            f"input {name!r} must be a rectangular array of numbers or strings"
+        ) from error
     if value.dtype not in DATATYPES or value.layout != torch.strided:
         raise RequestError(f"input {name!r} can't be {value.dtype} in the layout {value.layout}")
     staged: torch.Tensor = value.detach().cpu().resolve_neg().contiguous()
     return staged
+
+
+def _text(value: Any) -> bytes:
+    if isinstance(value, str | bytes):
+        return value.encode() if isinstance(value, str) else value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    return b"%d" % operator.index(value)

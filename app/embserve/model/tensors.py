@@ -1,7 +1,8 @@
 """How torch tensors are described to the native code, which only borrows them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import torch
 
 DATATYPES = {
@@ -21,11 +22,26 @@ DATATYPES = {
 }
 
 
-def describe(tensors: Mapping[str, torch.Tensor]) -> list[tuple[str, str, list[int], int]]:
+class Strings:
+    """A BYTES tensor, packed as `message_of` in `csrc/bindings/requests.cpp` reads one."""
+
+    def __init__(self, shape: tuple[int, ...], strings: Iterable[bytes]) -> None:
+        self.shape = shape
+        packed = b"".join(len(string).to_bytes(4, "little") + string for string in strings)
+        self._memory = np.frombuffer(len(packed).to_bytes(8, "little") + packed, np.uint8)
+
+    def data_ptr(self) -> int:
+        return self._memory.ctypes.data
+
+
+Staged = torch.Tensor | Strings
+
+
+def describe(tensors: Mapping[str, Staged]) -> list[tuple[str, str, list[int], int]]:
     """The tensors must be contiguous, on the host, and outlive the description's use."""
     return [
-        (name, DATATYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
-        for name, tensor in tensors.items()
+        (name, "BYTES" if isinstance(t, Strings) else DATATYPES[t.dtype], [*t.shape], t.data_ptr())
+        for name, t in tensors.items()
     ]
 
 

@@ -1,0 +1,38 @@
+"""Values that a caller could send to a model, for its metadata, its docs page and `inspect`."""
+
+from typing import Any
+
+from embserve.model.manifest import Input, Manifest
+from embserve.model.raw_values import Buckets, Hash, Modulus, Vocabulary
+from embserve.model.samples import sample_request
+
+
+def raw_examples(spec: Input) -> list[str | int | float]:
+    """Empty unless it takes raw values in place of ids."""
+    match spec.raw:
+        case Vocabulary(examples=examples, whole_numbers=whole_numbers):
+            return [int(example) if whole_numbers else example for example in examples]
+        case Hash():
+            return [f"{spec.name}-{number}" for number in range(1, 4)]
+        case Modulus():
+            return [17, 2**40 + 1, 2**62]
+        case Buckets(boundaries=boundaries):
+            return list(boundaries[:8])
+    return []
+
+
+def example_row(manifest: Manifest) -> dict[str, Any]:
+    """Each input's nested lists, for one row. A bag or a free size is one long."""
+    row = {}
+    raw = {spec.name: raw_examples(spec) for spec in manifest.inputs}
+    for name, tensor in sample_request(manifest, rows=1, length=1).items():
+        row[name] = _filled(tensor[0].tolist(), raw.get(name, []))
+    return row
+
+
+def _filled(value: Any, examples: list[Any]) -> Any:
+    if isinstance(value, list):
+        return [_filled(item, examples) for item in value]
+    if examples:
+        return examples[0]
+    return round(value, 2) if isinstance(value, float) else value

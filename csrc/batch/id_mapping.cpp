@@ -1,0 +1,123 @@
+#include "batch/id_mapping.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/whole_number.h"
+
+namespace embserve {
+namespace {
+
+constexpr int64_t kBlockValues = 128;
+
+// Some consecutive values of a tensor, as whole numbers or as text, whichever they came as.
+class ValueBlock {
+ public:
+  ValueBlock(const TensorView& all, int64_t first)
+      : values_(all.slice(first, {std::min(kBlockValues, all.count() - first)})) {}
+
+  std::span<const WholeNumber> numbers() {
+    const int64_t count = values_.count();
+    if (values_.dtype == DType::kBytes) {
+      for (int64_t i = 0; i < count; ++i) {
+        const auto number = WholeNumber::parse(values_.strings()[i]);
+        if (!number) {
+          bad_input("input ", quote(values_.name), " takes whole numbers, not ",
+                    quote(values_.strings()[i]));
+        }
+        numbers_[i] = *number;
+      }
+    } else if (values_.dtype == DType::kUint64) {
+      for (int64_t i = 0; i < count; ++i) {
+        numbers_[i] = {false, read_unaligned<uint64_t>(values_.data + 8 * i)};
+      }
+    } else {
+      int64_t integers[kBlockValues];
+      convert_to_ids(values_, integers);
+      std::transform(integers, integers + count, numbers_, WholeNumber::of);
+    }
+    return {numbers_, static_cast<size_t>(count)};
+  }
+
+  std::span<const std::string_view> texts(bool respell_numbers) {
+    const size_t count = values_.count();
+    if (values_.dtype != DType::kBytes) {
+      numbers();
+      for (size_t i = 0; i < count; ++i) texts_[i] = numbers_[i].write(digits_[i]);
+    } else if (respell_numbers) {
+      for (size_t i = 0; i < count; ++i) {
+        const auto number = WholeNumber::parse(values_.strings()[i]);
+        texts_[i] = number ? number->write(digits_[i]) : values_.strings()[i];
+      }
+    } else {
+      return values_.strings();
+    }
+    return {texts_, count};
+  }
+
+ private:
+  const TensorView values_;
+  WholeNumber numbers_[kBlockValues];
+  WholeNumber::Digits digits_[kBlockValues];
+  std::string_view texts_[kBlockValues];
+};
+
+void find_buckets(const IdMapping& mapping, const TensorView& values, int64_t* ids) {
+  std::vector<double> numbers(values.count());
+  widen(values, numbers.data());
+  // The FP32 nearest to a boundary stands for that boundary, as it did in training.
+  const bool narrow = values.dtype == DType::kFp32;
+  for (const double number : numbers) {
+    const auto before = [&](double exact) {
+      const double boundary = narrow ? static_cast<float>(exact) : exact;
+      return mapping.right ? boundary <= number : boundary < number;
+    };
+    const auto& all = mapping.boundaries;
+    const int64_t bucket = std::ranges::partition_point(all, before) - all.begin();
+    *ids++ = std::isnan(number) ? IdMapping::kUnknown : mapping.first_id + bucket;
+  }
+}
+
+}  // namespace
+
+void IdMapping::apply(const TensorView& values, int64_t* ids) const {
+  const int64_t count = values.count();
+  if (kind == kBuckets) return find_buckets(*this, values, ids);
+  if (kind == kRange) {
+    convert(values, DType::kInt64, ids);
+    return std::replace_if(
+        ids, ids + count, [&](int64_t id) { return id < 0 || id >= size; }, kUnknown);
+  }
+  for (int64_t first = 0; first < count; first += kBlockValues) {
+    ValueBlock block(values, first);
+    if (kind == kVocabulary) {
+      vocabulary->find(block.texts(whole_entries), ids + first);
+    } else if (kind == kModulus) {
+      std::ranges::transform(block.numbers(), ids + first,
+                             [&](WholeNumber value) { return first_id + value.remainder(size); });
+    } else {
+      std::ranges::transform(block.texts(false), ids + first, [&](std::string_view value) {
+        const uint64_t hash = kind == kXxh64 ? xxh64(value, seed) : murmur3_32(value, seed);
+        return first_id + static_cast<int64_t>(hash % size);
+      });
+    }
+  }
+}
+
+std::string IdMapping::why_unknown(const TensorView& values, int64_t index) const {
+  if (kind == kBuckets) return "a NaN or a null falls in no bucket";
+  ValueBlock block(values, index);
+  const std::string_view value = block.texts(false)[0];
+  if (kind == kRange) return text("id ", value, " is out of range; it has ids 0 to ", size - 1);
+  return quote(value) + " is not in its vocabulary";
+}
+
+const char* IdMapping::name() const {
+  constexpr const char* kNames[] = {"range",      "vocabulary", "xxh64",
+                                    "murmur3_32", "modulus",    "buckets"};
+  return kNames[kind];
+}
+
+}  // namespace embserve

@@ -1,0 +1,126 @@
+#include "batch/vocabulary.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/hash.h"
+
+namespace embserve {
+namespace {
+
+constexpr size_t kMissesInFlight = 64;
+constexpr int kPlaceBits = 48;
+
+// What precedes an entry's text in its record.
+struct [[gnu::packed]] RecordHead {
+  uint32_t id;
+  uint16_t length;
+};
+
+std::string_view text_in(const char* record) {
+  return {record + sizeof(RecordHead), read_unaligned<RecordHead>(record).length};
+}
+
+// In huge pages where the system has them, since values are looked up at random.
+char* map_zeros(size_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  return static_cast<char*>(memory);
+}
+
+void check_entries(std::string_view all, std::span<const int32_t> lengths,
+                   std::span<const int64_t> ids) {
+  const auto up_to = [](int64_t most) { return [=](int64_t n) { return 0 <= n && n <= most; }; };
+  if (lengths.size() != ids.size() || !std::ranges::all_of(lengths, up_to(UINT16_MAX)) ||
+      !std::ranges::all_of(ids, up_to(UINT32_MAX)) ||
+      std::accumulate(lengths.begin(), lengths.end(), size_t{0}) != all.size()) {
+    throw std::invalid_argument("its lengths and ids don't fit its text");
+  }
+}
+
+}  // namespace
+
+void Vocabulary::Unmap::operator()(char* memory) const { munmap(memory, bytes); }
+
+Vocabulary::Vocabulary(std::string_view all, std::span<const int32_t> lengths,
+                       std::span<const int64_t> ids)
+    : slot_count_(ids.size() * 3 / 2 + 1) {
+  check_entries(all, lengths, ids);
+  size_t end = slot_count_ * sizeof(uint64_t);
+  const size_t bytes = end + ids.size() * sizeof(RecordHead) + all.size();
+  memory_ = {map_zeros(bytes), Unmap{bytes}};
+  slots_ = reinterpret_cast<uint64_t*>(memory_.get());
+
+  for (size_t first = 0; first < ids.size(); first += kMissesInFlight) {
+    const size_t count = std::min(kMissesInFlight, ids.size() - first);
+    uint64_t hashes[kMissesInFlight];
+    size_t place = end;
+    for (size_t i = 0; i < count; ++i) {
+      const RecordHead head{static_cast<uint32_t>(ids[first + i]),
+                            static_cast<uint16_t>(lengths[first + i])};
+      memcpy(memory_.get() + end, &head, sizeof head);
+      end += sizeof head + all.copy(memory_.get() + end + sizeof head, head.length);
+      hashes[i] = xxh64(all.substr(0, head.length), 0);
+      all.remove_prefix(head.length);
+      __builtin_prefetch(slots_ + home_of(hashes[i]));
+    }
+    for (size_t i = 0; i < count; ++i) {
+      const std::string_view entry = text_in(memory_.get() + place);
+      uint64_t& slot = slots_[probe(home_of(hashes[i]), hashes[i], entry)];
+      if (slot) throw std::invalid_argument(text("entry ", first + i, " repeats an earlier one"));
+      slot = hashes[i] << kPlaceBits | place;
+      place += sizeof(RecordHead) + entry.size();
+    }
+  }
+}
+
+size_t Vocabulary::home_of(uint64_t hash) const {
+  return static_cast<size_t>(static_cast<__uint128_t>(hash) * slot_count_ >> 64);
+}
+
+const char* Vocabulary::record_in(size_t slot) const {
+  return memory_.get() + (slots_[slot] & ((uint64_t{1} << kPlaceBits) - 1));
+}
+
+// The first slot from this one on that is empty, or has this hash's bits. One is always empty.
+size_t Vocabulary::next_match(size_t slot, uint64_t hash) const {
+  while (slots_[slot] && slots_[slot] >> kPlaceBits != static_cast<uint16_t>(hash)) {
+    if (++slot == slot_count_) slot = 0;
+  }
+  return slot;
+}
+
+// The value's slot, or the empty one where it would be.
+size_t Vocabulary::probe(size_t slot, uint64_t hash, std::string_view value) const {
+  for (;; slot = (slot + 1) % slot_count_) {
+    slot = next_match(slot, hash);
+    if (!slots_[slot] || text_in(record_in(slot)) == value) return slot;
+  }
+}
+
+void Vocabulary::find(std::span<const std::string_view> values, int64_t* ids) const {
+  for (size_t first = 0; first < values.size(); first += kMissesInFlight) {
+    const size_t count = std::min(kMissesInFlight, values.size() - first);
+    uint64_t hashes[kMissesInFlight];
+    size_t slots[kMissesInFlight];
+    for (size_t i = 0; i < count; ++i) {
+      hashes[i] = xxh64(values[first + i], 0);
+      __builtin_prefetch(slots_ + home_of(hashes[i]));
+    }
+    for (size_t i = 0; i < count; ++i) {
+      slots[i] = next_match(home_of(hashes[i]), hashes[i]);
+      __builtin_prefetch(record_in(slots[i]));
+      __builtin_prefetch(record_in(slots[i]) + sizeof(RecordHead) + values[first + i].size());
+    }
+    for (size_t i = 0; i < count; ++i) {
+      const size_t slot = probe(slots[i], hashes[i], values[first + i]);
+      ids[first + i] = slots_[slot] ? read_unaligned<RecordHead>(record_in(slot)).id : kAbsent;
+    }
+  }
+}
+
+}  // namespace embserve
