@@ -30,29 +30,36 @@ target_compile_options(options INTERFACE
 
 # Everything that needs neither Python nor CUDA.
 file(GLOB core_sources CONFIGURE_DEPENDS
-  csrc/base/*.cpp csrc/batch/*.cpp csrc/protocol/*.cpp csrc/telemetry/*.cpp csrc/tables/*.cpp)
-add_library(core STATIC ${core_sources} csrc/dense/program.cpp csrc/tables/cpu/lookup.cpp)
+  csrc/base/*.cpp csrc/batch/*.cpp csrc/protocol/*.cpp csrc/telemetry/*.cpp csrc/tables/*.cpp
+  csrc/dense/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/kernel\\.cpp$")
+add_library(core STATIC ${core_sources} csrc/tables/cpu/lookup.cpp)
 target_link_libraries(core PUBLIC options)
 # Most of a file's compile time is the standard headers, so files compile several at once.
 set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
 
-# The kernels, once for each instruction set. Only these files get its flags.
-function(add_kernels isa)
+set(isas portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND isas neon)
+endif()
+set(flags_avx2 -mavx2 -mfma -mf16c -mtune=skylake)
+set(flags_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512)
+
+function(compile_for target isa)
   string(TOUPPER ${isa} upper)
-  add_library(kernels_${isa} OBJECT csrc/tables/cpu/kernel.cpp csrc/dense/kernel.cpp)
-  target_link_libraries(kernels_${isa} PRIVATE options)
-  target_compile_definitions(kernels_${isa} PRIVATE EMBSERVE_ISA=${isa} EMBSERVE_ISA_${upper})
-  target_compile_options(kernels_${isa} PRIVATE ${ARGN})
-  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  target_link_libraries(${target} PRIVATE options)
+  target_compile_definitions(${target} PRIVATE EMBSERVE_ISA=${isa} EMBSERVE_ISA_${upper})
+  target_compile_options(${target} PRIVATE ${flags_${isa}})
 endfunction()
 
-add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon)
-endif()
+# The kernels, once for each instruction set. Only these files get its flags.
+foreach(isa IN LISTS isas)
+  add_library(kernels_${isa} OBJECT csrc/tables/cpu/kernel.cpp csrc/dense/kernel.cpp)
+  compile_for(kernels_${isa} ${isa})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endforeach()
 
 if(NOT SKBUILD)
   # Without pip there is no extension to build: only the native tests and benchmarks.

@@ -1,5 +1,6 @@
 """`dlrm-small`'s dense half on one thread, against ONNX Runtime: `python -m loadtest.dense`."""
 
+import ctypes
 import logging
 import os
 import tempfile
@@ -11,15 +12,18 @@ from pathlib import Path
 
 import torch
 
+from embserve import _native
 from embserve.model import folder
 from embserve.model.cpu_runner import CpuRunner
 from embserve.model.graph import Ref
 from loadtest import dlrm_small
+from loadtest.build import build_native
 from loadtest.timing import describe_cpu, interleaved, print_header, print_row, require_equal
 from models.dlrm import Dlrm
 
 BATCHES = (1, 16, 128, 512)
 ROUNDS = 11
+PEAK_STEPS = 5_000_000
 Run = Callable[[], torch.Tensor]
 
 
@@ -60,7 +64,7 @@ def embserve(runner: CpuRunner, dense: torch.Tensor, pooled: torch.Tensor) -> Ru
     (step,) = runner.dense.steps
     given = {Ref("feature", name): pooled[:, i] for i, name in enumerate(dlrm_small.NAMES)}
     given |= {Ref("input", "dense"): dense}
-    inputs = [(given[ref].data_ptr(), given[ref].stride(0)) for ref in step.inputs]
+    inputs = [(given[ref].data_ptr(), given[ref].stride(0)) for ref in step.fused.inputs]
     results = torch.empty(2, len(dense), 1)
     probability, outputs = results[0], [(result.data_ptr(), 1) for result in results]
 
@@ -78,21 +82,54 @@ def microseconds(run: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - started) * 1e6 / calls
 
 
+def peak_timer() -> Callable[[int], float]:
+    """Gives the microseconds that so many floating-point operations take at the core's peak."""
+    target = f"peak_{_native.isa()}"
+    multiply_add = ctypes.CDLL(str(build_native(target) / f"lib{target}.so")).multiply_add
+    multiply_add.restype, multiply_add.argtypes = ctypes.c_int64, [ctypes.c_int64]
+
+    def at_peak(operations: int) -> float:
+        started = time.perf_counter()
+        done: int = multiply_add(PEAK_STEPS)
+        return (time.perf_counter() - started) * 1e6 * operations / done
+
+    return at_peak
+
+
+def operations_per_row(half: DenseHalf) -> int:
+    """A multiply and an add for each weight, and for each term of the wanted dot products."""
+    weights = sum(p.numel() for p in half.parameters() if p.dim() == 2)
+    return 2 * (weights + len(half.triangle) * dlrm_small.DIM)
+
+
 def main(scratch: Path) -> None:
     torch.set_num_threads(1)
     model = dlrm_small.build(rows=10)
     half = DenseHalf(model).eval()
     version = folder.served_version(dlrm_small.store(model, scratch))
-    runner = CpuRunner(folder.read_parts(version, folder.read_manifest(version), ()), threads=1)
-    print(describe_cpu())
-    print_header(["Batch", "embserve, µs", "ONNX Runtime", "torch", "Of ONNX Runtime's time"])
+    parts = folder.read_parts(version, folder.read_manifest(version), ())
+    runners = {"fp32": CpuRunner(parts, 1)}
+    if _native.has_bf16_instructions():
+        runners["bf16"] = CpuRunner(parts, 1, "bf16")
+    at_peak, operations = peak_timer(), operations_per_row(half)
+
+    print(f"{describe_cpu()}, {operations / at_peak(operations) / 1e3:.0f} GFLOP/s at its peak")
+    if "bf16" not in runners:
+        print("bf16 is not measured: this CPU lacks the instructions")
+    print_header(
+        [
+            "Batch",
+            *(f"embserve {dtype}, µs" for dtype in runners),
+            *("ONNX Runtime", "torch", "Arithmetic floor", "fp32, of the peak"),
+            *(f"{dtype}, against ONNX Runtime" for dtype in runners),
+        ]
+    )
     for batch in BATCHES:
         inputs = (
             torch.rand(batch, dlrm_small.DENSE),
             torch.randn(batch, dlrm_small.TABLES, dlrm_small.DIM),
         )
-        runs = {
-            "embserve": embserve(runner, *inputs),
+        runs = {dtype: embserve(runner, *inputs) for dtype, runner in runners.items()} | {
             "ONNX Runtime": onnx_runtime(half, scratch / "dense.onnx", *inputs),
             "torch": partial(half, *inputs),
         }
@@ -101,13 +138,13 @@ def main(scratch: Path) -> None:
                 name,
                 torch.as_tensor(run()[0] if "ONNX" in name else run()),
                 model.interact(*inputs).sigmoid(),
-                1e-5,
+                1e-2 if name == "bf16" else 1e-5,
             )
         calls = max(10, 2000 // batch)
-        times = interleaved(
-            {name: partial(microseconds, run, calls) for name, run in runs.items()}, ROUNDS
-        )
-        print_row([batch, *times.values(), f"{times['embserve'] / times['ONNX Runtime']:.2f}x"])
+        timers = {name: partial(microseconds, run, calls) for name, run in runs.items()}
+        times = interleaved(timers | {"floor": partial(at_peak, batch * operations)}, ROUNDS)
+        speedups = [f"{times['ONNX Runtime'] / times[dtype]:.2f}x" for dtype in runners]
+        print_row([batch, *times.values(), f"{times['floor'] / times['fp32']:.0%}", *speedups])
 
 
 if __name__ == "__main__":

@@ -27,6 +27,14 @@ std::vector<Isa> supported_isas() {
   return isas;
 }
 
+bool has_bf16_instructions([[maybe_unused]] Isa isa) {
+#if defined(__x86_64__)
+  return isa == Isa::kAvx512 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 Isa default_isa() {
   static const Isa chosen = [] {
     const std::vector<Isa> isas = supported_isas();

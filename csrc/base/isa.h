@@ -15,6 +15,9 @@ std::vector<Isa> supported_isas();
 // The fastest, or the one that EMBSERVE_ISA names. Throws if this processor lacks that one.
 Isa default_isa();
 
+// Whether that build multiplies bf16 in hardware on this processor.
+bool has_bf16_instructions(Isa isa);
+
 }  // namespace embserve
 
 // Declares a name in the namespace of every build, and picks one of them at run time.

@@ -34,15 +34,21 @@ std::pair<int64_t, int64_t> Batch::bag_range(const Piece& piece, int feature) co
   return {bags.first + piece.begin, bags.first + piece.end};
 }
 
-BatchLayout Batch::lay_out(int64_t dense_rows) const {
+int64_t Batch::merged_bytes(const BatchLayout& layout, int input) const {
+  const int64_t rows = shares_dense_input(input) && !layout.repeats_shared ? 1 : layout.dense_rows;
+  return rows * first().dense_inputs[input].row_bytes();
+}
+
+BatchLayout Batch::lay_out(int64_t dense_rows, bool repeat_shared) const {
   if (dense_rows < rows_) throw std::invalid_argument("a batch can't be padded to fewer rows");
   BatchLayout layout{};
   const auto place = [&](int64_t bytes) {
     return std::exchange(layout.bytes, layout.bytes + round_up<int64_t>(bytes, 64));
   };
   layout.dense_rows = dense_rows;
-  for (const OwnedTensor& input : first().dense_inputs) {
-    layout.dense_inputs.push_back(place(dense_rows * input.row_bytes()));
+  layout.repeats_shared = repeat_shared;
+  for (int input = 0; input < std::ssize(first().dense_inputs); ++input) {
+    layout.dense_inputs.push_back(place(merged_bytes(layout, input)));
   }
   layout.slots = place(first().features.size() * sizeof(Slot));
   layout.offsets = place((bag_count_ + 1) * sizeof(int64_t));
@@ -52,18 +58,18 @@ BatchLayout Batch::lay_out(int64_t dense_rows) const {
 }
 
 void Batch::merge_dense(const BatchLayout& layout, std::byte* memory) const {
-  for (size_t i = 0; i < layout.dense_inputs.size(); ++i) {
+  for (int i = 0; i < std::ssize(layout.dense_inputs); ++i) {
+    const bool shared = shares_dense_input(i);
     const int64_t row_bytes = first().dense_inputs[i].row_bytes();
     std::byte* const start = memory + layout.dense_inputs[i];
     std::byte* out = start;
     for (const Piece& piece : pieces_) {
       const OwnedTensor& input = piece.request->dense_inputs[i];
-      const bool shared = input.shape[0] != piece.request->rows;
       out = std::copy_n(input.data.data() + (shared ? 0 : piece.begin * row_bytes),
                         (shared ? 1 : piece.end - piece.begin) * row_bytes, out);
     }
     // Fills a shared row's copies and the padding alike, since a shared row is alone in its batch.
-    while (out < start + layout.dense_rows * row_bytes) out = std::copy_n(start, row_bytes, out);
+    while (out < start + merged_bytes(layout, i)) out = std::copy_n(start, row_bytes, out);
   }
 }
 
@@ -104,13 +110,11 @@ void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
   }
   const auto* merged = reinterpret_cast<const Slot*>(memory + layout.slots);
   std::vector<Slot> slots(merged, merged + features.size());
-  const auto width_of = [&](size_t i) {
-    return features[i].rows ? columns_[i + 1] - columns_[i] : 0;
-  };
   int64_t stride = 0;
   bool row_types[kRowTypeCount] = {};
   for (size_t i = 0; i < features.size(); ++i) {
-    slots[i].column = std::exchange(stride, stride + width_of(i));
+    slots[i].column = stride;
+    if (features[i].rows) stride += columns_[i + 1] - columns_[i];
     row_types[static_cast<int>(features[i].type)] |= features[i].rows != nullptr;
   }
 
@@ -129,12 +133,6 @@ void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
                         .out_stride = stride};
   if (lookup_on_cpu(call, isa, threads) != LookupStatus::kOk) {
     throw std::logic_error("a checked batch failed its lookup");
-  }
-  for (size_t i = 0; i < features.size(); ++i) {
-    const float* shared = out + slots[i].column;
-    for (int64_t row = slots[i].bag_count; row < rows_; ++row) {
-      std::copy_n(shared, width_of(i), out + row * stride + slots[i].column);
-    }
   }
   for (int type = 0; type < kRowTypeCount; ++type) {
     if (!row_types[type]) continue;

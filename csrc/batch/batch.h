@@ -19,6 +19,7 @@ struct Piece {
 struct BatchLayout {
   std::vector<int64_t> dense_inputs;
   int64_t dense_rows;
+  bool repeats_shared;
   int64_t slots;
   int64_t offsets;
   int64_t ids;
@@ -41,11 +42,19 @@ class Batch {
   int64_t column(int feature) const { return columns_[feature]; }
   int64_t width() const { return columns_.back(); }
 
+  // Whether one row stands for all. A request that has such a row is alone in its batch.
+  bool shares_feature(int feature) const { return first().shared(first().features[feature]); }
+  bool shares_dense_input(int input) const {
+    return first().dense_inputs[input].shape[0] != first().rows;
+  }
+
   // Dense inputs get `dense_rows` rows, of which those past the batch's own repeat its first.
-  BatchLayout lay_out(int64_t dense_rows) const;
+  // Without `repeat_shared`, a shared one keeps its single row.
+  BatchLayout lay_out(int64_t dense_rows, bool repeat_shared) const;
   void merge(const BatchLayout& layout, std::byte* memory);
 
-  // Pools the features whose tables `plan` holds into `out`, with no gaps for the others.
+  // Pools the features whose tables `plan` holds into `out`, with no gaps for the others. A shared
+  // feature is written to the first row alone.
   void look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout, const std::byte* memory,
                float* out, int threads);
 
@@ -60,6 +69,7 @@ class Batch {
 
  private:
   std::pair<int64_t, int64_t> bag_range(const Piece& piece, int feature) const;
+  int64_t merged_bytes(const BatchLayout& layout, int input) const;
   void merge_dense(const BatchLayout& layout, std::byte* memory) const;
   void publish_record();
 

@@ -53,7 +53,7 @@ void bind_batch(nb::module_& module) {
            [](const Batch& batch) {
              std::vector<std::pair<int64_t, int64_t>> ranges;
              for (int i = 0; i < std::ssize(batch.first().features); ++i) {
-               if (!batch.first().shared(batch.first().features[i])) continue;
+               if (!batch.shares_feature(i)) continue;
                if (ranges.empty() || ranges.back().second != batch.column(i)) {
                  ranges.emplace_back(batch.column(i), 0);
                }
@@ -61,7 +61,18 @@ void bind_batch(nb::module_& module) {
              }
              return ranges;
            })
-      .def("lay_out", &Batch::lay_out)
+      .def("shared",
+           [](const Batch& batch) {
+             std::vector<bool> flags;
+             for (int i = 0; i < std::ssize(batch.first().dense_inputs); ++i) {
+               flags.push_back(batch.shares_dense_input(i));
+             }
+             for (int i = 0; i < std::ssize(batch.first().features); ++i) {
+               flags.push_back(batch.shares_feature(i));
+             }
+             return flags;
+           })
+      .def("lay_out", &Batch::lay_out, nb::arg("dense_rows"), nb::arg("repeat_shared") = true)
       .def(
           "merge",
           [](Batch& batch, const BatchLayout& layout, Address memory) {
@@ -120,14 +131,14 @@ void bind_batches(nb::module_& module) {
   nb::class_<Pipeline>(module, "Pipeline")
       .def(
           "__init__",
-          [](Pipeline* self, const LookupPlan& plan, const DenseProgram* program,
+          [](Pipeline* self, const LookupPlan& plan, const DenseGraph* graph,
              const std::vector<std::pair<bool, int>>& described) {
             std::vector<Pipeline::Feed> feeds;
             for (const auto& [from_lookup, index] : described)
               feeds.push_back({from_lookup, index});
-            new (self) Pipeline(plan, default_isa(), program, std::move(feeds));
+            new (self) Pipeline(plan, default_isa(), graph, std::move(feeds));
           },
-          nb::arg("plan"), nb::arg("program").none(), nb::arg("feeds"), nb::keep_alive<1, 2>(),
+          nb::arg("plan"), nb::arg("graph").none(), nb::arg("feeds"), nb::keep_alive<1, 2>(),
           nb::keep_alive<1, 3>())
       .def("run", &Pipeline::run, WithoutGil());
 }

@@ -4,40 +4,64 @@
 namespace embserve::bindings {
 namespace {
 
-std::vector<Matrix> matrices(const std::vector<std::pair<Address, int64_t>>& described) {
+using DescribedMatrices = std::vector<std::pair<Address, int64_t>>;
+
+std::vector<Matrix> matrices(const DescribedMatrices& described) {
   std::vector<Matrix> all;
   for (const auto& [address, stride] : described) all.push_back({at<float>(address), stride});
   return all;
 }
 
+void bind_dense_graph(nb::module_& module) {
+  nb::class_<Columns>(module, "Columns");
+  module.def("cut_spans", cut_spans);
+
+  nb::class_<DenseGraph>(module, "DenseGraph")
+      .def("__init__",
+           [](DenseGraph* self, std::string_view dtype) {
+             new (self) DenseGraph(default_isa(), choice<Precision>(dtype, {"fp32", "bf16"}));
+           })
+      .def("add_layer",
+           [](DenseGraph& graph, Address weight, Address bias, int64_t inputs, int64_t outputs) {
+             return graph.add_layer(at<float>(weight), at<float>(bias), inputs, outputs);
+           })
+      .def("add_input", &DenseGraph::add_input)
+      .def("add_constant", [](DenseGraph& graph, Address row,
+                              int64_t width) { return graph.add_constant(at<float>(row), width); })
+      .def("add_linear", &DenseGraph::add_linear)
+      .def("add_interaction", &DenseGraph::add_interaction)
+      .def("add_sum", &DenseGraph::add_sum)
+      .def("add_elementwise",
+           [](DenseGraph& graph, std::string_view name, std::vector<Spans> operands) {
+             const auto arithmetic =
+                 choice<Arithmetic>(name, {"add", "sub", "mul", "div", "fma", "relu", "sigmoid"});
+             return graph.add_elementwise(arithmetic, std::move(operands));
+           })
+      .def("add_output", &DenseGraph::add_output);
+}
+
 }  // namespace
 
 void bind_dense(nb::module_& module) {
-  nb::class_<Columns>(module, "Columns")
-      .def(nb::init<int, int64_t, int64_t>())
-      .def_ro("value", &Columns::value)
-      .def_ro("first", &Columns::first)
-      .def_ro("count", &Columns::count);
+  bind_dense_graph(module);
+  module.def("has_bf16_instructions", [] { return has_bf16_instructions(default_isa()); });
 
-  using Described = std::vector<std::pair<Address, int64_t>>;
   nb::class_<DenseProgram>(module, "DenseProgram")
-      .def("__init__", [](DenseProgram* self) { new (self) DenseProgram(default_isa()); })
-      .def("add_input", &DenseProgram::add_input)
-      .def("add_linear",
-           [](DenseProgram& program, Columns in, Address weight, Address bias, int64_t outputs,
-              bool relu) {
-             return program.add_linear(in, at<float>(weight), at<float>(bias), outputs, relu);
+      .def(nb::init<const DenseGraph&, const std::vector<bool>&>(), nb::keep_alive<1, 2>())
+      .def("output_is_shared", &DenseProgram::output_is_shared)
+      .def("kernels",
+           [](const DenseProgram& program) {
+             DescribedKernels described;
+             for (const Kernel& k : program.kernels()) {
+               described.emplace_back(k.op, k.device, k.isa, k.ids, k.rows, k.accumulator,
+                                      k.output);
+             }
+             return described;
            })
-      .def("add_sigmoid", &DenseProgram::add_sigmoid)
-      .def("add_concat", &DenseProgram::add_concat)
-      .def("add_interaction", &DenseProgram::add_interaction)
-      .def("add_output", &DenseProgram::add_output)
-      .def("operations", &DenseProgram::operations)
-      .def("isa", [](const DenseProgram& program) { return name_of(program.isa()); })
       .def(
           "run",
-          [](const DenseProgram& program, const Described& inputs, const Described& outputs,
-             int64_t rows,
+          [](const DenseProgram& program, const DescribedMatrices& inputs,
+             const DescribedMatrices& outputs, int64_t rows,
              int threads) { program.run(matrices(inputs), matrices(outputs), rows, threads); },
           WithoutGil());
 }

@@ -1,94 +1,72 @@
-// A run of fused dense operations over fp32 rows: linear layers, dot interactions, and the joins
-// between them. It is built once, and can then run on any number of threads at once.
+// The steps that compute a DenseGraph for a batch, given which inputs all its rows share. Whatever
+// follows from those alone is done once: whole nodes, the shared pairs of an interaction, and the
+// shared inputs' part of a linear layer. Making one takes microseconds, and copies no weights.
+// Immutable, so any number of threads may run it at once.
 #pragma once
 
 #include <span>
-#include <utility>
-#include <variant>
-#include <vector>
 
-#include "base/buffer.h"
-#include "dense/kernel.h"
+#include "dense/graph.h"
+#include "telemetry/trace.h"
 
 namespace embserve {
 
-// Rows `stride` floats apart. A stride of 0 repeats one row.
-struct Matrix {
-  float* data;
-  int64_t stride;
-};
-
-// Some adjacent columns of one of a program's values.
-struct Columns {
-  int value;
-  int64_t first;
-  int64_t count;
-};
-
 class DenseProgram {
  public:
-  explicit DenseProgram(Isa isa);
-  DenseProgram(const DenseProgram&) = delete;
+  // Borrows the graph. `shared` has a flag for each of its inputs.
+  DenseProgram(const DenseGraph& graph, const std::vector<bool>& shared);
 
-  // Each of these returns all columns of a new value. Shapes that don't fit throw invalid_argument.
-  Columns add_input(int64_t width);
-  // `weight` is [outputs, in.count]; `bias` may be null. Both are copied.
-  Columns add_linear(Columns in, const float* weight, const float* bias, int64_t outputs,
-                     bool relu);
-  Columns add_sigmoid(Columns in);
-  Columns add_concat(std::vector<Columns> parts);
-  // The dot products of the given pairs of equally wide vectors.
-  Columns add_interaction(std::vector<Columns> vectors, std::vector<std::pair<int, int>> pairs);
-
-  void add_output(Columns columns);
-
+  // Of a shared input or output, only the first row is touched.
   void run(std::span<const Matrix> inputs, std::span<const Matrix> outputs, int64_t rows,
            int threads) const;
 
-  Isa isa() const { return isa_; }
-  std::vector<int64_t> input_widths() const;
-  const std::vector<Columns>& outputs() const { return outputs_; }
-  // The name of each step that `run` takes, in order.
-  std::vector<const char*> operations() const;
+  bool output_is_shared(size_t output) const { return all_shared(outputs_.at(output)); }
+  // What `run` does, step by step, for traces.
+  std::vector<Kernel> kernels() const;
 
  private:
   struct Value {
-    int64_t width;
-    int64_t stride;  // In scratch memory. Inputs are read where they lie.
+    bool shared;
+    Matrix constant{};
   };
   struct Linear {
-    Columns in;
-    Buffer<float> panels;
-    PackedLinear packed;
-  };
-  struct Sigmoid {
-    Columns in;
-  };
-  struct Concat {
-    std::vector<Columns> parts;
+    const Layer* layer;
+    std::vector<int64_t> firsts;  // Which of the layer's inputs each operand starts at.
+    int partial;                  // The value that holds the other inputs' sums, or -1.
+    bool relu;
   };
   struct Interaction {
-    std::vector<Columns> vectors;
-    std::vector<int> picks;  // Into the Gram matrix.
+    int first;               // No pair lies wholly among the vectors before this one.
+    int side;                // Of the Gram matrix.
+    std::vector<int> picks;  // Into it.
   };
-  using Operation = std::variant<Linear, Sigmoid, Concat, Interaction>;
+  struct Concat {};
+  using Operation = std::variant<Linear, Interaction, Concat, DenseGraph::Sum, Arithmetic>;
   struct Step {
     Operation operation;
+    Spans operands;
     int result;
+    int64_t width;
+    int64_t stride;  // Of its result, in scratch memory.
   };
+  // The steps for one shared row, or those for every row.
+  struct Phase {
+    bool shared;
+    std::vector<Step> steps{};
+    int64_t scratch_per_row = 0;
+    int64_t multiplies_per_row = 0;
+  };
+  class Planner;
   class Block;
 
-  void check(Columns columns) const;
-  Columns add_step(Operation operation, int64_t width);
+  bool all_shared(const Spans& spans) const;
 
-  Isa isa_;
-  const DenseKernels* kernels_;
+  const DenseGraph& graph_;
   std::vector<Value> values_;
   std::vector<int> inputs_;
-  std::vector<Step> steps_;
-  std::vector<Columns> outputs_;
-  int64_t scratch_per_row_ = 0;
-  int64_t multiplies_per_row_ = 0;
+  std::vector<Spans> outputs_;
+  Phase once_{.shared = true};
+  Phase per_row_{.shared = false};
 };
 
 }  // namespace embserve

@@ -1,6 +1,9 @@
+from functools import lru_cache, partial
+
 import torch
 
 from embserve import _native
+from embserve.model.dense_dtype import DenseDtype
 from embserve.model.fusion import fuse
 from embserve.model.graph import Ref
 from embserve.model.interpreter import Interpreter, Kernel
@@ -8,16 +11,20 @@ from embserve.model.native_step import NativeStep
 from embserve.model.parts import Parts
 from embserve.model.runner import BatchViews
 from embserve.model.samples import sample_dense_inputs
+from embserve.model.shapes import find_shapes
+from embserve.model.sharing import with_shared_rows
 from embserve.model.simplify import simplify
 from embserve.model.tensors import describe_rows
 from embserve.tables.lookup import Lookup
 
 # Rows and free sizes, chosen so that no likely function of one equals the other in both.
 _PROBES = [(3, 4), (7, 6)]
+# Callers choose which inputs to share, though few use more than one or two ways.
+_MOST_WAYS_OF_SHARING = 32
 
 
 class CpuRunner:
-    def __init__(self, parts: Parts, threads: int) -> None:
+    def __init__(self, parts: Parts, threads: int, dense_dtype: DenseDtype = "fp32") -> None:
         self._threads = threads
         self._lookup = Lookup(parts.features, torch.device("cpu"))
         self._views = BatchViews(parts)
@@ -25,14 +32,18 @@ class CpuRunner:
         if parts.graph:
             samples = [sample_dense_inputs(parts, rows, length) for rows, length in _PROBES]
             stage, constants = simplify(parts.graph.dense, parts.graph.constants, samples[0])
-            self.dense = fuse(stage, constants, samples, threads)
+            shapes = find_shapes(stage, constants, samples)
+            self.dense = fuse(stage, constants, shapes, dense_dtype, threads)
+            self._dense_sharing = lru_cache(_MOST_WAYS_OF_SHARING)(
+                partial(with_shared_rows, self.dense, shapes)
+            )
         self._pipeline = self._as_one_call(parts)
 
     def run(self, batch: _native.Batch) -> list[int]:
         if self._pipeline:
             return self._pipeline.run(batch, self._threads)
         assert self.dense
-        layout = batch.lay_out(batch.rows)
+        layout = batch.lay_out(batch.rows, repeat_shared=False)
         merged = torch.empty(layout.bytes, dtype=torch.uint8, device="cpu")
         pooled = torch.empty(batch.rows, batch.width, dtype=torch.float32, device="cpu")
         batch.merge(layout, merged.data_ptr())
@@ -40,7 +51,9 @@ class CpuRunner:
             self._lookup.plan, layout, merged.data_ptr(), pooled.data_ptr(), self._threads
         )
         ran: list[Kernel] = []
-        results = self.dense(self._views.dense_inputs(batch, layout, merged, pooled), ran)
+        shared = self._views.shared(batch)
+        dense = self._dense_sharing(shared) if shared else self.dense
+        results = dense(self._views.dense_inputs(batch, layout, merged, pooled, shared), ran)
         outputs = self._views.outputs(results, batch.rows)
         batch.ran(ran)
         batch.end_dense()
@@ -51,11 +64,11 @@ class CpuRunner:
         if not self.dense:
             return _native.Pipeline(self._lookup.plan, None, [])
         match self.dense.steps:
-            case [NativeStep() as step] if step.outputs == list(self.dense.outputs.values()):
+            case [NativeStep(fused=fused)] if fused.outputs == list(self.dense.outputs.values()):
                 feeds = {Ref("input", i.name): (False, n) for n, i in enumerate(parts.dense_inputs)}
                 for index, feature in enumerate(parts.manifest.features):
                     feeds[Ref("feature", feature.name)] = True, index
                 return _native.Pipeline(
-                    self._lookup.plan, step.program, [feeds[r] for r in step.inputs]
+                    self._lookup.plan, fused.graph, [feeds[r] for r in fused.inputs]
                 )
         return None

@@ -1,5 +1,6 @@
 """Runs a stage step by step: torch's own operations, and fused native programs between them."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,11 @@ Values = dict[Ref, Any]
 
 _SHORT_NAMES = {"float32": "fp32", "float64": "fp64", "float16": "fp16", "bfloat16": "bf16"}
 _CPU_ISA = torch.backends.cpu.get_cpu_capability().lower()
+
+
+def one_row(ref: Ref) -> Ref:
+    """The name of a value that all rows share, while it is held as a batch of one row."""
+    return Ref("node", f"one row of {ref.kind} {ref.name}")
 
 
 class Kernel(NamedTuple):
@@ -32,12 +38,13 @@ class Step(Protocol):
 
 
 class TorchStep:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, *, shared: bool = False) -> None:
         self.node = node
         self._result = node.ref
         # Strides here needn't be those at export, so a view might have to copy.
         op = "aten.reshape.default" if node.op in _STRICT_VIEWS else node.op
         self._function = operations.resolve(op)
+        self._name = f"aten.{node.family}{'_shared' if shared else ''}"
         self._computes = op.startswith("aten.") and node.family not in _NO_KERNEL
 
     def run(self, values: Values, ran: list[Kernel]) -> None:
@@ -48,8 +55,7 @@ class TorchStep:
         if self._computes and isinstance(first, torch.Tensor):
             dtype = str(first.dtype).removeprefix("torch.")
             device, isa = ("cpu", _CPU_ISA) if first.is_cpu else (str(first.device), "")
-            op = f"aten.{self.node.family}"
-            ran.append(Kernel(op, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
+            ran.append(Kernel(self._name, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
 
 
 _STRICT_VIEWS = {"aten.view.default", "aten._unsafe_view.default"}
@@ -77,6 +83,11 @@ class Interpreter:
     ) -> "Interpreter":
         used = {ref: constants[ref.name] for ref in stage.reads("constant")}
         return Interpreter([TorchStep(node) for node in stage.nodes], stage.outputs, used, device)
+
+    def with_steps(self, steps: Sequence[Step]) -> "Interpreter":
+        other = copy.copy(self)
+        other.steps = list(steps)
+        return other
 
     def evaluate(self, inputs: Values, ran: list[Kernel]) -> Values:
         """Every value, the intermediate ones too."""

@@ -1,6 +1,7 @@
 """What runs a model's batches, and the parts of that job that all devices share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import compress
 from math import prod
 from typing import Protocol
 
@@ -8,7 +9,7 @@ import torch
 
 from embserve import _native
 from embserve.model.graph import ROWS, Ref
-from embserve.model.interpreter import Values
+from embserve.model.interpreter import Values, one_row
 from embserve.model.manifest import TORCH_TYPES
 from embserve.model.parts import Parts
 
@@ -27,7 +28,12 @@ class BatchViews:
     def __init__(self, parts: Parts) -> None:
         self._inputs = [(Ref("input", i.name), TORCH_TYPES[i.datatype]) for i in parts.dense_inputs]
         self._features = [Ref("feature", feature.name) for feature in parts.manifest.features]
+        self._refs = [ref for ref, _ in self._inputs] + self._features
         self._output_ranks = [len(output.shape or ()) for output in parts.manifest.outputs]
+
+    def shared(self, batch: _native.Batch) -> frozenset[Ref]:
+        """The inputs and features whose one row stands for all."""
+        return frozenset(compress(self._refs, batch.shared()))
 
     def dense_inputs(
         self,
@@ -35,14 +41,18 @@ class BatchViews:
         layout: _native.BatchLayout,
         merged: torch.Tensor,
         pooled: torch.Tensor,
+        shared: Collection[Ref] = (),
     ) -> Values:
-        rows = layout.dense_rows
-        values: Values = {ROWS: rows}
+        """Those in `shared` are given by their `one_row` names."""
+        values: Values = {ROWS: layout.dense_rows}
         places = zip(self._inputs, layout.dense_inputs, batch.dense_shapes(), strict=True)
         for (ref, dtype), start, shape in places:
+            rows = 1 if ref in shared else layout.dense_rows
             size = rows * prod(shape) * dtype.itemsize
             values[ref] = merged[start : start + size].view(dtype).view(rows, *shape)
         values.update(zip(self._features, split_features(batch, pooled), strict=True))
+        for ref in shared:
+            values[one_row(ref)] = values.pop(ref)[:1]
         return values
 
     def outputs(self, results: dict[str, torch.Tensor], rows: int) -> list[torch.Tensor]:

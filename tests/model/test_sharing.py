@@ -1,0 +1,104 @@
+"""Work on shared rows runs once, and answers as the repeated request does."""
+
+import json
+from itertools import combinations
+
+import pytest
+import torch
+from torch import nn
+
+from embserve.limits import Limits
+from tests.helpers.models import Attender, Ranker, bare_tables, converted, engine_of
+from tests.helpers.reference import assert_close
+
+
+class Towers(nn.Module):
+    """A user tower that moves, folds and counts the batch, between torch and native steps."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.items = nn.Embedding(70, 8)
+        self.each, self.user, self.item = nn.Linear(8, 8), nn.Linear(11, 8), nn.Linear(8, 8)
+
+    def forward(self, age, item, history):
+        rows, length = item.shape[0], history.shape[1]
+        seen, candidate = self.items(history), self.item(self.items(item))
+        folded = self.each(seen.reshape(rows * length, 8)).tanh()
+        by_time = seen.transpose(0, 1).cos()
+        last = folded[torch.arange(rows) * length + (history > 0).sum(1) - 1]
+        user = self.user(torch.cat([age, last], dim=1)).erf()
+        scores = (
+            (user * candidate).sum(1)
+            + (by_time * candidate).sum((0, 2))
+            + (folded * candidate[:, None].expand(-1, length, -1).flatten(0, 1))
+            .view(rows, -1)
+            .sum(1)
+        )
+        return {"score": scores, "user": user, "count": (history > 0).sum(1), "age": age}
+
+    @staticmethod
+    def inputs(rows):
+        return {"age": torch.randn(rows, 3), **Attender.inputs(rows)}
+
+
+def run(engine, inputs, shared=()):
+    """The outputs, and how often each kernel of the dense stage ran."""
+    call = engine.accept({n: t[:1] if n in shared else t for n, t in inputs.items()})
+    outputs = engine.run_here(call)
+    kernels = json.loads(call.trace())["kernels"]
+    return outputs, {k["op"]: k["calls"] for k in kernels if k["op"] != "lookup"}
+
+
+@pytest.fixture(scope="module")
+def models():
+    return {kind: converted(kind) for kind in (Ranker, Attender, Towers)}
+
+
+@pytest.mark.parametrize("kind", [Ranker, Attender, Towers])
+def test_any_inputs_may_be_shared(models, kind):
+    module, model = models[kind]
+    engine = engine_of(model, limits=Limits(max_batch_rows=8))
+    inputs = kind.inputs(17)  # The last piece has one row.
+    for count in range(1, len(inputs)):
+        for shared in combinations(inputs, count):
+            repeated = {n: t[:1].expand_as(t) if n in shared else t for n, t in inputs.items()}
+            expected = module(**repeated)
+            for name, found in run(engine, inputs, shared)[0].items():
+                assert_close(found, expected[name] if isinstance(expected, dict) else expected)
+
+
+def test_a_dlrm_does_its_users_part_once(models):
+    _, kernels = run(engine_of(models[Ranker][1]), Ranker.inputs(9), {"dense", "user"})
+    assert kernels == {
+        "linear_relu_shared": 2,
+        "dot_interaction_shared": 1,
+        "linear_shared": 1,
+        **dict.fromkeys(["dot_interaction", "linear_relu", "linear", "sigmoid"], 1),
+    }
+
+
+def test_a_user_tower_runs_once_in_torch_too(models):
+    engine, inputs = engine_of(models[Towers][1]), Towers.inputs(9)
+    _, kernels = run(engine, inputs, {"age", "history"})
+    for op in "aten.cos", "aten.erf", "aten.index":
+        assert kernels[f"{op}_shared"] == 1
+        assert op not in kernels
+    assert kernels["linear_shared"] == kernels["linear"] == 1
+    assert not any(op.endswith("_shared") for op in run(engine, inputs)[1])
+
+
+def test_equal_candidates_tie_exactly_in_any_piece():
+    model = converted(Ranker, dim=21, hidden=129)[1]
+    inputs = {n: t[:1].expand_as(t).contiguous() for n, t in Ranker.inputs(17).items()}
+    outputs, _ = run(engine_of(model, limits=Limits(max_batch_rows=8)), inputs, {"dense", "tags"})
+    assert len(outputs["logit"].unique()) == 1
+
+
+def test_bare_tables_give_a_shared_feature_to_every_row():
+    table = torch.randn(5, 3)
+    model = bare_tables({"t": table}, {"a": ("t", "none"), "b": ("t", "sum")})
+    inputs = {"a": torch.tensor([[4, 1]]), "b": torch.tensor([0, 2, 3])}
+    outputs, _ = run(engine_of(model), inputs)
+    assert torch.equal(outputs["a"], table[inputs["a"]].expand(3, 2, 3))
+    assert torch.equal(outputs["b"], table[inputs["b"]])
