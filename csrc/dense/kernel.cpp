@@ -29,11 +29,15 @@ EMBSERVE_INLINE void for_each_vector(int64_t count, Visit visit) {
   }
 }
 
-void gram(const float* const* vectors, int first, int count, int dim, float* gram, int stride) {
+void gram(const float* const* vectors, const float* const* upcoming, int first, int count, int dim,
+          float* gram, int stride) {
+  int fetched = first;
   for (int i = first; i < count; i += kGramRows) {
     for (int j = 0; j < least(i + kGramRows, count); j += kGramColumns) {
       Vec sums[kGramRows][kGramColumns] = {};
-      for_each_vector(dim, [&](int64_t, auto fetch) __attribute__((always_inline)) {
+      const float* wanted = upcoming[least(fetched++, count - 1)];
+      for_each_vector(dim, [&](int64_t at, auto fetch) __attribute__((always_inline)) {
+        __builtin_prefetch(wanted + at);
         const Vec left[] = {fetch(vectors[i]), fetch(vectors[i + 1]), fetch(vectors[i + 2])};
         EMBSERVE_UNROLL
         for (int c = 0; c < kGramColumns; ++c) {

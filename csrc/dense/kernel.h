@@ -52,8 +52,9 @@ struct DenseKernels {
 
   // Sets `gram[i * stride + j]` to the dot product of vectors i and j, for `first <= i < count` and
   // `j <= i`. It works in whole tiles, so `vectors` and both sides of `gram` need `kGramColumns`
-  // more than `count`; any readable vector will do.
-  void (*gram)(const float* const* vectors, int first, int count, int dim, float* gram, int stride);
+  // more than `count`; any readable vector will do. Meanwhile it fetches the `upcoming` ones.
+  void (*gram)(const float* const* vectors, const float* const* upcoming, int first, int count,
+               int dim, float* gram, int stride);
 
   // These two may write up to a vector past the end of `out`.
   void (*elementwise)(Arithmetic arithmetic, const Operand* operands, int64_t count, float* out);

@@ -68,11 +68,17 @@ class DenseProgram::Block {
     const Spans& vectors = step.operands;
     thread_local Buffer<float> gram_memory;
     float* gram = gram_memory.reserve(interaction.side * interaction.side);
-    std::vector<const float*> starts(interaction.side, at(vectors[0], 0));
+    std::vector<const float*> starts(interaction.side, at(vectors[0], 0)), upcoming = starts;
+    const auto aim_at = [&](int64_t row) {
+      std::ranges::transform(vectors, upcoming.begin(), [&](Columns v) { return at(v, row); });
+    };
+    aim_at(0);
     for (int64_t row = 0; row < rows_; ++row) {
-      for (size_t i = 0; i < vectors.size(); ++i) starts[i] = at(vectors[i], row);
-      kernels_.gram(starts.data(), interaction.first, static_cast<int>(vectors.size()),
-                    static_cast<int>(vectors[0].count), gram, interaction.side);
+      starts.swap(upcoming);
+      aim_at(std::min(row + 1, rows_ - 1));
+      kernels_.gram(starts.data(), upcoming.data(), interaction.first,
+                    static_cast<int>(vectors.size()), static_cast<int>(vectors[0].count), gram,
+                    interaction.side);
       std::ranges::transform(interaction.picks, out.data + row * out.stride,
                              [&](int pick) { return gram[pick]; });
     }

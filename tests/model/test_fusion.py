@@ -154,6 +154,11 @@ def test_a_deepfm_becomes_one_program():
     assert len(operations_of(body, nn.Linear(18, 9), nn.Linear(9, 1))) == 1
 
 
+def test_a_bare_dot_product_is_fused_only_if_that_leaves_torch_nothing():
+    assert operations_of(lambda x, e: (x * e).sum(1), width=6) == [["multiply", "sum"]]
+    assert operations_of(lambda x, e: (x * e).sum(1).tanh(), width=6) == ["mul", "sum", "tanh"]
+
+
 def test_arithmetic_broadcasts_as_torch_does():
     ramp = torch.arange(1.0, 13).view(4, 3)
 

@@ -17,7 +17,9 @@ def fuse(
     stage: Stage, constants: Constants, shapes: Shapes, dtype: DenseDtype, threads: int
 ) -> Interpreter:
     stage = _use_known_rows(stage, shapes)
-    matches = _worth_fusing(find_matches(stage, constants, shapes.fixed_rows))
+    matches = find_matches(stage, constants, shapes.fixed_rows)
+    if len(matches) < len(stage.nodes):  # Otherwise a batch needs no torch at all.
+        matches = _worth_fusing(matches)
     steps = _schedule(stage, matches, shapes, dtype, threads)
     needed = [ref for step in steps if isinstance(step, TorchStep) for ref in step.node.reads()]
     used = {

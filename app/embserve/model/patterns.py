@@ -224,7 +224,7 @@ class _Matcher:
                 total = [fused.graph.add_elementwise("div", [total, [divisor]])]
             return total
 
-        return Match([source], emit, computes=True)
+        return Match([source], emit)
 
     def _interaction(self, node: Node) -> Match | None:
         """`bmm(x, x.transpose(1, 2))[:, i, j]`, for constant i and j."""
