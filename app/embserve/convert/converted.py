@@ -1,15 +1,21 @@
 from dataclasses import dataclass
 
-import torch
-
+from embserve.convert.matrices import Matrix
+from embserve.errors import ModelError
 from embserve.model.graph import Graph
 from embserve.model.manifest import Manifest
 
 
 @dataclass(frozen=True)
 class Converted:
-    """A model whose tables are still float matrices, which may be mapped from its checkpoint."""
+    """A model whose tables are still as its checkpoint holds them, and may be mapped from it."""
 
     manifest: Manifest
     graph: Graph | None
-    weights: dict[str, torch.Tensor]
+    weights: dict[str, Matrix]
+    unused: tuple[str, ...] = ()  # The keys of weights that the model doesn't read.
+
+    def __post_init__(self) -> None:
+        for name, constant in self.graph.constants.items() if self.graph else ():
+            if constant.isnan().any():
+                raise ModelError(f"the weight {name!r} holds a NaN")

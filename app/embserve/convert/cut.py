@@ -1,23 +1,30 @@
 """Cuts an exported model into `dense(inputs, lookup(ids(inputs)))`."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
+from embserve.convert.bags import Jagged, find_jagged
 from embserve.convert.converted import Converted
 from embserve.convert.exported import (
-    count_rows_directly,
+    HALF_TYPES,
+    as_function,
     input_names,
     is_fixed,
     lower,
     output_names,
 )
-from embserve.errors import ModelError
-from embserve.model import operations
-from embserve.model.graph import Graph, Node, Ref, Stage
+from embserve.convert.refusals import refuse_unservable
+from embserve.convert.sites import Site, SiteFinder, restoring
+from embserve.convert.sizes import Sizes, tensors_in
+from embserve.errors import ModelError, first_line
+from embserve.model.graph import ROWS, Graph, Node, Ref, Stage
 from embserve.model.manifest import (
     TORCH_TYPES,
     Datatype,
@@ -28,170 +35,140 @@ from embserve.model.manifest import (
     RowShape,
     TableInfo,
 )
-from embserve.tables.lookup import Pooling
 from embserve.tables.rows import row_type_of
 
-_BAG_MODES: dict[int, Pooling] = {0: "sum", 1: "mean"}
-
-
-@dataclass(frozen=True)
-class Bag:
-    """The module's inputs that together are one bag input of the model."""
-
-    name: str
-    values: Ref
-    offsets: Ref
-    weights: Ref | None
-    has_last_offset: bool
-
-
-@dataclass(frozen=True)
-class _Site:
-    """One call of `embedding` or `embedding_bag`."""
-
-    result: Ref
-    table: Ref
-    pooling: Pooling
-    ids: Ref
-    weights: Ref | None = None
-    bag: Bag | None = None
-    padding_id: int | None = None
+_DATATYPES: dict[torch.dtype, Datatype] = {dtype: name for name, dtype in TORCH_TYPES.items()}
+_DATATYPES |= dict.fromkeys(HALF_TYPES, "FP32")
 
 
 class Cut:
-    def __init__(self, exported: ExportedProgram) -> None:
-        self.inputs = [Ref("input", name) for name in input_names(exported)]
+    def __init__(self, exported: ExportedProgram, keys: Sequence[str] = ()) -> None:
+        """`keys` names the features of a KeyedJaggedTensor, which its graph no longer holds."""
+        if exported.example_inputs is None:
+            raise ModelError("the exported program has no example inputs to check the import with")
+        inputs = [Ref("input", name) for name in input_names(exported)]
         self._output_names = output_names(exported)
-        self._ranges = {
-            str(symbol): bounds for symbol, bounds in exported.range_constraints.items()
-        }
-        self._program = lower(exported, self.inputs)
-        self._nodes = {node.ref: node for node in self._program.nodes}
-        self._sites = [site for node in self._program.nodes if (site := self._find_site(node))]
+        self._ranges = {str(symbol): span for symbol, span in exported.range_constraints.items()}
+        program = self._program = lower(exported, inputs)
+        traced = [t for value in program.traced.values() for t in tensors_in(value)]
+        self.float_types = {tensor.dtype for tensor in traced if tensor.is_floating_point()}
+
+        # Every argument, by name. Those that aren't tensors are constants of the graph.
+        self.example = dict(zip(inputs, pytree.tree_leaves(exported.example_inputs), strict=True))
+        self._results = _run_example(exported, list(self.example.values()))
+        on_host = {r: t.cpu() for r, t in self.example.items() if isinstance(t, torch.Tensor)}
+        for name, ref in zip(self._output_names, program.outputs, strict=True):
+            if not program.traced[ref].shape or is_fixed(program.traced[ref].shape[0]):
+                raise _not_batch_first(f"output {name!r}")
+        self.rows = len(self._results[0])
+        self.jagged = find_jagged(program, on_host, self.rows)
+        in_bags = {ref for jagged in self.jagged for ref in jagged.inputs}
+        self.tensors = [
+            ref for ref, t in on_host.items() if ref not in in_bags and t.shape[:1] == (self.rows,)
+        ]
+        # The length of each of these inputs is so many times the rows, plus so many.
+        self._lengths = dict.fromkeys(self.tensors, (1, 0))
+        self._lengths |= {j.divider: (j.features, int(j.form == "offsets")) for j in self.jagged}
+        self._sizes = Sizes((program.traced[r].shape[0], *ab) for r, ab in self._lengths.items())
+
+        self._table_names = _name_tables(program.constants)
+        # For each input of flat ids, what the bag inputs that it holds are called.
+        self.bag_names = {jagged.values: self._name_bags(jagged, keys) for jagged in self.jagged}
+        bags = {c: self.bag_names[j.values][i] for j in self.jagged for c, i in j.calls.items()}
+        finder = SiteFinder(program, self._sizes, bags)
+        self._sites = [site for node in program.nodes if (site := finder.find(node))]
         if not self._sites:
             raise ModelError("the model has no embedding or embedding_bag that its inputs feed")
-        self.bags: dict[Ref, Bag] = {}
-        for bag in (site.bag for site in self._sites if site.bag):
-            known = self.bags.setdefault(bag.values, bag)
-            if known.offsets != bag.offsets or len({known.weights, bag.weights} - {None}) > 1:
-                raise ModelError(f"input {bag.values.name!r} is divided into bags in two ways")
-            self.bags[bag.values] = replace(known, weights=known.weights or bag.weights)
+        self.behind_ids = {r.name for site in self._sites for r in program.inputs_behind(site.ids)}
 
-    def converted(self) -> Converted:
+    def converted(self, free_sizes: bool = True) -> Converted:
+        """Without `free_sizes`, every size but the rows is held to the example's."""
         program = self._program
-        renamed = {bag.values: Ref("input", bag.name) for bag in self.bags.values()}
-        renamed |= {b.weights: Ref("weights", b.name) for b in self.bags.values() if b.weights}
-        offsets = {bag.offsets: int(bag.has_last_offset) for bag in self.bags.values()}
-        tensors = [ref for ref in self.inputs if ref not in renamed and ref not in offsets]
+        renamed: dict[Ref, Ref] = {}
+        for jagged in self.jagged:
+            names = self.bag_names[jagged.values]
+            renamed |= {ref: Ref("input", names[i]) for ref, i in jagged.own_values.items()}
+            renamed |= {ref: Ref("weights", names[i]) for ref, i in jagged.own_weights.items()}
 
         features: list[Feature] = []
         computed: dict[str, Ref] = {}
+        rewritten: dict[Ref, list[Node]] = {}
         for site in self._sites:
             features.append(self._feature(site, renamed, computed, {f.name for f in features}))
-            renamed[site.result] = Ref("feature", features[-1].name)
+            looked_up = Ref("feature", features[-1].name)
+            rewritten[site.result] = restoring(site, looked_up, program)
+            if not rewritten[site.result]:
+                renamed[site.result] = looked_up
 
-        nodes = count_rows_directly(program.nodes, offsets | dict.fromkeys(tensors, 0))
-        nodes = [node.with_refs(lambda ref: renamed.get(ref, ref)) for node in nodes]
+        nodes = [
+            new.with_refs(lambda ref: renamed.get(ref, ref))
+            for node in program.nodes
+            for new in rewritten.get(node.ref) or self._count_rows_directly(node)
+        ]
         results = [renamed.get(ref, ref) for ref in program.outputs]
         ids = Stage(nodes, computed).pruned()
         dense = Stage(nodes, dict(zip(self._output_names, results, strict=True))).pruned()
-        _check_stages(ids, dense, offsets, self.bags.values())
+        self._check_stages(ids, dense, renamed)
 
         used = {ref.name for stage in (ids, dense) for ref in stage.reads("input")}
-        used |= {name for f in features for name in (f.ids, f.weights) if name}
-        weights = {
-            _table_name(site.table): program.constants[site.table.name] for site in self._sites
-        }
+        used |= {name for f in features for name in (f.ids, f.weights, f.bag) if name}
+        tables = {s.table.name: program.constants[s.table.name] for s in self._sites}
+        weights = {self._table_names[key]: table for key, table in tables.items()}
+        free = self._free_symbols() if free_sizes else set()
         manifest = Manifest(
-            inputs=tuple(
-                self._input(ref, used) for ref in self.inputs if ref in tensors or ref in self.bags
-            ),
+            inputs=tuple(self._inputs(used, free)),
             features=tuple(features),
             tables=tuple(
                 TableInfo(n, len(w), w.shape[1], row_type_of(w)) for n, w in weights.items()
             ),
             outputs=tuple(
-                Output(name, *self._describe(ref, f"output {name!r}"))
-                for name, ref in zip(self._output_names, program.outputs, strict=True)
+                Output(name, *self._describe(ref, result, free, f"output {name!r}"))
+                for name, ref, result in zip(
+                    self._output_names, program.outputs, self._results, strict=True
+                )
             ),
         )
         constants = {
-            r.name: program.constants[r.name] for s in (ids, dense) for r in s.reads("constant")
+            ref.name: _widened(program.constants[ref.name])
+            for ref in ids.reads("constant") + dense.reads("constant")
         }
-        return Converted(manifest, Graph(ids, dense, constants), weights)
-
-    def _inputs_behind(self, ref: Ref) -> list[Ref]:
-        """The inputs whose values, and not just sizes, reach `ref`."""
-        nodes = [
-            node for node in self._program.nodes if node.family not in ("sym_size", "sym_numel")
-        ]
-        return Stage(nodes, {"": ref}).pruned().reads("input")
-
-    def _find_site(self, node: Node) -> _Site | None:
-        if node.family == "embedding":
-            table, ids = node.args[:2]
-            # Positions and the like have no rows of a batch, and stay in the dense graph.
-            has_rows = table.kind == "constant" and self._inputs_behind(ids)
-            return _Site(node.ref, table, "none", ids) if has_rows else None
-        call = self._nodes.get(node.args[0]) if node.op == "operator.getitem" else None
-        if not call or call.family != "embedding_bag" or node.args[1] != 0:
-            return None
-
-        table, ids, offsets = call.args[:3]
-        mode, weights = call.argument(4, "mode", 0), call.argument(6, "per_sample_weights")
-        if mode not in _BAG_MODES or table.kind != "constant":
-            raise ModelError("an embedding_bag must take a sum or a mean, from a plain table")
-        padding = call.argument(8, "padding_idx")
-        if padding is not None:
-            padding %= len(self._program.constants[table.name])
-        site = _Site(node.ref, table, _BAG_MODES[mode], ids, weights, padding_id=padding)
-        if offsets.kind == "input":
-            return replace(
-                site, bag=self._bag(site, offsets, call.argument(7, "include_last_offset", False))
-            )
-        if self._nodes[offsets].family != "arange" or ids not in self._nodes:
-            raise ModelError("an embedding_bag's offsets must be an input, or its ids a matrix")
-        # torch flattens a matrix of ids, and makes the offsets itself.
-        return replace(
-            site, ids=self._unflattened(ids), weights=weights and self._unflattened(weights)
+        unused = tuple(
+            key
+            for key, weight in program.constants.items()
+            if weight.is_floating_point() and key not in constants and key not in tables
         )
+        return Converted(manifest, Graph(ids, dense, constants), dict(weights), unused)
 
-    def _unflattened(self, ref: Ref) -> Ref:
-        node = self._nodes.get(ref)
-        if (
-            not node
-            or node.family not in operations.RESHAPES
-            or self._program.traced[node.args[0]].dim() != 2
-        ):
-            raise ModelError("an embedding_bag's offsets must be an input, or its ids a matrix")
-        matrix: Ref = node.args[0]
-        return matrix
+    def _name_bags(self, jagged: Jagged, keys: Sequence[str]) -> list[str]:
+        if jagged.features == 1:
+            return [jagged.values.name.removesuffix("_values")]
+        if len(keys) == jagged.features:
+            return list(keys)
+        tables = {
+            jagged.calls[node.ref]: self._table_names.get(node.args[0].name)
+            for node in self._program.nodes
+            if node.ref in jagged.calls
+        }
+        names: list[str] = []
+        for index in range(jagged.features):
+            names.append(_unlike(tables.get(index) or jagged.values.name, names))
+        return names
 
-    def _bag(self, site: _Site, offsets: Ref, has_last_offset: bool) -> Bag:
-        values = self._inputs_behind(site.ids)
-        weights = [
-            r
-            for r in (self._inputs_behind(site.weights) if site.weights else [])
-            if r not in values
-        ]
-        if len(values) != 1 or len(weights) > 1:
-            raise ModelError(
-                f"the bags that {offsets.name!r} divides must come from one input of ids"
-            )
-        name = values[0].name.removesuffix("_values")
-        return Bag(name, values[0], offsets, weights[0] if weights else None, has_last_offset)
+    def _count_rows_directly(self, node: Node) -> list[Node]:
+        """So that an input isn't needed just for its length."""
+        if node.family != "sym_size" or node.args[0] not in self._lengths or node.args[1] != 0:
+            return [node]
+        per_row, extra = self._lengths[node.args[0]]
+        if per_row == 1:
+            return [Node(node.name, "operator.add", [ROWS, extra])]
+        product = Node(f"{node.name}:bags", "operator.mul", [ROWS, per_row])
+        return [product, Node(node.name, "operator.add", [product.ref, extra])]
 
     def _feature(
-        self, site: _Site, renamed: dict[Ref, Ref], computed: dict[str, Ref], taken: set[str]
+        self, site: Site, renamed: dict[Ref, Ref], computed: dict[str, Ref], taken: set[str]
     ) -> Feature:
-        stem = (
-            renamed.get(site.ids, site.ids).name
-            if site.ids.kind == "input"
-            else _table_name(site.table)
-        )
-        name = next(
-            n for n in [stem, *(f"{stem}_{i}" for i in range(2, len(taken) + 2))] if n not in taken
-        )
+        table = self._table_names[site.table.name]
+        name = _unlike(site.bag or (site.ids.name if site.ids.kind == "input" else table), taken)
 
         def source(ref: Ref, part: str) -> str:
             ref = renamed.get(ref, ref)
@@ -202,53 +179,98 @@ class Cut:
 
         return Feature(
             name,
-            _table_name(site.table),
+            table,
             site.pooling,
             ids=source(site.ids, "ids"),
             weights=source(site.weights, "weights") if site.weights else None,
-            bag=site.bag.name if site.bag else None,
+            bag=site.bag,
             padding_id=site.padding_id,
         )
 
-    def _input(self, ref: Ref, used: set[str]) -> Input:
-        if bag := self.bags.get(ref):
-            return Input(bag.name, "bag", weighted=bag.weights is not None)
-        datatype, shape = self._describe(ref, f"input {ref.name!r}")
-        return Input(ref.name, "tensor", datatype, shape, optional=ref.name not in used)
+    def _check_stages(self, ids: Stage, dense: Stage, renamed: dict[Ref, Ref]) -> None:
+        if ids.reads("feature"):
+            raise ModelError("the model computes ids from the result of another lookup")
+        bags = {Ref("input", name) for names in self.bag_names.values() for name in names}
+        in_bags = bags | {ref for jagged in self.jagged for ref in jagged.inputs}
+        read = dense.reads("input", "weights") + [r for r in ids.reads("input") if r not in bags]
+        for ref in read:
+            if ref in in_bags or ref.kind == "weights":
+                raise ModelError(f"the model reads the bag input {ref.name!r} outside its lookup")
+            if ref not in self.tensors:
+                raise _not_batch_first(f"input {ref.name!r}")
+        traced = self._program.traced
+        traced = traced | {new: traced[old] for old, new in renamed.items()}
+        refuse_unservable(ids.nodes + dense.nodes, traced, self._sizes)
 
-    def _describe(self, ref: Ref, what: str) -> tuple[Datatype, RowShape]:
-        traced = self._program.traced[ref]
-        datatypes = {dtype: name for name, dtype in TORCH_TYPES.items()}
-        if not isinstance(traced, torch.Tensor) or traced.dtype not in datatypes:
-            raise ModelError(f"{what} must be a tensor of fp32, fp64, int32, int64 or bool")
-        if traced.dim() == 0 or is_fixed(traced.shape[0]):
-            raise ModelError(f"{what} must have the batch first: export it with that axis dynamic")
-        return datatypes[traced.dtype], tuple(self._size(size) for size in traced.shape[1:])
+    def _inputs(self, used: set[str], free: set[str]) -> Iterator[Input]:
+        jagged = {known.values: known for known in self.jagged}
+        for ref, example in self.example.items():
+            if ref in jagged:
+                weighted = jagged[ref].weights is not None
+                for name in self.bag_names[ref]:
+                    yield Input(name, "bag", weighted=weighted, optional=name not in used)
+            elif ref in self.tensors:
+                optional = ref.name not in used
+                if optional and not self._sizes.has_rows_first(self._program.traced[ref]):
+                    continue
+                datatype, shape = self._describe(ref, example, free, f"input {ref.name!r}")
+                yield Input(ref.name, "tensor", datatype, shape, optional=optional)
 
-    def _size(self, size: Any) -> int | str:
-        if is_fixed(size):
-            return int(size)
-        bounds = self._ranges.get(str(size))
+    def _free_symbols(self) -> set[str]:
+        """The sizes that each request may choose."""
+        traced = self._program.traced
+        sizes = [s for ref in self.tensors + self._program.outputs for s in traced[ref].shape[1:]]
+        given = {str(size) for ref in self.tensors for size in traced[ref].shape[1:]}
+        # A manifest can say that two sizes are equal, but not that one follows from another.
+        tied = {
+            str(symbol)
+            for size in sizes
+            for symbol in self._sizes.free_symbols(size)
+            if str(symbol) != str(size)
+        }
         # A size that must be large is a matrix of fields, which the model reads column by column.
-        fields = bounds and bounds.lower > 2
-        return int(size.node.hint or bounds.lower) if bounds and fields else str(size)
+        return {
+            name
+            for name in given - tied
+            if name in self._ranges and self._ranges[name].lower <= 2 and name.isidentifier()
+        }
+
+    def _describe(
+        self, ref: Ref, example: torch.Tensor, free: set[str], what: str
+    ) -> tuple[Datatype, RowShape]:
+        traced = self._program.traced[ref]
+        if traced.dtype not in _DATATYPES:
+            raise ModelError(f"{what} must be a tensor of floats, int32, int64 or bool")
+        if not self._sizes.has_rows_first(traced):
+            raise _not_batch_first(what)
+        sizes = zip(map(str, traced.shape[1:]), example.shape[1:], strict=True)
+        return _DATATYPES[traced.dtype], tuple(s if s in free else seen for s, seen in sizes)
 
 
-def _table_name(table: Ref) -> str:
-    return table.name.removesuffix(".weight")
+def _run_example(exported: ExportedProgram, leaves: list[Any]) -> list[torch.Tensor]:
+    try:
+        with torch.no_grad():
+            return as_function(exported)(pytree.tree_map_only(torch.Tensor, torch.clone, leaves))
+    except Exception as error:
+        raise ModelError(f"the model fails on its own example: {first_line(error)}") from error
 
 
-def _check_stages(
-    ids: Stage, dense: Stage, offsets: Collection[Ref], bags: Collection[Bag]
-) -> None:
-    if ids.reads("feature"):
-        raise ModelError("the model computes ids from the result of another lookup")
-    names = {bag.name for bag in bags}
-    misread = [ref for ref in dense.reads("input", "weights") if ref.name in names]
-    misread += [ref for stage in (ids, dense) for ref in stage.reads("input") if ref in offsets]
-    if misread:
-        raise ModelError(f"the model reads the bag input {misread[0].name!r} outside its lookup")
-    for node in ids.nodes + dense.nodes:
-        if "dropout" in node.family:
-            raise ModelError("a dropout is active in eval mode: pass it `training=self.training`")
-        operations.resolve(node.op)
+def _name_tables(keys: Collection[str]) -> dict[str, str]:
+    """Each is its module's path, or its name in a TorchRec collection if no other has that."""
+    paths = {key: key.removesuffix(".weight") for key in keys}
+    short = {key: re.sub(r"^(.*\.)?embedding_bags\.", "", path) for key, path in paths.items()}
+    counts = Counter(short.values())
+    return {key: name if counts[name] == 1 else paths[key] for key, name in short.items()}
+
+
+def _unlike(stem: str, taken: Collection[str]) -> str:
+    names = (f"{stem}_{index}" if index > 1 else stem for index in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def _widened(constant: torch.Tensor) -> torch.Tensor:
+    return constant.float() if constant.dtype in HALF_TYPES else constant
+
+
+def _not_batch_first(what: str) -> ModelError:
+    return ModelError(f"{what} must have the batch first: export it with that axis dynamic")

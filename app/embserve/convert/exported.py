@@ -1,7 +1,8 @@
 """From `torch.export`'s form of a model to embserve's nodes, with nothing cut out yet."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,39 +12,76 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from embserve.errors import ModelError, first_line
-from embserve.model.graph import DEVICE, ROWS, Node, Ref, Stage
+from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+DATA_DEPENDENT = (
+    "a shape or a branch in the model depends on its data, as `h[:, :lengths.max()]` does, so a "
+    "row's answer would depend on its batch: use a mask"
+)
 
 
 @dataclass(frozen=True)
 class Lowered:
+    """All arithmetic is in fp32 or wider, even where the original's was in half precision."""
+
     nodes: list[Node]
     outputs: list[Ref]
     constants: dict[str, torch.Tensor]
     # What export knew of each input and node: a tensor with symbolic sizes and no data.
     traced: dict[Ref, Any]
+    functions: dict[Ref, Callable[..., Any]]  # Each node's, whether or not it could be stored.
+
+    def inputs_behind(self, ref: Ref) -> list[Ref]:
+        """The inputs whose values, and not just sizes, reach `ref`."""
+        nodes = [node for node in self.nodes if node.family not in ("sym_size", "sym_numel")]
+        return Stage(nodes, {"": ref}).pruned().reads("input")
+
+    def evaluate(self, ref: Ref, values: dict[Ref, Any]) -> Any:
+        """`values` holds the inputs, and keeps whatever is computed on the way."""
+
+        def fetch(read: Ref) -> Any:
+            if read == DEVICE:
+                return torch.device("cpu")
+            return self.constants[read.name] if read.kind == "constant" else values[read]
+
+        for node in Stage([n for n in self.nodes if n.ref not in values], {"": ref}).pruned().nodes:
+            kwargs = {key: substitute(value, fetch) for key, value in node.kwargs.items()}
+            values[node.ref] = self.functions[node.ref](*substitute(node.args, fetch), **kwargs)
+        return fetch(ref)
 
 
 def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
 ) -> ExportedProgram:
     """Exports in eval mode, leaving free the rows, and the length of any possible sequence."""
-    tensors = [
-        leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)
-    ]
-    id_shapes = {tensor.shape for tensor in tensors if not tensor.is_floating_point()}
+    # Export takes a tensor that is passed twice for one input.
+    args, kwargs = pytree.tree_map_only(
+        torch.Tensor, torch.clone, (tuple(args), dict(kwargs or {}))
+    )
+    tensors = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+    sequences = {tensor.shape[:2] for tensor in tensors if not tensor.is_floating_point()}
     free: Any = torch.export.ShapesCollection()
     for tensor in tensors:
         if tensor.dim() == 0 or len(tensor) < 2:
             raise ModelError("each example input needs two or more rows, or export fixes its size")
-        axes = range(tensor.dim() if tensor.shape in id_shapes else 1)
-        free[tensor] = dict.fromkeys(axes, Dim.AUTO)
+        is_sequence = tensor.shape[:2] in sequences
+        free[tensor] = dict.fromkeys(range(min(tensor.dim(), 1 + is_sequence)), Dim.AUTO)
+    try:
+        with in_eval_mode(module):
+            return torch.export.export(module, args, kwargs, dynamic_shapes=free)
+    except Exception as error:
+        if "data-dependent" in str(error):
+            raise ModelError(DATA_DEPENDENT) from error
+        raise ModelError(f"torch.export can't trace the model: {first_line(error)}") from error
+
+
+@contextmanager
+def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
     modes = {part: part.training for part in module.modules()}
     try:
-        return torch.export.export(
-            module.eval(), tuple(args), dict(kwargs or {}), dynamic_shapes=free
-        )
-    except Exception as error:
-        raise ModelError(f"torch.export can't trace the model: {first_line(error)}") from error
+        module.eval()
+        yield
     finally:
         for part, training in modes.items():
             part.training = training
@@ -51,48 +89,64 @@ def export(
 
 def lower(exported: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
     """`inputs` says what each of the program's flattened inputs is to be called."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own tree specs.
-        program = exported.run_decompositions({})
-    signature = program.graph_signature
-    if changed := [
-        spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT
-    ]:
-        raise ModelError(f"the model changes {changed[0]!r} as it runs: export it after `.eval()`")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own tree specs.
+            program = exported.run_decompositions({})
+    except Exception as error:
+        raise ModelError(f"torch.export can't lower the model: {first_line(error)}") from error
+    results = []
+    specs = program.graph_signature.output_specs
+    for spec, result in zip(specs, program.graph.output_node().args[0], strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            results.append(result)
+        elif spec.kind != OutputKind.USER_INPUT_MUTATION:
+            raise ModelError(
+                f"the model changes {spec.target!r} as it runs, as batch norm does in training "
+                "mode, where it mixes the rows of a batch: export the model after `.eval()`"
+            )
 
     refs, constants = _name_placeholders(program, inputs)
-    nodes, traced = [], {}
+    nodes, traced, functions = [], {}, {}
     for fx_node in program.graph.nodes:
         if fx_node.op == "call_function":
-            refs[fx_node.name] = Ref("node", fx_node.name)
+            ref = refs[fx_node.name] = Ref("node", fx_node.name)
             nodes.append(_lower_node(fx_node, refs))
+            functions[ref] = torch.squeeze if nodes[-1].family == "squeeze" else fx_node.target
         elif fx_node.op == "get_attr":
             raise ModelError(
                 "the model holds a nested graph, such as torch.cond or an autocast region"
             )
         if fx_node.name in refs:
             traced[refs[fx_node.name]] = fx_node.meta.get("val")
-    outputs = _lower_argument(program.graph.output_node().args[0], refs)
+    outputs = _lower_argument(results, refs)
     if not all(isinstance(traced.get(ref), torch.Tensor) for ref in outputs):
         raise ModelError("every output of the model must be a tensor")
     # Pruning drops export's own assertions, which hold for any batch that the manifest allows.
     stage = Stage(nodes, {str(index): ref for index, ref in enumerate(outputs)}).pruned()
-    return Lowered(stage.nodes, outputs, constants, traced)
+    return Lowered(stage.nodes, outputs, constants, traced, functions)
+
+
+def as_function(exported: ExportedProgram) -> Callable[[Sequence[Any]], list[Any]]:
+    """From flattened inputs to flattened outputs, without the guards that refuse a batch of one."""
+    held = {**exported.state_dict, **exported.constants}
+    signature = exported.graph_signature
+
+    def call(leaves: Sequence[Any]) -> list[Any]:
+        given = iter(leaves)
+        arguments = [
+            next(given) if spec.kind == InputKind.USER_INPUT else held[str(spec.target)]
+            for spec in signature.input_specs
+        ]
+        results = zip(signature.output_specs, exported.graph_module(*arguments), strict=True)
+        return [result for spec, result in results if spec.kind == OutputKind.USER_OUTPUT]
+
+    return call
 
 
 def is_fixed(size: int | torch.SymInt) -> bool:
     """A size that was left free can still have turned out to have one value."""
     return str(size).isdigit()
-
-
-def count_rows_directly(nodes: Sequence[Node], extra_rows: Mapping[Ref, int]) -> list[Node]:
-    """Makes the length of these inputs the batch's rows plus a constant, so as not to read them."""
-    return [
-        Node(node.name, "operator.add", [ROWS, extra_rows[node.args[0]]])
-        if node.family == "sym_size" and node.args[0] in extra_rows and node.args[1] == 0
-        else node
-        for node in nodes
-    ]
 
 
 def input_names(exported: ExportedProgram) -> list[str]:
@@ -167,4 +221,6 @@ def _lower_argument(value: Any, refs: Mapping[str, Ref]) -> Any:
         return refs[value.name]
     if isinstance(value, list | tuple):
         return [_lower_argument(item, refs) for item in value]
+    if isinstance(value, torch.dtype) and value in HALF_TYPES:
+        return torch.float32
     return DEVICE if isinstance(value, torch.device) else value

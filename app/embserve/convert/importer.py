@@ -1,35 +1,42 @@
-"""Writes a model's next version: whole and checked, or not at all."""
+"""An import from end to end: convert, apply the spec, write a draft, check it, and publish it."""
 
-import errno
+import inspect
+import logging
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
-from embserve.convert import checkpoint, verify
-from embserve.convert.architectures import convert_state_dict, table_names
+from embserve.convert import checkpoint
+from embserve.convert.architectures import convert_state_dict
+from embserve.convert.cases import Case, read_cases
 from embserve.convert.converted import Converted
 from embserve.convert.cut import Cut
-from embserve.convert.exported import export
+from embserve.convert.draft import SpecNeeded
+from embserve.convert.exported import as_function, export, in_eval_mode
+from embserve.convert.matrices import served_chunks
+from embserve.convert.naming import apply_names, renamed_case
+from embserve.convert.original import Original
+from embserve.convert.publish import draft_in, publish
 from embserve.convert.spec import Spec, apply_spec, read_spec
+from embserve.convert.verify import Drift, Rounding, verify
+from embserve.convert.weights import Weights
 from embserve.errors import ModelError
 from embserve.model import folder
-from embserve.model.engine import Options
-from embserve.model.loader import load_engine
 from embserve.model.manifest import Manifest
-from embserve.model.model import Model
-from embserve.tables.rows import ROW_TYPES, RowType, encode_rows, row_type_of
+from embserve.tables.rows import ROW_TYPES, RowType
 
 # Told the bytes written so far, and their total.
 Progress = Callable[[int, int], None]
+
+_log = logging.getLogger("embserve.import")
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,25 @@ class Imported:
     version: Path
     manifest: Manifest
     cases: int
-    largest_error: float
-    lossy: bool  # Rows were rounded, so the error is reported and not held to a tolerance.
+    largest_error: float  # Before any rounding.
+    rounding: dict[str, Rounding]
+    drift: dict[str, Drift]
+
+
+@dataclass(frozen=True)
+class _Order:
+    """What the user asked for."""
+
+    out: Path
+    spec: Spec
+    dtype: RowType | None
+    max_drift: float | None
+    check: Path | None = None
+    progress: Progress = lambda *_: None
+
+    def __post_init__(self) -> None:
+        if self.max_drift is not None and not self.max_drift >= 0:
+            raise ModelError(f"the bound on drift must be 0 or more, not {self.max_drift}")
 
 
 def save(
@@ -48,22 +72,25 @@ def save(
     *,
     spec: str | os.PathLike[str] | None = None,
     dtype: str | None = None,
+    max_drift: float | None = None,
 ) -> Path:
     """Imports a live module as the next version in the folder `path`, and returns that version's.
 
     `example_inputs` are the module's arguments, by position or by name, for two rows or more. The
-    stored model is checked against the module on them. `spec` and `dtype` are as in
-    `embserve import`. Raises `ModelError`, and writes nothing, if the module can't be served.
+    stored model is checked against the module on them, and on batches varied from them. The options
+    are those of `embserve import`. Raises `ModelError`, and writes nothing, if that fails.
     """
-    row_type = _row_type(dtype)
-    if isinstance(example_inputs, Mapping):
-        exported = export(module, (), example_inputs)
-    else:
-        single = isinstance(example_inputs, torch.Tensor)
-        exported = export(module, (example_inputs,) if single else tuple(example_inputs))
-    model, cases = _cut(exported)
-    settings = read_spec(Path(spec)) if spec else Spec()
-    return _write(_finish(model, settings, row_type), Path(path), cases, lambda *_: None).version
+    order = _Order(
+        Path(path), read_spec(Path(spec)) if spec else Spec(), _row_type(dtype), max_drift
+    )
+    exported = export(module, *_as_arguments(module, example_inputs))
+
+    def call(leaves: Sequence[Any]) -> list[Any]:
+        args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
+        with in_eval_mode(module):
+            return pytree.tree_leaves(module(*args, **kwargs))
+
+    return _import(*_cut(exported, call, order.spec), order).version
 
 
 def import_checkpoint(
@@ -73,24 +100,20 @@ def import_checkpoint(
     dtype: str | None = None,
     check: Path | None = None,
     progress: Progress = lambda *_: None,
+    max_drift: float | None = None,
 ) -> Imported:
-    row_type = _row_type(dtype)
+    """Raises `SpecNeeded`, with a draft, if `source` is a state dict and there is no `spec`."""
     settings = read_spec(spec) if spec else Spec()
-    cases: list[verify.Case] = []
+    order = _Order(out, settings, _row_type(dtype), max_drift, check, progress)
     if checkpoint.is_exported(source):
-        model, cases = _cut(checkpoint.read_exported(source))
-    else:
-        state = checkpoint.read_state_dict(source)
-        if not spec:
-            raise ModelError(
-                "a state dict doesn't say the features' order or pooling: describe them with "
-                f"--spec, as docs/importing.md shows. Its tables: {', '.join(table_names(state))}"
-            )
-        with _as_model_error():
-            model = convert_state_dict(state, settings)
-    if check:
-        cases += verify.read_cases(check, model.manifest)
-    return _write(_finish(model, settings, row_type), out, cases, progress)
+        exported = checkpoint.read_exported(source)
+        return _import(*_cut(exported, as_function(exported), settings), order)
+    weights = Weights(checkpoint.read_state_dict(source), settings.tables)
+    if not spec:
+        raise SpecNeeded(weights)
+    with _as_model_error():
+        model = convert_state_dict(weights, settings)
+    return _import(model, [], order)
 
 
 def _row_type(name: str | None) -> RowType | None:
@@ -98,6 +121,16 @@ def _row_type(name: str | None) -> RowType | None:
     if name is not None and found is None:
         raise ModelError(f"dtype {name!r} is not one of: {', '.join(ROW_TYPES)}")
     return found
+
+
+def _as_arguments(module: torch.nn.Module, example: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if not isinstance(example, Mapping):
+        return (example,) if isinstance(example, torch.Tensor) else tuple(example), {}
+    try:
+        inspect.signature(module.forward).bind(**example)
+    except TypeError:  # The dict is the module's one argument.
+        return (dict(example),), {}
+    return (), example
 
 
 @contextmanager
@@ -109,90 +142,57 @@ def _as_model_error(about: str = "") -> Iterator[None]:
         raise ModelError(f"{about}{error}") from error
 
 
-def _cut(exported: ExportedProgram) -> tuple[Converted, list[verify.Case]]:
-    cut = Cut(exported)
+def _cut(
+    exported: ExportedProgram, call: Callable[[Sequence[Any]], list[Any]], spec: Spec
+) -> tuple[Converted, list[Case]]:
+    cut = Cut(exported, [feature.name for feature in spec.features])
+    original = Original(cut, call)
     with _as_model_error():
         model = cut.converted()
-    return model, list(verify.cases_from_example(exported, cut, model.manifest))
+        if not original.takes_longer_sequences(model.manifest):
+            model = cut.converted(free_sizes=False)
+    return model, original.cases(model.manifest)
 
 
-def _finish(model: Converted, spec: Spec, dtype: RowType | None) -> Converted:
-    for name, constant in model.graph.constants.items() if model.graph else ():
-        if constant.isnan().any():
-            raise ModelError(f"the weight {name!r} holds a NaN")
+def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     with _as_model_error():
-        model = apply_spec(model, spec, dtype)
-    return replace(model, manifest=replace(model.manifest, imported_at=round(time.time(), 3)))
+        model = apply_spec(apply_names(converted, order.spec), order.spec, order.dtype)
+        cases = [renamed_case(case, converted, order.spec) for case in cases]
+    manifest = replace(model.manifest, imported_at=round(time.time(), 3))
+    if order.check:
+        cases += [renamed_case(c, model, order.spec) for c in read_cases(order.check, manifest)]
 
-
-def _write(
-    model: Converted, out: Path, cases: Sequence[verify.Case], progress: Progress
-) -> Imported:
-    manifest = model.manifest
-    lossy = any(
-        t.dtype not in ("fp32", row_type_of(model.weights[t.name])) for t in manifest.tables
+    with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:
+        folder.write_version(draft, manifest, model.graph, _table_chunks(model, order.progress))
+        verdict = verify(draft, model, cases)
+        if order.max_drift is not None and verdict.rounding:
+            _bound_drift(verdict.drift, order.max_drift)
+        version = publish(draft, order.out)
+    if model.unused:
+        listed = ", ".join(model.unused[:8]) + (", ..." if len(model.unused) > 8 else "")
+        _log.warning("%d of the weights went unused: %s", len(model.unused), listed)
+    return Imported(
+        version, manifest, verdict.cases, verdict.largest_error, verdict.rounding, verdict.drift
     )
-    with _draft_in(out) as draft:
-        folder.write_version(draft, manifest, model.graph, _table_chunks(model, progress))
-        stored = Model(load_engine(draft, out.absolute().name, "0", Options(map_tables=True)))
-        errors = [verify.largest_error(stored, case) for case in cases]
-        for case, error in zip(cases, errors, strict=True):
-            if error > verify.TOLERANCE and not lossy:
-                raise ModelError(
-                    f"the imported model is off by {error:.3g} in {case.name}, so nothing was "
-                    "written: check the features' order and pooling, and that rows are independent"
-                )
-        version = _publish(draft, out)
-    return Imported(version, manifest, len(cases), max(errors, default=0.0), lossy)
 
 
 def _table_chunks(model: Converted, progress: Progress) -> Iterator[torch.Tensor]:
     done, total = 0, sum(table.bytes for table in model.manifest.tables)
     for table in model.manifest.tables:
         with _as_model_error(f"table {table.name!r}: "):
-            for chunk in encode_rows(model.weights[table.name], table.dtype):
+            for chunk in served_chunks(model.weights[table.name], table.dtype):
                 yield chunk
                 done += chunk.numel()
                 progress(done, total)
 
 
-@contextmanager
-def _draft_in(out: Path) -> Iterator[Path]:
-    """A folder that servers ignore. Afterwards it is gone, with any folders made only for it."""
-    made = [path for path in (out, *out.absolute().parents) if not path.exists()]
-    out.mkdir(parents=True, exist_ok=True)
-    holder = Path(tempfile.mkdtemp(prefix=".importing-", dir=out))
-    try:
-        (holder / "version").mkdir()  # With the usual permissions, which the holder lacks.
-        yield holder / "version"
-    finally:
-        shutil.rmtree(holder, ignore_errors=True)
-        for path in made:
-            with suppress(OSError):  # It holds the new version, or another import's.
-                path.rmdir()
-
-
-def _publish(draft: Path, out: Path) -> Path:
-    for path in [*draft.iterdir(), draft]:
-        _sync(path)
-    while True:
-        version = out / str(max(folder.versions(out), default=0) + 1)
-        try:
-            draft.rename(version)
-        except OSError as error:
-            if error.errno not in (
-                errno.ENOTEMPTY,
-                errno.EEXIST,
-            ):  # Another import took the number.
-                raise
-        else:
-            _sync(out)
-            return version
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _bound_drift(drift: Mapping[str, Drift], bound: float) -> None:
+    if not drift:
+        raise ModelError("no request could be made up to measure the drift on: pass --check")
+    for name, moved in drift.items():
+        # A logit beside its own probability is the same answer, on a scale without bounds.
+        if moved.largest > bound and not (name == "logit" and "probability" in drift):
+            raise ModelError(
+                f"rounding moves output {name!r} by up to {moved.largest:.3g} ({moved.mean:.3g} on "
+                f"average), past the drift of {bound:g} allowed: store rows in a wider type"
+            )

@@ -5,9 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from embserve.convert.converted import Converted
+from embserve.convert.matrices import Layout, Quantized
 from embserve.errors import ModelError, describe_invalid, suggest
 from embserve.model.manifest import Feature, Manifest, Score, UnknownIds
 from embserve.tables.lookup import Pooling
@@ -38,8 +46,14 @@ class FeatureSpec(_Section):
 
 
 class TableSpec(_Section):
-    dim: int | None = None
+    dim: PositiveInt | None = None
     dtype: Annotated[RowType, _AnyCase] | None = None
+    layout: Annotated[Layout, _AnyCase] | None = None
+
+
+class InputSpec(_Section):
+    # For each new input, its column, or its first and the one after its last.
+    columns: dict[str, int | tuple[int, int]] = {}
 
 
 class Spec(_Section):
@@ -47,6 +61,8 @@ class Spec(_Section):
     description: str = ""
     features: list[FeatureSpec] = []
     tables: dict[str, TableSpec] = {}
+    inputs: dict[str, InputSpec] = {}
+    outputs: list[str] = []
     score: str | None = None
     score_kind: Annotated[Literal["probability", "logit"], _AnyCase] = "probability"
 
@@ -71,12 +87,20 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
             raise ModelError(
                 f"table {table.name!r} is {table.dim} wide, but the spec says {own.dim}"
             )
-        tables.append(replace(table, dtype=own.dtype or dtype or table.dtype))
+        kept = isinstance(model.weights[table.name], Quantized)
+        tables.append(table if kept else replace(table, dtype=own.dtype or dtype or table.dtype))
     policies = {feature.name: feature for feature in spec.features}
 
     def with_policy(feature: Feature) -> Feature:
         own = policies.get(feature.name)
-        return replace(feature, unknown=own.unknown, default_id=own.default_id) if own else feature
+        if not own:
+            return feature
+        if own.table not in (None, feature.table) or own.pooling not in (None, feature.pooling):
+            raise ModelError(
+                f"the spec disagrees with the graph, where feature {feature.name!r} has the table "
+                f"{feature.table!r} and the pooling {feature.pooling!r}"
+            )
+        return replace(feature, unknown=own.unknown, default_id=own.default_id)
 
     manifest = replace(
         manifest,
@@ -91,6 +115,10 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
 def _check_names(manifest: Manifest, spec: Spec) -> None:
     named = {
         "table": (list(spec.tables), [table.name for table in manifest.tables]),
+        "input": (
+            [name for name, own in spec.inputs.items() if not own.columns],
+            [given.name for given in manifest.inputs],
+        ),
         "feature": ([f.name for f in spec.features], [f.name for f in manifest.features]),
         "output": ([spec.score] if spec.score else [], [out.name for out in manifest.outputs]),
     }

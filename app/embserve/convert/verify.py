@@ -1,36 +1,114 @@
-"""Checks an imported model against what the original computes."""
+"""Checks a written version against its cases, and measures what rounding its tables has cost."""
 
-import json
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
-from embserve.convert.cut import Cut
-from embserve.errors import ModelError, RequestError
-from embserve.model.manifest import Manifest
+from embserve.convert.cases import Case
+from embserve.convert.converted import Converted
+from embserve.convert.files import map_file, tensor_at
+from embserve.convert.matrices import Matrix, own_row_type, served_chunks
+from embserve.errors import ModelError, RequestError, first_line
+from embserve.model import folder
+from embserve.model.engine import Engine, Options
+from embserve.model.manifest import Manifest, TableInfo
 from embserve.model.model import Model
+from embserve.model.parts import Parts
+from embserve.model.samples import sample_request
+from embserve.tables.rows import FLOAT_TYPES, Table
 
-TOLERANCE = 2e-4
+_SAMPLED_ELEMENTS = 1 << 20
+# The rows of each made-up request, and the ids in each of its bags.
+_MADE_UP = ((256, 1), (128, 4))
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str
-    inputs: Mapping[str, Any]
-    outputs: Mapping[str, torch.Tensor]
+class Rounding:
+    """A table's error, on rows spread evenly through it."""
+
+    before: TableInfo
+    largest: float
+    relative: float  # The root mean square of the errors, over that of the values.
 
 
-def largest_error(model: Model, case: Case) -> float:
-    """Absolute, or relative where the expected value exceeds 1."""
+@dataclass(frozen=True)
+class Drift:
+    """How far rounding moved an output."""
+
+    largest: float
+    mean: float
+    rows: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cases: int
+    largest_error: float
+    rounding: dict[str, Rounding]  # By table, for those that were rounded.
+    drift: dict[str, Drift]  # By output, if any table was.
+
+
+def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
+    """Cases are held to the checkpoint's own rows, so that rounding can't hide a wrong spec."""
+    manifest = folder.read_manifest(draft)
+    parts = folder.read_parts(draft, manifest, mapped=model.weights)
+    unrounded = {
+        table.name: replace(table, dtype=own)
+        for table in manifest.tables
+        if table.dtype not in ("fp32", own := own_row_type(model.weights[table.name]))
+    }
+    rows = {name: _as_table(model.weights[name], draft.parent) for name in unrounded}
+    exact = stored = _start(parts)
+    if unrounded:
+        tables = tuple(unrounded.get(table.name, table) for table in manifest.tables)
+        exact = _start(
+            replace(parts, manifest=replace(manifest, tables=tables), tables=parts.tables | rows)
+        )
+
+    errors = [error for case in cases if (error := _check(exact, case)) is not None]
+    rounding = {n: _rounding(unrounded[n], rows[n], parts.tables[n]) for n in unrounded}
+    drift = _drift(exact, stored, list(_requests(manifest, cases))) if unrounded else {}
+    return Verdict(len(errors), max(errors, default=0.0), rounding, drift)
+
+
+def _start(parts: Parts) -> Model:
+    try:
+        return Model(Engine(parts, "imported", "0", Options(), frozenset()))
+    except Exception as error:
+        raise ModelError(f"the imported model doesn't run: {first_line(error)}") from error
+
+
+def _as_table(matrix: Matrix, scratch: Path) -> Table:
+    """In place where the checkpoint's layout is the served one, and otherwise through a file."""
+    dtype, (rows, dim) = own_row_type(matrix), matrix.shape
+    if (
+        isinstance(matrix, torch.Tensor)
+        and matrix.is_contiguous()
+        and matrix.dtype == FLOAT_TYPES[dtype]
+    ):
+        return Table(matrix.detach().view(-1).view(torch.uint8).view(rows, -1), dim, dtype)
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        for chunk in served_chunks(matrix, dtype):
+            file.write(chunk.numpy().data)
+        file.flush()
+        mapping = map_file(file)
+    return Table(tensor_at(mapping, 0, torch.uint8, (rows, len(mapping) // rows)), dim, dtype)
+
+
+def _check(model: Model, case: Case) -> float | None:
+    """The largest error: absolute, or relative where the expected value exceeds 1."""
     try:
         found = model.infer(case.inputs)
     except RequestError as error:
-        raise ModelError(f"{case.name} is refused: {error}") from error
+        if case.made_up and error.status < 500:
+            return None
+        raise ModelError(f"{case.name} is refused, so nothing was written: {error}") from error
     worst = 0.0
     for name, expected in case.outputs.items():
         if found[name].numel() != expected.numel():
@@ -38,66 +116,44 @@ def largest_error(model: Model, case: Case) -> float:
             raise ModelError(f"in {case.name}, output {name!r} has shape {shapes}")
         wanted, given = expected.double().flatten(), found[name].double().flatten()
         errors = ((given - wanted).abs() / wanted.abs().clamp(min=1)).nan_to_num(torch.inf)
-        worst = max([worst, *errors.topk(min(1, len(errors))).values.tolist()])
+        worst = max(worst, float(errors.max()) if len(errors) else 0.0)
+        if worst > case.tolerance:
+            raise ModelError(
+                f"output {name!r} is off by {worst:.3g} in {case.name}, so nothing was written: "
+                + case.advice
+            )
     return worst
 
 
-def read_cases(path: Path, manifest: Manifest) -> list[Case]:
-    try:
-        stored = json.loads(path.read_bytes())["cases"]
-        cases = [_read_case(index, case, manifest) for index, case in enumerate(stored)]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"{path} is not a file of cases: {error!r}") from error
-    if not cases or not all(case.outputs for case in cases):
-        raise ModelError(f"{path} needs at least one case, and outputs in each")
-    return cases
+def _rounding(before: TableInfo, exact: Table, stored: Table) -> Rounding:
+    step = -(-exact.rows * exact.dim // _SAMPLED_ELEMENTS)
+    wanted, found = (
+        replace(t, data=t.data[::step].contiguous()).dequantize() for t in (exact, stored)
+    )
+    errors, size = (found - wanted).double(), float(wanted.double().norm())
+    return Rounding(before, float(errors.abs().max()), float(errors.norm()) / size if size else 0.0)
 
 
-def _read_case(index: int, case: Mapping[str, Any], manifest: Manifest) -> Case:
-    inputs = dict(case.get("inputs", {}))
-    if case.get("dense") is not None:
-        inputs["dense"] = case["dense"]
-    for feature, parts in case.get("sparse", {}).items():
-        for part, values in parts.items():
-            if values is not None:
-                inputs[feature if part == "values" else f"{feature}.{part}"] = values
-    known = [output.name for output in manifest.outputs]
-    usual = {"logits": "logit", "probabilities": "probability"}
-    outputs = {}
-    for name, values in case["outputs"].items():
-        own = name if name in known else known[0] if len(known) == 1 else usual.get(name)
-        if own not in known:
-            raise ModelError(f"the cases name an output {name!r}, but the model gives {known}")
-        outputs[own] = torch.tensor(values, dtype=torch.float64)
-    return Case(f"case {case.get('name', index)!r}", inputs, outputs)
+def _requests(manifest: Manifest, cases: Sequence[Case]) -> Iterator[Mapping[str, Any]]:
+    yield from (case.inputs for case in cases)
+    yield from (sample_request(manifest, rows, length) for rows, length in _MADE_UP)
 
 
-def cases_from_example(exported: ExportedProgram, cut: Cut, manifest: Manifest) -> Iterator[Case]:
-    """The example batch, then its first and last rows alone: batching must change no answer."""
-    if exported.example_inputs is None:
-        raise ModelError("the exported program has no example inputs to check the import with")
-    args, kwargs = exported.example_inputs
-    with torch.no_grad():
-        results = pytree.tree_leaves(exported.module()(*args, **kwargs))
-    outputs = {
-        output.name: result.cpu() for output, result in zip(manifest.outputs, results, strict=True)
-    }
-    given = {
-        ref: t.detach().cpu()
-        for ref, t in zip(cut.inputs, pytree.tree_leaves((args, kwargs)), strict=True)
-    }
-    rows = len(results[0])
-
-    for begin, end in (0, rows), (0, 1), (rows - 1, rows):
-        inputs = {ref.name: tensor[begin:end] for ref, tensor in given.items()}
-        for bag in cut.bags.values():
-            for ref in bag.values, bag.offsets, bag.weights:
-                inputs.pop(ref.name if ref else "", None)
-        for bag in cut.bags.values():
-            offsets = [*given[bag.offsets].tolist(), len(given[bag.values])][begin : end + 1]
-            inputs[bag.name] = given[bag.values][offsets[0] : offsets[-1]]
-            inputs[f"{bag.name}.lengths"] = torch.tensor(offsets).diff()
-            if bag.weights:
-                inputs[f"{bag.name}.weights"] = given[bag.weights][offsets[0] : offsets[-1]]
-        name = "the example batch" if end - begin == rows else f"the example's row {begin} alone"
-        yield Case(name, inputs, {output: result[begin:end] for output, result in outputs.items()})
+def _drift(exact: Model, stored: Model, requests: Sequence[Mapping[str, Any]]) -> dict[str, Drift]:
+    shifts: dict[str, list[torch.Tensor]] = defaultdict(list)
+    for request in requests:
+        wanted = {}
+        with suppress(RequestError):  # A made-up request needn't suit a model that computes ids.
+            wanted = exact.infer(request)
+        try:
+            found = stored.infer(request) if wanted else {}
+        except RequestError as error:
+            raise ModelError(f"with its rows rounded, the model fails: {error}") from error
+        for name, values in found.items():
+            if values.is_floating_point() and values.numel():
+                shifts[name].append((values - wanted[name]).abs())
+    drift = {}
+    for name, parts in shifts.items():
+        moved = torch.cat([part.flatten() for part in parts])
+        drift[name] = Drift(float(moved.max()), float(moved.mean()), sum(map(len, parts)))
+    return drift

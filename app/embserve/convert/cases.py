@@ -1,0 +1,55 @@
+"""Requests with the outputs that they must give, and the file in which users write their own."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from embserve.errors import ModelError, suggest
+from embserve.model.manifest import Manifest
+
+TOLERANCE = 2e-4
+_USUAL_NAMES = {"logits": "logit", "probabilities": "probability"}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, torch.Tensor]
+    advice: str  # What to look at, if the outputs differ.
+    tolerance: float = TOLERANCE
+    made_up: bool = False  # So its inputs may be ones that the model is right to refuse.
+
+
+def read_cases(path: Path, manifest: Manifest) -> list[Case]:
+    try:
+        stored = json.loads(path.read_bytes())["cases"]
+        cases = [_read_case(index, case, manifest) for index, case in enumerate(stored)]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} is not a file of cases: {error!r}") from error
+    if not cases or not all(case.outputs for case in cases):
+        raise ModelError(f"{path} needs at least one case, and outputs in each")
+    return cases
+
+
+def _read_case(index: int, case: Mapping[str, Any], manifest: Manifest) -> Case:
+    inputs = dict(case.get("inputs", {}))
+    if case.get("dense") is not None:
+        inputs["dense"] = case["dense"]
+    for feature, parts in case.get("sparse", {}).items():
+        for part, values in parts.items():
+            if values is not None:
+                inputs[feature if part == "values" else f"{feature}.{part}"] = values
+    known = [output.name for output in manifest.outputs]
+    outputs = {}
+    for name, values in case["outputs"].items():
+        own = name if name in known else known[0] if len(known) == 1 else _USUAL_NAMES.get(name)
+        if own not in known:
+            raise ModelError(f"the cases name an output {name!r}; {suggest(name, known)}")
+        outputs[own] = torch.tensor(values, dtype=torch.float64)
+    advice = "check the features' order and pooling"
+    return Case(f"case {case.get('name', index)!r}", inputs, outputs, advice)

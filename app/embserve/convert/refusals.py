@@ -1,0 +1,57 @@
+"""Refuses a graph whose answers would change with the batch, or that can't be stored."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from embserve.convert.exported import DATA_DEPENDENT
+from embserve.convert.sizes import Sizes, symbols_in, tensors_in
+from embserve.errors import ModelError
+from embserve.model import operations
+from embserve.model.graph import Node, Ref
+
+# These keep a tensor's shape, but each element depends on the others along an axis. For each, the
+# position and name of the argument that gives the axis, and its default.
+_ALONG_AN_AXIS: dict[str, tuple[int, str, Any]] = {
+    **dict.fromkeys(["softmax", "_softmax", "log_softmax", "_log_softmax"], (1, "dim", -1)),
+    **dict.fromkeys(["cumsum", "cumprod", "sort", "argsort"], (1, "dim", -1)),
+    "flip": (1, "dims", []),
+    "roll": (2, "dims", [0]),
+}
+_READ_NO_VALUES = ("new_full", "new_ones", "new_zeros")
+
+
+def refuse_unservable(nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: Sizes) -> None:
+    given = set().union(*(symbols_in(value) for ref, value in traced.items() if ref.kind != "node"))
+    # First, since whatever reads the data is rarely a storable operation either.
+    if any(symbols_in(traced.get(node.ref)) - given for node in nodes):
+        raise ModelError(DATA_DEPENDENT)
+    for node in nodes:
+        attention = node.family == "scaled_dot_product_attention"
+        if "dropout" in node.family or (attention and node.argument(4, "dropout_p")):
+            raise ModelError(
+                "a dropout is active: call `.eval()` before exporting, and pass `F.dropout` "
+                "`training=self.training`"
+            )
+        if _mixes_rows(node, traced, sizes):
+            raise ModelError(
+                f"{node.op} mixes the rows of a batch, so batching requests would change answers"
+                + (": give it running statistics, in eval mode" if "batch_norm" in node.op else "")
+            )
+        operations.resolve(node.op)
+
+
+def _mixes_rows(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> bool:
+    """What shapes alone can show. Checking rows alone against their batch finds the rest."""
+    read = [sizes.row_axes(t) for ref in node.reads() for t in tensors_in(traced.get(ref))]
+    made = [sizes.row_axes(tensor) for tensor in tensors_in(traced.get(node.ref))]
+    if not any(read) or not made or node.family in _READ_NO_VALUES:
+        return False
+    if "batch_norm" in node.family:
+        return not node.family.endswith("no_training") and made[0] != [1]
+    if node.family in _ALONG_AN_AXIS:
+        axes = node.argument(*_ALONG_AN_AXIS[node.family])
+        rank = next(tensors_in(traced[node.ref])).dim()
+        return any(axis % rank in made[0] for axis in (axes if isinstance(axes, list) else [axes]))
+    if node.family == "scaled_dot_product_attention":
+        return traced[node.ref].dim() - 2 in read[1]
+    return not any(made) or any(len(axes) > 1 for axes in made)

@@ -1,0 +1,64 @@
+"""What export's symbolic sizes mean: which follow the batch's rows, and how."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+_TRIAL_ROWS = (11, 13)
+_OTHER_SIZES = 7
+
+
+def symbols_in(traced: Any) -> set[Any]:
+    """Of a traced size, tensor, or list of them."""
+    if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return set(traced.node.expr.free_symbols)
+    parts = traced.shape if isinstance(traced, torch.Tensor) else traced
+    return set().union(*map(symbols_in, parts)) if isinstance(parts, list | tuple) else set()
+
+
+class Sizes:
+    """Export may give each input's rows a symbol of its own, so sizes are compared by value."""
+
+    def __init__(self, lengths: Iterable[tuple[Any, int, int]]) -> None:
+        """Each is an input's traced length, and the a and b for which it is a x rows + b."""
+        self._trials: list[dict[Any, Any]] = [{} for _ in _TRIAL_ROWS]
+        self._known: dict[Any, tuple[int, ...]] = {}
+        for size, per_row, extra in lengths:
+            if len(symbols := symbols_in(size)) == 1 and size.node.expr.is_polynomial():
+                (symbol,) = symbols
+                base, at_one = (size.node.expr.subs(symbol, n) for n in (0, 1))
+                for rows, trial in zip(_TRIAL_ROWS, self._trials, strict=True):
+                    trial.setdefault(symbol, (per_row * rows + extra - base) // (at_one - base))
+
+    def is_rows(self, size: Any) -> bool:
+        return self._tried(size) == _TRIAL_ROWS
+
+    def has_rows_first(self, traced: Any) -> bool:
+        return (
+            isinstance(traced, torch.Tensor) and traced.dim() > 0 and self.is_rows(traced.shape[0])
+        )
+
+    def row_axes(self, traced: torch.Tensor) -> list[int]:
+        """Those that grow with the batch."""
+        return [axis for axis, size in enumerate(traced.shape) if len(set(self._tried(size))) > 1]
+
+    def free_symbols(self, size: Any) -> set[Any]:
+        return symbols_in(size) - self._trials[0].keys()
+
+    def _tried(self, size: Any) -> tuple[int, ...]:
+        if isinstance(size, int):
+            return size, size
+        expression = size.node.expr
+        if expression not in self._known:
+            others = dict.fromkeys(expression.free_symbols, _OTHER_SIZES)
+            self._known[expression] = tuple(
+                int(expression.subs({s: trial.get(s, n) for s, n in others.items()}))
+                for trial in self._trials
+            )
+        return self._known[expression]
+
+
+def tensors_in(traced: Any) -> Iterator[torch.Tensor]:
+    parts = traced if isinstance(traced, list | tuple) else [traced]
+    return (part for part in parts if isinstance(part, torch.Tensor))
