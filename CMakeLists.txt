@@ -32,7 +32,7 @@ target_compile_options(options INTERFACE
 file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/base/*.cpp csrc/batch/*.cpp csrc/protocol/*.cpp csrc/telemetry/*.cpp csrc/tables/*.cpp
   csrc/dense/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/kernel\\.cpp$")
+list(FILTER core_sources EXCLUDE REGEX "/dense/kernel[^/]*$")
 add_library(core STATIC ${core_sources} csrc/tables/cpu/lookup.cpp)
 target_link_libraries(core PUBLIC options)
 # Most of a file's compile time is the standard headers, so files compile several at once.
@@ -46,19 +46,22 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 set(flags_avx2 -mavx2 -mfma -mf16c -mtune=skylake)
 set(flags_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512)
+set(bf16_flags_avx512 -mavx512bf16)
 
 function(compile_for target isa)
   string(TOUPPER ${isa} upper)
   target_link_libraries(${target} PRIVATE options)
   target_compile_definitions(${target} PRIVATE EMBSERVE_ISA=${isa} EMBSERVE_ISA_${upper})
-  target_compile_options(${target} PRIVATE ${flags_${isa}})
+  target_compile_options(${target} PRIVATE ${flags_${isa}} ${ARGN})
 endfunction()
 
 # The kernels, once for each instruction set. Only these files get its flags.
 foreach(isa IN LISTS isas)
   add_library(kernels_${isa} OBJECT csrc/tables/cpu/kernel.cpp csrc/dense/kernel.cpp)
   compile_for(kernels_${isa} ${isa})
-  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+  add_library(bf16_${isa} OBJECT csrc/dense/kernel_bf16.cpp)
+  compile_for(bf16_${isa} ${isa} ${bf16_flags_${isa}})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}> $<TARGET_OBJECTS:bf16_${isa}>)
 endforeach()
 
 if(NOT SKBUILD)

@@ -1,11 +1,13 @@
 """`dlrm-small`, the model that the dense and server benchmarks run, with random weights."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from embserve.convert.importer import import_checkpoint
+from embserve.model.tensors import DATATYPES
 from models.dlrm import Bags, Dlrm
 
 DENSE, TABLES, ROWS, DIM, BAG = 13, 26, 100_000, 64, 4
@@ -45,12 +47,17 @@ def probabilities(model: Dlrm, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     ).sigmoid()
 
 
-def request(inputs: dict[str, torch.Tensor], binary: bool) -> tuple[dict[str, int], bytes]:
+def request(
+    inputs: dict[str, torch.Tensor],
+    binary: bool,
+    outputs: Sequence[str] = ("probability",),
+    **more: object,
+) -> tuple[dict[str, int], bytes]:
     """Its headers and body in the Open Inference Protocol."""
     described = [
         {
             "name": name,
-            "datatype": "FP32" if tensor.is_floating_point() else "INT64",
+            "datatype": DATATYPES[tensor.dtype],
             "shape": list(tensor.shape),
         }
         | (
@@ -60,7 +67,9 @@ def request(inputs: dict[str, torch.Tensor], binary: bool) -> tuple[dict[str, in
         )
         for name, tensor in inputs.items()
     ]
-    text = json.dumps({"inputs": described, "outputs": [{"name": "probability"}]}).encode()
+    text = json.dumps(
+        {"inputs": described, "outputs": [{"name": n} for n in outputs], **more}
+    ).encode()
     if not binary:
         return {}, text
     tensors = b"".join(tensor.numpy().tobytes() for tensor in inputs.values())

@@ -1,70 +1,175 @@
-"""The whole server against FastAPI with FBGEMM, under wrk: `python -m loadtest.server`."""
+"""The whole server against Triton, mosec and FastAPI: `python -m loadtest.server`."""
 
-import json
+import argparse
+import re
+import sys
 import tempfile
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import fields
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-from loadtest import dlrm_small, wrk
-from loadtest.timing import describe_cpu, interleaved, print_header, print_row, require_equal
+from loadtest import charts, deployments, wrk
+from loadtest.contest import SLA_MS, Case, Contest, Effort, Figures
+from loadtest.deployments import Deployment, Sample
+from loadtest.peers import environments, export
+from loadtest.peers.engines import Spec
+from loadtest.peers.launch import LAUNCHERS, Contender, route
+from loadtest.timing import describe_cpu
 
-INFER = "/v2/models/dlrm-small/infer"
-ROUNDS = 3
-# Their embeddings add up to 200 MB, far more than any cache holds.
-DISTINCT_ROWS = 8192
-CASES = (
-    ("Batch 1, 32 connections, requests/s", 1, 32),
-    ("Batch 1, one connection, median µs", 1, 1),
-    ("Batch 128, 4 connections, requests/s", 128, 4),
+CASES = {
+    "small": (
+        Case("Batch 1, 32 connections, requests/s", 1, 32),
+        Case("Batch 1, one connection, median µs", 1, 1, "latency"),
+        Case("Batch 128, 4 connections, requests/s", 128, 4),
+    ),
+    "ranking": (Case("Ranking 500 candidates, 4 connections, requests/s", 500, 4),),
+    "v2": (Case(f"DLRM-v2, batch 16, requests/s at a p99 of {SLA_MS} ms", 16, 4, "sla"),),
+}
+OURS = {"embserve, JSON": False, "embserve, binary": True}
+PEERS = "Triton", "mosec", "FastAPI"
+REPEATED = ", rows repeated"
+VERSIONS = (
+    ("triton", "nvidia_pytriton"),
+    ("mosec", "mosec"),
+    ("mosec", "onnxruntime"),
+    ("fastapi", "fastapi"),
+    ("fastapi", "fbgemm_gpu_cpu"),
 )
-
-Encode = Callable[[dict[str, torch.Tensor]], wrk.Request]
-
-
-def baseline_request(inputs: dict[str, torch.Tensor]) -> wrk.Request:
-    body = {name.removeprefix("sparse."): tensor.tolist() for name, tensor in inputs.items()}
-    return {}, json.dumps(body).encode()
+BEGIN, END = "<!-- loadtest.server -->", "<!-- /loadtest.server -->"
 
 
-def measure(server: wrk.Server, requests: Path, connections: int) -> float:
-    rate, median = server.load(requests, connections)
-    return median if connections == 1 else rate
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--models", nargs="+", choices=CASES, default=list(CASES), help="what to measure")
+    add("--peers", nargs="*", choices=LAUNCHERS, default=list(LAUNCHERS), help="against whom")
+    add("--rounds", type=int, default=3, help="each figure is the median of these")
+    add("--seconds", type=int, default=2, help="for each server in a round")
+    add("--trial-seconds", type=int, default=1, help="for each setting, to find the best")
+    add("--sla-rounds", type=int, default=1, help="searches for the rate that holds the p99")
+    add("--sla-seconds", type=float, default=4, help="for each step of a search")
+    add("--rows", type=int, help="in each table, for a quick trial")
+    add("--environments", type=Path, default=environments.USUAL_HOME, help="the peers' folder")
+    add(
+        "--page",
+        type=Path,
+        default=Path("build/benchmarks/server.md"),
+        help=f"the results replace what this has between {BEGIN} and {END}",
+    )
+    return parser.parse_args()
 
 
-def main(scratch: Path) -> None:
-    model = dlrm_small.build()
-    stored = dlrm_small.store(model, scratch)
-    with (
-        wrk.running(["-m", "embserve", "serve", stored, "--port"], INFER) as ours,
-        wrk.running(["-m", "loadtest.baseline_server"], "/predict") as baseline,
-    ):
-        contenders: dict[str, tuple[wrk.Server, Encode]] = {
-            "embserve, JSON": (ours, partial(dlrm_small.request, binary=False)),
-            "embserve, binary": (ours, partial(dlrm_small.request, binary=True)),
-            "FastAPI and FBGEMM": (baseline, baseline_request),
-        }
-        print(describe_cpu())
-        print_header(["", *contenders, "Lead, in JSON"])
-        for title, batch, connections in CASES:
-            inputs = [dlrm_small.random_inputs(batch) for _ in range(DISTINCT_ROWS // batch)]
-            runs = {}
-            for name, (server, encode) in contenders.items():
-                reply = server.ask(encode(inputs[0]))
-                found = torch.tensor(reply.get("probability") or reply["outputs"][0]["data"])
-                require_equal(name, found, dlrm_small.probabilities(model, inputs[0])[:, 0], 1e-5)
-                requests = server.write_requests(map(encode, inputs), scratch / name)
-                runs[name] = partial(measure, server, requests, connections)
-            figures = list(interleaved(runs, ROUNDS).values())
-            lead = figures[2] / figures[0] if connections == 1 else figures[0] / figures[2]
-            print_row([title, *figures, f"{lead:.1f}x"])
-        tables = sum(weight.nbytes for weight in model.embedding_bags.parameters())
-        beyond = ours.peak_memory() - tables
-        print(f"Peak resident memory: {tables >> 20} MiB of tables + {beyond >> 20} MiB")
+def embserve(stack: ExitStack, deployment: Deployment) -> Iterator[Contender]:
+    command = ["-m", "embserve", "serve", deployment.stored, "--port"]
+    server = stack.enter_context(wrk.running(command, route(deployment.stored.name)))
+    for column, binary in OURS.items():
+        encode = partial(Sample.for_embserve, binary=binary)
+        yield Contender(column, "default flags", server, encode)
+        if deployment.shared_features:
+            repeated = partial(lambda encode, sample: encode(sample.repeated()), encode)
+            yield Contender(column + REPEATED, "default flags", server, repeated)
+
+
+def rows_of(case: Case, figures: Figures) -> Iterator[list[str]]:
+    by_column = {contender.column: figure for contender, figure in figures.items()}
+    peers = [by_column[peer] for peer in PEERS if peer in by_column]
+    for suffix in "", REPEATED:
+        columns = [column + suffix for column in OURS] + list(PEERS)
+        if (ours := by_column.get(columns[0])) is None:
+            continue
+        lead = ""
+        if ours and any(peers):
+            lead = f"{min(peers) / ours if case.measures == 'latency' else ours / max(peers):.2f}x"
+        cells = [_number(by_column[column]) if column in by_column else "" for column in columns]
+        yield [case.title.replace(",", suffix + ",", 1), *cells, lead]
+
+
+def settings_of(case: Case, figures: Figures) -> list[str]:
+    settings = {contender.column: contender.setting for contender in figures}
+    return [case.title.rpartition(",")[0], *(settings.get(peer, "") for peer in PEERS[:2])]
+
+
+def compare(options: argparse.Namespace, scratch: Path) -> str:
+    pythons = {peer: environments.prepare(options.environments, peer) for peer in options.peers}
+    effort = Effort(*(getattr(options, field.name) for field in fields(Effort)))
+    small = cache(partial(deployments.small, scratch, options.rows))
+    builders = {
+        "small": small,
+        "ranking": lambda: deployments.ranking(small()),
+        "v2": partial(deployments.v2, scratch, options.rows),
+    }
+    results, settings, memory = [], [], []
+    for name in options.models:
+        deployment = builders[name]()
+        with ExitStack() as stack:
+            contenders = list(embserve(stack, deployment))
+            spec = Spec.read(export.write(deployment, scratch)) if pythons else None
+            for peer, python in pythons.items():
+                contenders += LAUNCHERS[peer](stack, python, spec)
+            for case in CASES[name]:
+                print(case.title, file=sys.stderr)
+                figures = Contest(deployment, case, effort, scratch).run(contenders)
+                results += rows_of(case, figures)
+                settings.append(settings_of(case, figures))
+                print(_line(results[-1]), file=sys.stderr)
+            tables = sum(table.nbytes for table in deployment.tables)
+            beyond = contenders[0].server.peak_memory() - tables
+            memory.append(f"{deployment.name}, {tables >> 20} MiB of tables + {beyond >> 20} MiB")
+    versions = [
+        f"{package} {environments.version(pythons[peer], package)}"
+        for peer, package in VERSIONS
+        if peer in pythons
+    ]
+    return "\n\n".join(
+        [
+            "![The servers compared](charts/server.svg)",
+            _table(["", *OURS, *PEERS, "JSON's lead over the best peer"], results),
+            _table(["Best setting", *PEERS[:2]], settings),
+            f"embserve's peak resident memory, loading included: {'; '.join(memory)}.",
+            f"{', '.join([describe_cpu(), *versions])}. `{_command(options)}`",
+        ]
+    )
+
+
+def _command(options: argparse.Namespace) -> str:
+    names = [field.name for field in fields(Effort)] + ["rows"] * bool(options.rows)
+    flags = (f"--{name.replace('_', '-')} {getattr(options, name)}" for name in names)
+    return " ".join(["python -m loadtest.server", *flags])
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def _line(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(map(_line, [header, ["---"] * len(header), *rows]))
+
+
+def main(options: argparse.Namespace) -> None:
+    page, place = options.page, re.compile(f"{BEGIN}.*{END}", re.DOTALL)
+    if not page.exists():
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(f"{BEGIN}\n{END}\n")
+    if not place.search(page.read_text()):
+        sys.exit(f"{page} needs the lines {BEGIN} and {END}, to put the results between")
+    torch.set_num_threads(1)
+    wrk.become_client()  # This process generates the open loop.
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        results = compare(options, Path(scratch))
+    print(results)
+    page.write_text(place.sub(lambda _: f"{BEGIN}\n{results}\n{END}", page.read_text()))
+    charts.draw_all(page)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main(arguments())

@@ -61,8 +61,8 @@ def main(count: int) -> None:
         overhead = (resident_bytes() - before - text_bytes) / count
     print(describe_cpu())
     print(
-        f"{count:,} strings of {text_bytes / count:.0f} bytes load in {median(seconds):.2f} s, take "
-        f"{overhead:.1f} bytes each beyond their text, and resolve in "
+        f"{count:,} strings of {text_bytes / count:.0f} bytes load in {median(seconds):.2f} s, "
+        f"take {overhead:.1f} bytes each beyond their text, and resolve in "
         f"{nanoseconds_per_value(mapping, count):.0f} ns each, in batches of {BATCH}."
     )
 

@@ -1,5 +1,6 @@
 """A server on one core, and wrk on another, over loopback."""
 
+import ctypes
 import http.client
 import json
 import os
@@ -8,15 +9,17 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 Request = tuple[Mapping[str, object], bytes]  # Headers and body.
-_LONGEST_LIFE_SECONDS = 1800
+_CORES = sorted(os.sched_getaffinity(0))
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,14 @@ class Server:
             "-t1",
             f"-c{connections}",
             f"-d{seconds}s",
+            "--timeout=30s",
             "-s",
             script,
             f"http://127.0.0.1:{self.port}",
             "--",
             requests,
         ]
-        printed = subprocess.check_output(command, preexec_fn=lambda: _pin(-1), text=True)
+        printed = subprocess.check_output(command, preexec_fn=become_client, text=True)
         rate, median, failed = printed.split()[-3:]
         if int(failed):
             sys.exit(f"{failed} requests failed")
@@ -71,32 +75,52 @@ class Server:
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-@contextmanager
-def running(arguments: Iterable[object], path: str) -> Iterator[Server]:
+def running(arguments: Iterable[object], path: str) -> AbstractContextManager[Server]:
     """Starts `python ARGUMENTS PORT`, and waits until it listens."""
+    return launched([sys.executable, *arguments], path)
+
+
+@contextmanager
+def launched(
+    arguments: Iterable[object], path: str, variables: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    """Starts `ARGUMENTS PORT` with more environment variables, and waits until it listens."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, *map(str, arguments), str(port)]
-    with subprocess.Popen(
-        command, preexec_fn=_become_server, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
+    command = [*map(str, arguments), str(port)]
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command,
+            env={**os.environ, **(variables or {})},
+            preexec_fn=_become_server,
+            stdout=log,
+            stderr=log,
+        ) as process,
+    ):
         try:
             while not _listens(port):
                 if process.poll() is not None:
-                    sys.exit(f"the server ended early: {' '.join(command)}")
+                    log.seek(0)
+                    said = log.read().decode(errors="replace")
+                    sys.exit(f"the server ended early: {' '.join(command)}\n{said}")
                 time.sleep(0.2)
             yield Server(port, path, process)
         finally:
             process.terminate()
 
 
+def become_client() -> None:
+    _pin(-1)
+
+
 def _become_server() -> None:
     _pin(0)
-    signal.alarm(_LONGEST_LIFE_SECONDS)  # So that it stops even if this process is killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # In case this process is killed.
 
 
 def _pin(which: int) -> None:
-    os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[which]])
+    os.sched_setaffinity(0, [_CORES[which]])
 
 
 def _listens(port: int) -> bool:

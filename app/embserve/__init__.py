@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from embserve.model.loader import load
     from embserve.model.model import Model
     from embserve.model.staging import TensorList
+    from embserve.model.updating import update_rows
     from embserve.tables.module import EmbeddingTables
     from embserve.telemetry.quality import QualityMetrics
 
@@ -26,6 +27,7 @@ __all__ = [
     "hash_ids",
     "load",
     "save",
+    "update_rows",
 ]
 
 # Imported on first use: `--help` needs no torch, and the tables need nothing but torch and NumPy.
@@ -40,6 +42,7 @@ _HOMES = {
     "hash_ids": "model.hashing",
     "load": "model.loader",
     "save": "convert.importer",
+    "update_rows": "model.updating",
 }
 
 

@@ -1,9 +1,13 @@
 """What this process may use of the machine."""
 
+import ctypes
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
+
+_MOST_OPEN_FILES = 65_536
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
@@ -12,26 +16,62 @@ def usable_cpus(root: Path = Path("/")) -> int:
     return max(1, min([cpus, *(int(quota) for quota in _cpu_quotas(root))]))
 
 
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be had without swapping, within every cgroup that holds this process."""
+    host = re.search(r"MemAvailable:\s*(\d+)", _read(root / "proc/meminfo"))
+    return max(0, min([int(host[1]) << 10 if host else 1 << 62, *_memory_headrooms(root)]))
+
+
+def return_free_memory() -> None:
+    """glibc keeps what was freed amid its heaps, unless asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def raise_open_files_limit() -> int:
+    """Returns the new limit. The usual 1,024 is for the sake of `select`, which is not used."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    raised = max(soft, min(hard, _MOST_OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+    return raised
+
+
 def huge_pages() -> str:
     """The kernel's policy for transparent huge pages: always, madvise or never."""
     policy = re.search(r"\[(\w+)\]", _read(Path("/sys/kernel/mm/transparent_hugepage/enabled")))
     return policy[1] if policy else "never"
 
 
-def _cpu_quotas(root: Path) -> Iterator[float]:
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, in version 1 or 2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-        own = Path(group.lstrip("/"))
-        for folder in (mount / level for level in (own, *own.parents)):
-            version_1 = (
-                f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-            )
-            match (_read(folder / "cpu.max") or version_1).split():
-                case [quota, period] if quota.isdigit():
-                    yield int(quota) / int(period)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(group.lstrip("/"))
+            yield from (mount / level for level in (own, *own.parents))
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for folder in _cgroups(root, "cpu"):
+        version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        match (_read(folder / "cpu.max") or version_1).split():
+            case [quota, period] if quota.isdigit():
+                yield int(quota) / int(period)
+
+
+def _memory_headrooms(root: Path) -> Iterator[int]:
+    for folder in _cgroups(root, "memory"):
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
+            if limit.isdigit() and usage.isdigit():
+                # Usage counts cached files, which the kernel drops to make room.
+                pattern = rf"^{prefix}(?:in)?active_file (\d+)"
+                cached = re.findall(pattern, _read(folder / "memory.stat"), re.M)
+                yield int(limit) - int(usage) + sum(map(int, cached))
 
 
 def _read(path: Path) -> str:

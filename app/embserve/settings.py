@@ -4,7 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from embserve.limits import Limits
@@ -24,10 +24,30 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
 
+    versions: Literal["one", "all"] = "one"
+    """Load only each model's pinned or highest version, or all of them."""
+    watch: bool = False
+    """Follow new models, new versions and pins as they appear in the repository."""
+    watch_seconds: float = Field(1, gt=0)
+    """How often --watch looks."""
+    drain_seconds: float = Field(0, ge=0)
+    """How long to keep answering after SIGTERM, while readiness fails."""
+
+    admin_token: SecretStr | None = Field(None, min_length=1)
+    """The bearer token for routes that change a model. Without one, they are refused."""
+    api_key: SecretStr | None = Field(None, min_length=1)
+    """A bearer token that every route but the server's health then needs."""
+    tls_cert: Path | None = None
+    """A PEM certificate chain, to serve HTTPS."""
+    tls_key: Path | None = None
+    """The certificate's private key, in PEM and not encrypted."""
+
     device: str = Field("cpu", pattern=r"^(cpu|auto|cuda(:\d+)?)$")
     """cpu, cuda, cuda:N, or auto for a GPU if there is a usable one."""
     threads: int | None = Field(None, ge=1)
     """Compute threads. By default, as many as the CPU quota and the affinity mask allow."""
+    dense_dtype: Literal["fp32", "bf16"] = "fp32"
+    """bf16 is faster and less exact in linear layers. It needs a CPU with AVX512-BF16."""
     table_memory: Literal["copy", "mmap"] = "copy"
     """Copy tables into huge pages, or map them: for more than fits in RAM, or to share."""
     gpu_table_bytes: ByteSize | None = None
@@ -36,7 +56,7 @@ class Settings(BaseSettings):
     max_body_bytes: ByteSize = Field(ByteSize(64 << 20), ge=1)
     """The largest body, after decompression."""
     max_inflight_bytes: ByteSize = Field(ByteSize(512 << 20), ge=1)
-    """The most body bytes that all open requests may hold."""
+    """The most bytes of bodies and unsent replies to hold; each model may use half."""
     max_rows: int = Field(Limits.max_rows, ge=1, le=1 << 30)
     """The most rows in a request."""
     max_ids: int = Field(Limits.max_ids, ge=1, le=1 << 40)
@@ -53,6 +73,14 @@ class Settings(BaseSettings):
     """The most rows that wait for each model."""
     max_queue_ids: int = Field(Limits.max_queue_ids, ge=1, le=1 << 40)
     """The most ids that wait for each model."""
+    max_queue_seconds: float = Field(1, gt=0)
+    """A model refuses new requests while one has waited this long for a worker."""
+    max_open_requests: int = Field(4096, ge=1)
+    """The most requests under way for each model."""
+    transfer_seconds: float = Field(30, gt=0)
+    """How long a request may take to arrive, and a reply to be read."""
+    idle_seconds: float = Field(75, gt=0)
+    """How long a connection may stay open between requests."""
 
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
     """The least severe records to log."""

@@ -30,6 +30,10 @@ void Queue::release(State& state, Waiting& waiting, Work work) {
   waiting.left = minus(waiting.left, work);
 }
 
+void Queue::tell_writer(const State& state) {
+  if (state.paused) lease_ended_.notify_one();
+}
+
 bool Queue::push(std::shared_ptr<Request> request, int64_t ticket) {
   if (request->rows == 0) throw std::invalid_argument("a request with no rows has nothing to run");
   const Work work = request->work(0, request->rows);
@@ -41,6 +45,7 @@ bool Queue::push(std::shared_ptr<Request> request, int64_t ticket) {
     while (full() && unwanted(state.waiting.front(), now)) {
       release(state, state.waiting.front(), state.waiting.front().left);
       state.waiting.pop_front();
+      tell_writer(state);
     }
     if (state.closed || full()) return false;
     state.waiting.push_back({std::move(request), ticket, now, 0, work});
@@ -56,6 +61,7 @@ std::vector<Piece> Queue::fill_batch(State& state) const {
   for (size_t at = 0; at < std::min(state.waiting.size(), kMostPassedOver) && room.rows > 0;) {
     Waiting& next = state.waiting[at];
     const Request& request = *next.request;
+    if (state.paused && next.next_row == 0) break;
     if (unwanted(next, now)) {
       release(state, next, next.left);
     } else if (pieces.empty() ||
@@ -79,18 +85,42 @@ std::vector<Piece> Queue::fill_batch(State& state) const {
 
 std::vector<Piece> Queue::take(bool wait) {
   std::vector<Piece> pieces;
-  for (bool closed = false, more = false; pieces.empty() && !closed;) {
+  for (bool over = false, more = false; pieces.empty() && !over;) {
     state_.when(
-        changed_,
-        [&](const State& state) { return !wait || state.closed || !state.waiting.empty(); },
+        changed_, [&](const State& state) { return !wait || state.has_work() || state.drained(); },
         [&](State& state) {
           pieces = fill_batch(state);
-          more = !state.waiting.empty();
-          closed = state.closed || !wait;
+          state.running += !pieces.empty();
+          more = state.has_work();
+          over = state.drained() || !wait;
+          tell_writer(state);
         });
     if (more) wake();
   }
   return pieces;
+}
+
+void Queue::done() {
+  state_.with([&](State& state) {
+    --state.running;
+    tell_writer(state);
+  });
+}
+
+void Queue::pause() {
+  state_.with([](State& state) { state.paused = true; });
+  state_.when(
+      lease_ended_,
+      [](const State& state) { return state.running == 0 && !state.has_split_request(); },
+      [](State&) {});
+}
+
+void Queue::resume() {
+  const bool awaited = state_.with([](State& state) {
+    state.paused = false;
+    return state.has_work() || state.closed;
+  });
+  if (awaited) changed_.notify_all();
 }
 
 void Queue::close() {
@@ -100,6 +130,16 @@ void Queue::close() {
 
 size_t Queue::depth() const {
   return state_.with([](const State& state) { return state.waiting.size(); });
+}
+
+Nanos Queue::longest_wait() const {
+  const Nanos now = monotonic_now();
+  return state_.with([&](const State& state) {
+    for (const Waiting& waiting : state.waiting) {
+      if (waiting.next_row == 0 && !unwanted(waiting, now)) return now - waiting.since;
+    }
+    return Nanos{0};
+  });
 }
 
 }  // namespace embserve

@@ -122,9 +122,18 @@ void bind_batches(nb::module_& module) {
           [](Queue& queue, bool wait) -> std::optional<Batch> {
             std::vector<Piece> pieces = queue.take(wait);
             if (pieces.empty()) return std::nullopt;
-            return Batch(std::move(pieces));
+            try {
+              return Batch(std::move(pieces));
+            } catch (...) {
+              queue.done();
+              throw;
+            }
           },
           WithoutGil())
+      .def("done", &Queue::done)
+      .def("pause", &Queue::pause, WithoutGil())
+      .def("resume", &Queue::resume)
+      .def("longest_wait_ns", &Queue::longest_wait)
       .def("close", &Queue::close)
       .def("depth", &Queue::depth);
 

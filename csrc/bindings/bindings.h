@@ -66,5 +66,6 @@ void bind_telemetry(nb::module_& module);
 void bind_schema(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_batches(nb::module_& module);
+void bind_updates(nb::module_& module);
 
 }  // namespace embserve::bindings

@@ -24,4 +24,5 @@ NB_MODULE(_native, module) {
   bind_schema(module);
   bind_requests(module);
   bind_batches(module);
+  bind_updates(module);
 }

@@ -7,6 +7,10 @@
 namespace embserve::EMBSERVE_ISA {
 namespace {
 
+struct Fp32 {
+  EMBSERVE_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
+};
+
 // To the nearest, ties to even.
 void round_to_bf16(const float* __restrict in, int64_t count, void* __restrict out) {
   for (int64_t i = 0; i < count; ++i) {
@@ -95,7 +99,7 @@ void sum(const float* in, int64_t terms, int64_t width, float* out) {
 
 }  // namespace
 
-const DenseKernels kDenseKernels{kPanelWidth, linear<false>, linear<true>, round_to_bf16,
-                                 gram,        elementwise,   sum};
+const DenseKernels kDenseKernels{kPanelWidth, linear<Fp32>, linear_bf16, round_to_bf16,
+                                 gram,        elementwise,  sum};
 
 }  // namespace embserve::EMBSERVE_ISA

@@ -63,5 +63,6 @@ struct DenseKernels {
 };
 
 EMBSERVE_DECLARE_PER_ISA(extern const DenseKernels kDenseKernels)
+EMBSERVE_DECLARE_PER_ISA(void linear_bf16(const LinearCall& call))
 
 }  // namespace embserve

@@ -1,4 +1,4 @@
-// The linear layer's kernel, for kernel.cpp alone.
+// The linear layer's kernel, for any `Format` that can multiply and add two vectors.
 #pragma once
 
 #include "base/simd/vec.h"
@@ -28,7 +28,7 @@ struct Place {
 };
 
 // `kRows` rows by `kPanels` panels.
-template <bool kBf16, int kRows, int kPanels, int kVectors = kPanelVectors>
+template <class Format, int kRows, int kPanels, int kVectors = kPanelVectors>
 void tile(const LinearCall& call, int64_t first_panel, Place place) {
   constexpr int kColumns = kPanels * kVectors;
   const int64_t pitch = call.panel_pitch;
@@ -63,7 +63,7 @@ void tile(const LinearCall& call, int64_t first_panel, Place place) {
         const Vec x = splat(in[r * stride]);
         EMBSERVE_UNROLL
         for (int c = 0; c < kColumns; ++c) {
-          sums[r][c] = kBf16 ? dot_bf16(x, w[c], sums[r][c]) : fma(x, w[c], sums[r][c]);
+          sums[r][c] = Format::multiply_add(x, w[c], sums[r][c]);
         }
       }
     }
@@ -82,20 +82,20 @@ void tile(const LinearCall& call, int64_t first_panel, Place place) {
 }
 
 // One tile of rows across panels [first, end), several at a time if the rows are few.
-template <bool kBf16, int kRows>
+template <class Format, int kRows>
 void strip(const LinearCall& call, int64_t first, int64_t end, Place place) {
   constexpr int kPanels =
       kRows * kPanelVectors < kLeastSums - 1 ? ceil_div(kLeastSums, kRows * kPanelVectors) : 1;
-  if (call.outputs <= kLanes) return tile<kBf16, kRows, 1, 1>(call, 0, place);
-  for (; first + kPanels <= end; first += kPanels) tile<kBf16, kRows, kPanels>(call, first, place);
-  for (; first < end; ++first) tile<kBf16, kRows, 1>(call, first, place);
+  if (call.outputs <= kLanes) return tile<Format, kRows, 1, 1>(call, 0, place);
+  for (; first + kPanels <= end; first += kPanels) tile<Format, kRows, kPanels>(call, first, place);
+  for (; first < end; ++first) tile<Format, kRows, 1>(call, first, place);
 }
 
-template <bool kBf16>
+template <class Format>
 void linear(const LinearCall& call) {
-  static constexpr decltype(&strip<kBf16, 1>) kStrips[kTileRows] = {
-      strip<kBf16, 1>, strip<kBf16, 2>, strip<kBf16, 3>,
-      strip<kBf16, 4>, strip<kBf16, 5>, strip<kBf16, 6>};
+  static constexpr decltype(&strip<Format, 1>) kStrips[kTileRows] = {
+      strip<Format, 1>, strip<Format, 2>, strip<Format, 3>,
+      strip<Format, 4>, strip<Format, 5>, strip<Format, 6>};
   const int64_t panels = ceil_div<int64_t>(call.outputs, kPanelWidth);
   if (call.rows <= kTileRows) return kStrips[call.rows - 1](call, 0, panels, {0, 0});
 

@@ -152,7 +152,7 @@ def test_malformed_framing(server):
 def test_what_is_not_plain_http(server):
     read_reply(server.send_raw(b"POST / HTTP/1.1\r\nContent-Length: x\r\n\r\n")).assert_refused(400)
     upgrade = {"Connection": "Upgrade", "Upgrade": "h2c"}
-    server.post("sum", GOOD, upgrade).assert_refused(400, "HTTP/1.1")
+    assert server.post("sum", GOOD, upgrade).status == 200
 
 
 def test_wrong_routes(server):

@@ -17,6 +17,8 @@ from pathlib import Path
 import numpy as np
 
 DATATYPES = {"i": "INT64", "f": "FP32", "b": "BOOL"}
+ADMIN_TOKEN = "admin-secret"
+ADMIN = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
 
 
 def die_with_parent():
@@ -76,7 +78,42 @@ class Reply:
             assert word in self.json()["error"]
 
 
-class Server:
+class Client:
+    """What tests ask of a server, whichever way its `request` gets there."""
+
+    def get(self, path):
+        return self.request("GET", path)
+
+    def post(self, model, content, headers=None, route="infer", over=None):
+        return self.request("POST", f"/v2/models/{model}/{route}", content, headers, over)
+
+    def predict(self, model, content):
+        return self.request("POST", f"/v1/models/{model}:predict", content)
+
+    def infer(self, model, inputs, **parameters):
+        return self.post(model, body(inputs, **parameters))
+
+    def control(self, model, action, content=None, headers=ADMIN):
+        return self.request("POST", f"/v2/repository/models/{model}/{action}", content, headers)
+
+    def put_rows(self, model, ids, rows, table="t"):
+        return self.post(model, {"ids": ids, "rows": rows}, ADMIN, f"tables/{table}/rows")
+
+    def index(self, model):
+        """Each version's state and reason."""
+        entries = self.request("POST", "/v2/repository/index").json()
+        return {e["version"]: (e["state"], e["reason"]) for e in entries if e["name"] == model}
+
+    def metric(self, name, **labels):
+        """The sum of all series with these labels."""
+        lines = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.get("/metrics").body.decode(), re.M)
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
+        return sum(
+            float(value) for found, value in lines if all(label in found for label in wanted)
+        )
+
+
+class Server(Client):
     def __init__(
         self, *flags, env=None, stderr=None, command=(sys.executable, "-m", "embserve"), cwd=None
     ):
@@ -109,6 +146,10 @@ class Server:
         finally:
             self.process.kill()
 
+    def listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
 
@@ -122,27 +163,10 @@ class Server:
             connection.close()
         return reply
 
-    def get(self, path):
-        return self.request("GET", path)
-
-    def post(self, model, content, headers=None, route="infer", over=None):
-        return self.request("POST", f"/v2/models/{model}/{route}", content, headers, over)
-
-    def infer(self, model, inputs, **parameters):
-        return self.post(model, body(inputs, **parameters))
-
     def send_raw(self, data):
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
         connection.sendall(data)
         return connection
-
-    def metric(self, name, **labels):
-        """The sum of all series with these labels."""
-        lines = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.get("/metrics").body.decode(), re.M)
-        wanted = [f'{key}="{value}"' for key, value in labels.items()]
-        return sum(
-            float(value) for found, value in lines if all(label in found for label in wanted)
-        )
 
     def log(self):
         lines = Path(self._log.name).read_text().split("\n")[:-1]

@@ -20,7 +20,9 @@ def inspect(
 ) -> None:
     """Describe a model: its inputs, outputs, features and tables, and a request that fits it."""
     from embserve.http import describe
-    from embserve.model import folder, placement
+    from embserve.model import folder, footprint, placement
+    from embserve.model.footprint import size_text
+    from embserve.model.update_log import UpdateLog
 
     version = folder.served_version(model)
     manifest, graph = folder.read_manifest(version), folder.read_graph(version)
@@ -58,18 +60,29 @@ def inspect(
             for f in manifest.features
         ),
     )
+    places = {True: "cuda", False: "cpu"}
     _print_table(
         ["Table", "Rows", "Width", "Type", "Size", "Placement"],
         (
-            [t.name, t.rows, t.dim, t.dtype, _size(t.bytes), "cuda" if t.name in on_gpu else "cpu"]
+            [t.name, t.rows, t.dim, t.dtype, size_text(t.bytes), places[t.name in on_gpu]]
             for t in manifest.tables
         ),
     )
-    print(f"\nTables: {_size(sum(table.bytes for table in manifest.tables))}")
+    print(f"\nTables: {size_text(sum(table.bytes for table in manifest.tables))}")
     if graph:
         operations = len(graph.ids.nodes) + len(graph.dense.nodes)
         weights = sum(constant.numel() for constant in graph.constants.values())
         print(f"Graph: {operations} operations, {weights:,} weights")
+    if updates := UpdateLog(version).numbers():
+        print(f"Updates: up to {updates[-1]}, in {len(updates):,} files")
+    copied, mapped = (
+        size_text(footprint.load_bytes(version, manifest, names))
+        for names in (on_gpu, [table.name for table in manifest.tables])
+    )
+    print(f"A swap to this version needs {copied} of free memory, or {mapped} with mapped tables")
+    if on_gpu:
+        moved = sum(table.bytes for table in manifest.tables if table.name in on_gpu)
+        print(f"It also needs {size_text(moved)} free on the GPU, for tables")
     print("\n" + describe.curl_line("http://127.0.0.1:8000", name, manifest))
 
 
@@ -78,10 +91,6 @@ def _bytes(text: str) -> int:
         return TypeAdapter(ByteSize).validate_python(text)
     except ValidationError as error:
         raise typer.BadParameter(f"{text!r} is not a size such as 40GiB") from error
-
-
-def _size(count: int) -> str:
-    return ByteSize(count).human_readable(separator=" ")
 
 
 def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -5,13 +5,16 @@ from typing import Annotated
 import typer
 
 import embserve
-from embserve.cli import import_, info, inspect, serve
+from embserve.cli import compact, import_, info, inspect, loadtest, pin, serve
 from embserve.errors import EmbserveError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("serve")(serve.serve)
 app.command("import")(import_.import_)
 app.command("inspect")(inspect.inspect)
+app.command("pin")(pin.pin)
+app.command("compact")(compact.compact)
+app.command("loadtest")(loadtest.loadtest)
 app.command("info")(info.info)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 import typer
-from pydantic import ByteSize, ValidationError
+from pydantic import ByteSize, SecretStr, ValidationError
 from pydantic.fields import FieldInfo
 
 from embserve.errors import EmbserveError
@@ -13,6 +13,8 @@ from embserve.settings import Settings
 
 if TYPE_CHECKING:
     from embserve.serving.service import Service
+
+_METAVARS = {ByteSize: "SIZE", str: "TEXT", SecretStr: "SECRET", Path: "FILE"}
 
 
 def serve(**flags: Any) -> None:
@@ -38,11 +40,10 @@ def serve(**flags: Any) -> None:
 def _announce(url: str, service: "Service") -> None:
     from embserve.http.describe import curl_line
 
-    served = service.repository.served
+    served = {name: m.default for name, m in service.repository.models.items() if m.default}
     lines = [f"Serving {', '.join(served) or 'no model'} at {url}"]
     if service.settings.demo and "demo" in served:
-        infer = f"{url}/v2/models/demo/infer"
-        lines += ["Try:", curl_line(infer, served["demo"].engine.manifest)]
+        lines += ["Try:", curl_line(url, "demo", served["demo"].engine.manifest)]
     print("\n".join(lines), flush=True)
 
 
@@ -63,9 +64,7 @@ def _parameter(name: str, field: FieldInfo) -> Parameter:
         annotation = Annotated[bool | None, typer.Option(switch, help=field.description)]
     else:
         is_choice = get_origin(field.annotation) is Literal
-        metavar = (
-            "|".join(kinds) if is_choice else {ByteSize: "SIZE", str: "TEXT"}.get(kinds[0], "N")
-        )
+        metavar = "|".join(kinds) if is_choice else _METAVARS.get(kinds[0], "N")
         option = typer.Option(
             _flag(name),
             help=field.description,

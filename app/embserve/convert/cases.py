@@ -23,6 +23,7 @@ class Case:
     advice: str  # What to look at, if the outputs differ.
     tolerance: float = TOLERANCE
     made_up: bool = False  # So its inputs may be ones that the model is right to refuse.
+    raw: bool = False  # As a request holds them, and not as the original model took them.
 
 
 def read_cases(path: Path, manifest: Manifest) -> list[Case]:

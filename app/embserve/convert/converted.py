@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from embserve.convert.matrices import Matrix
 from embserve.errors import ModelError
@@ -14,6 +14,7 @@ class Converted:
     graph: Graph | None
     weights: dict[str, Matrix]
     unused: tuple[str, ...] = ()  # The keys of weights that the model doesn't read.
+    vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # By stored file.
 
     def __post_init__(self) -> None:
         for name, constant in self.graph.constants.items() if self.graph else ():

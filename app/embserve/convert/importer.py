@@ -25,12 +25,14 @@ from embserve.convert.matrices import served_chunks
 from embserve.convert.naming import apply_names, renamed_case
 from embserve.convert.original import Original
 from embserve.convert.publish import draft_in, publish
+from embserve.convert.raw_inputs import with_raw_inputs
 from embserve.convert.spec import Spec, apply_spec, read_spec
 from embserve.convert.verify import Drift, Rounding, verify
 from embserve.convert.weights import Weights
 from embserve.errors import ModelError
 from embserve.model import folder
 from embserve.model.manifest import Manifest
+from embserve.model.vocabulary import write_vocabulary
 from embserve.tables.rows import ROW_TYPES, RowType
 
 # Told the bytes written so far, and their total.
@@ -157,13 +159,17 @@ def _cut(
 def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     with _as_model_error():
         model = apply_spec(apply_names(converted, order.spec), order.spec, order.dtype)
+        model = with_raw_inputs(model, order.spec)
         cases = [renamed_case(case, converted, order.spec) for case in cases]
     manifest = replace(model.manifest, imported_at=round(time.time(), 3))
     if order.check:
-        cases += [renamed_case(c, model, order.spec) for c in read_cases(order.check, manifest)]
+        own = read_cases(order.check, manifest)
+        cases += [replace(renamed_case(case, model, order.spec), raw=True) for case in own]
 
     with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:
         folder.write_version(draft, manifest, model.graph, _table_chunks(model, order.progress))
+        for file, ids in model.vocabularies.items():
+            write_vocabulary(draft / file, ids)
         verdict = verify(draft, model, cases)
         if order.max_drift is not None and verdict.rounding:
             _bound_drift(verdict.drift, order.max_drift)

@@ -84,7 +84,14 @@ class _IdReader:
                 raise ModelError(
                     f"feature {own.name!r}: its {what} {id_}, but its table has ids 0 to {rows - 1}"
                 )
-        return replace(given, unknown=own.unknown, default_id=own.default_id) if raw else given
+        if raw:
+            return replace(given, unknown=own.unknown, default_id=own.default_id)
+        if own.unknown != "error" and not tables:
+            names = ", ".join(feature.name for feature in self._manifest.features)
+            raise ModelError(
+                f"input {own.name!r} has no table of its own: give its policy to one of {names}"
+            )
+        return given
 
     def _raw(self, own: FeatureSpec, rows: int | None, tables: tuple[str, ...]) -> RawIds | None:
         first_id = own.first_id

@@ -3,12 +3,15 @@
 import tomllib
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    FiniteFloat,
+    JsonValue,
+    NonNegativeInt,
     PositiveInt,
     ValidationError,
     model_validator,
@@ -18,6 +21,7 @@ from embserve.convert.converted import Converted
 from embserve.convert.matrices import Layout, Quantized
 from embserve.errors import ModelError, describe_invalid, suggest
 from embserve.model.manifest import Feature, Manifest, Score, UnknownIds
+from embserve.model.raw_values import HashFunction
 from embserve.tables.lookup import Pooling
 from embserve.tables.rows import RowType
 
@@ -36,6 +40,30 @@ class _Section(BaseModel):
         return given
 
 
+def _short_for(key: str) -> BeforeValidator:
+    """Lets a section be written as the string that is its main key's value."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class VocabularySpec(_Section):
+    file: Path
+    header: bool | None = None
+    column: str | int | None = None
+    id_column: str | int | None = None
+
+
+class HashSpec(_Section):
+    function: Annotated[HashFunction, _AnyCase]
+    seed: int = 0
+    size: PositiveInt | None = None
+
+
+class PaddingSpec(_Section):
+    length: PositiveInt
+    side: Annotated[Literal["left", "right"], _AnyCase]
+    id: int
+
+
 class FeatureSpec(_Section):
     name: str
     table: str | None = None
@@ -43,6 +71,28 @@ class FeatureSpec(_Section):
     weighted: bool = False
     unknown: Annotated[UnknownIds, _AnyCase] = "error"
     default_id: int = 0
+
+    vocabulary: Annotated[VocabularySpec | None, _short_for("file")] = None
+    hash: Annotated[HashSpec | None, _short_for("function")] = None
+    modulus: PositiveInt | None = None
+    boundaries: list[float] | None = None
+    right: bool = False
+    first_id: NonNegativeInt = 0
+    max_length: PositiveInt | None = None
+    keep: Annotated[Literal["first", "last"] | None, _AnyCase] = None
+    padding: PaddingSpec | None = None
+    default: JsonValue = None
+
+    @model_validator(mode="after")
+    def _refuse_keys_with_no_effect(self) -> Self:
+        mappings = {"vocabulary", "hash", "modulus", "boundaries"}
+        needs = {"first_id": mappings, "right": {"boundaries"}, "keep": {"max_length", "padding"}}
+        if len(given := sorted(mappings & self.model_fields_set)) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both give ids: keep one")
+        for key, others in needs.items():
+            if key in self.model_fields_set and not others & self.model_fields_set:
+                raise ValueError(f"{key} needs one of: {', '.join(sorted(others))}")
+        return self
 
 
 class TableSpec(_Section):
@@ -54,6 +104,14 @@ class TableSpec(_Section):
 class InputSpec(_Section):
     # For each new input, its column, or its first and the one after its last.
     columns: dict[str, int | tuple[int, int]] = {}
+    # Each is one value for all columns, or one for each.
+    fill: FiniteFloat | list[FiniteFloat] | None = None
+    min: float | list[float] | None = None
+    max: float | list[float] | None = None
+    log1p: bool | list[bool] | None = None
+    mean: FiniteFloat | list[FiniteFloat] | None = None
+    std: FiniteFloat | list[FiniteFloat] | None = None
+    default: JsonValue = None
 
 
 class Spec(_Section):
@@ -65,15 +123,23 @@ class Spec(_Section):
     outputs: list[str] = []
     score: str | None = None
     score_kind: Annotated[Literal["probability", "logit"], _AnyCase] = "probability"
+    _folder: Path = Path()
+
+    @property
+    def folder(self) -> Path:
+        """What the paths in it are relative to."""
+        return self._folder
 
 
 def read_spec(path: Path) -> Spec:
     try:
-        return Spec.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        spec = Spec.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except ValidationError as error:
         raise ModelError(f"{path}: {describe_invalid(error.errors())}") from error
     except ValueError as error:
         raise ModelError(f"{path} is not a TOML file in UTF-8: {error}") from error
+    spec._folder = path.parent
+    return spec
 
 
 def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted:
@@ -92,14 +158,20 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
     policies = {feature.name: feature for feature in spec.features}
 
     def with_policy(feature: Feature) -> Feature:
-        own = policies.get(feature.name)
+        own = policies.get(feature.name) or policies.get(feature.ids)
         if not own:
             return feature
-        if own.table not in (None, feature.table) or own.pooling not in (None, feature.pooling):
+        differs = own.table not in (None, feature.table) or own.pooling not in (
+            None,
+            feature.pooling,
+        )
+        if differs and own.name == feature.name:
             raise ModelError(
                 f"the spec disagrees with the graph, where feature {feature.name!r} has the table "
                 f"{feature.table!r} and the pooling {feature.pooling!r}"
             )
+        if own.unknown == "skip" and own.padding:  # Its input drops them, and then pads.
+            return feature
         return replace(feature, unknown=own.unknown, default_id=own.default_id)
 
     manifest = replace(
@@ -119,7 +191,10 @@ def _check_names(manifest: Manifest, spec: Spec) -> None:
             [name for name, own in spec.inputs.items() if not own.columns],
             [given.name for given in manifest.inputs],
         ),
-        "feature": ([f.name for f in spec.features], [f.name for f in manifest.features]),
+        "feature": (
+            [f.name for f in spec.features],
+            [part.name for part in manifest.features + manifest.inputs],
+        ),
         "output": ([spec.score] if spec.score else [], [out.name for out in manifest.outputs]),
     }
     for kind, (names, known) in named.items():

@@ -1,5 +1,6 @@
 """Checks a written version against its cases, and measures what rounding its tables has cost."""
 
+import logging
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,8 +15,10 @@ from embserve.convert.cases import Case
 from embserve.convert.converted import Converted
 from embserve.convert.files import map_file, tensor_at
 from embserve.convert.matrices import Matrix, own_row_type, served_chunks
+from embserve.convert.raw_inputs import check_defaults
 from embserve.errors import ModelError, RequestError, first_line
 from embserve.model import folder
+from embserve.model.cases import record_cases
 from embserve.model.engine import Engine, Options
 from embserve.model.manifest import Manifest, TableInfo
 from embserve.model.model import Model
@@ -23,6 +26,9 @@ from embserve.model.parts import Parts
 from embserve.model.samples import sample_request
 from embserve.tables.rows import FLOAT_TYPES, Table
 
+_Request = tuple[Mapping[str, Any], bool]  # And whether its values are raw.
+
+_log = logging.getLogger("embserve.import")
 _SAMPLED_ELEMENTS = 1 << 20
 # The rows of each made-up request, and the ids in each of its bags.
 _MADE_UP = ((256, 1), (128, 4))
@@ -71,15 +77,19 @@ def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
             replace(parts, manifest=replace(manifest, tables=tables), tables=parts.tables | rows)
         )
 
+    check_defaults(Model(exact), manifest)
+    if any(given.raw or given.length or given.scaling for given in manifest.inputs):
+        cases = [_as_meant(exact, case) for case in cases]
     errors = [error for case in cases if (error := _check(exact, case)) is not None]
     rounding = {n: _rounding(unrounded[n], rows[n], parts.tables[n]) for n in unrounded}
     drift = _drift(exact, stored, list(_requests(manifest, cases))) if unrounded else {}
+    record_cases(draft, stored, [(case.inputs, case.raw) for case in cases])
     return Verdict(len(errors), max(errors, default=0.0), rounding, drift)
 
 
-def _start(parts: Parts) -> Model:
+def _start(parts: Parts) -> Engine:
     try:
-        return Model(Engine(parts, "imported", "0", Options(), frozenset()))
+        return Engine(parts, "imported", "0", Options(), frozenset())
     except Exception as error:
         raise ModelError(f"the imported model doesn't run: {first_line(error)}") from error
 
@@ -101,10 +111,26 @@ def _as_table(matrix: Matrix, scratch: Path) -> Table:
     return Table(tensor_at(mapping, 0, torch.uint8, (rows, len(mapping) // rows)), dim, dtype)
 
 
-def _check(model: Model, case: Case) -> float | None:
+def _as_meant(engine: Engine, case: Case) -> Case:
+    """A user's case holds raw values, unless it matches only as the original model took it."""
+    if case.raw and not _passes(engine, case) and _passes(engine, replace(case, raw=False)):
+        _log.warning("%s holds prepared inputs, so it checks no vocabulary or scaling", case.name)
+        return replace(case, raw=False)
+    return case
+
+
+def _passes(engine: Engine, case: Case) -> bool:
+    try:
+        _check(engine, case)
+    except ModelError:
+        return False
+    return True
+
+
+def _check(engine: Engine, case: Case) -> float | None:
     """The largest error: absolute, or relative where the expected value exceeds 1."""
     try:
-        found = model.infer(case.inputs)
+        found = Model(engine, raw=case.raw).infer(case.inputs)
     except RequestError as error:
         if case.made_up and error.status < 500:
             return None
@@ -134,19 +160,19 @@ def _rounding(before: TableInfo, exact: Table, stored: Table) -> Rounding:
     return Rounding(before, float(errors.abs().max()), float(errors.norm()) / size if size else 0.0)
 
 
-def _requests(manifest: Manifest, cases: Sequence[Case]) -> Iterator[Mapping[str, Any]]:
-    yield from (case.inputs for case in cases)
-    yield from (sample_request(manifest, rows, length) for rows, length in _MADE_UP)
+def _requests(manifest: Manifest, cases: Sequence[Case]) -> Iterator[_Request]:
+    yield from ((case.inputs, case.raw) for case in cases)
+    yield from ((sample_request(manifest, rows, length), False) for rows, length in _MADE_UP)
 
 
-def _drift(exact: Model, stored: Model, requests: Sequence[Mapping[str, Any]]) -> dict[str, Drift]:
+def _drift(exact: Engine, stored: Engine, requests: Sequence[_Request]) -> dict[str, Drift]:
     shifts: dict[str, list[torch.Tensor]] = defaultdict(list)
-    for request in requests:
+    for request, raw in requests:
         wanted = {}
         with suppress(RequestError):  # A made-up request needn't suit a model that computes ids.
-            wanted = exact.infer(request)
+            wanted = Model(exact, raw=raw).infer(request)
         try:
-            found = stored.infer(request) if wanted else {}
+            found = Model(stored, raw=raw).infer(request) if wanted else {}
         except RequestError as error:
             raise ModelError(f"with its rows rounded, the model fails: {error}") from error
         for name, values in found.items():

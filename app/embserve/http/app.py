@@ -5,8 +5,9 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import lru_cache
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
@@ -14,42 +15,49 @@ from starlette.types import Message, Receive, Scope, Send
 
 import embserve
 from embserve import _native
-from embserve.errors import RequestError, describe_invalid
-from embserve.http import describe, protocol_routes, schemas, telemetry_routes
+from embserve.errors import EmbserveError, ModelError, RequestError, describe_invalid
+from embserve.http import admin_routes, protocol_routes, schemas, telemetry_routes
+from embserve.http.access import Access
 from embserve.http.body import Bodies
-from embserve.http.infer import InferHandler
-from embserve.serving.repository import Served
+from embserve.http.infer import InferHandler, error_reply
+from embserve.http.infer_docs import document_inference
+from embserve.model.files import ReadOnlyError
+from embserve.serving.served import Served
 from embserve.serving.service import Service
 
 _access_log = logging.getLogger("embserve.access")
 _INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
+_PREDICT_PATH = re.compile(r"/v1/models/([^/]+)(?:/versions/([^/]+))?:predict")
+_HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
 
 
 class App:
     def __init__(self, service: Service) -> None:
         settings = service.settings
-        bodies = Bodies(settings.max_body_bytes, settings.max_inflight_bytes)
+        self.bodies = Bodies(settings.max_body_bytes, settings.max_inflight_bytes)
+        self._access = Access(settings)
         self._repository = service.repository
         self._access_level = logging.INFO if settings.access_log else logging.DEBUG
-        self._infer = InferHandler(service, bodies)
-        self._api = _build_api(service, bodies)
-        self._usual_paths = {
-            f"/v2/models/{name}/infer": served for name, served in service.repository.served.items()
-        }
+        self._infer = InferHandler(service, self.bodies)
+        self._api = _build_api(service, self.bodies, self._access)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST":
-            path = scope["path"]
-            if target := self._usual_paths.get(path) or self._find(path):
-                return await self._infer(target, scope, receive, send)
+        if scope.get("method") == "POST" and (named := _infer_route(scope["path"])):
+            name, version, predicts = named
+            return await self._infer(
+                self._target(scope, name, version), predicts, scope, receive, send
+            )
         if scope["type"] != "http":
             return await self._api(scope, receive, send)
-        return await self._api(scope, receive, self._identified(scope, send))
+        refusal = None if scope["path"] in _HEALTH_PATHS else self._access.refusal(scope)
+        answer = _response_to(refusal) if refusal else self._api
+        return await answer(scope, receive, self._identified(scope, send))
 
-    def _find(self, path: str) -> Served | RequestError | None:
-        named = _INFER_PATH.fullmatch(path)
+    def _target(self, scope: Scope, name: str, version: str | None) -> Served | RequestError:
+        if self._access.needs_key and (refusal := self._access.refusal(scope)):
+            return refusal
         try:
-            return self._repository.find(named[1], named[2]) if named else None
+            return self._repository.find(name, version)
         except RequestError as error:
             return error
 
@@ -72,12 +80,20 @@ class App:
         return send_with_id
 
 
-def _build_api(service: Service, bodies: Bodies) -> FastAPI:
+@lru_cache(maxsize=256)
+def _infer_route(path: str) -> tuple[str, str | None, bool] | None:
+    """For a path of the infer handler: the model, its version, and whether it is `:predict`."""
+    named = _INFER_PATH.fullmatch(path) or _PREDICT_PATH.fullmatch(path)
+    return (named[1], named[2], named.re is _PREDICT_PATH) if named else None
+
+
+def _build_api(service: Service, bodies: Bodies, access: Access) -> FastAPI:
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.start()
+    async def lifespan(api: FastAPI) -> AsyncIterator[None]:
+        await service.start()
+        document_inference(api.router, next(service.repository.all_served(), None))
         yield
-        service.stop()
+        await service.stop()
 
     api = FastAPI(
         title="embserve",
@@ -85,38 +101,26 @@ def _build_api(service: Service, bodies: Bodies) -> FastAPI:
         lifespan=lifespan,
         responses={"4XX": {"model": schemas.Error}},
     )
-    api.state.service, api.state.bodies = service, bodies
-    api.include_router(protocol_routes.router)
-    api.include_router(telemetry_routes.router)
-    for kind in RequestError, HTTPException, RequestValidationError, Exception:
-        api.add_exception_handler(kind, _error_response)
-
-    # Gives the route its page in the docs, and a GET of it a 405. `App` takes every POST first.
-    @protocol_routes.model_route(
-        api.router,
-        "POST",
-        "/infer",
-        response_model=schemas.InferReply,
-        openapi_extra=schemas.request_body(schemas.InferRequest, _example(service)),
-    )
-    async def infer(name: str) -> None:
-        """Runs a model, on tensors in JSON or in binary."""
-        raise AssertionError("the infer handler is ahead of FastAPI")
-
+    api.state.service, api.state.bodies, api.state.access = service, bodies, access
+    for routes in protocol_routes, telemetry_routes, admin_routes:
+        api.include_router(routes.router)
+    for kind in EmbserveError, HTTPException, RequestValidationError, Exception:
+        api.add_exception_handler(kind, _handle_error)
     return api
 
 
-def _example(service: Service) -> object:
-    first = next(iter(service.repository.served.values()), None)
-    return describe.example_body(first.engine.manifest) if first else None
+def _response_to(error: RequestError) -> Response:
+    body, headers = error_reply(error)
+    return Response(body, error.status, {name.decode(): value.decode() for name, value in headers})
 
 
-async def _error_response(request: Request, error: Exception) -> JSONResponse:
+async def _handle_error(request: Request, error: Exception) -> Response:
     match error:
-        case RequestError(status=status):
-            return JSONResponse(
-                {"error": str(error)}, status, {"retry-after": "1"} if status == 503 else {}
-            )
+        case RequestError():
+            return _response_to(error)
+        case ModelError():  # The repository can't be read or written.
+            status = 409 if isinstance(error, ReadOnlyError) else 500
+            return _response_to(RequestError(str(error), status))
         case RequestValidationError():
             return JSONResponse({"error": describe_invalid(error.errors())}, 400)
         case HTTPException(status_code=status, detail=detail, headers=headers):

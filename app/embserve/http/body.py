@@ -1,11 +1,18 @@
 """Reads and inflates request bodies, within the server's limits."""
 
+import asyncio
 import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import Executor
 
 from starlette.types import Receive
 
 from embserve.errors import RequestError
-from embserve.serving.batcher import caller_left
+from embserve.serving.batcher import caller_left, overloaded
+
+JSON_LENGTH = b"inference-header-content-length"
+_PLAIN = (b"", b"identity")
 
 
 def too_large(limit: int) -> RequestError:
@@ -14,16 +21,28 @@ def too_large(limit: int) -> RequestError:
 
 
 class Bodies:
-    """Counts the bytes that open requests hold. For the event loop only."""
+    """Counts the bytes of open requests and of unsent replies. For the event loop only.
+
+    Each owner, which is a model's name or "", may hold half, so that none shuts out the others.
+    """
 
     def __init__(self, largest: int, most_in_flight: int) -> None:
         self.largest = largest
         self._most_in_flight = max(most_in_flight, largest)
+        self._most_for_one = max(most_in_flight // 2, largest)
         self._in_flight = 0
+        self._held: dict[str, int] = defaultdict(int)
 
-    async def read(self, receive: Receive, declared: int, limit: int) -> bytes:
-        """The caller must `release` the body's length when done. A failure holds nothing."""
-        if declared > limit:
+    async def read(
+        self,
+        owner: str,
+        headers: Mapping[bytes, bytes],
+        receive: Receive,
+        limit: int,
+        codec: Executor | None = None,
+    ) -> bytes:
+        """Inflated. The caller must `release` its length when done. A failure holds nothing."""
+        if int(headers.get(b"content-length", 0)) > limit:
             raise too_large(limit)
         chunks, size = [], 0
         try:
@@ -34,23 +53,43 @@ class Bodies:
                 chunk: bytes = message["body"]
                 if size + len(chunk) > limit:
                     raise too_large(limit)
-                self.hold(len(chunk))
+                self._hold(owner, len(chunk))
                 size += len(chunk)
                 chunks.append(chunk)
-                if not message["more_body"]:
-                    return b"".join(chunks)
+                if not message.get("more_body"):
+                    break
+            body = b"".join(chunks)
+            if (encoding := headers.get(b"content-encoding", b"").lower()) not in _PLAIN:
+                chunks.clear()
+                run_in = asyncio.get_running_loop().run_in_executor
+                body = await run_in(codec, inflate, body, encoding, limit)
+                self._hold(owner, len(body) - size)
+            return body
         except BaseException:
-            self.release(size)
+            self.release(owner, size)
             raise
 
-    def hold(self, size: int) -> None:
-        if self._in_flight + size > self._most_in_flight:
-            message = "the server holds too many requests' bodies: try again shortly"
-            raise RequestError(message, 503, "overloaded")
+    def charge(self, owner: str, size: int) -> None:
+        """For what is in memory already, and can't be refused."""
         self._in_flight += size
+        self._held[owner] += size
 
-    def release(self, size: int) -> None:
+    def release(self, owner: str, size: int) -> None:
         self._in_flight -= size
+        self._held[owner] -= size
+
+    def _hold(self, owner: str, size: int) -> None:
+        in_flight, held = self._in_flight + size, self._held[owner] + size
+        if size > 0 and (in_flight > self._most_in_flight or held > self._most_for_one):
+            raise overloaded("the server holds too many bytes of requests and replies")
+        self._in_flight, self._held[owner] = in_flight, held
+
+
+def json_length(header: bytes) -> int:
+    if not header.isdigit() or len(header) > 18 or int(header) == 0:
+        message = "Inference-Header-Content-Length must be the length of the body's leading JSON"
+        raise RequestError(message, 400, "malformed")
+    return int(header)
 
 
 def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:

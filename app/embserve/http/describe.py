@@ -9,7 +9,7 @@ import numpy as np
 
 from embserve.http.schemas import ModelMetadata, TensorMetadata
 from embserve.model.engine import Engine
-from embserve.model.examples import example_row
+from embserve.model.examples import example_row, raw_examples
 from embserve.model.manifest import Manifest, RowShape
 
 PLATFORM = "embserve"
@@ -82,7 +82,13 @@ def inputs(manifest: Manifest) -> list[tuple[TensorMetadata, bool]]:
         if spec.weighted:
             parts.append((f"{spec.name}.weights", "FP32", True))
         for name, datatype, optional in parts:
-            listed.append((TensorMetadata(name=name, datatype=datatype, shape=shape), optional))
+            tensor = TensorMetadata(name=name, datatype=datatype, shape=shape)
+            counts = [manifest.table_of(f).rows for f in manifest.features if f.ids == name]
+            if spec.raw and name == spec.name:
+                tensor.parameters = {"examples": raw_examples(spec)}
+            elif counts:
+                tensor.parameters = {"id_count": min(counts)}
+            listed.append((tensor, optional))
     return listed
 
 

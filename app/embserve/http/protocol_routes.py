@@ -1,6 +1,6 @@
 """Health, metadata and statistics: the Open Inference Protocol apart from inference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request
@@ -12,6 +12,7 @@ from embserve.errors import RequestError, describe_invalid
 from embserve.http import describe, schemas
 from embserve.http.body import Bodies
 from embserve.model.engine import Engine
+from embserve.serving.holding import Holding
 from embserve.serving.service import Service
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -20,10 +21,12 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 _EXTENSIONS = [
     "binary_tensor_data",
     "model_configuration",
+    "model_repository",
     "parameters",
     "schedule_policy",
     "statistics",
 ]
+_DRAINING = "the server is shutting down"
 
 router = APIRouter()
 
@@ -62,13 +65,13 @@ async def read_json(request: Request, model: type[Body]) -> Body:
     bodies: Bodies = request.app.state.bodies
     # These are parsed on the event loop, so they get only the room that labels and weights need.
     limit = min(bodies.largest, 1024 + 64 * request.app.state.service.settings.max_rows)
-    body = await bodies.read(request.receive, int(request.headers.get("content-length", 0)), limit)
+    body = await bodies.read("", dict(request.scope["headers"]), request.receive, limit)
     try:
         return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
     except ValidationError as error:
         raise RequestError(describe_invalid(error.errors())) from error
     finally:
-        bodies.release(len(body))
+        bodies.release("", len(body))
 
 
 @router.get("/v2")
@@ -84,44 +87,62 @@ async def live() -> dict[str, bool]:
 
 
 @router.get("/v2/health/ready")
-async def ready(service: TheService) -> JSONResponse:
-    """503 if any model was refused."""
-    if reasons := [refused.reason for refused in service.repository.refused.values()]:
-        return JSONResponse({"live": True, "ready": False, "error": "; ".join(reasons)}, 503)
-    return JSONResponse({"live": True, "ready": True})
+async def ready(request: Request, service: TheService) -> JSONResponse:
+    """503 during shutdown, or if a model that should be served can't be."""
+    reasons = [_DRAINING] if service.draining else service.repository.problems()
+    if not reasons:
+        return JSONResponse({"live": True, "ready": True})
+    if request.app.state.access.refusal(request.scope):
+        reasons = ["the server is not ready; send the API key to see why"]
+    return JSONResponse({"live": True, "ready": False, "error": "; ".join(reasons)}, 503)
 
 
 @router.post("/v2/repository/index", openapi_extra=schemas.request_body(schemas.IndexRequest))
 async def repository_index(request: Request, service: TheService) -> list[schemas.IndexEntry]:
     only_ready = (await read_json(request, schemas.IndexRequest)).ready
-    entries = [
-        schemas.IndexEntry(name=name, version=served.engine.version, state="READY", reason="")
-        for name, served in service.repository.served.items()
-    ] + [
-        schemas.IndexEntry(
-            name=name, version=refused.version, state="UNAVAILABLE", reason=refused.reason
-        )
-        for name, refused in service.repository.refused.items()
-        if not only_ready
+    return [
+        entry
+        for name, holding in service.repository.models.items()
+        for entry in _index_entries(name, holding)
+        if entry.state == "READY" or not only_ready
     ]
-    return sorted(entries, key=lambda entry: entry.name)
+
+
+def _index_entries(name: str, holding: Holding) -> Iterator[schemas.IndexEntry]:
+    if holding.unloaded:
+        yield schemas.IndexEntry(name=name, version="", state="UNAVAILABLE", reason="unloaded")
+    for version in sorted({*holding.served, *holding.refused}, key=lambda text: int(text or -1)):
+        served, refused = holding.served.get(version), holding.refused.get(version)
+        yield schemas.IndexEntry(
+            name=name,
+            version=version,
+            state="READY" if served and not served.engine.failure else "UNAVAILABLE",
+            reason=(served and served.trouble) or (refused.reason if refused else ""),
+        )
 
 
 # Ahead of the models' own routes, where `stats` would be taken for a name.
 @router.get("/v2/models/stats")
 async def all_statistics(service: TheService) -> dict[str, Any]:
-    return {
-        "model_stats": [describe.statistics(s.engine) for s in service.repository.served.values()]
-    }
+    return {"model_stats": [describe.statistics(s.engine) for s in service.repository.all_served()]}
 
 
-@model_route(router, "GET", "")
-async def model_metadata(engine: TheEngine) -> schemas.ModelMetadata:
-    return describe.metadata(engine)
+@model_route(router, "GET", "", response_model_exclude_none=True)
+async def model_metadata(engine: TheEngine, service: TheService) -> schemas.ModelMetadata:
+    versions = service.repository.versions(engine.name)
+    return describe.metadata(engine).model_copy(update={"versions": versions})
 
 
+@router.get("/v1/models")
+async def model_names(service: TheService) -> dict[str, list[str]]:
+    return {"models": [name for name, held in service.repository.models.items() if held.default]}
+
+
+@router.get("/v1/models/{name}")
 @model_route(router, "GET", "/ready")
-async def model_ready(engine: TheEngine) -> dict[str, Any]:
+async def model_ready(engine: TheEngine, service: TheService) -> dict[str, Any]:
+    if service.draining or engine.failure:
+        raise RequestError(engine.failure or _DRAINING, 503)
     return {"name": engine.name, "ready": True}
 
 

@@ -1,4 +1,4 @@
-"""The JSON bodies of the routes. The infer route's are here for the OpenAPI page alone."""
+"""The JSON bodies of the routes. Those with tensors are here for the OpenAPI page alone."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -21,6 +21,9 @@ class TensorMetadata(BaseModel):
     name: str
     datatype: str
     shape: list[int]
+    parameters: dict[str, Any] | None = Field(
+        None, description="Which values are valid: ids below `id_count`, or raw ones like `examples`."
+    )
 
 
 class ModelMetadata(BaseModel):
@@ -40,6 +43,21 @@ class IndexEntry(BaseModel):
 
 class IndexRequest(BaseModel):
     ready: bool = Field(False, description="List only the models that are ready.")
+
+
+class RepositoryRequest(BaseModel):
+    parameters: dict[str, Any] = {}
+
+
+class RowUpdate(BaseModel):
+    ids: list[int]
+    rows: list[list[float]] = Field(description="One for each id, as wide as the table.")
+
+
+class UpdateReceipt(BaseModel):
+    name: str
+    version: str
+    update: int = Field(description="A replica has these rows once its last_update reaches this.")
 
 
 class Feedback(BaseModel):
@@ -100,6 +118,21 @@ class InferReply(BaseModel):
     model_version: str
     id: str | None = None
     outputs: list[Tensor]
+    trace: dict[str, Any] | None = None
+
+
+class PredictRequest(BaseModel):
+    instances: list[Any] = Field(description="The rows, each an object of inputs.")
+    context: dict[str, Any] | None = Field(None, description="Inputs that all rows share.")
+    top_k: int | None = Field(None, description="Return only the best rows, with their `index`.")
+    top_k_by: str | None = Field(None, description="The output to rank by; by default the first.")
+    outputs: list[str] | None = None
+    timeout: int | None = Field(None, description="Microseconds.")
+    trace: bool = False
+
+
+class PredictReply(BaseModel):
+    predictions: list[Any]
     trace: dict[str, Any] | None = None
 
 

@@ -1,79 +1,105 @@
 """Runs the application on uvicorn."""
 
+import asyncio
 import gc
-import json
 import logging
+import math
+import os
 import signal
 import socket
+import ssl
+import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from types import FrameType
+from typing import cast
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from embserve import _native
 from embserve.errors import EmbserveError
+from embserve.http import compatibility
 from embserve.http.app import App
-from embserve.serving.batcher import Caller
+from embserve.http.connection import Connection
+from embserve.machine import raise_open_files_limit
 from embserve.serving.service import Service
 from embserve.settings import Settings
+from embserve.telemetry import log
 
 _log = logging.getLogger("embserve.http")
 _SHUTDOWN_PATIENCE_SECONDS = 25
-
-
-class _Protocol(HttpToolsProtocol):
-    """Tells a waiting request that its caller has left. In ASGI that would take a task for each."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._caller = Caller()
-        self.app_state = {"caller": self._caller}
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._caller.leave()
-
-    def send_400_response(self, msg: str) -> None:
-        """In the form of every other error, for what isn't HTTP at all."""
-        body = json.dumps({"error": msg}).encode()
-        self.transport.write(
-            b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
-            b"content-length: %d\r\nx-request-id: %b\r\n\r\n%b"
-            % (len(body), _native.new_request_id(), body)
-        )
-        self.transport.close()
+_SWEEP_SECONDS = 0.5
+# What slow and idle connections get instead, while file descriptors are short or the server stops.
+_HURRIED_SECONDS = 1.0
+_CLOSE = (b"connection", b"close")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_start: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, on_start: Callable[[], None]):
         super().__init__(config)
-        self._on_start = on_start
+        self._service, self._on_start = service, on_start
+        self._most_connections = raise_open_files_limit() // 2
+        self._stop_at = math.inf
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._sweep()
         self._on_start()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Only a first SIGTERM drains. A second SIGINT doesn't even wait for requests."""
+        if not self.started:  # Nothing has been accepted, and a load can't be interrupted.
+            log.flush()
+            os._exit(0)
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        drains = sig == signal.SIGTERM and not self._service.draining
+        self._service.draining = True
+        self._stop_at = time.monotonic() + drains * self._service.settings.drain_seconds
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._service.draining and _CLOSE not in self.config.encoded_headers:
+            _log.info("draining")
+            self.config.encoded_headers.append(_CLOSE)
+            self.server_state.default_headers = [*self.server_state.default_headers, _CLOSE]
+            for connection in self._connections():
+                connection.close_after_reply()
+        self.should_exit = time.monotonic() >= self._stop_at
+        return await super().on_tick(counter)
+
+    def _sweep(self) -> None:
+        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+        settings, connections, now = self._service.settings, self._connections(), time.monotonic()
+        idle, transfer = settings.idle_seconds, settings.transfer_seconds
+        if len(connections) > self._most_connections:
+            idle, transfer = min(idle, _HURRIED_SECONDS), min(transfer, _HURRIED_SECONDS)
+        elif self.should_exit:
+            idle = min(idle, _HURRIED_SECONDS)
+        for connection in connections:
+            connection.sweep(now, idle, transfer)
+
+    def _connections(self) -> list[Connection]:
+        return cast(list[Connection], list(self.server_state.connections))
 
 
 def serve(settings: Settings, on_ready: Callable[[str, Service], None]) -> None:
     """Returns after SIGTERM or SIGINT. `on_ready` gets the server's URL once it answers."""
+    _check_tls(settings)
     # Before the models load, so that a port in use is reported at once.
     with _bind(settings.host, settings.port) as listener:
-        service = Service(settings)
+        service = Service(settings, compatibility.breaks)
+        app = App(service)
         host, port = listener.getsockname()[:2]
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        scheme = "https" if settings.tls_cert else "http"
+        url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 
         def started() -> None:
-            # What exists now lives as long as the server, and would lengthen every full collection.
-            gc.freeze()
             _log.info("listening", extra={"url": url})
             on_ready(url, service)
 
         config = uvicorn.Config(
-            App(service),
+            app,
             interface="asgi3",
             loop="uvloop",
-            http=_Protocol,
+            http=cast(type[Connection], partial(Connection, bodies=app.bodies)),
             ws="none",
             lifespan="on",
             log_config=None,
@@ -81,16 +107,32 @@ def serve(settings: Settings, on_ready: Callable[[str, Service], None]) -> None:
             proxy_headers=False,
             server_header=False,
             reset_contextvars=True,
-            timeout_keep_alive=75,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
             timeout_graceful_shutdown=_SHUTDOWN_PATIENCE_SECONDS,
         )
         logging.getLogger("uvicorn.error").setLevel(max(logging.root.level, logging.WARNING))
-        server = _Server(config, started)
-        # Having shut down, uvicorn raises the signal again for whichever handler it found.
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        server.run([listener])
+        # What exists now lives as long as the server, and would lengthen every full collection.
+        # The models don't, so they load after this.
+        gc.freeze()
+        _Server(config, service, started).run([listener])
         _log.info("stopped")
+
+
+def _check_tls(settings: Settings) -> None:
+    if settings.tls_cert is None and settings.tls_key is None:
+        return
+    if settings.tls_cert is None or settings.tls_key is None:
+        raise EmbserveError("--tls-cert and --tls-key go together: pass both")
+    try:
+        # With no password at all, an encrypted key would prompt for one.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise EmbserveError(
+            "--tls-cert and --tls-key must be a certificate and its unencrypted key, in PEM: "
+            f"{error.strerror}"
+        ) from error
 
 
 def _bind(host: str, port: int) -> socket.socket:

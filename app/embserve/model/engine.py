@@ -1,7 +1,7 @@
 """A loaded model version, as the server and `Model.infer` both use it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,6 +12,7 @@ from embserve.limits import Limits
 from embserve.model.cpu_runner import CpuRunner
 from embserve.model.cuda_runner import CudaRunner
 from embserve.model.decoder import Decoder
+from embserve.model.dense_dtype import DenseDtype, usable_dense_dtype
 from embserve.model.parts import Parts
 from embserve.model.runner import Runner
 from embserve.model.samples import sample_request
@@ -27,6 +28,7 @@ class Options:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     threads: int = 1
     workers: int = 1
+    dense_dtype: DenseDtype = "fp32"
     limits: Limits = field(default_factory=Limits)
     map_tables: bool = False
     gpu_table_bytes: int | None = None
@@ -34,30 +36,44 @@ class Options:
 
 
 class Engine:
-    """Immutable once made. Any thread may call anything."""
+    """Any thread may call anything. Whoever writes to `tables` must first pause every queue."""
 
     def __init__(
-        self, parts: Parts, name: str, version: str, options: Options, on_gpu: frozenset[str]
+        self,
+        parts: Parts,
+        name: str,
+        version: str,
+        options: Options,
+        on_gpu: frozenset[str],
+        check: Callable[["Engine"], None] = lambda _: None,
     ) -> None:
-        """Copies the tables named in `on_gpu` to the device; the rest stay where they are."""
+        """Copies the tables named in `on_gpu` to the device; the rest stay where they are.
+
+        `check` may run requests of its own on the finished engine, which count as warming up.
+        """
         self.name, self.version, self.options = name, version, options
-        self.manifest = parts.manifest
+        self.manifest, self.tables = parts.manifest, parts.tables
+        # Set by a failed batch. `check_health` then finds whether the model itself has failed.
+        self.suspect = False
+        self.failure = ""
         self.table_devices = [
             str(options.device) if table.name in on_gpu else "cpu" for table in self.manifest.tables
         ]
         self.quality = QualityMetrics(options.quality_window_seconds)
-        self._runner: Runner = CpuRunner(parts, options.threads)
+        dense_dtype = usable_dense_dtype(options.dense_dtype, options.device)
+        self._runner: Runner = CpuRunner(parts, options.threads, dense_dtype)
 
         # Warming up is not traffic: it has its own counts, and isn't held to the users' limits.
-        self._start_counting(parts, Limits())
-        sample = self._warm_up(_CHECK_ROWS)
+        self._build_request_checks(parts, Limits())
+        sample, self._one_row = self._warm_up(_CHECK_ROWS), self._warm_up(1)
         if options.device.type == "cuda":
             if not sample:
                 raise ModelError("no made-up input suits the model, so the GPU can't be checked")
             expected = self._try(sample)
             self._move_to_gpu(parts, on_gpu)
-            _check_against(expected, self._try(sample))
-        self._start_counting(parts, options.limits)
+            require_close(expected, self._try(sample), "on the GPU, against the CPU")
+        check(self)
+        self._build_request_checks(parts, options.limits)
 
     def new_queue(self) -> _native.Queue:
         limits = self.options.limits
@@ -71,6 +87,7 @@ class Engine:
             return self._runner.run(batch)
         except Exception as error:
             if batch.piece_count == 1:
+                self.suspect = True
                 _log.exception(
                     "a batch failed", extra={"model": self.name, "version": self.version}
                 )
@@ -91,13 +108,24 @@ class Engine:
         self.count_labels(call)
         return {output.name: torch.from_numpy(array) for output, array in outputs}
 
+    def check_health(self) -> None:
+        """Runs a request that passed at load, so that no caller's own input can fail readiness."""
+        failure = ""
+        try:
+            if self._one_row:
+                self.run_here(self.accept(self._one_row))
+        except RequestError as error:
+            failure = str(error) if error.status >= 500 else ""
+        self.failure, self.suspect = failure, bool(failure)
+
     def count_labels(self, call: _native.Call) -> None:
         """Once the call's outputs are taken."""
         if labelled := call.labelled_scores():
             scores, labels, weights = labelled
             self.quality.update(scores, labels, weights or None)
 
-    def _start_counting(self, parts: Parts, limits: Limits) -> None:
+    def _build_request_checks(self, parts: Parts, limits: Limits) -> None:
+        """With new statistics, which the schema counts into."""
         tables = [table.name for table in self.manifest.tables]
         self.stats = _native.ModelStats(self.name, self.version, tables)
         decoder = Decoder(parts, limits, self.stats)
@@ -123,8 +151,7 @@ class Engine:
             raise ModelError(f"a test batch was refused: {error}") from error
 
     def _move_to_gpu(self, parts: Parts, on_gpu: frozenset[str]) -> None:
-        options = self.options
-        one_row = self._warm_up(1)
+        options, one_row = self.options, self._one_row
 
         def sample_batch() -> _native.Batch:
             assert one_row
@@ -135,15 +162,21 @@ class Engine:
             return batch
 
         moved = {name: parts.tables[name].to(options.device) for name in on_gpu}
-        runner = CudaRunner(
-            replace(parts, tables=parts.tables | moved), options.device, options.threads
-        )
+        self.tables = parts.tables | moved
+        runner = CudaRunner(replace(parts, tables=self.tables), options.device, options.threads)
         runner.prepare(sample_batch, options.limits, options.workers)
         self._runner = runner
 
 
-def _check_against(expected: Mapping[str, torch.Tensor], found: Mapping[str, torch.Tensor]) -> None:
+def require_close(
+    expected: Mapping[str, torch.Tensor], found: Mapping[str, torch.Tensor], about: str
+) -> None:
+    """Allows for another processor's rounding."""
     for name, wanted in expected.items():
-        error = float((found[name].double() - wanted.double()).abs().max())
+        if name not in found or found[name].numel() != wanted.numel():
+            raise ModelError(f"{about}, output {name!r} is missing or has another shape")
+        if not wanted.numel():
+            continue
+        error = float((found[name].double().flatten() - wanted.double().flatten()).abs().max())
         if not error <= _CHECK_TOLERANCE * max(1.0, float(wanted.double().abs().max())):
-            raise ModelError(f"on the GPU, output {name!r} is off the CPU's by {error:.3g}")
+            raise ModelError(f"{about}, output {name!r} is off by {error:.3g}")

@@ -12,15 +12,27 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
 from embserve.errors import ModelError, describe_invalid
+from embserve.model.files import confine
 from embserve.model.graph import Graph
 from embserve.model.manifest import FORMAT_VERSION, Manifest
 from embserve.model.parts import Parts
 from embserve.model.table_file import read_tables, write_tables
+from embserve.model.vocabulary import read_vocabularies
 
 MANIFEST = "manifest.json"
+CONSTANTS = "dense.safetensors"
+CASES = "cases.json"
+UPDATES = "updates"
+# In a version's folder: an operator chose it, whatever that means for the callers of older ones.
+ACCEPTED = "accepted"
+# In a model's folder.
+PINNED = "pinned"
+UNLOADED = "unloaded"
 _GRAPH = "graph.json"
-_CONSTANTS = "dense.safetensors"
 _MANIFESTS = TypeAdapter(Manifest)
+
+# Changes whenever one of the files that a version is loaded from does.
+Stamp = frozenset[tuple[str, int, int, int]]
 
 
 def versions(model: Path) -> list[int]:
@@ -34,20 +46,46 @@ def served_version(path: Path) -> Path:
     """A version's own folder, or else the pinned or highest version in a model's."""
     if (path / MANIFEST).is_file() and _is_version(path.absolute()):
         return path.absolute()
-    known = versions(path)
-    if not known:
-        problem = "holds no numbered version" if path.is_dir() else "is not a folder"
-        raise ModelError(f"{path} {problem}: name a folder that `embserve import` wrote")
-    if not (path / "pinned").exists():
-        return path.absolute() / str(known[-1])
-    pinned = (path / "pinned").read_text(encoding="utf-8-sig", errors="replace").strip()
+    known = require_versions(path)
+    pinned = pinned_version(path, known)
+    return path.absolute() / str(known[-1] if pinned is None else pinned)
+
+
+def require_versions(model: Path) -> list[int]:
+    if known := versions(model):
+        return known
+    problem = "holds no numbered version" if model.is_dir() else "is not a folder"
+    raise ModelError(f"{model} {problem}: name a folder that `embserve import` wrote")
+
+
+def pinned_version(model: Path, known: list[int]) -> int | None:
+    path = confine(model / PINNED, model)
+    try:
+        pinned = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except FileNotFoundError:
+        return None
     if pinned not in map(str, known):
-        raise ModelError(f"{path / 'pinned'} names {pinned[:40]!r}, but the versions are {known}")
-    return path.absolute() / pinned
+        raise ModelError(f"{path} names {pinned[:40]!r}, but the versions are {known}")
+    return int(pinned)
+
+
+def stamp(version: Path) -> Stamp:
+    """Empty if the folder can't be read."""
+    try:
+        found = [(path.name, path.stat()) for path in _model_files(version)]
+    except OSError:
+        return frozenset()
+    return frozenset((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found)
 
 
 def read_manifest(version: Path) -> Manifest:
-    stored = _read_json(version / MANIFEST)
+    """Also makes sure that no file of the version leads anywhere but to its model's own."""
+    try:
+        for path in _model_files(version):
+            confine(path, version, version.parent)
+    except OSError as error:
+        raise ModelError(f"{version} can't be read: {error.strerror}") from error
+    stored = read_json(version / MANIFEST)
     found = stored.get("format_version") if isinstance(stored, dict) else None
     if found != FORMAT_VERSION:
         raise ModelError(
@@ -61,19 +99,20 @@ def read_manifest(version: Path) -> Manifest:
 
 
 def read_graph(version: Path) -> Graph | None:
-    if not (version / _GRAPH).exists() and not (version / _CONSTANTS).exists():
+    if not (version / _GRAPH).exists() and not (version / CONSTANTS).exists():
         return None
     try:
         # From bytes: a mapped file could change under the model.
-        constants = safetensors.torch.load((version / _CONSTANTS).read_bytes())
+        constants = safetensors.torch.load((version / CONSTANTS).read_bytes())
     except (OSError, SafetensorError) as error:
-        raise ModelError(f"{_CONSTANTS} can't be read: {error}") from error
-    return Graph.from_json(_read_json(version / _GRAPH), constants)
+        raise ModelError(f"{CONSTANTS} can't be read: {error}") from error
+    return Graph.from_json(read_json(version / _GRAPH), constants)
 
 
 def read_parts(version: Path, manifest: Manifest, mapped: Collection[str]) -> Parts:
     graph = read_graph(version)
-    return Parts(manifest, read_tables(version, manifest.tables, mapped), graph)
+    vocabularies = read_vocabularies(version, manifest)
+    return Parts(manifest, read_tables(version, manifest.tables, mapped), graph, vocabularies)
 
 
 def write_version(
@@ -82,16 +121,20 @@ def write_version(
     write_tables(version / manifest.tables[0].file, manifest.tables, table_chunks)
     if graph:
         constants = {name: tensor.contiguous().clone() for name, tensor in graph.constants.items()}
-        (version / _CONSTANTS).write_bytes(safetensors.torch.save(constants))
-        _write_json(version / _GRAPH, graph.to_json())
-    _write_json(version / MANIFEST, asdict(manifest))
+        (version / CONSTANTS).write_bytes(safetensors.torch.save(constants))
+        write_json(version / _GRAPH, graph.to_json())
+    write_json(version / MANIFEST, asdict(manifest))
+
+
+def _model_files(version: Path) -> list[Path]:
+    return [path for path in version.iterdir() if path.name.endswith((".json", ".safetensors"))]
 
 
 def _is_version(path: Path) -> bool:
     return path.name.isdecimal() and path.name == str(int(path.name)) and path.is_dir()
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
@@ -100,7 +143,7 @@ def _read_json(path: Path) -> Any:
         raise ModelError(f"{path.name} is not valid JSON: {error}") from error
 
 
-def _write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any) -> None:
     path.write_text(_lay_out(value) + "\n")
 
 

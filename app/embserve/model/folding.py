@@ -16,7 +16,7 @@ from embserve.model import operations
 from embserve.model.graph import ROWS, Node, Ref, Stage
 from embserve.model.interpreter import TorchStep, Values
 from embserve.model.manifest import Manifest
-from embserve.model.simplify import _is_whole_slice as is_whole_slice
+from embserve.model.simplify import is_whole_slice
 
 _PICKS = operations.VIEWS | {"clone", "index", "index_select", "operator.getitem"}
 _SLICES = ("diagonal", "narrow", "slice", "split", "split_with_sizes", "unfold")

@@ -40,8 +40,8 @@ class Model:
         """The server's path without HTTP. Returns new tensors, on the host.
 
         `inputs` holds tensors, arrays or nested lists, on any device, in any form that a request
-        may take, raw values included. `extras` holds `label` and, if wanted, `label.weights`, for `quality`. Either may
-        be a `TensorList`. Bad input raises `RequestError`.
+        may take, raw values included. `extras` holds `label` and, if wanted, `label.weights`, for
+        `quality`. Either may be a `TensorList`. Bad input raises `RequestError`.
         """
         if unknown := set(extras or ()) - {"label", "label.weights"}:
             raise RequestError(f"extras may hold 'label' and 'label.weights', not {min(unknown)!r}")

@@ -25,14 +25,14 @@ def _drop_identities(stage: Stage) -> Stage:
     kept = []
     for original in stage.nodes:
         node = original.with_refs(lambda ref: same.get(ref, ref))
-        if node.family in ("clone", "alias", "detach", "lift_fresh_copy") or _is_whole_slice(node):
+        if node.family in ("clone", "alias", "detach", "lift_fresh_copy") or is_whole_slice(node):
             same[node.ref] = node.args[0]
         else:
             kept.append(node)
     return Stage(kept, {name: same.get(ref, ref) for name, ref in stage.outputs.items()})
 
 
-def _is_whole_slice(node: Node) -> bool:
+def is_whole_slice(node: Node) -> bool:
     if node.family != "slice":
         return False
     start, end = node.argument(2, "start"), node.argument(3, "end")

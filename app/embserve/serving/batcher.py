@@ -2,22 +2,30 @@
 
 import asyncio
 import logging
+import math
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from embserve import _native
 from embserve.errors import RequestError
 from embserve.model.engine import Engine
 
 _log = logging.getLogger("embserve.serving")
+# uvloop counts whole milliseconds, and would otherwise fire a timer up to one early.
+_TIMER_SLACK_SECONDS = 0.0015
+_SECONDS_BETWEEN_SWEEPS = 0.004
 
 
 class Caller:
     """One connection, which has one request under way at a time. For the event loop only."""
 
-    __slots__ = ("gone", "waiting")
+    __slots__ = ("gone", "model", "waiting")
 
     def __init__(self) -> None:
         self.gone = False
+        self.model = ""  # The last that it asked, whose share of memory its replies count against.
         self.waiting: asyncio.Future[None] | None = None
 
     def leave(self) -> None:
@@ -30,15 +38,23 @@ def caller_left() -> RequestError:
     return RequestError("the caller disconnected", 499, "disconnected")
 
 
+def overloaded(problem: str) -> RequestError:
+    return RequestError(f"{problem}: try again shortly", 503, "overloaded")
+
+
 class Batcher:
-    """All methods are for the event loop's thread, which alone touches `_waiting`."""
+    """`start` and `run` are for the event loop's thread, which alone touches `_waiting`."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._queue = engine.new_queue()
         self._waiting: dict[int, asyncio.Future[None]] = {}
+        self._deadlines: dict[int, float] = {}
+        self._sweep: asyncio.TimerHandle | None = None
+        self._sweep_at = math.inf
         self._last_ticket = 0
         self._wake_is_due = False
+        self.longest_wait_ns = self._queue.longest_wait_ns
         self._workers: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -60,31 +76,63 @@ class Batcher:
     def depth(self) -> int:
         return self._queue.depth()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for the requests that have begun, and lets no other begin. One thread at a time."""
+        self._queue.pause()
+        try:
+            yield
+        finally:
+            self._queue.resume()
+
+    def cancel_sweep(self) -> None:
+        """A pending timer would keep the model in memory."""
+        if self._sweep:
+            self._sweep.cancel()
+        self._sweep, self._sweep_at = None, math.inf
+
     async def run(self, call: _native.Call, caller: Caller) -> None:
         """Returns once the call has its answer or its failure. Raises if it won't get either."""
         if caller.gone:
             raise caller_left()
         self._last_ticket = ticket = self._last_ticket + 1
         if not self._queue.push(call, ticket):
-            message = f"model {self._engine.name!r} has too much work waiting: try again shortly"
-            raise RequestError(message, 503, "overloaded")
+            raise overloaded(f"model {self._engine.name!r} has too much work waiting")
         # At the end of this turn of the loop, so that the requests read in it share a batch.
         if not self._wake_is_due:
             self._wake_is_due = True
             self._loop.call_soon(self._wake)
 
         caller.waiting = self._waiting[ticket] = ended = self._loop.create_future()
-        timer = None
         if (seconds := call.seconds_left) is not None:
-            # uvloop counts whole milliseconds, and would otherwise fire up to one early.
-            timer = self._loop.call_later(seconds + 0.0015, _time_out, ended)
+            self._deadlines[ticket] = deadline = time.monotonic() + seconds
+            if deadline < self._sweep_at:
+                self._plan_sweep(deadline)
         try:
             await ended
         finally:
             del self._waiting[ticket]
             caller.waiting = None
-            if timer:
-                timer.cancel()
+            if seconds is not None:
+                del self._deadlines[ticket]
+
+    def _plan_sweep(self, at: float) -> None:
+        """One timer serves all deadlines, and outlasts the request that it was set for."""
+        self.cancel_sweep()
+        delay = at - time.monotonic() + _TIMER_SLACK_SECONDS
+        self._sweep, self._sweep_at = self._loop.call_later(delay, self._expire), at
+
+    def _expire(self) -> None:
+        self.cancel_sweep()
+        now, earliest = time.monotonic(), math.inf
+        for ticket, deadline in self._deadlines.items():
+            if deadline <= now:
+                message = "the request's timeout passed before it was answered"
+                _fail(self._waiting[ticket], RequestError(message, 504, "timeout"))
+            else:
+                earliest = min(earliest, deadline)
+        if earliest < math.inf:
+            self._plan_sweep(max(earliest, now + _SECONDS_BETWEEN_SWEEPS))
 
     def _wake(self) -> None:
         self._wake_is_due = False
@@ -106,7 +154,12 @@ class Batcher:
                 batch = self._queue.take(True)
                 if batch is None:
                     return
-                tickets = self._engine.run(batch)
+                try:
+                    tickets = self._engine.run(batch)
+                    if self._engine.suspect:
+                        self._engine.check_health()
+                finally:
+                    self._queue.done()
                 del batch  # Or its requests would stay in memory until the next one comes.
                 if tickets:
                     self._loop.call_soon_threadsafe(self._end, tickets)
@@ -114,12 +167,6 @@ class Batcher:
                 # The batch is lost, and with it which requests it held.
                 _log.exception("a worker failed", extra={"model": self._engine.name})
                 self._loop.call_soon_threadsafe(self._fail_all)
-
-
-def _time_out(ended: asyncio.Future[None]) -> None:
-    _fail(
-        ended, RequestError("the request's timeout passed before it was answered", 504, "timeout")
-    )
 
 
 def _fail(ended: asyncio.Future[None], error: RequestError) -> None:

@@ -1,95 +1,197 @@
-"""The models that one server holds."""
+"""The models that one server holds, and their swaps."""
 
+import asyncio
+import gc
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
-from importlib.resources import files
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
-from embserve.errors import ModelError, RequestError, first_line, suggest
-from embserve.model import folder
-from embserve.model.engine import Engine, Options
-from embserve.model.loader import load_engine
-from embserve.serving.batcher import Batcher
+import torch
+
+from embserve.errors import RequestError, first_line, suggest
+from embserve.machine import return_free_memory
+from embserve.model import files, folder
+from embserve.serving.holding import Holding, Policy
+from embserve.serving.served import Served
+from embserve.serving.survey import Survey, find_models
+
+Result = TypeVar("Result")
 
 _log = logging.getLogger("embserve.serving")
-
-
-@dataclass(frozen=True)
-class Served:
-    engine: Engine
-    batcher: Batcher
-
-
-@dataclass(frozen=True)
-class Refused:
-    version: str
-    reason: str
-
-
-def find_models(repository: Path | None, demo: bool) -> dict[str, Path]:
-    """Each model's folder, by name. A folder with no numbered version is not a model."""
-    found = {}
-    if demo:
-        found["demo"] = Path(str(files("embserve") / "demo_repository" / "demo"))
-    if repository is None:
-        if not demo:
-            raise ModelError("name a folder of models to serve, or pass --demo")
-        return found
-    if not repository.is_dir():
-        raise ModelError(f"{repository} is not a folder")
-    own_versions = [repository / str(number) for number in folder.versions(repository)]
-    if any((version / folder.MANIFEST).exists() for version in own_versions):
-        return found | {repository.resolve().name: repository}
-    for path in sorted(repository.iterdir()):
-        try:
-            if not path.name.startswith(".") and folder.versions(path):
-                found[path.name] = path
-        except PermissionError:
-            if path.name != "lost+found":  # Any other may be a model, and is refused by name.
-                found[path.name] = path
-    if not found:
-        raise ModelError(
-            f"{repository} holds no model: `embserve import` writes NAME/VERSION/ folders"
-        )
-    return found
+_RETIRE_POLL_SECONDS = 0.02
 
 
 class Repository:
-    """Doesn't change once it is made, so any thread may read it."""
+    """For the event loop's thread. `models` is replaced and never changed, so any may read it."""
 
-    def __init__(self, folders: dict[str, Path], options: Options) -> None:
+    def __init__(self, root: Path | None, built_in: dict[str, Path], policy: Policy) -> None:
+        self.models: Mapping[str, Holding] = {}
+        self._root, self._built_in, self._policy = root, built_in, policy
+        # One load at a time, so that one spare model's worth of memory is enough for all swaps.
+        self._loader = ThreadPoolExecutor(1, thread_name_prefix="embserve-loader")
+        self._changing = asyncio.Lock()
+        # For each model, so that no swap comes between storing an update and applying it.
+        self._writing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._retiring: set[asyncio.Task[None]] = set()
+        self._watching: asyncio.Task[None] | None = None
+        self._expected: frozenset[str] = frozenset()
+
+    async def start(self, watch_seconds: float | None) -> None:
         """A model that can't be loaded is noted, and doesn't stop the others."""
-        self.served: dict[str, Served] = {}
-        self.refused: dict[str, Refused] = {}
-        for name, path in folders.items():
-            self._load(name, path, options)
+        await self._scan()
+        self._expected = frozenset(self.models)
+        if watch_seconds:
+            self._watching = asyncio.create_task(self._watch(watch_seconds))
+
+    async def stop(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        await asyncio.gather(*self._retiring)
+        self._loader.shutdown(cancel_futures=True)
+        for served in self.all_served():
+            served.stop()
 
     def find(self, name: str, version: str | None = None) -> Served:
-        if refused := self.refused.get(name):
-            raise RequestError(refused.reason, 503, "unavailable")
-        if name not in self.served:
-            hint = suggest(name[:100], self.names())
-            raise RequestError(f"there is no model {name[:100]!r}; {hint}", 404, "not_found")
-        served = self.served[name]
-        if version not in (None, served.engine.version):
-            message = f"model {name!r} is served only at version {served.engine.version}"
-            raise RequestError(message, 404, "not_found")
-        return served
+        holding = self.models.get(name)
+        if holding is None:
+            raise self._no_such_model(name)
+        if served := holding.default if version is None else holding.served.get(version):
+            return served
+        if holding.unloaded:
+            raise RequestError(f"model {name!r} is unloaded: load it first", 404, "not_found")
+        if not holding.default:
+            raise RequestError(holding.problem, 503, "unavailable")
+        message = f"model {name!r} is served only at version {', '.join(self.versions(name))}"
+        raise RequestError(message, 404, "not_found")
 
-    def names(self) -> Iterable[str]:
-        return sorted([*self.served, *self.refused])
+    def versions(self, name: str) -> list[str]:
+        return sorted(self.models[name].served, key=int)
 
-    def _load(self, name: str, path: Path, options: Options) -> None:
-        version = ""
-        try:
-            home = folder.served_version(path)
-            version = home.name
-            engine = load_engine(home, name, version, options)
-        except (ModelError, OSError) as error:
-            name = name.encode(errors="replace").decode()  # A folder's name needn't be UTF-8.
-            self.refused[name] = Refused(version, first_line(error))
-            _log.error(first_line(error), extra={"model": name, "version": version})
-        else:
-            self.served[name] = Served(engine, Batcher(engine))
-            _log.info("loaded", extra={"model": name, "version": version, "device": options.device})
+    def all_served(self) -> Iterator[Served]:
+        return (served for holding in self.models.values() for served in holding.served.values())
+
+    def problems(self) -> list[str]:
+        """Why the server isn't ready.
+
+        A model that arrives broken later doesn't count: it would fail every replica at once.
+        """
+        found = [
+            holding.problem
+            for name, holding in self.models.items()
+            if holding.problem and (holding.default or name in self._expected)
+        ]
+        if not found and not any(h.default or h.unloaded for h in self.models.values()):
+            return ["no model has been loaded yet"]
+        return found
+
+    async def load(self, name: str) -> None:
+        """Returns once the version that the folder calls for is served."""
+        async with self._changing:
+            path = await self._folder_of(name)
+            await self._aside(files.put, path / folder.UNLOADED, None)
+            await self._aside(lambda: self._policy.accept_best(Survey.of(path)))
+            holding = await self._follow(name, path, asked=True)
+        assert holding.survey
+        for version in "", *map(str, holding.survey.candidates()[:1]):
+            if version in holding.refused:
+                raise RequestError(holding.refused[version].reason)
+
+    async def unload(self, name: str) -> None:
+        async with self._changing:
+            if name in self.models and name not in await self._aside(self._find_folders):
+                await self._swap(name, None)  # Its folder is gone already.
+                return
+            path = await self._folder_of(name)
+            await self._aside(files.put, path / folder.UNLOADED, "")
+            await self._follow(name, path)
+
+    async def write(
+        self, name: str, version: str | None, change: Callable[[Served], Result]
+    ) -> Result:
+        """Runs `change` on another thread, while its version stays served."""
+        self.find(name, version)  # So that no lock is made for a name that means nothing.
+        async with self._writing[name]:
+            return await asyncio.to_thread(change, self.find(name, version))
+
+    async def _watch(self, seconds: float) -> None:
+        reported = ""
+        while True:
+            await asyncio.sleep(seconds)
+            try:
+                await self._scan()
+                reported = ""
+            except Exception as error:
+                if reported != (reported := first_line(error)):
+                    _log.error("the repository can't be followed", extra={"reason": reported})
+
+    async def _scan(self) -> None:
+        async with self._changing:
+            folders = await self._aside(self._find_folders)
+            for name, path in folders.items():
+                await self._follow(name, path)
+            # With every model gone at once, the volume is more likely at fault.
+            if folders != self._built_in:
+                for name in self.models.keys() - folders.keys():
+                    await self._swap(name, None)
+
+    async def _follow(self, name: str, path: Path, asked: bool = False) -> Holding:
+        old = self.models.get(name, Holding())
+        new = await self._aside(lambda: self._policy.follow(name, Survey.of(path), old, asked))
+        if new is not old:
+            await self._swap(name, new)
+        return new
+
+    async def _swap(self, name: str, new: Holding | None) -> None:
+        before = set(self.models.get(name, Holding()).served.values())
+        after = set(new.served.values() if new else ())
+        async with self._writing[name]:
+            for served in after - before:
+                await self._aside(served.catch_up)
+                served.start()
+            others = {key: holding for key, holding in self.models.items() if key != name}
+            self.models = dict(sorted((others | {name: new} if new else others).items()))
+        for served in after - before:
+            _log.info("loaded", extra=_about(served) | {"device": served.engine.options.device})
+        for served in before - after:
+            task = asyncio.create_task(self._retire([served]))
+            self._retiring.add(task)
+            task.add_done_callback(self._retiring.discard)
+
+    async def _retire(self, last: list[Served]) -> None:
+        """`last` holds the one reference that this keeps, to be let go of off the event loop."""
+        while last[0].open:
+            await asyncio.sleep(_RETIRE_POLL_SECONDS)
+        last[0].batcher.cancel_sweep()
+        await asyncio.to_thread(lambda: last[0].stop())
+        _log.info("unloaded", extra=_about(last[0]))
+        # On the loader's thread, since a CUDA graph mustn't be destroyed while one is captured.
+        await self._aside(_release, last)
+
+    def _find_folders(self) -> dict[str, Path]:
+        return self._built_in | (find_models(self._root) if self._root else {})
+
+    async def _folder_of(self, name: str) -> Path:
+        if path := (await self._aside(self._find_folders)).get(name):
+            return path
+        raise self._no_such_model(name)
+
+    def _no_such_model(self, name: str) -> RequestError:
+        hint = suggest(name[:100], [known for known in self.models if known != name])
+        return RequestError(f"there is no model {name[:100]!r}; {hint}", 404, "not_found")
+
+    async def _aside(self, work: Callable[..., Result], *arguments: object) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._loader, work, *arguments)
+
+
+def _about(served: Served) -> dict[str, object]:
+    return {"model": served.engine.name, "version": served.engine.version}
+
+
+def _release(last: list[Served]) -> None:
+    last.clear()
+    gc.collect()
+    torch.cuda.empty_cache()  # Does nothing unless a GPU is in use.
+    return_free_memory()

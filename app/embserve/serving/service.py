@@ -1,15 +1,24 @@
 """All that a running server holds, apart from HTTP."""
 
+import shutil
 import threading
 import time
+from contextlib import ExitStack, suppress
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
 from embserve import _native
+from embserve.errors import ModelError
 from embserve.machine import usable_cpus
 from embserve.model.engine import Options
 from embserve.model.placement import choose_device
-from embserve.serving.repository import Repository, Served, find_models
+from embserve.serving.holding import Policy
+from embserve.serving.repository import Repository
+from embserve.serving.served import Served
+from embserve.serving.survey import Breaks, find_models
 from embserve.settings import Settings
 from embserve.telemetry import metrics
 
@@ -20,10 +29,15 @@ _LEAST_GPU_WORKERS = 2
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        """Loads every model."""
+    def __init__(self, settings: Settings, breaks: Breaks) -> None:
         self.settings = settings
-        folders = find_models(settings.repository, settings.demo)
+        self.draining = False
+        root, may_fill_later = settings.repository, settings.watch or settings.admin_token
+        if root is None and not settings.demo:
+            raise ModelError("name a folder of models to serve, or pass --demo")
+        if root and not find_models(root) and not (settings.demo or may_fill_later):
+            message = f"{root} holds no model: `embserve import` writes NAME/VERSION/ folders"
+            raise ModelError(message)
         device = choose_device(settings.device)
         threads = settings.threads or usable_cpus()
         torch.set_num_threads(threads)
@@ -32,12 +46,16 @@ class Service:
             device=device,
             threads=threads,
             workers=min(max(threads, least_workers), _MOST_WORKERS),
+            dense_dtype=settings.dense_dtype,
             limits=settings.limits(),
             map_tables=settings.table_memory == "mmap",
             gpu_table_bytes=settings.gpu_table_bytes,
             quality_window_seconds=settings.quality_window_seconds,
         )
-        self.repository = Repository(folders, options)
+        policy = Policy(options, settings.versions == "all", settings.watch, breaks)
+        self._scratch = ExitStack()
+        built_in = {"demo": self._demo_folder()} if settings.demo else {}
+        self.repository = Repository(root, built_in, policy)
         self.unrouted = _native.ModelStats("", "", [])
         self.stores = _native.Stores(
             traces=settings.trace_count,
@@ -49,22 +67,29 @@ class Service:
         )
         self.metrics = metrics.registry(self._read)
 
-    def start(self) -> None:
-        """On the event loop's thread."""
+    async def start(self) -> None:
+        """Loads every model."""
+        await self.repository.start(self.settings.watch_seconds if self.settings.watch else None)
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._loop_seconds_at_start = time.clock_gettime(self._loop_clock)
-        for served in self.repository.served.values():
-            served.batcher.start()
 
-    def stop(self) -> None:
-        for served in self.repository.served.values():
-            served.batcher.stop()
+    async def stop(self) -> None:
+        with self._scratch:
+            await self.repository.stop()
+
+    def _demo_folder(self) -> Path:
+        installed = Path(str(files("embserve") / "demo_repository" / "demo"))
+        if self.settings.admin_token:  # Changes go to a copy, and not into the installed package.
+            with suppress(FileNotFoundError):  # No folder can be written, so neither can that.
+                scratch = self._scratch.enter_context(TemporaryDirectory(prefix="embserve-"))
+                return shutil.copytree(installed, Path(scratch, "demo"))
+        return installed
 
     def _read(self) -> metrics.ServerReading:
         repository = self.repository
         return metrics.ServerReading(
-            models=[_read_model(served) for served in repository.served.values()],
-            load_failures={name: int(name in repository.refused) for name in repository.names()},
+            models=[_read_model(served) for served in repository.all_served()],
+            load_failures={name: held.load_failures for name, held in repository.models.items()},
             unrouted=self.unrouted,
             stores=self.stores,
             event_loop_seconds=time.clock_gettime(self._loop_clock) - self._loop_seconds_at_start,
@@ -72,7 +97,7 @@ class Service:
 
 
 def _read_model(served: Served) -> metrics.ModelReading:
-    engine = served.engine
+    engine, progress = served.engine, served.updater.progress
     sizes = [table.bytes for table in engine.manifest.tables]
     return metrics.ModelReading(
         stats=engine.stats,
@@ -81,4 +106,9 @@ def _read_model(served: Served) -> metrics.ModelReading:
         imported_at=engine.manifest.imported_at,
         queue_depth=served.batcher.depth,
         workers=engine.options.workers,
+        ready=not engine.failure,
+        last_update=progress.last,
+        updated_rows=progress.rows,
+        updates_rejected=progress.rejected,
+        updates_stalled=bool(progress.stalled),
     )

@@ -28,6 +28,11 @@ _FAMILIES = {
     "table_bytes": ("gauge", "The size of each table, and where it is."),
     "model_age_seconds": ("gauge", "Time since the served version was imported."),
     "model_load_failures": ("counter", "Loads that were refused."),
+    "model_ready": ("gauge", "1 for a loaded version, or 0 while all its batches fail."),
+    "last_update": ("gauge", "The number of the last row update that was applied or rejected."),
+    "updated_rows": ("counter", "Rows that updates replaced."),
+    "updates_rejected": ("counter", "Update files passed over for a bad id, width or value."),
+    "updates_stalled": ("gauge", "1 while a missing or unreadable update holds back later ones."),
     "log_dropped_records": ("counter", "Log records lost to a full ring or a closed stream."),
     "feedback_waiting_bytes": ("gauge", "Memory of the predictions that wait for feedback."),
     "quality_auc": ("gauge", "Area under the ROC curve."),
@@ -47,6 +52,11 @@ class ModelReading:
     imported_at: float
     queue_depth: int
     workers: int
+    ready: bool
+    last_update: int
+    updated_rows: int
+    updates_rejected: int
+    updates_stalled: bool
 
 
 @dataclass(frozen=True)
@@ -120,6 +130,11 @@ def _add_serving(scrape: _Scrape, model: ModelReading, own: dict[str, str]) -> N
     scrape.add("workers", model.workers, **own)
     scrape.add("worker_busy_seconds", totals.busy_ns / 1e9, **own)
     scrape.add("model_age_seconds", time.time() - model.imported_at, **own)
+    scrape.add("model_ready", int(model.ready), **own)
+    scrape.add("last_update", model.last_update, **own)
+    scrape.add("updated_rows", model.updated_rows, **own)
+    scrape.add("updates_rejected", model.updates_rejected, **own)
+    scrape.add("updates_stalled", int(model.updates_stalled), **own)
     for (op, device, dtype), calls in _merged(totals.kernel_calls).items():
         scrape.add("kernel_calls", calls, **own, op=op, device=device, dtype=dtype)
     tables = model.stats.tables, totals.ids_by_table, model.stats.unknown_ids(), model.tables

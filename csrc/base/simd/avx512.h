@@ -13,12 +13,11 @@ constexpr int kLanes = 16;
 EMBSERVE_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b, sum); }
 
-// Only for processors with AVX512-BF16. The intrinsic would need a flag that also lets the compiler
-// use that extension in the kernels that every AVX-512 processor runs.
+#ifdef __AVX512BF16__
 EMBSERVE_INLINE Vec dot_bf16(Vec a, Vec b, Vec sum) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
+#endif
 
 EMBSERVE_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* totals) {
   const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);

@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def compact(
+    model: Annotated[Path, typer.Argument(help="A model's folder, or one version's.")],
+    skip_broken: Annotated[
+        bool,
+        typer.Option("--skip-broken", help="Give up on updates that are missing or unreadable."),
+    ] = False,
+) -> None:
+    """Merge a version's row updates into one file. Servers and writers may keep running."""
+    from embserve.model import folder, updating
+
+    version = folder.served_version(model)
+    compacted = updating.compact(version, skip_broken)
+    if compacted is None:
+        print(f"{version} has no updates")
+        return
+    for reason in compacted.left_out:
+        print(f"Left out: {reason}")
+    print(f"Merged {compacted.files:,} files into {compacted.path}: {compacted.rows:,} rows")

@@ -1,0 +1,146 @@
+"""`embserve loadtest`. Most flags are made from `Scenario`, so that each is also a file's key."""
+
+import signal
+import sys
+from inspect import Parameter, signature
+from pathlib import Path
+from threading import Event
+from typing import Annotated, Any, get_origin
+
+import typer
+
+from embserve.errors import EmbserveError
+from embserve.loadtest import scenario as scenarios
+from embserve.loadtest.scenario import USUAL_BAG, Scenario, flag
+
+_THRESHOLD_MISSED, _INTERRUPTED = 3, 130
+_STANDARD_OUTPUT = Path("-")
+# The help has a panel for each group of fields, named here by its first.
+_PANELS = {"model": "Server", "requests": "Requests", "rate": "Load", "max_p50": "Thresholds"}
+_METAVARS = {
+    "NAME": ("model", "output"),
+    "INPUT": ("shared",),
+    "FILE": ("requests",),
+    "uniform|zipf": ("ids",),
+    "[INPUT=]N": ("bag_length", "id_count"),
+    "MS": ("sla_p99", "max_p50", "max_p99"),
+    "SECONDS": ("duration", "warmup", "timeout"),
+}
+_SHOWN_DEFAULTS = {"batch": 1, "bag_length": USUAL_BAG.low}
+
+
+def _option(name: str, metavar: str | None, panel: str, text: str | None, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, rich_help_panel=panel, help=text, **more)
+
+
+def loadtest(
+    url: Annotated[str, typer.Argument(help="The server, such as http://127.0.0.1:8000.")],
+    *,
+    scenario_file: Annotated[
+        Path | None,
+        _option("--scenario", "FILE", "Files", "TOML with flags as its keys; flags override it."),
+    ] = None,
+    json_file: Annotated[
+        Path | None, _option("--json", "FILE", "Files", "Write the results as JSON; - prints them.")
+    ] = None,
+    report_file: Annotated[
+        Path | None, _option("--report", "FILE", "Files", "Write the results as an HTML page.")
+    ] = None,
+    input_data_file: Annotated[
+        Path | None,
+        _option("--input-data", "FILE", "Files", "Only write the requests, for perf_analyzer."),
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        _option("--api-key", "KEY", "Server", "Sent as a bearer token.", envvar="EMBSERVE_API_KEY"),
+    ] = None,
+    headers: Annotated[
+        list[str] | None, _option("--header", "'NAME: VALUE'", "Server", "Sent with each request.")
+    ] = None,
+    ca_file: Annotated[
+        Path | None, _option("--ca-file", "FILE", "Server", "The certificates to trust, for https.")
+    ] = None,
+    insecure: Annotated[
+        bool, _option("--insecure", None, "Server", "Don't check the server's certificate.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Measure a server's latency and throughput. Exits with 3 if a threshold is missed."""
+    from embserve.loadtest import bodies, console, run
+    from embserve.loadtest.target import locate
+
+    given = {name: value for name, value in flags.items() if value not in (None, [], ())}
+    scenario = scenarios.build(scenario_file, given)
+    lines = [f"Authorization: Bearer {api_key}"] * bool(api_key) + (headers or [])
+    target = locate(
+        url, scenario.model, scenario.model_version, scenario.timeout, lines, ca_file, insecure
+    )
+    _require_writable([json_file, report_file, input_data_file], [scenario_file, scenario.requests])
+    if input_data_file:
+        _write(input_data_file, bodies.as_input_data(run.requests_for(target, scenario)))
+        return
+
+    test, stop, progress = run.LoadTest(target, scenario), Event(), console.Progress(sys.stderr)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: stop.set())
+    results = test.run(stop, progress)
+    progress.clear()
+    is_output_taken = _STANDARD_OUTPUT in (json_file, report_file)
+    print(console.summary(results), file=sys.stderr if is_output_taken else sys.stdout)
+    if json_file:
+        _write(json_file, results.as_json())
+    if report_file:
+        from embserve.loadtest.report import page
+
+        _write(report_file, page(results))
+    if results.interrupted or results.failures:
+        raise typer.Exit(_INTERRUPTED if results.interrupted else _THRESHOLD_MISSED)
+
+
+def _require_writable(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """Before the test, so that a slip doesn't cost its results."""
+    taken = {file.resolve() for file in inputs if file}
+    for file in filter(None, outputs):
+        if file.resolve() in taken:
+            raise EmbserveError(f"{file} is given twice: each output needs a file of its own")
+        taken.add(file.resolve())
+        if file != _STANDARD_OUTPUT and (file.is_file() or file.is_dir() or not file.exists()):
+            existed = file.exists()
+            file.open("a").close()
+            if not existed:
+                file.resolve().unlink()
+
+
+def _write(file: Path, text: str) -> None:
+    if file == _STANDARD_OUTPUT:
+        sys.stdout.write(text)
+    else:
+        file.write_text(text, "utf-8")
+
+
+def _scenario_parameters() -> list[Parameter]:
+    """Values stay text, for pydantic to read as it reads a file's."""
+    metavars = {name: metavar for metavar, names in _METAVARS.items() for name in names}
+    parameters, panel = [], ""
+    for name, field in Scenario.model_fields.items():
+        panel = _PANELS.get(name, panel)
+        kind: Any = list[str] if get_origin(field.annotation) in (list, dict) else str
+        names, metavar = flag(name), metavars.get(name, "N")
+        if field.annotation is bool:
+            kind, names = bool, f"{flag(name)}/{flag('no_' + name)}"
+        default = None if field.is_required() else _SHOWN_DEFAULTS.get(name, field.default)
+        shown = bool(default) and str(default)
+        option = _option(
+            names, None if kind is bool else metavar, panel, field.description, show_default=shown
+        )
+        annotation = Annotated[kind | None, option]
+        parameters.append(
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        )
+    return parameters
+
+
+_URL, *_OWN, _ = signature(loadtest).parameters.values()
+_PARAMETERS = [_URL, *_scenario_parameters(), *_OWN]
+loadtest.__signature__ = signature(loadtest).replace(parameters=_PARAMETERS)  # type: ignore[attr-defined]
+loadtest.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}

@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from embserve.errors import ModelError
+
+
+def pin(
+    model: Annotated[Path, typer.Argument(help="A model's folder.")],
+    version: Annotated[int | None, typer.Argument(help="The version to serve.")] = None,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Remove the pin, and serve the highest version again.")
+    ] = False,
+) -> None:
+    """Serve one version of a model whatever else arrives: to roll back, or to hold a release."""
+    from embserve.model import files, folder
+    from embserve.model.loader import load
+
+    if clear == (version is not None):
+        raise ModelError("name a version to pin, or else pass --clear")
+    known = folder.require_versions(model)
+    if version is None:
+        files.put(model / folder.PINNED, None)
+        print(f"{model} is not pinned; its highest version is {known[-1]}")
+    elif version not in known:
+        raise ModelError(f"{model} has no version {version}, only {', '.join(map(str, known))}")
+    else:
+        # A server that starts while a broken version is pinned would have nothing to serve.
+        load(model / str(version), table_memory="mmap")
+        files.put(model / str(version) / folder.ACCEPTED, "")
+        files.put(model / folder.PINNED, f"{version}\n")
+        print(f"{model} is pinned to version {version}")
+    print("Servers with --watch follow by themselves; others at their next load or start.")

@@ -1,0 +1,64 @@
+"""The routes that change a model. Each stores its change in the repository's folder."""
+
+from fastapi import APIRouter, Depends, Request
+
+from embserve import _native
+from embserve.errors import RequestError
+from embserve.http import schemas
+from embserve.http.body import JSON_LENGTH, Bodies, json_length
+from embserve.http.protocol_routes import TheService, model_route, read_json
+from embserve.serving.served import Served
+
+
+async def _admin_only(request: Request) -> None:
+    request.app.state.access.require_admin(request.scope)
+
+
+router = APIRouter(dependencies=[Depends(_admin_only)])
+
+
+@router.post("/v2/repository/models/{name}/load")
+async def load(name: str, request: Request, service: TheService) -> dict[str, str]:
+    """Serves the model's pinned or highest version, and answers once it does."""
+    for key in (await read_json(request, schemas.RepositoryRequest)).parameters:
+        if key == "config" or key.startswith("file:"):
+            raise RequestError(
+                f"the parameter {key[:100]!r} is not supported: a model comes only from the "
+                "repository, where `embserve import` writes it"
+            )
+    await service.repository.load(name)
+    return {"name": name, "version": service.repository.find(name).engine.version}
+
+
+@router.post("/v2/repository/models/{name}/unload")
+async def unload(name: str, request: Request, service: TheService) -> dict[str, str]:
+    """Stops serving the model until it is loaded again, even after a restart."""
+    await read_json(request, schemas.RepositoryRequest)
+    await service.repository.unload(name)
+    return {"name": name}
+
+
+@model_route(
+    router,
+    "POST",
+    "/tables/{table:path}/rows",
+    openapi_extra=schemas.request_body(schemas.RowUpdate),
+)
+async def replace_rows(
+    name: str, table: str, request: Request, service: TheService
+) -> schemas.UpdateReceipt:
+    """Replaces rows of a table, and answers once the update is on disk and applied here."""
+    bodies: Bodies = request.app.state.bodies
+    headers = dict(request.scope["headers"])
+    body = await bodies.read("", headers, request.receive, bodies.largest)
+
+    def change(served: Served) -> schemas.UpdateReceipt:
+        json_bytes = json_length(headers[JSON_LENGTH]) if JSON_LENGTH in headers else len(body)
+        ids, rows = _native.read_row_update(body, json_bytes, service.settings.max_json_depth)
+        number = served.replace_rows(table, ids, rows)
+        return schemas.UpdateReceipt(name=name, version=served.engine.version, update=number)
+
+    try:
+        return await service.repository.write(name, request.path_params.get("version"), change)
+    finally:
+        bodies.release("", len(body))

@@ -1,0 +1,165 @@
+"""One HTTP connection: uvicorn's, with limits on the time and memory that a caller can take."""
+
+import asyncio
+from enum import Enum, auto
+from http import HTTPStatus
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from embserve import _native
+from embserve.errors import RequestError
+from embserve.http.body import Bodies
+from embserve.http.infer import Headers, error_reply
+from embserve.serving.batcher import Caller
+
+_LARGEST_HEAD = 64 << 10
+
+
+class _Phase(Enum):
+    IDLE = auto()
+    RECEIVING = auto()
+    WORKING = auto()
+    SENDING = auto()
+
+
+class _Flow(FlowControl):
+    """Reads no further while pipelined requests wait, since each read may bring thousands more."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: object) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._pipeline:
+            super().resume_reading()
+
+
+class Connection(HttpToolsProtocol):
+    """It has no timer: the server calls `sweep` on all of its connections."""
+
+    def __init__(self, *args: Any, bodies: Bodies, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Tells a waiting request that its caller has left. In ASGI that would take a task for each.
+        self._caller = Caller()
+        self.app_state = {"caller": self._caller}
+        self._bodies = bodies
+        self._unsent = "", 0
+        self._head_bytes = 0
+        self._answered = 0
+        self._seen: tuple[_Phase, int] | None = None
+        self._seen_since = 0.0
+
+    def sweep(self, now: float, idle_seconds: float, transfer_seconds: float) -> None:
+        """Ends the connection if it has been at one and the same step for too long."""
+        phase = self._phase()
+        if self._seen != (phase, self._answered):
+            self._seen, self._seen_since = (phase, self._answered), now
+        patience = idle_seconds if phase is _Phase.IDLE else transfer_seconds
+        if phase is _Phase.WORKING or now - self._seen_since < patience:
+            return
+        if phase is _Phase.SENDING or self.transport.is_closing():
+            self.transport.abort()
+        elif phase is _Phase.RECEIVING:
+            self._refuse(408, f"the request took over {patience:g} seconds to arrive")
+        else:
+            self.transport.close()
+
+    def close_after_reply(self) -> None:
+        if self.cycle and not self.cycle.response_started:
+            self.cycle.keep_alive = False
+
+    def shutdown(self) -> None:
+        """Leaves to `sweep` a connection whose request is arriving, or whose first is still due."""
+        if self._answered and self._phase() is _Phase.IDLE:
+            self.transport.close()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport, self.pipeline)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._count_unsent(0)
+        self._caller.leave()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._count_unsent(self.transport.get_write_buffer_size())
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._count_unsent(0)
+
+    def data_received(self, data: bytes) -> None:
+        earlier = self.scope
+        while True:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserError:
+                self._refuse(400, "this is not valid HTTP/1.1")
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if self.parser.get_method() == b"CONNECT":
+                    self._refuse(400, "the server is not a proxy")
+                    return
+                # HTTP lets a server ignore the offer, but the parser must then start afresh.
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+        if self.scope is not earlier:
+            self._head_bytes = 0
+        elif self._in_head():
+            self._head_bytes += len(data)
+            if self._head_bytes > _LARGEST_HEAD:
+                self._refuse(431, f"the request's headers are over {_LARGEST_HEAD} bytes")
+
+    def on_response_complete(self) -> None:
+        self._answered += 1
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():  # As the base class does, less its timer.
+            self.flow.resume_reading()
+
+    def _should_upgrade(self) -> bool:
+        """Keeps the base class from starting a request whose body the parser is about to skip."""
+        return True
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
+        return _head(start, [header for header in self.headers if header[0] != b"upgrade"])
+
+    def _phase(self) -> _Phase:
+        cycle = self.cycle
+        if self.transport.get_write_buffer_size():
+            return _Phase.SENDING
+        if cycle and not cycle.response_complete:
+            return _Phase.RECEIVING if cycle.more_body and not self.pipeline else _Phase.WORKING
+        return _Phase.RECEIVING if self._in_head() else _Phase.IDLE
+
+    def _in_head(self) -> bool:
+        return self.scope is not (self.cycle.scope if self.cycle else None)
+
+    def _count_unsent(self, size: int) -> None:
+        self._bodies.release(*self._unsent)
+        self._unsent = self._caller.model, size
+        self._bodies.charge(*self._unsent)
+
+    def _refuse(self, status: int, message: str) -> None:
+        """In the form of every other error, for what never reaches the application whole."""
+        body, headers = error_reply(RequestError(message, status))
+        headers += [
+            (b"connection", b"close"),
+            (b"content-length", b"%d" % len(body)),
+            (b"x-request-id", _native.new_request_id()),
+        ]
+        start = b"HTTP/1.1 %d %b" % (status, HTTPStatus(status).phrase.encode())
+        self.transport.write(_head(start, headers) + body)
+        self.transport.close()
+
+
+def _head(start_line: bytes, headers: Headers) -> bytes:
+    return b"\r\n".join([start_line, *(b"%b: %b" % header for header in headers), b"", b""])

@@ -1,0 +1,1 @@
+"""`embserve loadtest`. Nothing here imports torch, so that a test starts at once."""

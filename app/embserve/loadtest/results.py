@@ -1,0 +1,87 @@
+"""What a load test found. `--json` is these classes, field by field."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Load:
+    """An open loop has a `rate`, and a closed one a `concurrency`."""
+
+    rate: float | None = None
+    concurrency: int | None = None
+
+    def __str__(self) -> str:
+        if self.rate:
+            return f"{figure(self.rate)} requests/s"
+        return f"{self.concurrency} connection{'s' * (self.concurrency != 1)}"
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Answers count when they came; latencies and errors, when their request was due."""
+
+    start: float
+    throughput: float
+    errors: int
+    latency_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class GeneratorHealth:
+    limited: bool  # Whether the figures show the generator's limit, and not the server's.
+    busy: float  # The fraction of the time that it ran, or waited for a core.
+    late_p99_ms: float  # How long after a request was due it was ready to send it.
+    connections: int
+
+
+@dataclass(frozen=True)
+class Step:
+    load: Load
+    seconds: float
+    requests: int
+    answered: int
+    throughput: float
+    error_rate: float
+    errors: dict[str, int]
+    error_messages: dict[str, str]  # The first of each kind.
+    latency_ms: dict[str, float]  # Empty if no request was answered or timed out.
+    generator: GeneratorHealth
+    warnings: list[str]
+    timeline: list[Interval]
+    server_stages_ms: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sla:
+    p99_ms: float
+    rate: float | None  # The highest that held, if any did.
+    limited: bool  # Whether the generator, and not the server, is why no higher one held.
+
+
+@dataclass(frozen=True)
+class Results:
+    url: str
+    model: str
+    started_at: str
+    scenario: dict[str, object]
+    steps: list[Step]
+    headline: Step  # The step at the SLA's rate, or else the last.
+    sla: Sla | None
+    interrupted: bool
+    warnings: list[str]
+    failures: list[str]
+
+    def as_json(self) -> str:
+        fields = asdict(self)
+        headline = fields.pop("headline")
+        headline["warnings"] += fields.pop("warnings")
+        whole = {"format_version": FORMAT_VERSION, "passed": not self.failures} | headline | fields
+        return json.dumps(whole, indent=2) + "\n"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all those before the point."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

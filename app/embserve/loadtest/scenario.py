@@ -1,0 +1,175 @@
+"""What a load test does. Each field is a flag of `embserve loadtest`, and a key of a scenario."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from embserve.errors import EmbserveError, suggest
+
+ALL_INPUTS = "*"
+# These describe made-up requests, so they can't apply to those of a file.
+_SHAPING = (
+    "batch",
+    "bag_length",
+    "ids",
+    "zipf_exponent",
+    "id_count",
+    "shared",
+    "top_k",
+    "output",
+    "distinct",
+)
+_LOADS = ("rate", "concurrency", "sla_p99")
+
+
+class Span(NamedTuple):
+    """Whole numbers from `low` to `high`, both included."""
+
+    low: int
+    high: int
+
+
+USUAL_BAG = Span(4, 4)
+
+
+def _span(value: Any) -> Span:
+    found = re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", str(value).strip())
+    if not found or int(found[1]) > int(found[2] or found[1]):
+        raise ValueError(f"{value!r} must be a whole number, or a range such as 1-20")
+    return Span(int(found[1]), int(found[2] or found[1]))
+
+
+def _listed(value: Any) -> list[Any]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [part for item in items for part in (item.split(",") if type(item) is str else [item])]
+
+
+def _by_input(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    pairs = (str(item).rpartition("=") for item in _listed(value))
+    return {pattern or ALL_INPUTS: setting for pattern, _, setting in pairs}
+
+
+_Span = Annotated[Span, BeforeValidator(_span)]
+_Several = BeforeValidator(_listed)
+_PerInput = BeforeValidator(_by_input)
+
+
+class Scenario(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True, use_attribute_docstrings=True)
+
+    model: str = Field(min_length=1)
+    """The model to call."""
+    model_version: str | None = Field(None, coerce_numbers_to_str=True)
+    """Its version; by default the server chooses."""
+
+    requests: Path | None = None
+    """Replay this JSON Lines file of request bodies, instead of making requests up."""
+    batch: _Span = Span(1, 1)
+    """Rows in a request: a number, or a range such as 1-64."""
+    bag_length: Annotated[dict[str, _Span], _PerInput] = {ALL_INPUTS: USUAL_BAG}
+    """Ids in a bag: a number or a range, after INPUT= if it is for some inputs only."""
+    ids: Literal["uniform", "zipf"] = "uniform"
+    """How ids are distributed."""
+    zipf_exponent: float = Field(1.05, gt=0, le=10)
+    """The higher, the more the popular ids dominate."""
+    id_count: Annotated[dict[str, Annotated[int, Field(ge=1, lt=2**63)]], _PerInput] = {}
+    """INPUT=N draws its ids from 0 to N-1; by default the model's metadata gives N."""
+    shared: Annotated[list[str], _Several] = []
+    """For ranking: inputs that have one row, which all the candidates share."""
+    top_k: int | None = Field(None, ge=1)
+    """For ranking: ask for only the best rows."""
+    output: Annotated[list[str], _Several] = []
+    """The outputs to ask for; by default all."""
+    binary: bool = False
+    """Send and receive tensors in binary, not as JSON."""
+    distinct: int | None = Field(None, ge=1, le=1_000_000)
+    """How many requests to make up and cycle through; by default about a million values' worth."""
+    seed: int = Field(0, ge=0)
+    """For the requests and their arrival times."""
+
+    rate: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _Several] = []
+    """Open loop: requests a second, at Poisson arrival times. Several run in turn."""
+    concurrency: Annotated[list[Annotated[int, Field(ge=1)]], _Several] = []
+    """Closed loop: connections that each send once answered. Several run in turn."""
+    sla_p99: float | None = Field(None, gt=0)
+    """Search for the highest rate whose p99 is within this many milliseconds."""
+    duration: float = Field(10, ge=0.01, le=7 * 86400)
+    """Seconds to measure each step for."""
+    warmup: float = Field(1, ge=0, le=86400)
+    """Seconds of the same load before each step, which aren't measured."""
+    timeout: float = Field(10, gt=0, le=1800)
+    """Seconds after which a request counts as failed."""
+    max_connections: int = Field(512, ge=1)
+    """In an open loop, the most requests under way; the rest wait, and their wait is counted."""
+
+    max_p50: float | None = Field(None, gt=0)
+    """Fail if the median latency is over this many milliseconds."""
+    max_p99: float | None = Field(None, gt=0)
+    """Fail if the p99 is over this many milliseconds."""
+    max_error_rate: float | None = Field(None, ge=0, le=1)
+    """Fail if more than this fraction of the requests do."""
+    min_throughput: float | None = Field(None, gt=0)
+    """Fail if fewer requests than this are answered in a second."""
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.batch.low < 1:
+            raise ValueError("--batch must be at least 1")
+        if self.rate and self.concurrency:
+            raise ValueError("give --rate for an open loop or --concurrency for a closed one")
+        if self.sla_p99 and len(self.rate + self.concurrency) > 1:
+            raise ValueError("--sla-p99 starts its search from one --rate or one --concurrency")
+        for name in _SHAPING if self.requests else ():
+            if name in self.model_fields_set:
+                raise ValueError(f"{flag(name)} shapes made-up requests, not those of --requests")
+        return self
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def build(file: Path | None, flags: Mapping[str, Any]) -> Scenario:
+    """The scenario in `file`, if there is one, with `flags` in place of its own values."""
+    values = _read(file) if file else {}
+    if any(name in flags for name in _LOADS):
+        values = {name: value for name, value in values.items() if name not in _LOADS}
+    try:
+        return Scenario.model_validate({**values, **flags})
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            message = problem["msg"].removeprefix("Value error, ")
+            name = str(problem["loc"][0]) if problem["loc"] else ""
+            place = f"{file}: {name}" if name in values and name not in flags else flag(name)
+            problems.append(f"{place}: {message}" if name else message)
+        raise EmbserveError("; ".join(problems)) from error
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        written = tomllib.loads(file.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise EmbserveError(f"{file} is not TOML: {error}") from error
+    values = {key.replace("-", "_"): value for key, value in written.items()}
+    for key in values:
+        if key not in Scenario.model_fields:
+            raise EmbserveError(
+                f"{file}: unknown key {key!r}; {suggest(key, Scenario.model_fields)}"
+            )
+    if isinstance(values.get("requests"), str):
+        values["requests"] = file.parent / values["requests"]
+    return values

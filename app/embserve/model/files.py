@@ -1,0 +1,70 @@
+"""Reading and writing a repository's files while other processes do the same."""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from embserve.errors import ModelError
+
+
+class ReadOnlyError(ModelError):
+    """This process may not write where a change would have to be stored."""
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+            message = f"{folder} is read-only: make the change where the repository is written"
+            raise ReadOnlyError(message) from error
+        raise ModelError(f"{folder} can't be written: {error.strerror}") from error
+
+
+def write_synced(path: Path, content: bytes) -> None:
+    """Always makes a new file, since what has that name may be a link to one in use."""
+    path.unlink(missing_ok=True)
+    try:
+        with path.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        path.unlink(missing_ok=True)  # Or it would keep a full disk full.
+        raise
+
+
+def put(path: Path, text: str | None) -> None:
+    """Replaces a small file in one step, or with None removes it."""
+    with writing_in(path.parent):
+        if text is not None:
+            draft = path.with_name(f".{path.name}-{secrets.token_hex(8)}")
+            write_synced(draft, text.encode())
+            draft.replace(path)
+        elif os.path.lexists(path):
+            path.unlink(missing_ok=True)
+        else:
+            return
+        sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def confine(path: Path, *homes: Path) -> Path:
+    """Refuses a link that leads out of all the homes, and a pipe or device, which could block."""
+    real = Path(os.path.realpath(path))
+    if not any(real.is_relative_to(os.path.realpath(home)) for home in homes):
+        raise ModelError(f"{path.name} is a link that leads out of the model's folder: copy it in")
+    if real.exists() and not (real.is_file() or real.is_dir()):
+        raise ModelError(f"{path.name} is not a regular file")
+    return path

@@ -1,0 +1,96 @@
+"""One loaded version, with the threads that run it and keep its rows current."""
+
+import mmap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from embserve.errors import ModelError, RequestError, first_line
+from embserve.machine import available_memory
+from embserve.model import folder
+from embserve.model.cases import check_weights
+from embserve.model.engine import Engine, Options
+from embserve.model.loader import load_engine, refusal
+from embserve.model.update import checked_update
+from embserve.model.updating import Updater
+from embserve.serving.batcher import Batcher
+
+_POLL_SECONDS = 0.1
+_TROUBLED_POLL_SECONDS = 1.0
+# Few, since each may hold a whole inflated body that isn't counted yet.
+_CODEC_THREADS = 2
+
+
+class Served:
+    def __init__(self, name: str, path: Path, options: Options) -> None:
+        """Loads, checks, warms and updates the version, or raises a ModelError."""
+        self.stamp = folder.stamp(path)
+        self.engine = load_engine(path, name, path.name, options)
+        try:
+            _read_through(path, self.engine)
+            if folder.stamp(path) != self.stamp:
+                raise ModelError("its files changed while they were read")
+        except (ModelError, OSError) as error:
+            raise ModelError(refusal(name, path.name, first_line(error))) from None
+        self.updater = Updater(path, self.engine)
+        self.updater.catch_up()
+        self.batcher = Batcher(self.engine)
+        # Its own, so that one model's large bodies don't hold up another's.
+        self.codec = ThreadPoolExecutor(_CODEC_THREADS, thread_name_prefix="embserve-codec")
+        # Requests that have been routed here and haven't ended. For the event loop only.
+        self.open = 0
+        self._updating = threading.Lock()
+        self._stopping = threading.Event()
+        self._follower = threading.Thread(target=self._follow, name="embserve-updates", daemon=True)
+
+    @property
+    def trouble(self) -> str:
+        return self.engine.failure or self.updater.progress.stalled
+
+    def start(self) -> None:
+        """On the event loop's thread."""
+        self.batcher.start()
+        self._follower.start()
+
+    def stop(self) -> None:
+        """Returns once what is queued has run."""
+        self._stopping.set()
+        self._follower.join()
+        self.batcher.stop()
+        self.codec.shutdown()
+
+    def catch_up(self) -> None:
+        with self._updating:
+            self.updater.catch_up(self.batcher.paused)
+
+    def replace_rows(self, table: str, ids: Any, rows: Any) -> int:
+        """Returns the update's number, once it is on disk and applied."""
+        update = checked_update(self.engine.manifest, table, ids, rows)
+        self.catch_up()
+        if stalled := self.updater.progress.stalled:
+            raise RequestError(f"nothing was stored, since {stalled}", 409)
+        number = self.updater.log.append(update, after=self.updater.progress.last)
+        self.catch_up()
+        if (progress := self.updater.progress).last < number:
+            message = f"update {number} is stored but not yet applied; {progress.stalled}"
+            raise RequestError(message, 503)
+        return number
+
+    def _follow(self) -> None:
+        while not self._stopping.wait(_TROUBLED_POLL_SECONDS if self.trouble else _POLL_SECONDS):
+            self.catch_up()
+            # A model that isn't ready gets no traffic that could show it has recovered.
+            if self.engine.failure:
+                self.engine.check_health()
+
+
+def _read_through(path: Path, engine: Engine) -> None:
+    """Checks every byte and touches every page, unless mapped tables exceed the memory."""
+    on_host = [table.data for table in engine.tables.values() if table.data.is_cpu]
+    mapped = on_host if engine.options.map_tables else []
+    if sum(data.numel() for data in mapped) > available_memory():
+        return
+    check_weights(path)
+    for data in mapped:
+        data.view(-1).numpy()[:: mmap.PAGESIZE].max()
