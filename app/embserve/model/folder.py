@@ -18,6 +18,7 @@ from embserve.model.manifest import FORMAT_VERSION, Manifest
 from embserve.model.parts import Parts
 from embserve.model.table_file import read_tables, write_tables
 from embserve.model.vocabulary import read_vocabularies
+from embserve.model.trial import try_out
 
 MANIFEST = "manifest.json"
 CONSTANTS = "dense.safetensors"
@@ -112,7 +113,9 @@ def read_graph(version: Path) -> Graph | None:
 def read_parts(version: Path, manifest: Manifest, mapped: Collection[str]) -> Parts:
     graph = read_graph(version)
     vocabularies = read_vocabularies(version, manifest)
-    return Parts(manifest, read_tables(version, manifest.tables, mapped), graph, vocabularies)
+    parts = Parts(manifest, read_tables(version, manifest.tables, mapped), graph, vocabularies)
+    try_out(parts)
+    return parts
 
 
 def write_version(

@@ -73,7 +73,12 @@ def resolve(op: str) -> Callable[..., Any]:
     match op.split("."):
         case ["aten", name, overload] if name in _ATEN or op in _OVERLOADS:
             packet = getattr(torch.ops.aten, name)
-            if overload in packet.overloads() and not getattr(packet, overload)._schema.is_mutable:
+            if overload in packet.overloads() and _is_pure_kernel(getattr(packet, overload)):
                 function: Callable[..., Any] = getattr(packet, overload)
                 return function
     raise ModelError(f"the operation {op} is not one that embserve can store or run")
+
+
+def _is_pure_kernel(overload: Any) -> bool:
+    """TorchScript's builtins go by the same names, and divide by zero or repeat lists unchecked."""
+    return not overload._schema.is_mutable and torch._C._dispatch_has_kernel(overload.name())

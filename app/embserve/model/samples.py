@@ -21,7 +21,7 @@ def sample_request(
     for spec in manifest.inputs:
         if spec.optional:
             continue
-        shape, dtype = _sample_shape(spec, rows, length), TORCH_TYPES[spec.datatype]
+        shape, dtype = sample_shape(spec, rows, length), TORCH_TYPES[spec.datatype]
         limits = [manifest.table_of(f).rows for f in manifest.features if f.ids == spec.name]
         if limits:
             request[spec.name] = torch.randint(min(limits), shape, generator=generator, dtype=dtype)
@@ -37,30 +37,41 @@ def sample_request(
 def sample_ids_stage(parts: Parts, rows: int, length: int) -> Values:
     """The inputs and all that the ids stage makes of them, with the right shapes and no meaning."""
     assert parts.graph
-    values: Values = {ROWS: rows}
-    for spec in parts.manifest.inputs:
-        ones = torch.ones(_sample_shape(spec, rows, length), dtype=TORCH_TYPES[spec.datatype])
-        values[Ref("input", spec.name)] = ones.flatten() if spec.kind == "bag" else ones
-        values[Ref("weights", spec.name)] = torch.ones(ones.numel(), dtype=torch.float32)
     stage = Interpreter.unfused(parts.graph.ids, parts.graph.constants, torch.device("cpu"))
-    return stage.evaluate(values, [])
+    return stage.evaluate(sample_inputs(parts.manifest, rows, length), [])
 
 
 def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:
     """What the dense stage reads, with the right shapes and no meaning."""
     assert parts.graph
-    known = sample_ids_stage(parts, rows, length)
-    values = {ref: value for ref, value in known.items() if ref.kind in ("rows", "input")}
-    ids = {ref.name: value for ref, value in values.items()}
-    ids |= {name: known[ref] for name, ref in parts.graph.ids.outputs.items()}
-    for feature in parts.manifest.features:
-        leading = ids[feature.ids].shape if feature.pooling == "none" else (rows,)
-        dim = parts.tables[feature.table].dim
-        values[Ref("feature", feature.name)] = torch.ones(*leading, dim, dtype=torch.float32)
+    known, values = sample_ids_stage(parts, rows, length), sample_inputs(parts.manifest, rows, length)
+    ids = {name: known[ref] for name, ref in parts.graph.ids.outputs.items()}
+    shapes = feature_shapes(parts.manifest, values, ids)
+    return values | {ref: torch.ones(shape, dtype=torch.float32) for ref, shape in shapes.items()}
+
+
+def sample_inputs(manifest: Manifest, rows: int, length: int) -> Values:
+    values: Values = {ROWS: rows}
+    for spec in manifest.inputs:
+        ones = torch.ones(sample_shape(spec, rows, length), dtype=TORCH_TYPES[spec.datatype])
+        values[Ref("input", spec.name)] = ones.flatten() if spec.kind == "bag" else ones
+        values[Ref("weights", spec.name)] = torch.ones(ones.numel(), dtype=torch.float32)
     return values
 
 
-def _sample_shape(spec: Input, rows: int, length: int) -> tuple[int, ...]:
+def feature_shapes(
+    manifest: Manifest, inputs: Values, computed: dict[str, torch.Tensor]
+) -> dict[Ref, tuple[int, ...]]:
+    """What the lookup gives for these inputs, and the ids computed from them."""
+    ids = computed | {ref.name: tensor for ref, tensor in inputs.items() if ref.kind == "input"}
+    shapes = {}
+    for feature in manifest.features:
+        leading = ids[feature.ids].shape if feature.pooling == "none" else (inputs[ROWS],)
+        shapes[Ref("feature", feature.name)] = *leading, manifest.table_of(feature).dim
+    return shapes
+
+
+def sample_shape(spec: Input, rows: int, length: int) -> tuple[int, ...]:
     if spec.shape is None:
         return rows, length
     return rows, *(size if isinstance(size, int) else length for size in spec.shape)

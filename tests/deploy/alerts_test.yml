@@ -1,0 +1,160 @@
+# In each case something is at fault beside something sound, and only the first may alert.
+rule_files: [../../deploy/prometheus/alerts.yml]
+
+tests:
+  - name: a replica goes down
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embserve", instance="a"}', values: 1x4 0x9}
+      - {series: 'up{job="embserve", instance="b"}', values: 1x14}
+    alert_rule_test:
+      - {alertname: EmbserveDown, eval_time: 6m}
+      - alertname: EmbserveDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embserve, instance: a}
+            exp_annotations: {summary: "a is down, or refuses the scrape."}
+      - alertname: EmbserveDown
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: embserve}
+            exp_annotations: {summary: "Every replica is down, or refuses the scrape."}
+
+  - name: failures and shedding are told apart, and callers' faults are neither
+    interval: 1m
+    input_series:
+      - {series: 'embserve_requests_total{model="failing", status="200"}', values: 0+90x20}
+      - {series: 'embserve_requests_total{model="failing", status="504"}', values: 0+10x20}
+      - {series: 'embserve_requests_total{model="full", status="200"}', values: 0+75x20}
+      - {series: 'embserve_requests_total{model="full", status="503"}', values: 0+25x20}
+      - {series: 'embserve_requests_total{model="sound", status="200"}', values: 0+999x20}
+      - {series: 'embserve_requests_total{model="sound", status="400"}', values: 0+999x20}
+      - {series: 'embserve_requests_total{model="sound", status="500"}', values: 0+1x20}
+    alert_rule_test:
+      - alertname: EmbserveFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: failing}
+            exp_annotations: {summary: 10% of requests to failing fail or time out. See /v2/traces.}
+      - alertname: EmbserveShedding
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: full}
+            exp_annotations:
+              summary: 25% of requests to full get a 503. Add replicas, or see /v2/repository/index.
+
+  - name: a replica is over its capacity
+    interval: 1m
+    input_series:
+      - {series: 'embserve_request_duration_seconds_bucket{model="slow", stage="total", le="0.1"}', values: 0+90x20}
+      - {series: 'embserve_request_duration_seconds_bucket{model="slow", stage="total", le="1"}', values: 0+100x20}
+      - {series: 'embserve_request_duration_seconds_bucket{model="slow", stage="total", le="+Inf"}', values: 0+100x20}
+      - {series: 'embserve_request_duration_seconds_bucket{model="fast", stage="total", le="0.1"}', values: 0+100x20}
+      - {series: 'embserve_request_duration_seconds_bucket{model="fast", stage="total", le="+Inf"}', values: 0+100x20}
+      - {series: 'embserve_event_loop_busy_seconds_total{instance="a"}', values: 0+58x20}
+      - {series: 'embserve_event_loop_busy_seconds_total{instance="b"}', values: 0+30x20}
+      - {series: 'embserve_log_dropped_records_total{instance="a"}', values: 0+5x20}
+      - {series: 'embserve_log_dropped_records_total{instance="b"}', values: 7x20}
+    alert_rule_test:
+      - alertname: EmbserveSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: slow}
+            exp_annotations: {summary: The p99 of slow is over 100 ms. The dashboard shows which stage.}
+      - alertname: EmbserveEventLoopFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: The HTTP thread of a is full. Add replicas; more cores won't help.}
+      - alertname: EmbserveLogDropping
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: a is losing log records. Its stderr is read too slowly.}
+
+  - name: both replicas refuse a version, and then one takes it
+    interval: 1m
+    input_series:
+      - {series: 'embserve_model_load_failures_total{instance="a", model="m"}', values: _x70 1x30}
+      - {series: 'embserve_model_load_failures_total{instance="b", model="m"}', values: _x70 1x30}
+      - {series: 'embserve_model_age_seconds{instance="a", model="m", version="1"}', values: 0+60x100}
+      - {series: 'embserve_model_age_seconds{instance="b", model="m", version="1"}', values: 0+60x71 stale}
+      - {series: 'embserve_model_age_seconds{instance="b", model="m", version="2"}', values: _x72 0+60x28}
+    alert_rule_test:
+      - {alertname: EmbserveVersionsDiffer, eval_time: 80m}
+      - alertname: EmbserveVersionRefused
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m}
+            exp_annotations: {summary: a refused a version of m. /v2/repository/index says why.}
+      - alertname: EmbserveVersionsDiffer
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, version: "1"}
+            exp_annotations: {summary: Only some replicas serve version 1 of m.}
+          - exp_labels: {severity: warning, model: m, version: "2"}
+            exp_annotations: {summary: Only some replicas serve version 2 of m.}
+
+  - name: one replica stops applying updates, and another is only a minute late
+    interval: 1m
+    input_series:
+      - {series: 'embserve_last_update{instance="a", model="m", version="1"}', values: 10+10x20}
+      - {series: 'embserve_last_update{instance="b", model="m", version="1"}', values: 0+10x20}
+      - {series: 'embserve_last_update{instance="c", model="m", version="1"}', values: 10x20}
+    alert_rule_test:
+      - alertname: EmbserveUpdatesBehind
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: c, model: m, version: "1"}
+            exp_annotations: {summary: c lacks row updates of m that another replica had five minutes ago.}
+
+  - name: one model's updates are at fault, and another's were, briefly or long ago
+    interval: 1m
+    input_series:
+      - {series: 'embserve_updates_stalled{model="m"}', values: 1x20}
+      - {series: 'embserve_updates_stalled{model="n"}', values: 0x18 1 1}
+      - {series: 'embserve_updates_rejected_total{model="m"}', values: 0x14 1x5}
+      - {series: 'embserve_updates_rejected_total{model="n"}', values: 1x20}
+    alert_rule_test:
+      - alertname: EmbserveUpdatesStalled
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations: {summary: A missing or unreadable update of m holds back the later ones.}
+      - alertname: EmbserveUpdateRejected
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations: {summary: An update of m was passed over. The log says what was wrong in it.}
+
+  - name: a model has drifted from its traffic
+    interval: 1m
+    input_series:
+      - {series: 'embserve_model_age_seconds{model="old"}', values: 200000+60x60}
+      - {series: 'embserve_model_age_seconds{model="new"}', values: 0+60x60}
+      - {series: 'embserve_ids_total{model="old", table="item"}', values: 0+100x60}
+      - {series: 'embserve_ids_total{model="old", table="user"}', values: 0+100x60}
+      - {series: 'embserve_unknown_ids_total{model="old", table="item"}', values: 0+20x60}
+      - {series: 'embserve_unknown_ids_total{model="old", table="user"}', values: 0+1x60}
+      - {series: 'embserve_quality_calibration{model="old", span="window"}', values: 0.7x60}
+      - {series: 'embserve_quality_calibration{model="new", span="window"}', values: 1.1x60}
+      - {series: 'embserve_quality_calibration{model="seldom", span="window"}', values: 3x60}
+      - {series: 'embserve_quality_labels_total{model="old"}', values: 0+1000x60}
+      - {series: 'embserve_quality_labels_total{model="new"}', values: 0+1000x60}
+      - {series: 'embserve_quality_labels_total{model="seldom"}', values: 0+1x60}
+    alert_rule_test:
+      - alertname: EmbserveModelStale
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: old}
+            exp_annotations: {summary: "The served old was imported over two days ago. Check training, and pins."}
+      - alertname: EmbserveUnknownIds
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: old, table: item}
+            exp_annotations: {summary: Callers send many ids that the table item of old lacks.}
+      - alertname: EmbserveMiscalibrated
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: old}
+            exp_annotations: {summary: The clicks that old predicts and those observed differ by over a quarter.}

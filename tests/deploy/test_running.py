@@ -1,0 +1,125 @@
+"""A real server, started as the Kubernetes manifests start it, beside their sync script."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+import embserve
+from tests.deploy.files import DEPLOY, pod, queries
+from tests.helpers.models import T, bare_tables, store
+from tests.helpers.server import Server, body, die_with_parent, wait_until
+from tests.helpers.tools import PATH, ROOT, tool
+
+(CONTAINER,) = pod()["containers"]
+SECRETS = {variable["name"]: f"a-secret-{i}" for i, variable in enumerate(CONTAINER["env"])}
+WITH_KEY = {"Authorization": f"Bearer {SECRETS['EMBSERVE_API_KEY']}"}
+LABELS_OF_THE_SCRAPE = {"job", "instance", "namespace", "pod"}
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bucket")
+    shutil.copytree(ROOT / "models" / "demo" / "1", folder / "ranker" / "1")
+    store(bare_tables({"t": T}, {"f": ("t", "sum")}), folder / "rows")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def models(bucket, tmp_path_factory):
+    tool("rclone")
+    folder, marker = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("state") / "synced"
+    script = DEPLOY / "kubernetes" / "object-storage" / "sync.sh"
+    with subprocess.Popen(
+        ["sh", script, bucket, folder, marker],
+        env=os.environ | {"PATH": PATH, "SYNC_SECONDS": "0.5"},
+        preexec_fn=die_with_parent,
+    ) as sync:
+        try:
+            wait_until(marker.exists)
+            yield folder
+        finally:
+            sync.terminate()
+    assert sync.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    # Without its `serve`: the entry point adds that.
+    command = ["sh", "-c", 'shift && exec sh "$0" "$@"', DEPLOY / "container" / "entrypoint.sh"]
+    env = SECRETS | {"PATH": PATH, "EMBSERVE_REPOSITORY": str(models)}
+    # The last of a flag counts, and nobody need wait for this one to drain.
+    with Server(*CONTAINER["args"], "--drain-seconds", 0, env=env, command=command) as running:
+        yield running
+
+
+def check_health(port):
+    env = {"EMBSERVE_HOST": "0.0.0.0", "EMBSERVE_PORT": str(port)}
+    command = [sys.executable, "-I", "-S", DEPLOY / "container" / "healthcheck.py"]
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+def test_probes_need_no_key(server):
+    for probe in "startupProbe", "readinessProbe", "livenessProbe":
+        assert server.get(CONTAINER[probe]["httpGet"]["path"]).status == 200
+    assert server.get("/metrics").status == 401
+
+
+def test_the_health_check_tells_a_server_from_none(server):
+    assert check_health(server.port).returncode == 0
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        failed = check_health(unanswered.getsockname()[1])
+    assert failed.returncode == 1 and "no answer" in failed.stderr
+
+
+def test_queries_name_only_metrics_and_labels_that_are_exported(server):
+    inputs = {"dense": [[0.5, 0.1]], "user": [7], "item": [3, 4], "genres": [1], "label": [0, 1]}
+    assert server.post("ranker", body(inputs), WITH_KEY).status == 200
+
+    def scrape():
+        text = server.request("GET", "/metrics", headers=WITH_KEY).body.decode()
+        return list(text_string_to_metric_families(text))
+
+    wait_until(lambda: any(f.samples for f in scrape() if f.name == "embserve_quality_auc"))
+    families = scrape()
+    samples = [sample for family in families for sample in family.samples]
+    # A counter of failures has no sample until the first.
+    names = {s.name for s in samples} | {f"{f.name}_total" for f in families if f.type == "counter"}
+    for query in queries():
+        used = re.findall(r"\b((?:embserve|process)_\w+)(\{.*?\})?", query)
+        assert {name for name, _ in used} <= names, query
+        grouped = re.findall(r"\w+", " ".join(re.findall(r"\b(?:by|on) \((.*?)\)", query)))
+        own = {label for s in samples if s.name in dict(used) for label in s.labels}
+        assert set(grouped) <= own | LABELS_OF_THE_SCRAPE, query
+        for name, selector in used:
+            series = [s.labels for s in samples if s.name == name]
+            for label, operator, value in re.findall(r'(\w+)(\W+?)"(.*?)"', selector):
+                if series and label not in LABELS_OF_THE_SCRAPE:
+                    values = {labels[label] for labels in series}
+                    assert operator != "=" or label == "status" or value in values, query
+
+
+def test_updates_versions_and_pins_come_from_the_bucket(server, bucket, models):
+    def serves(version, row):
+        reply = server.post("rows", body({"f": [0]}), WITH_KEY)
+        return (reply.outputs["f"].tolist(), reply.json()["model_version"]) == ([row], version)
+
+    assert serves("1", [10, 10])
+    embserve.update_rows(bucket / "rows", "t", torch.tensor([0]), torch.tensor([[1.0, 2.0]]))
+    wait_until(lambda: serves("1", [1, 2]))
+
+    staged = store(bare_tables({"t": T * 2}, {"f": ("t", "sum")}), bucket / ".staged")
+    (staged / "1").rename(bucket / "rows" / "2")
+    wait_until(lambda: serves("2", [20, 20]))
+
+    (bucket / "rows" / "pinned").write_text("1\n")
+    wait_until(lambda: serves("1", [1, 2]))
+    shutil.rmtree(bucket / "rows" / "2")
+    wait_until(lambda: not (models / "rows" / "2").exists())

@@ -1,0 +1,111 @@
+// A libFuzzer target: bytes, through decoding, binding, the queue and a batch, to the reply.
+// Whatever isn't a reply or a 4xx is a finding. An input is a body, with `|` before its binary
+// tensors.
+#include <cstdlib>
+
+#include "batch/pipeline.h"
+#include "batch/queue.h"
+#include "protocol/call.h"
+#include "telemetry/stores.h"
+
+namespace embserve {
+namespace {
+
+constexpr int64_t kTableRows = 8;
+constexpr Nanos kHour = 3'600'000'000'000;
+
+// Bare tables, with one input of each kind. Limits are low, so that short bodies reach them.
+struct Model {
+  Model() {
+    add_ids("a", Pooling::kSum, UnknownIds::kError, /*dim=*/1, /*weighted=*/true);
+    add_ids("b", Pooling::kMean, UnknownIds::kSkip, /*dim=*/3).padding_id = 0;
+    add_ids("c", Pooling::kNone, UnknownIds::kDefault, /*dim=*/2).default_id = 1;
+    add_dense("x", DType::kFp32, Shape{-1, 2}, /*optional=*/false);
+    add_dense("y", DType::kInt32, Shape{}, /*optional=*/true);
+    schema = std::make_shared<Schema>(
+        inputs, features, outputs, /*score_output=*/0, /*score_is_logit=*/true,
+        Limits{.rows = 16, .ids = 64, .lookup_bytes = 768, .json_depth = 8}, stats);
+  }
+
+  FeatureSpec& add_ids(const char* name, Pooling pooling, UnknownIds unknown, int64_t dim,
+                       bool weighted = false) {
+    const int index = static_cast<int>(inputs.size());
+    const bool pooled = pooling != Pooling::kNone;
+    inputs.push_back({.name = name,
+                      .bag = pooled,
+                      .dtype = DType::kInt64,
+                      .weighted = weighted,
+                      .holds_ids = true});
+    outputs.push_back({name, DType::kFp32, pooled ? std::optional(Shape{dim}) : std::nullopt});
+    plan.add(tables.emplace_back(kTableRows * dim, 0.5f).data(), kTableRows, dim, RowType::kFp32,
+             pooling);
+    return features.emplace_back(
+        FeatureSpec{.name = name,
+                    .table = 0,
+                    .table_rows = kTableRows,
+                    .dim = dim,
+                    .pooling = pooling,
+                    .ids = {Source::kInput, index},
+                    .weights = {weighted ? Source::kInputWeights : Source::kNothing, index},
+                    .bag_input = pooled ? index : -1,
+                    .unknown = unknown,
+                    .padding_id = -1});
+  }
+
+  void add_dense(const char* name, DType dtype, Shape row_shape, bool optional) {
+    inputs.push_back({.name = name,
+                      .dtype = dtype,
+                      .row_shape = row_shape,
+                      .optional = optional,
+                      .feeds_dense = !optional});
+  }
+
+  std::vector<InputSpec> inputs;
+  std::vector<FeatureSpec> features;
+  std::vector<OutputSpec> outputs;
+  std::vector<std::vector<float>> tables;
+  LookupPlan plan;
+  std::shared_ptr<ModelStats> stats =
+      std::make_shared<ModelStats>("m", "1", std::vector<std::string>{"t"});
+  std::shared_ptr<const Schema> schema;
+};
+
+void serve(const Model& model, const ContextGuard& guard, std::string_view body,
+           size_t json_bytes) {
+  Call call(model.schema, guard.context(), body, json_bytes);
+  call.bind({});
+  call.request()->deadline = INT64_MAX;  // So that an input always takes the same path.
+  Queue queue(/*batch_budget=*/{2, 16}, /*capacity=*/{16, 64});
+  if (call.rows()) queue.push(call.request(), /*ticket=*/0);
+  for (std::vector<Piece> pieces; !(pieces = queue.take(/*wait=*/false)).empty();) {
+    Batch batch(std::move(pieces));
+    Pipeline(model.plan, default_isa(), nullptr, {}).run(batch, /*threads=*/1);
+  }
+  call.reply();
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  static const Model model;
+  static const auto stores =
+      std::make_shared<Stores>(StoreSettings{4, kHour, kHour, 1 << 12, kHour, false});
+
+  std::string joined(data, size);
+  const size_t json_bytes = std::min(joined.find('|'), size);
+  joined.erase(json_bytes, 1);
+  const std::vector<char> body(joined.begin(), joined.end());  // With nothing readable after it.
+
+  ContextGuard guard(stores, model.stats, /*traceparent=*/"");
+  try {
+    serve(model, guard, {body.data(), body.size()}, json_bytes);
+    guard.close(200, "");
+  } catch (const RequestError& error) {
+    if (error.status / 100 != 4) throw;
+    guard.close(error.status, error.cause);
+  }
+  if (!stores->trace(guard.context()->id) || stores->open_contexts() != 0) std::abort();
+  return 0;
+}
+
+}  // namespace embserve
