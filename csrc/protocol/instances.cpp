@@ -89,8 +89,10 @@ class InstancesReader {
 
   void read_row() {
     if (json_.peek() != '{') {
-      if (schema_.inputs.size() > 1)
+      if (schema_.inputs.size() > 1) {
+        json_.skip();  // A syntax error says more.
         bad_input("instance ", rows_, " must be an object of features");
+      }
       return read_value(find_key(schema_.inputs[0].name), /*shared=*/false);
     }
     size_t place = 0;
