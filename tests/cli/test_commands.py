@@ -68,7 +68,8 @@ def test_the_demo_prints_a_curl_line_that_works_and_so_does_the_readmes():
         (["import", DLRM / "state_dict.pt", "--out", "absent"], {}, "--spec"),
     ],
 )
-def test_a_mistake_gives_one_clear_line(arguments, env, message):
+def test_a_mistake_gives_one_clear_line(arguments, env, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Where a draft spec is written.
     result = run(*arguments, **env)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1

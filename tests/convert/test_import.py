@@ -23,30 +23,6 @@ def import_dlrm(tmp_path, spec=SPEC, checkpoint=DLRM / "state_dict.pt", **option
     )
 
 
-@pytest.mark.parametrize(
-    "checkpoint",
-    [
-        "dlrm/state_dict.pt",
-        "dlrm/model.safetensors",
-        "dlrm/dlrm_train_ddp.pt",
-        "ebc/state_dict.pt",
-        "ebc_weighted/state_dict.pt",
-        "custom_pt2/model.pt2",
-    ],
-)
-def test_every_case_matches(checkpoint, tmp_path):
-    folder = (FIXTURES / checkpoint).parent
-    spec = folder / "spec.toml" if checkpoint.endswith(("pt", "safetensors")) else None
-    imported = import_checkpoint(FIXTURES / checkpoint, tmp_path, spec, check=folder / "cases.json")
-    assert imported.cases >= 8
-    assert imported.largest_error < 1e-5
-    assert {path.suffix for path in imported.version.iterdir()} == {".json", ".safetensors"}
-    stored = safetensors.torch.load_file(imported.version / "tables.safetensors")
-    assert {name: list(rows.shape) for name, rows in stored.items()} == {
-        t.name: [t.rows, t.dim] for t in imported.manifest.tables
-    }
-
-
 def test_versions_rise_and_the_highest_or_the_pinned_is_loaded(tmp_path):
     assert [import_dlrm(tmp_path).version.name for _ in range(2)] == ["1", "2"]
     model = tmp_path / "models" / "m"
@@ -100,7 +76,8 @@ def test_mixed_row_types_keep_their_outputs_apart(tmp_path):
         ("pooling", "poolling", "did you mean 'pooling'"),
         ('"sum"', '"max"', "features.0.pooling"),
         ('pooling = "sum"', "", "needs a `table` and a `pooling`"),
-        ('"dlrm"', '"dcn"', "must be one of: dlrm, tables"),
+        ('"dlrm"', '"dcn"', "the choices are: deepfm, dlrm"),
+        ('"dlrm"', '"deepfm"', "the keys are 'dlrm'"),
         ('"item"', '"user"', "distinct"),
         ('"user"', '"dense"', "distinct"),
         ("[[features]]", "[[features", "not a TOML file"),

@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import batch_norm
 
 import embserve
 from embserve import ModelError, RequestError
+from embserve.convert.importer import import_checkpoint
 from tests.helpers.models import Attender
 from tests.helpers.reference import assert_close
 
@@ -93,7 +95,16 @@ def test_computed_ids_are_bounds_checked(tmp_path):
     [
         (lambda table, ids: torch.fft.fft(table(ids)).real, "aten.fft_fft.default is not one"),
         (lambda table, ids: nn.functional.dropout(table(ids)), "training=self.training"),
-        (lambda table, ids: table(ids) - table(ids).mean(0), "row 0 alone"),
+        (lambda table, ids: table(ids) - 1e-9 * table(ids).mean(0), "aten.mean.dim mixes the rows"),
+        (lambda table, ids: table(ids).softmax(0), "mixes the rows"),
+        (lambda table, ids: (table(ids) @ table(ids).T).sum(1), "mixes the rows"),
+        (
+            lambda table, ids: batch_norm(table(ids), None, None, training=True),
+            "running statistics",
+        ),
+        (lambda table, ids: table(ids) / ids.shape[0], "alone.*mixes the rows"),
+        (lambda table, ids: table(ids)[:, : ids.max()].sum(1), "depends on its data"),
+        (lambda table, ids: table(ids) if ids.max() > 1 else -table(ids), "depends on its data"),
         (lambda table, ids: table(table(ids).argmax(1)), "another lookup"),
         (lambda table, ids: table(ids).sum(), "batch first"),
         (lambda table, ids: ids * 2.0, "no embedding"),
@@ -103,3 +114,30 @@ def test_what_can_not_be_served_is_refused(tmp_path, body, message):
     with pytest.raises(ModelError, match=message):
         embserve.save(Custom(body), tmp_path / "model", (torch.tensor([1, 2, 3]),))
     assert not list(tmp_path.iterdir())
+
+
+def test_batch_norm_exported_in_training_mode_is_refused(tmp_path):
+    module = nn.Sequential(nn.Embedding(10, 4), nn.BatchNorm1d(4))
+    free = [{0: torch.export.Dim.AUTO}]
+    exported = torch.export.export(module, (torch.tensor([1, 2, 3]),), dynamic_shapes=free)
+    torch.export.save(exported, tmp_path / "model.pt2")
+    with pytest.raises(ModelError, match=r"mixes the rows.*after `.eval"):
+        import_checkpoint(tmp_path / "model.pt2", tmp_path / "model")
+
+
+def test_a_live_module_is_checked_against_itself_and_not_its_export(tmp_path):
+    module = Custom(lambda table, ids: table(ids) + torch.compiler.is_exporting())
+    with pytest.raises(ModelError, match="its exported graph doesn't"):
+        embserve.save(module, tmp_path, torch.tensor([1, 2]))
+
+
+@pytest.mark.parametrize(("dtype", "stored"), [(torch.bfloat16, "bf16"), (torch.float64, "fp32")])
+def test_other_float_types_and_unused_weights(tmp_path, caplog, dtype, stored):
+    module = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 2))
+    module.spare = nn.Parameter(torch.ones(3))
+    ids = torch.tensor([1, 2, 3])
+    version = embserve.save(module.to(dtype).requires_grad_(False), tmp_path, ids)
+    assert f'"dtype": "{stored}"' in (version / "manifest.json").read_text()
+    assert "went unused: spare" in caplog.text
+    found = embserve.load(version).infer({"input": ids})["output_0"]
+    assert_close(found.float(), module.float()(ids))

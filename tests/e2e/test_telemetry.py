@@ -216,7 +216,8 @@ def test_metrics_follow_the_traffic(server):
         ("embserve_score_count", "version", 1): 3,
         ("embserve_ids_total", "table", "item"): 3,
         ("embserve_ids_total", "table", "user"): 1,
-        ("embserve_kernel_calls_total", "op", "linear_relu"): 4,
+        ("embserve_kernel_calls_total", "op", "linear_relu"): 2,
+        ("embserve_kernel_calls_total", "op", "linear_relu_shared"): 2,
     }
 
     def read():

@@ -37,7 +37,7 @@ struct Fixture {
     return Pipeline(plan, default_isa(), nullptr, {}).run(batch, /*threads=*/1);
   }
 
-  const float rows[4] = {0.1f, 0.2f, 0.3f, 0.4f};
+  float rows[4] = {0.1f, 0.2f, 0.3f, 0.4f};
   LookupPlan plan;
   const std::shared_ptr<ModelStats> stats =
       std::make_shared<ModelStats>("m", "1", std::vector<std::string>{"t"});
@@ -122,6 +122,36 @@ TEST(expired_and_abandoned_requests_never_run_and_free_their_room) {
   left.close(499, "disconnected");
   CHECK(queue.push(fixture.ask(wanted, 1)->request(), 3));
   CHECK(fixture.run(queue.take(/*wait=*/false)) == std::vector<int64_t>{3});
+}
+
+TEST(a_request_in_pieces_sees_all_of_an_update_or_none) {
+  Fixture fixture;
+  Queue queue({1, 100}, {1000, 1000});  // Each request runs in three pieces, all on row 0.
+  std::vector<std::unique_ptr<ContextGuard>> guards;
+  std::vector<std::unique_ptr<Call>> calls;
+  for (int i = 0; i < 200; ++i) {
+    guards.push_back(std::make_unique<ContextGuard>(fixture.stores, fixture.stats, ""));
+    calls.push_back(fixture.ask(*guards.back(), 0));
+    CHECK(queue.push(calls.back()->request(), i));
+  }
+  queue.close();
+  on_threads(4, [&](int thread) {
+    for (std::vector<Piece> pieces; thread && !(pieces = queue.take(/*wait=*/true)).empty();) {
+      fixture.run(std::move(pieces));
+      queue.done();
+    }
+    for (; !thread && queue.depth() > 0;
+         std::this_thread::sleep_for(std::chrono::microseconds(50))) {
+      queue.pause();
+      fixture.rows[0] += 1;
+      queue.resume();
+    }
+  });
+  for (const auto& call : calls) {
+    const std::vector<OwnedTensor> outputs = call->take_outputs();
+    const auto* seen = reinterpret_cast<const float*>(outputs[0].data.data());
+    CHECK(seen[0] == seen[1] && seen[1] == seen[2]);
+  }
 }
 
 TEST(a_ring_is_bounded_in_cost_and_age) {

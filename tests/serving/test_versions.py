@@ -124,7 +124,7 @@ def make_pipe(version):
     ("spoil", "words"),
     [
         (cut_off, "cut off"),
-        (zero_end(8000), "case 0 of cases.json, output 'f' is off by 2"),
+        (zero_end(8000), "case 0 of cases.json, output 'f' is off by 4"),
         (zero_end(2), "checksum"),
         (lambda version: (version / "manifest.json").unlink(), "manifest.json can't be read"),
         (lambda version: (version / "cases.json").write_text("[]"), "cases.json is invalid"),

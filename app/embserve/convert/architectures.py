@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import isqrt
 
 import torch
 from torch import nn
@@ -96,7 +97,7 @@ def _linear(weights: Weights, path: str) -> nn.Linear:
 
 def _vectors_with(pairs: int) -> int:
     """The n for which n (n - 1) / 2 is `pairs`."""
-    count = round((1 + (1 + 8 * max(pairs, 0)) ** 0.5) / 2)
+    count = (1 + isqrt(1 + 8 * max(pairs, 0))) // 2
     if count < 2 or count * (count - 1) // 2 != pairs:
         raise ModelError("the top MLP's width fits no dot interaction: check the architecture")
     return count

@@ -1,8 +1,10 @@
 """Reads what a training job saved. Only `read_exported` can run a file's code."""
 
 import argparse
+import errno
 import json
 import logging
+import os
 import pickle
 import re
 import zipfile
@@ -41,7 +43,7 @@ class PackedCodes(torch.Tensor):
     N: int  # The codes in each.
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
 
 
@@ -151,6 +153,11 @@ def _read_file(path: Path) -> Any:
             "run code: save `model.state_dict()` alone, or a distributed checkpoint"
         ) from error
     except Exception as error:
+        if os.strerror(errno.ENOMEM) in str(error):
+            raise ModelError(
+                f"{path} is larger than torch can map on this machine: "
+                "save it as safetensors, or as a distributed checkpoint"
+            ) from error
         raise damaged(path, error) from error
 
 

@@ -69,7 +69,14 @@ class Cut:
         # The length of each of these inputs is so many times the rows, plus so many.
         self._lengths = dict.fromkeys(self.tensors, (1, 0))
         self._lengths |= {j.divider: (j.features, int(j.form == "offsets")) for j in self.jagged}
-        self._sizes = Sizes((program.traced[r].shape[0], *ab) for r, ab in self._lengths.items())
+        self._sizes = Sizes(
+            [(program.traced[ref].shape[0], *rule) for ref, rule in self._lengths.items()],
+            {
+                str(size): seen
+                for ref in self.tensors
+                for size, seen in zip(program.traced[ref].shape, on_host[ref].shape, strict=True)
+            },
+        )
 
         self._table_names = _name_tables(program.constants)
         # For each input of flat ids, what the bag inputs that it holds are called.
@@ -219,7 +226,7 @@ class Cut:
     def _free_symbols(self) -> set[str]:
         """The sizes that each request may choose."""
         traced = self._program.traced
-        sizes = [s for ref in self.tensors + self._program.outputs for s in traced[ref].shape[1:]]
+        sizes = [s for ref in self.tensors + self._program.outputs for s in traced[ref].shape]
         given = {str(size) for ref in self.tensors for size in traced[ref].shape[1:]}
         # A manifest can say that two sizes are equal, but not that one follows from another.
         tied = {

@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from embserve.errors import ModelError, first_line
+from embserve.model import operations
 from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -111,8 +112,9 @@ def lower(exported: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
     for fx_node in program.graph.nodes:
         if fx_node.op == "call_function":
             ref = refs[fx_node.name] = Ref("node", fx_node.name)
-            nodes.append(_lower_node(fx_node, refs))
-            functions[ref] = torch.squeeze if nodes[-1].family == "squeeze" else fx_node.target
+            respelt = _respelt(fx_node, refs)
+            nodes.append(respelt or _lower_node(fx_node, refs))
+            functions[ref] = operations.resolve(respelt.op) if respelt else fx_node.target
         elif fx_node.op == "get_attr":
             raise ModelError(
                 "the model holds a nested graph, such as torch.cond or an autocast region"
@@ -202,16 +204,30 @@ def _name_placeholders(
     return refs, constants
 
 
+def _respelt(fx_node: torch.fx.Node, refs: Mapping[str, Ref]) -> Node | None:
+    source = next(iter(fx_node.all_input_nodes), None)
+    if source and fx_node.target is torch.ops.aten.squeeze.default:
+        # A bare squeeze would also take the rows from a batch of one.
+        sizes = source.meta["val"].shape
+        axes = [axis for axis, size in enumerate(sizes) if is_fixed(size) and size == 1]
+        return Node(fx_node.name, "aten.squeeze.dims", [refs[source.name], axes])
+    if source and source.target is torch.ops.aten.split_with_sizes.default:
+        # As a slice, a part is known by its columns, so that it can be fused or named.
+        split, (_, index) = _lower_node(source, refs), _lower_argument(fx_node.args, refs)
+        whole, counts = split.args[:2]
+        if all(isinstance(count, int) for count in counts):
+            span = sum(counts[:index]), sum(counts[:index]) + counts[index]
+            return Node(
+                fx_node.name, "aten.slice.Tensor", [whole, split.argument(2, "dim", 0), *span]
+            )
+    return None
+
+
 def _lower_node(fx_node: torch.fx.Node, refs: Mapping[str, Ref]) -> Node:
     target: Any = fx_node.target
     is_aten = isinstance(target, torch._ops.OpOverload)
     op = str(target) if is_aten else f"{target.__module__.lstrip('_')}.{target.__name__}"
     args = _lower_argument(fx_node.args, refs)
-    if op == "aten.squeeze.default":
-        # A bare squeeze would also take the rows from a batch of one.
-        sizes = fx_node.all_input_nodes[0].meta["val"].shape
-        op = "aten.squeeze.dims"
-        args.append([axis for axis, size in enumerate(sizes) if is_fixed(size) and size == 1])
     kwargs = {key: _lower_argument(value, refs) for key, value in fx_node.kwargs.items()}
     return Node(fx_node.name, op, args, kwargs)
 

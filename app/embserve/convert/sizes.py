@@ -1,6 +1,6 @@
 """What export's symbolic sizes mean: which follow the batch's rows, and how."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,8 +20,12 @@ def symbols_in(traced: Any) -> set[Any]:
 class Sizes:
     """Export may give each input's rows a symbol of its own, so sizes are compared by value."""
 
-    def __init__(self, lengths: Iterable[tuple[Any, int, int]]) -> None:
-        """Each is an input's traced length, and the a and b for which it is a x rows + b."""
+    def __init__(self, lengths: Iterable[tuple[Any, int, int]], seen: Mapping[str, int]) -> None:
+        """`lengths` has each input's traced length, and the a and b for which it is a x rows + b.
+
+        `seen` has the example's other sizes, by symbol.
+        """
+        self._seen = seen
         self._trials: list[dict[Any, Any]] = [{} for _ in _TRIAL_ROWS]
         self._known: dict[Any, tuple[int, ...]] = {}
         for size, per_row, extra in lengths:
@@ -51,7 +55,7 @@ class Sizes:
             return size, size
         expression = size.node.expr
         if expression not in self._known:
-            others = dict.fromkeys(expression.free_symbols, _OTHER_SIZES)
+            others = {s: self._seen.get(str(s), _OTHER_SIZES) for s in expression.free_symbols}
             self._known[expression] = tuple(
                 int(expression.subs({s: trial.get(s, n) for s, n in others.items()}))
                 for trial in self._trials

@@ -17,6 +17,7 @@ _INDEX_ARGUMENT = {
     "one_hot": 0,
     "embedding": 1,
     "index": 1,
+    "index_put": 1,
     "gather": 2,
     "index_select": 2,
     "scatter": 2,
