@@ -13,10 +13,10 @@ from statistics import median
 from typing import Any
 
 from loadtest import deployments, wrk
+from loadtest.contest import DISTINCT_ROWS
 from loadtest.timing import describe_cpu, print_header, print_row
 
 CASES = (1, 1), (1, 32), (128, 4)  # Batch and connections.
-DISTINCT_ROWS = 8192
 TOLERANCE = 0.15
 
 

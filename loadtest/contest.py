@@ -2,12 +2,13 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import cycle
 from pathlib import Path
 from statistics import median
+from typing import Literal
 
 import torch
 
@@ -22,7 +23,7 @@ from loadtest.peers.launch import Contender
 
 SLA_MS = 60
 # Their embeddings add up to 200 MB or more, which no cache holds.
-_DISTINCT_ROWS = 8192
+DISTINCT_ROWS = 8192
 _TOLERANCE = 2e-6
 Figures = dict[Contender, float]
 
@@ -32,11 +33,14 @@ class Case:
     title: str
     batch: int
     connections: int
-    measures: str = "rate"  # Or "latency", or "sla".
+    measures: Literal["rate", "latency", "sla"] = "rate"
 
-    @property
-    def best(self) -> Callable[..., Contender]:
-        return min if self.measures == "latency" else max
+    def best(self, figures: Figures, count: int = 1) -> Figures:
+        """Those of the `count` best settings in each column."""
+        columns = defaultdict(list)
+        for contender in sorted(figures, key=figures.get, reverse=self.measures != "latency"):
+            columns[contender.column].append(contender)
+        return {c: figures[c] for ranked in columns.values() for c in ranked[:count]}
 
 
 @dataclass(frozen=True)
@@ -49,29 +53,29 @@ class Effort:
 
 
 class Contest:
-    def __init__(self, deployment: Deployment, case: Case, effort: Effort, scratch: Path) -> None:
-        self._deployment, self._case, self._effort = deployment, case, effort
-        self._samples = list(deployment.samples(case.batch, _DISTINCT_ROWS // case.batch))
+    def __init__(self, deployment: Deployment, batch: int, effort: Effort, scratch: Path) -> None:
+        self._deployment, self._effort = deployment, effort
+        self._samples = list(deployment.samples(batch, DISTINCT_ROWS // batch))
         self._file = scratch / "requests"
         self._requests = cache(lambda encode: [encode(sample) for sample in self._samples])
 
-    def run(self, contenders: Sequence[Contender]) -> Figures:
+    def run(self, case: Case, contenders: Sequence[Contender]) -> Figures:
         """The figure of the best setting in each column."""
+        effort = self._effort
         for contender in contenders:
             self._check(contender)
-        trials = {c: self._closed_loop(c, self._effort.trial_seconds) for c in contenders}
+        trials = self._closed_loops(case, contenders, effort.trial_seconds)
         for contender, figure in trials.items():
             print(f"  {contender.column}, {contender.setting}: {figure:,.0f}", file=sys.stderr)
-        if self._case.measures == "sla":
-            rounds = [self._search(self._best(trials, 1)) for _ in range(self._effort.sla_rounds)]
+        if case.measures == "sla":
+            rounds = [self._search(case.best(trials)) for _ in range(effort.sla_rounds)]
         else:
             # Two settings of each go on, so that one unlucky trial doesn't weaken a peer.
-            finalists, seconds = self._best(trials, 2), self._effort.seconds
+            finalists = case.best(trials, 2)
             rounds = [
-                {c: self._closed_loop(c, seconds) for c in finalists}
-                for _ in range(self._effort.rounds)
+                self._closed_loops(case, finalists, effort.seconds) for _ in range(effort.rounds)
             ]
-        return self._best({c: median(round_[c] for round_ in rounds) for c in rounds[0]}, 1)
+        return case.best({c: median(round_[c] for round_ in rounds) for c in rounds[0]})
 
     def _check(self, contender: Contender) -> None:
         for sample in self._samples[:3]:
@@ -80,18 +84,15 @@ class Contest:
             if problem := _mistake(outputs or reply, self._deployment, sample):
                 sys.exit(f"{contender.column}, {contender.setting} gives other answers: {problem}")
 
-    def _best(self, figures: Figures, count: int) -> Figures:
-        columns = defaultdict(list)
-        for contender in sorted(figures, key=figures.get, reverse=self._case.best is max):
-            columns[contender.column].append(contender)
-        return {c: figures[c] for ranked in columns.values() for c in ranked[:count]}
-
-    def _closed_loop(self, contender: Contender, seconds: int) -> float:
-        server, requests = contender.server, self._requests(contender.encode)
-        server.write_requests(requests, self._file)
-        rate, latency = server.load(self._file, self._case.connections, seconds)
-        server.ask(requests[0])  # It has then done what wrk left behind, and frees the core.
-        return latency if self._case.measures == "latency" else rate
+    def _closed_loops(self, case: Case, contenders: Iterable[Contender], seconds: int) -> Figures:
+        figures = {}
+        for contender in contenders:
+            server, requests = contender.server, self._requests(contender.encode)
+            server.write_requests(requests, self._file)
+            rate, latency = server.load(self._file, case.connections, seconds)
+            server.ask(requests[0])  # It has then done what wrk left behind, and frees the core.
+            figures[contender] = latency if case.measures == "latency" else rate
+        return figures
 
     def _search(self, capacities: Figures) -> Figures:
         """The searches take their steps in turns, and all see the same pattern of arrivals."""

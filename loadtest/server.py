@@ -26,7 +26,7 @@ CASES = {
         Case("Batch 1, one connection, median µs", 1, 1, "latency"),
         Case("Batch 128, 4 connections, requests/s", 128, 4),
     ),
-    "ranking": (Case("Ranking 500 candidates, 4 connections, requests/s", 500, 4),),
+    "ranking": (Case("Ranking, 4 connections, requests/s", 500, 4),),
     "v2": (Case(f"DLRM-v2, batch 16, requests/s at a p99 of {SLA_MS} ms", 16, 4, "sla"),),
 }
 OURS = {"embserve, JSON": False, "embserve, binary": True}
@@ -53,7 +53,7 @@ def arguments() -> argparse.Namespace:
     add("--seconds", type=int, default=2, help="for each server in a round")
     add("--trial-seconds", type=int, default=1, help="for each setting, to find the best")
     add("--sla-rounds", type=int, default=1, help="searches for the rate that holds the p99")
-    add("--sla-seconds", type=float, default=4, help="for each step of a search")
+    add("--sla-seconds", type=float, default=3, help="for each step of a search")
     add("--rows", type=int, help="in each table, for a quick trial")
     add("--environments", type=Path, default=environments.USUAL_HOME, help="the peers' folder")
     add(
@@ -112,9 +112,10 @@ def compare(options: argparse.Namespace, scratch: Path) -> str:
             spec = Spec.read(export.write(deployment, scratch)) if pythons else None
             for peer, python in pythons.items():
                 contenders += LAUNCHERS[peer](stack, python, spec)
+            contest = cache(partial(Contest, deployment, effort=effort, scratch=scratch))
             for case in CASES[name]:
                 print(case.title, file=sys.stderr)
-                figures = Contest(deployment, case, effort, scratch).run(contenders)
+                figures = contest(case.batch).run(case, contenders)
                 results += rows_of(case, figures)
                 settings.append(settings_of(case, figures))
                 print(_line(results[-1]), file=sys.stderr)

@@ -20,6 +20,7 @@ from typing import Any
 Request = tuple[Mapping[str, object], bytes]  # Headers and body.
 _CORES = sorted(os.sched_getaffinity(0))
 _PR_SET_PDEATHSIG = 1
+_SECONDS_TO_STOP = 30
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ def running(arguments: Iterable[object], path: str) -> AbstractContextManager[Se
 
 @contextmanager
 def launched(
-    arguments: Iterable[object], path: str, variables: Mapping[str, str] | None = None
+    arguments: Iterable[object],
+    path: str,
+    variables: Mapping[str, str] | None = None,
 ) -> Iterator[Server]:
     """Starts `ARGUMENTS PORT` with more environment variables, and waits until it listens."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -94,6 +97,7 @@ def launched(
             command,
             env={**os.environ, **(variables or {})},
             preexec_fn=_become_server,
+            process_group=0,
             stdout=log,
             stderr=log,
         ) as process,
@@ -108,6 +112,10 @@ def launched(
             yield Server(port, path, process)
         finally:
             process.terminate()
+            try:
+                process.wait(_SECONDS_TO_STOP)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def become_client() -> None:

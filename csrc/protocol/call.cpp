@@ -38,13 +38,14 @@ void Call::sort_inputs() {
     if (const auto& id = message_.options.id)
       record.trace.caller_id = truncated(*id, kLongestTextKept);
   });
+  const size_t sent = message_.tensors.size();  // Defaults come after these.
   try {
     add_defaults(*schema_, message_);
     rows_ = inputs_.emplace(*schema_, message_.tensors, message_.raw, message_.rows).rows();
   } catch (const RequestError&) {
     // What did arrive is what tells an operator why the request was refused.
     context_->record.with([&](Context::Record& record) {
-      for (const TensorView& tensor : message_.tensors) {
+      for (const TensorView& tensor : std::span(message_.tensors).first(sent)) {
         const std::string name(truncated(tensor.name, kLongestTextKept));
         record.trace.inputs.push_back({name, tensor.sent_as, tensor.sent_as});
       }
@@ -54,6 +55,7 @@ void Call::sort_inputs() {
   context_->record.with([&](Context::Record& record) {
     record.trace.rows = rows_;
     record.trace.inputs = std::move(inputs_->arrivals);
+    record.trace.inputs.resize(sent);
     record.trace.own_kernels = std::move(inputs_->kernels);
   });
   plan_.emplace(*schema_, std::move(message_.options));

@@ -157,8 +157,9 @@ class InstancesReader {
     Group& group = groups_[index];
     const bool is_input = index < schema_.keyed_group();
     if (!group.values) {
-      if (!is_input || schema_.inputs[index].optional) return;
-      group.shared = rows_ > 0;  // Its default, if it has one, is the same for all.
+      const InputSpec* spec = is_input ? &schema_.inputs[index] : nullptr;
+      // A default that all rows take is added later, as a shared row.
+      if (!spec || spec->optional || !spec->default_json.empty()) return;
     }
     Column& values = values_of(index);
     const int64_t rows = group.shared ? 1 : rows_;

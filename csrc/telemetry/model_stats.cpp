@@ -58,7 +58,7 @@ void ModelStats::add_unknown_ids(int table, int64_t count, std::string_view feat
   if (unknown_[table].logged.test_and_set()) return;
   log::write(
       log::Level::kWarning, "embserve.lookup",
-      "an id is out of range or unknown; more for this table are only counted, in "
+      "id out of range or unknown; more for this table are only counted, in "
       "embserve_unknown_ids_total",
       {{"model", model}, {"version", version}, {"table", tables[table]}, {"feature", feature}});
 }

@@ -71,7 +71,6 @@ def triton(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
         "--backend-config=python,shm-default-byte-size=8388608",
         *(f"--allow-{part}=false" for part in ("grpc", "metrics", "sagemaker", "vertex-ai")),
         "--disable-auto-complete-config",
-        "--exit-timeout-secs=1",
         "--http-address=127.0.0.1",
         "--http-port",
     ]
@@ -83,14 +82,15 @@ def triton(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
 
 
 def mosec(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
+    servers = []
     for engine, batch in product(ENGINES, [1] if spec.top_k else [1, 16, 32]):
         command = [python, "-m", "loadtest.peers.mosec_server", spec.folder, engine, batch]
-        command += [route("m"), "--address=127.0.0.1", "--log-level=error"]
-        # Its workers load after it listens, and the first request waits for them.
-        command += ["--timeout=300000", "--port"]
-        server = stack.enter_context(wrk.launched(command, route("m"), _VARIABLES))
+        command += [route("m"), "--address=127.0.0.1", "--log-level=error", "--port"]
+        servers.append(stack.enter_context(wrk.launched(command, route("m"), _VARIABLES)))
         batching = f"batches of up to {batch}" if batch > 1 else "no batching"
-        yield Contender("mosec", f"{engine}, {batching}", server, Sample.for_mosec)
+        yield Contender("mosec", f"{engine}, {batching}", servers[-1], Sample.for_mosec)
+    for server in servers:  # All at once: each waits seconds for requests that wrk abandoned.
+        stack.callback(server.process.terminate)
 
 
 def fastapi(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:

@@ -42,7 +42,7 @@ def test_import_then_inspect(tmp_path):
     assert ["t_genre", "19", "8", "int8", "304", "B", "cuda"] in lines
     assert ["t_user", "61", "8", "int8", "976", "B", "cpu"] in lines
     with Server(tmp_path) as server:
-        assert server.post("ctr", shlex.split(" ".join(lines[-1]))[-1].encode()).status == 200
+        assert server.predict("ctr", shlex.split(" ".join(lines[-1]))[-1].encode()).status == 200
 
 
 def test_the_demo_prints_a_curl_line_that_works_and_so_does_the_readmes():
@@ -53,7 +53,7 @@ def test_the_demo_prints_a_curl_line_that_works_and_so_does_the_readmes():
         tool("curl")
         for line in printed, documented.replace("127.0.0.1:8000", server.address):
             reply = subprocess.check_output(line, shell=True, env=os.environ | {"no_proxy": "*"})
-            assert 0 < json.loads(reply)["outputs"][0]["data"][0] < 1
+            assert 0 < json.loads(reply)["predictions"][0]["probability"] < 1
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_constants_that_json_lacks_survive(tmp_path):
 def test_a_shared_row_is_not_expanded_past_the_limit(tmp_path):
     class Hashed(Attender):
         def forward(self, item, history):
-            return super().forward(item, history % 70)
+            return super().forward(item, (history + item[:, None]) % 70)
 
     embserve.save(Hashed(), tmp_path, Attender.inputs(3))
     with pytest.raises(RequestError, match="computed from 'history' for each of 60000 rows"):

@@ -2,6 +2,8 @@
 
 import http.client
 import json
+import os
+import shutil
 import ssl
 import subprocess
 import threading
@@ -9,9 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+import torch
 import tritonclient.http as triton
 
+from embserve.machine import available_memory
+from embserve.model.folder import write_version
 from tests.helpers.busy import open_contexts, queued, read_reply, slow_body, worker_busy
+from tests.helpers.models import bare_tables
 from tests.helpers.operating import publish, value_of
 from tests.helpers.server import ADMIN, ADMIN_TOKEN, Server, body, raw_request, wait_until
 from tests.helpers.tools import tool
@@ -20,22 +26,24 @@ ONE = body({"f": [1]})
 
 
 @pytest.fixture(scope="module")
-def root(repository, tmp_path_factory):
-    root = tmp_path_factory.mktemp("operated")
-    for name in "sum", "slow":
-        (root / name).symlink_to(repository / name)
-    return root
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("swapped")
 
 
 @pytest.fixture(scope="module")
 def live(root):
-    flags = "--threads 1 --max-batch-rows 8 --max-queue-seconds 0.2 --max-open-requests 20"
-    flags += (
-        " --max-body-bytes 1MiB --max-inflight-bytes 4MiB --transfer-seconds 3 --idle-seconds 3"
-    )
-    with Server(root, "--admin-token", ADMIN_TOKEN, *flags.split()) as running:
+    flags = f"--admin-token {ADMIN_TOKEN} --threads 2 --max-batch-rows 8 --max-queue-seconds 600"
+    with Server(root, *flags.split()) as running:
         yield running
         assert running.stop() == 0
+
+
+@pytest.fixture(scope="module")
+def strict(repository):
+    flags = "--threads 1 --max-queue-seconds 0.2 --max-open-requests 20 --max-body-bytes 1MiB"
+    flags += " --max-inflight-bytes 4MiB --transfer-seconds 3 --idle-seconds 3"
+    with Server(repository, *flags.split()) as running:
+        yield running
 
 
 @contextmanager
@@ -47,8 +55,6 @@ def steady_load(server, model):
         connection = server.connect()
         while not stop.is_set():
             reply = server.post(model, body({"f": [0, 1, 2, 3] * 5}), over=connection)
-            if reply.status == 503 and "too much work" in reply.json()["error"]:
-                continue  # The machine stood still for longer than this server lets a request wait.
             (value,) = set(reply.outputs["f"].flat)
             seen.add((reply.json()["model_version"], value))
             assert server.request("GET", "/v2/health/ready", over=connection).status == 200
@@ -112,62 +118,85 @@ def test_twenty_reloads_beside_steady_load_give_their_memory_back(live, root):
         assert client.is_model_ready("large")
 
 
-def test_a_model_that_falls_behind_refuses_at_once_and_others_answer(live):
-    with worker_busy(live) as running:
-        late = live.post("slow", slow_body([1], timeout=50_000))
-        waiting = live.send_raw(raw_request("slow", slow_body([1])))
+def test_two_gibibytes_load_while_requests_and_health_are_answered(live, root):
+    if available_memory() < 3 << 30:
+        pytest.skip("needs 3 GiB of free memory")
+    model = publish(root / "huge", 1).parent
+    swap_to(live, model, 1)
+    huge = bare_tables({"t": torch.empty(1 << 28, 2, device="meta")}, {"f": ("t", "sum")})
+    (model / "2").mkdir()
+    write_version(model / "2", huge.manifest, None, [])
+    tables = model / "2" / "tables.safetensors"
+    os.truncate(tables, tables.stat().st_size + (2 << 30))  # Sparse, and so all zeros.
+    before, answered_part_way = live.memory(), False
+    with steady_load(live, "huge"), ThreadPoolExecutor(1) as thread:
+        swap = thread.submit(swap_to, live, model, 2)
+        while not swap.done():
+            begun = live.memory() - before > 1 << 27
+            assert live.get("/v2/health/ready").status == 200
+            answered_part_way |= begun and live.memory() - before < 15 << 27
+    assert swap.result().status == 200 and answered_part_way
+    assert value_of(live, "huge", (1 << 28) - 1) == 0
+    live.control("huge", "unload")
+    shutil.rmtree(model)
+
+
+def test_a_model_that_falls_behind_refuses_at_once_and_others_answer(strict):
+    with worker_busy(strict) as running:
+        late = strict.post("slow", slow_body([1], timeout=50_000))
+        waiting = strict.send_raw(raw_request("slow", slow_body([1])))
         late.assert_refused(504, "timeout")
 
         def refusal():
-            reply = live.post("slow", slow_body([1], timeout=1))
+            reply = strict.post("slow", slow_body([1], timeout=1))
             return reply.status == 503 and reply
 
         assert wait_until(refusal).headers["retry-after"] == "1"
-        assert value_of(live, "sum") == 10
-        assert live.get("/v2/health/ready").status == 200
+        assert value_of(strict, "sum") == 10
+        assert strict.get("/v2/health/ready").status == 200
         assert read_reply(running).status == read_reply(waiting).status == 200
 
 
 @pytest.mark.parametrize(("count", "size"), [(20, 1000), (2, 1 << 20)])
-def test_one_models_open_requests_and_bytes_do_not_shut_out_anothers(live, count, size):
+def test_one_models_open_requests_and_bytes_do_not_shut_out_anothers(strict, count, size):
     unfinished = raw_request("slow", b" " * size)[:-1]
-    held = [live.send_raw(unfinished) for _ in range(count)]
-    while live.post("slow", slow_body([1])).status != 503:  # It may have crowded one of them out.
-        held.append(live.send_raw(unfinished))
+    held = [strict.send_raw(unfinished) for _ in range(count)]
+    while strict.post("slow", slow_body([1])).status != 503:  # It may have crowded one of them out.
+        held.append(strict.send_raw(unfinished))
         assert len(held) < 100
-    assert live.post("sum", json.dumps(ONE).encode().ljust(1 << 20)).status == 200
+    assert strict.post("sum", json.dumps(ONE).encode().ljust(1 << 20)).status == 200
     for connection in held:
         connection.close()
-    wait_until(lambda: open_contexts(live) == 0)
+    wait_until(lambda: open_contexts(strict) == 0)
 
 
-def test_slow_and_idle_connections_are_ended(live):
+def test_slow_and_idle_connections_are_ended(strict):
     whole = raw_request("sum", ONE)
-    silent, in_head, in_body, idle = (live.send_raw(whole[:end]) for end in (0, 20, -1, None))
+    silent, in_head, in_body, idle = (strict.send_raw(whole[:end]) for end in (0, 20, -1, None))
     wide = body({"f": [0] * 64, "ballast": [0] * 64}, binary_data_output=True)
-    with live.send_raw(raw_request("slow", wide)) as deaf:
+    with strict.send_raw(raw_request("slow", wide)) as deaf:
         assert deaf.recv(12) == b"HTTP/1.1 200"
-        live.post("slow", slow_body([1])).assert_refused(503, "too many bytes")
+        strict.post("slow", slow_body([1])).assert_refused(503, "too many bytes")
         for connection in in_head, in_body:
             read_reply(connection).assert_refused(408, "3 seconds")
         with silent, idle:
             assert silent.recv(1) == b""
             assert idle.makefile("rb").read().startswith(b"HTTP/1.1 200")
-        wait_until(lambda: live.post("slow", slow_body([1])).status == 200)
-    assert open_contexts(live) == 0
+        wait_until(lambda: strict.post("slow", slow_body([1])).status == 200)
+    assert open_contexts(strict) == 0
 
 
-def test_endless_headers_are_refused(live):
-    with live.send_raw(b"GET /v2 HTTP/1.1\r\nX: ") as connection, pytest.raises(OSError):
+def test_endless_headers_are_refused(strict):
+    with strict.send_raw(b"GET /v2 HTTP/1.1\r\nX: ") as connection, pytest.raises(OSError):
         for _ in range(2000):
             connection.sendall(b"x" * (1 << 16))
 
 
-def test_an_empty_encoding_and_an_offer_to_upgrade_are_ignored(live):
-    assert live.post("sum", ONE, {"Content-Encoding": ""}).status == 200
+def test_an_empty_encoding_and_an_offer_to_upgrade_are_ignored(strict):
+    assert strict.post("sum", ONE, {"Content-Encoding": ""}).status == 200
     offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
     last = raw_request("sum", ONE, "Connection: close\r\n")
-    with live.send_raw(raw_request("sum", ONE, offer) * 2 + last) as connection:
+    with strict.send_raw(raw_request("sum", ONE, offer) * 2 + last) as connection:
         assert connection.makefile("rb").read().count(b'"data":[20,20]') == 3
 
 
@@ -178,7 +207,7 @@ def test_shutdown_fails_readiness_then_drains_then_finishes_and_flushes(reposito
             waiting = [server.send_raw(raw_request("slow", slow_body([1]))) for _ in range(49)]
             whole = raw_request("slow", slow_body([1]))
             waiting.append(server.send_raw(whole[:20]))
-            wait_until(lambda: queued(server) in (0, 49))
+            wait_until(lambda: queued(server) == 49)
             server.process.terminate()
             wait_until(lambda: server.get("/v2/health/ready").status == 503)
             assert server.get("/v2/health/live").status == 200

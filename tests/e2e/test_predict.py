@@ -249,7 +249,10 @@ def test_metadata_and_the_docs_page_give_requests_that_work(server):
     for model in "ids", "ranker":
         listed = server.get(f"/v2/models/{model}").json()["inputs"]
         raw = [given for given in listed if "examples" in given.get("parameters", ())]
-        sent = [tensor(given["name"], given["parameters"]["examples"][:1], given["datatype"]) for given in raw]
+        sent = [
+            tensor(given["name"], given["parameters"]["examples"][:1], given["datatype"])
+            for given in raw
+        ]
         assert server.post(model, {"inputs": sent}).status == 200
         assert server.get(f"/v1/models/{model}").json() == {"name": model, "ready": True}
     paths = server.get("/openapi.json").json()["paths"]

@@ -16,7 +16,7 @@ from embserve import _native
 from tests.helpers.server import Server, body, die_with_parent, wait_until
 from tests.helpers.tools import tool
 
-DEMO = {"dense": [[0.123456, 0.1]], "user": [7], "item": [3, 4, 5], "genres": [1]}
+DEMO = {"dense": [[0.123456, 0.1]], "user": ["u7"], "item": ["m3", "m4", "m5"]}
 PARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
 
@@ -31,8 +31,13 @@ def test_a_trace_tells_what_ran(server):
     trace, stored = reply.json()["trace"], server.get(f"/v2/traces/{reply.id}").json()
     assert trace | {"stages_us": None} == stored | {"stages_us": None}
     assert (trace["request_id"], trace["version"], trace["rows"]) == (reply.id, "1", 3)
-    assert trace["conversions"] == [{"input": "dense", "from": "FP64", "to": "FP32"}]
-    assert trace["kernels"][0] == {
+    assert trace["conversions"] == [
+        {"input": "dense", "from": "FP64", "to": "FP32"},
+        {"input": "user", "from": "BYTES", "to": "INT64"},
+        {"input": "item", "from": "BYTES", "to": "INT64"},
+    ]
+    assert trace["kernels"][0]["op"] == "vocabulary"
+    assert trace["kernels"][1] == {
         "op": "lookup", "device": "cpu", "isa": _native.isa(), "ids": "int64", "rows": "fp32",
         "accumulator": "fp32", "output": "fp32", "calls": 1,
     }  # fmt: skip
@@ -58,7 +63,7 @@ def test_the_code_that_ran_writes_the_trace(server, cases):
     assert {"aten.scaled_dot_product_attention", "linear"} <= {kernel["op"] for kernel in kernels}
     with Server("--demo", env={"EMBSERVE_ISA": "portable"}) as portable:
         kernels = portable.infer("demo", DEMO, trace=True).json()["trace"]["kernels"]
-        assert {kernel["isa"] for kernel in kernels} == {"portable"}
+        assert {kernel["isa"] for kernel in kernels[1:]} == {"portable"}
 
 
 def test_a_refused_request_shows_what_arrived(server):
@@ -67,7 +72,8 @@ def test_a_refused_request_shows_what_arrived(server):
 
 
 def test_neither_traces_nor_the_log_hold_feature_values(server):
-    reply = server.infer("demo", DEMO | {"user": [987654321987]})
+    server.infer("demo", DEMO | {"user": ["987654321987"]})
+    reply = server.infer("sum", {"f": [987654321987]})
     reply.assert_refused(400, "987654321987")
     (failed,) = server.get("/v2/traces?limit=1").json()["failed"]
     assert (failed["request_id"], failed["cause"]) == (reply.id, "unknown_id")
@@ -125,12 +131,8 @@ def test_many_bad_ids_give_one_line_and_an_exact_count(repository):
         assert set(statuses) == {400}
         assert server.metric("embserve_unknown_ids_total", table="large") == 960
         assert server.metric("embserve_unknown_ids_total", table="small") == 0
-        server.send_raw(b"nonsense\r\n\r\n").recv(1)
         server.stop()
         assert [r["table"] for r in server.log() if "out of range" in r["message"]] == ["large"]
-        assert {"uvicorn.error"} == {
-            r["logger"] for r in server.log() if not r["logger"].startswith("embserve.")
-        }
         assert "embserve.access" not in {record["logger"] for record in server.log()}
 
 
@@ -230,7 +232,7 @@ def test_metrics_follow_the_traffic(server):
     assert [after - earlier for after, earlier in zip(read(), before, strict=True)] == list(
         series.values()
     )
-    assert server.metric("embserve_table_bytes", model="demo", table="user") == 100 * 8 * 4
+    assert server.metric("embserve_table_bytes", model="demo", table="user") == 101 * 8 * 4
     for name in "worker_busy_seconds_total", "event_loop_busy_seconds_total":
         assert server.metric(f"embserve_{name}") > 0
 

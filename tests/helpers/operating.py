@@ -8,11 +8,12 @@ import torch
 from starlette.testclient import TestClient
 from typer.testing import CliRunner
 
-import embserve
 from embserve.cli.main import app
 from embserve.http import compatibility
 from embserve.http.app import App
 from embserve.model.cases import record_cases
+from embserve.model.engine import Options
+from embserve.model.loader import load_engine
 from embserve.serving.batcher import Caller
 from embserve.serving.service import Service
 from embserve.settings import Settings
@@ -25,7 +26,7 @@ def publish(model, number, value=None, *, shape=(4, 2), feature="f", dtype="fp32
     weights = {"t": torch.full(shape, float(number if value is None else value))}
     tables = bare_tables(weights, {feature: ("t", "sum")}, {"t": dtype})
     draft = store(tables, model.parent / ".draft") / "1"
-    record_cases(draft, embserve.load(draft, table_memory="mmap"), [])
+    record_cases(draft, load_engine(draft, "draft", "1", Options(map_tables=True)), [])
     if spoil:
         spoil(draft)
     if model.exists():

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-DATATYPES = {"i": "INT64", "f": "FP32", "b": "BOOL"}
+DATATYPES = {"i": "INT64", "f": "FP32", "b": "BOOL", "U": "BYTES"}
 ADMIN_TOKEN = "admin-secret"
 ADMIN = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
 

@@ -1,6 +1,8 @@
 import json
+import os
 import re
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -100,10 +102,10 @@ def test_a_search_backs_off_from_errors_and_reports_in_one_page(loadtest, tmp_pa
             self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
 
     with FakeServer(infer) as server:
-        flags = "--sla-p99", 60_000, "--rate", 80, "--duration", 0.5, "--distinct", 1
+        flags = "--sla-p99", 60_000, "--rate", 320, "--duration", 0.5, "--distinct", 1
         run = loadtest(server.url, *flags, "--report", tmp_path / "page.html")
-    assert [step["load"]["rate"] for step in run.json["steps"][:2]] == [80, 40]
-    assert run.json["sla"]["rate"] == run.json["load"]["rate"] < 80
+    assert [step["load"]["rate"] for step in run.json["steps"][:2]] == [320, 160]
+    assert run.json["sla"]["rate"] == run.json["load"]["rate"] < 320
     text = (tmp_path / "page.html").read_text()
     page = Page(text)
     assert page.tags.count("svg") == 4
@@ -125,7 +127,7 @@ def test_a_search_backs_off_from_errors_and_reports_in_one_page(loadtest, tmp_pa
         ("{real}", ["--header", "A: b\r\nC: d"], "--header must be"),
         ("{real}", ["--shared", "usr"], "--shared: .*did you mean 'user'"),
         ("{real}", ["--output", "logits"], "--output: .*did you mean 'logit'"),
-        ("{real}", ["--id-count", "user=9999999", "--distinct", 1], "answered 400: .*user"),
+        ("{real}", ["--batch", 70_000, "--distinct", 1], "answered 413: .*rows"),
         ("{real}", ["--batch", 9999999], "lower --batch"),
     ],
 )
@@ -169,8 +171,20 @@ def test_input_data_holds_valid_requests(real, input_data):
 def test_perf_analyzer_runs_unchanged(real, input_data, form):
     before = real.metric("embserve_requests_total", model="demo", status=200)
     command = ["perf_analyzer", "-u", real.address, "-m", "demo", "--input-data", input_data]
-    command += ["--input-tensor-format", form, "--output-tensor-format", form]
+    command += ["--output-tensor-format", form]
     printed = subprocess.check_output([*command, "--request-count", "200"], text=True, timeout=120)
     assert "Throughput: " in printed
     assert "Successful request count: " in printed
     assert real.metric("embserve_requests_total", model="demo", status=200) - before >= 200
+
+
+def test_a_test_that_is_stopped_in_its_warm_up_still_reports(loadtest, tmp_path):
+    async def infer(number):
+        if number == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+        return reply()
+
+    with FakeServer(infer) as server:
+        run = loadtest(server.url, "--rate", 50, "--warmup", 600, "--report", tmp_path / "page")
+    assert (run.status, run.json["requests"], run.json["timeline"]) == (130, 0, [])
+    assert "was interrupted" in (tmp_path / "page").read_text()

@@ -61,14 +61,14 @@ def test_folded_ids_are_those_of_torch(compute, left):
 
 
 def test_a_column_counted_from_the_end_of_a_free_length_stays_with_torch():
-    module = Lookups(lambda x, y: x[:, -1], lambda x, y: x % 3, lambda x, y: x[:, 1])
+    module = Lookups(lambda x, y: x[:, -1], lambda x, y: x % 3, lambda x, y: x[:, 0])
     engine, left = served(module, x=ids(4, 6), y=ids(4))
     assert left == ["select"]
     for length in 2, 5:
         x = ids(3, length)
         assert torch.equal(Model(engine).infer({"x": x})["output_0"], module(x, None))
-    with pytest.raises(RequestError, match="'x' needs at least 2 values"):
-        Model(engine).infer({"x": ids(3, 1)})
+    with pytest.raises(RequestError, match="'x' needs at least 1 values"):
+        Model(engine).infer({"x": ids(3, 0)})
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,9 @@ def test_an_id_never_reads_another_fields_rows(computations):
 
 def test_a_shift_past_a_padding_row_is_not_a_field():
     engine, _ = served(Lookups(lambda x, y: x + 1, lambda x, y: y), x=ids(4, 3), y=ids(4))
-    assert Model(engine).infer({"x": [[-1, 33]], "y": [34]})["output_0"].tolist() == [[0, 34, 34]]
+    assert Model(engine).infer({"x": [[-1, 33, 0]], "y": [34]})["output_0"].tolist() == [
+        [0, 34, 1, 34]
+    ]
 
 
 @pytest.mark.parametrize(

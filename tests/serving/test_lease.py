@@ -1,4 +1,4 @@
-"""Updates beside running lookups. Needs only torch, NumPy and safetensors, as the GPU check has."""
+"""Updates beside running lookups. Needs only torch and NumPy, like the rest of the GPU check."""
 
 import asyncio
 import threading

@@ -199,7 +199,7 @@ def test_what_breaks_callers(change, words):
 
 def test_an_import_stores_cases_that_catch_a_changed_graph(tmp_path):
     version = embserve.save(Ranker(), tmp_path / "m", Ranker.inputs(5))
-    assert len(json.loads((version / "cases.json").read_text())["cases"]) == 4
+    assert len(json.loads((version / "cases.json").read_text())["cases"]) == 16
     graph = version / "graph.json"
     graph.write_text(graph.read_text().replace("aten.sigmoid", "aten.tanh"))
     with pytest.raises(embserve.ModelError, match="output 'probability' is off"):

@@ -7,6 +7,7 @@ from embserve.errors import RequestError
 from embserve.http import schemas
 from embserve.http.body import JSON_LENGTH, Bodies, json_length
 from embserve.http.protocol_routes import TheService, model_route, read_json
+from embserve.model.update import checked_update
 from embserve.serving.served import Served
 
 
@@ -55,7 +56,7 @@ async def replace_rows(
     def change(served: Served) -> schemas.UpdateReceipt:
         json_bytes = json_length(headers[JSON_LENGTH]) if JSON_LENGTH in headers else len(body)
         ids, rows = _native.read_row_update(body, json_bytes, service.settings.max_json_depth)
-        number = served.replace_rows(table, ids, rows)
+        number = served.updater.write(checked_update(served.engine.manifest, table, ids, rows))
         return schemas.UpdateReceipt(name=name, version=served.engine.version, update=number)
 
     try:

@@ -100,6 +100,7 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 break
             except httptools.HttpParserError:
+                self.logger.warning("a request was not valid HTTP")
                 self._refuse(400, "this is not valid HTTP/1.1")
                 return
             except httptools.HttpParserUpgrade as upgrade:

@@ -102,7 +102,7 @@ async def repository_index(request: Request, service: TheService) -> list[schema
     only_ready = (await read_json(request, schemas.IndexRequest)).ready
     return [
         entry
-        for name, holding in service.repository.models.items()
+        for name, holding in sorted(service.repository.models.items())
         for entry in _index_entries(name, holding)
         if entry.state == "READY" or not only_ready
     ]

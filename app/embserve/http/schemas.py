@@ -22,7 +22,8 @@ class TensorMetadata(BaseModel):
     datatype: str
     shape: list[int]
     parameters: dict[str, Any] | None = Field(
-        None, description="Which values are valid: ids below `id_count`, or raw ones like `examples`."
+        None,
+        description="Which values are valid: ids below `id_count`, or raw ones like `examples`.",
     )
 
 

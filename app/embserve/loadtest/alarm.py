@@ -26,7 +26,7 @@ class Alarm:
         """`moment` is on the clock of `time.monotonic`."""
         if moment != self._moment:
             self._moment = moment
-            self._setting[2:] = divmod(int(moment * 1e9), 1_000_000_000)
+            self._setting[2], self._setting[3] = divmod(int(moment * 1e9), 1_000_000_000)
             _libc.timerfd_settime(self._file, _ABSOLUTE, self._setting, None)
 
     def clear(self) -> None:

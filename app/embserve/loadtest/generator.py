@@ -230,8 +230,8 @@ class OpenLoop(Generator):
         self._alarm.close()
 
     def _abandon_until(self, moment: float, kind: str) -> None:
-        """Counts the waiting requests by the tick's worth, so that any rate takes the same time."""
-        while (due := self._due) < (last := min(moment, self._recorder.end, due + _TICK)):
+        """Counts the waiting requests by slices of time, so that any rate takes equally long."""
+        while (due := self._due) < (last := min(moment, self._recorder.end, due + _TICK / 10)):
             count = 1 + int(self._random.poisson((last - due) * self._rate))
             waited = monotonic() - (due + last) / 2
             self._recorder.error(due, kind, "no connection came free for it", waited, count)

@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Callable, Iterable
 from html import escape
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -16,7 +17,7 @@ from embserve.loadtest.results import Results, Step, figure
 
 _COLOURS = {"p50": "#2563eb", "p99": "#d97706", "max": "#9ca3af"}
 _RED, _GREEN = "#dc2626", "#059669"
-_PLOT_STYLE = {
+_PLOT_STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.grid": True,
     "axes.spines.right": False,
@@ -142,7 +143,7 @@ def _against_throughput(results: Results) -> tuple[str, Callable[[Axes], None]]:
             axes.axhline(results.sla.p99_ms, color=_RED, linestyle="--", linewidth=1, label="SLA")
         axes.set(xlabel="answers a second", xlim=(0, max([1, *throughputs]) * 1.05))
 
-    alone = "A point for each interval. Give several rates, or --sla-p99, for the whole curve."
+    alone = "A point for each interval. Several rates give the whole curve."
     return "A point for each step." if is_sweep else alone, draw
 
 

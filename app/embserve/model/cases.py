@@ -53,7 +53,7 @@ def check_cases(version: Path, engine: Engine) -> None:
         except RequestError as error:
             raise ModelError(f"{about}, the request is refused: {error}") from error
         expected = {n: torch.tensor(v, dtype=torch.float64) for n, v in case.outputs.items()}
-        require_close(expected, found, about)
+        require_close(expected, found, about, engine.dense_dtype)
 
 
 def check_weights(version: Path) -> None:

@@ -20,7 +20,7 @@ from embserve.telemetry.quality import QualityMetrics
 
 _log = logging.getLogger("embserve.model")
 _CHECK_ROWS = 5
-_CHECK_TOLERANCE = 2e-3
+_CHECK_TOLERANCES = {"fp32": 2e-3, "bf16": 5e-2}
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class Engine:
             str(options.device) if table.name in on_gpu else "cpu" for table in self.manifest.tables
         ]
         self.quality = QualityMetrics(options.quality_window_seconds)
-        dense_dtype = usable_dense_dtype(options.dense_dtype, options.device)
-        self._runner: Runner = CpuRunner(parts, options.threads, dense_dtype)
+        self.dense_dtype = usable_dense_dtype(options.dense_dtype, options.device)
+        self._runner: Runner = CpuRunner(parts, options.threads, self.dense_dtype)
 
         # Warming up is not traffic: it has its own counts, and isn't held to the users' limits.
         self._build_request_checks(parts, Limits())
@@ -169,7 +169,10 @@ class Engine:
 
 
 def require_close(
-    expected: Mapping[str, torch.Tensor], found: Mapping[str, torch.Tensor], about: str
+    expected: Mapping[str, torch.Tensor],
+    found: Mapping[str, torch.Tensor],
+    about: str,
+    dense_dtype: DenseDtype = "fp32",
 ) -> None:
     """Allows for another processor's rounding."""
     for name, wanted in expected.items():
@@ -178,5 +181,7 @@ def require_close(
         if not wanted.numel():
             continue
         error = float((found[name].double().flatten() - wanted.double().flatten()).abs().max())
-        if not error <= _CHECK_TOLERANCE * max(1.0, float(wanted.double().abs().max())):
+        if not error <= _CHECK_TOLERANCES[dense_dtype] * max(
+            1.0, float(wanted.double().abs().max())
+        ):
             raise ModelError(f"{about}, output {name!r} is off by {error:.3g}")

@@ -3,6 +3,7 @@
 import errno
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,10 +62,19 @@ def sync_folder(folder: Path) -> None:
 
 
 def confine(path: Path, *homes: Path) -> Path:
-    """Refuses a link that leads out of all the homes, and a pipe or device, which could block."""
-    real = Path(os.path.realpath(path))
-    if not any(real.is_relative_to(os.path.realpath(home)) for home in homes):
-        raise ModelError(f"{path.name} is a link that leads out of the model's folder: copy it in")
-    if real.exists() and not (real.is_file() or real.is_dir()):
+    """Refuses a link that leads out of all the homes, and a pipe or device, which could block.
+
+    The folder that holds `path` must be known to lie in one of them.
+    """
+    try:
+        mode = path.lstat().st_mode
+        if stat.S_ISLNK(mode):
+            real = Path(os.path.realpath(path))
+            if not any(real.is_relative_to(home.resolve()) for home in homes):
+                raise ModelError(f"{path.name} is a link that leads out of the model's folder")
+            mode = real.stat().st_mode
+    except FileNotFoundError:
+        return path
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
         raise ModelError(f"{path.name} is not a regular file")
     return path

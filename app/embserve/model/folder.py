@@ -17,8 +17,8 @@ from embserve.model.graph import Graph
 from embserve.model.manifest import FORMAT_VERSION, Manifest
 from embserve.model.parts import Parts
 from embserve.model.table_file import read_tables, write_tables
-from embserve.model.vocabulary import read_vocabularies
 from embserve.model.trial import try_out
+from embserve.model.vocabulary import read_vocabularies
 
 MANIFEST = "manifest.json"
 CONSTANTS = "dense.safetensors"

@@ -58,7 +58,7 @@ _OVERLOADS = {"aten.repeat_interleave.self_int"}
 # Arithmetic on sizes, and picking one part of a result.
 _PYTHON: dict[str, Callable[..., Any]] = {
     f"operator.{name}": getattr(operator, name)
-    for name in ("add", "floordiv", "getitem", "mod", "mul", "neg", "sub", "truediv")
+    for name in ("add", "floordiv", "getitem", "mod", "mul", "neg", "pow", "sub", "truediv")
 } | {"torch.sym_float": float, "torch.sym_max": max, "torch.sym_min": min}
 
 

@@ -44,7 +44,10 @@ def sample_ids_stage(parts: Parts, rows: int, length: int) -> Values:
 def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:
     """What the dense stage reads, with the right shapes and no meaning."""
     assert parts.graph
-    known, values = sample_ids_stage(parts, rows, length), sample_inputs(parts.manifest, rows, length)
+    known, values = (
+        sample_ids_stage(parts, rows, length),
+        sample_inputs(parts.manifest, rows, length),
+    )
     ids = {name: known[ref] for name, ref in parts.graph.ids.outputs.items()}
     shapes = feature_shapes(parts.manifest, values, ids)
     return values | {ref: torch.ones(shape, dtype=torch.float32) for ref, shape in shapes.items()}

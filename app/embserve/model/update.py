@@ -1,11 +1,10 @@
-"""New rows for a model's tables: checked, stored as safetensors, and written into memory."""
+"""New rows for a model's tables: checked, encoded, and written into memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import torch
 from numpy.typing import NDArray
 
@@ -18,7 +17,7 @@ from embserve.tables.rows import Table, encode_rows
 
 @dataclass(frozen=True)
 class Rows:
-    """One table's part of an update. Its ids are distinct, rising and in range."""
+    """One table's part of an update. Its ids are distinct and in range."""
 
     ids: NDArray[np.int64]
     values: NDArray[np.float32]
@@ -28,6 +27,8 @@ class Rows:
     def latest(ids: NDArray[np.int64], values: NDArray[Any], encoded: NDArray[Any]) -> "Rows":
         """Where an id is repeated, its last row counts."""
         distinct, from_end = np.unique(ids[::-1], return_index=True)
+        if len(distinct) == len(ids):
+            return Rows(ids, values, encoded)
         kept = len(ids) - 1 - from_end
         return Rows(distinct, values[kept], encoded[kept])
 
@@ -84,25 +85,8 @@ def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Updat
             f"id {outside[0]} is out of range; table {table!r} has ids 0 to {info.rows - 1}"
         )
     try:
-        encoded = np.concatenate([chunk.numpy() for chunk in encode_rows(values, info.dtype)])
+        chunks = [chunk.numpy() for chunk in encode_rows(values, info.dtype)]
     except ValueError as error:
         raise RequestError(f"in the update of table {table!r}, {error}") from error
+    encoded = np.concatenate(chunks) if len(chunks) > 1 else chunks[0]
     return {table: Rows.latest(numbers.astype(np.int64), values.numpy(), encoded)}
-
-
-def to_safetensors(update: Update, metadata: dict[str, str] | None = None) -> bytes:
-    arrays: dict[str, NDArray[Any]] = {}
-    for table, rows in update.items():
-        arrays |= {f"{table}.ids": rows.ids, f"{table}.rows": rows.values}
-    return safetensors.numpy.save(arrays, metadata)
-
-
-def from_tensors(manifest: Manifest, tensors: dict[str, torch.Tensor]) -> Update:
-    """What a file of an update holds, checked as a request would be."""
-    tables = sorted({name.rpartition(".")[0] for name in tensors})
-    if set(tensors) != {f"{table}.{part}" for table in tables for part in ("ids", "rows")}:
-        raise RequestError("its tensors must be pairs, named TABLE.ids and TABLE.rows")
-    update: Update = {}
-    for table in tables:
-        update |= checked_update(manifest, table, tensors[f"{table}.ids"], tensors[f"{table}.rows"])
-    return update

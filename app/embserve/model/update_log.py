@@ -12,15 +12,19 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import safetensors.numpy
 import safetensors.torch
+import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from embserve.errors import ModelError, RequestError, first_line
 from embserve.model import files
 from embserve.model.folder import UPDATES
 from embserve.model.manifest import Manifest
-from embserve.model.update import Update, from_tensors, to_safetensors
+from embserve.model.update import Update, checked_update
 
 _NAME = re.compile(r"([1-9][0-9]{0,17})\.safetensors")
 _MERGED = {"merged": "true"}
@@ -55,7 +59,7 @@ class UpdateLog:
 
     def append(self, update: Update, after: int = 0) -> int:
         """Returns its number, which is above `after`, once it would outlast a power cut."""
-        content, draft = to_safetensors(update), self.folder / ".appending"
+        content, draft = _to_safetensors(update), self.folder / ".appending"
         with self._locked(".last") as last:
             number = max(after, _read_number(last))
             if not self.path(number).exists():
@@ -77,7 +81,7 @@ class UpdateLog:
     def replace_up_to(self, number: int, merged: Update) -> None:
         """While `compacting`."""
         draft = self.folder / ".merging"
-        files.write_synced(draft, to_safetensors(merged, _MERGED))
+        files.write_synced(draft, _to_safetensors(merged, _MERGED))
         draft.replace(self.path(number))
         files.sync_folder(self.folder)
         # From here on, no writer looks for a free number among those about to be removed.
@@ -89,16 +93,20 @@ class UpdateLog:
                 self.path(older).unlink(missing_ok=True)
 
     def read(self, number: int) -> bytes:
-        return files.confine(self.path(number), self._version).read_bytes()
+        return self._confined(number).read_bytes()
 
     def is_merged(self, number: int) -> bool:
         try:
-            with files.confine(self.path(number), self._version).open("rb") as file:
+            with self._confined(number).open("rb") as file:
                 length = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(min(length, _LARGEST_HEADER)))
             return bool(_MERGED.items() <= header["__metadata__"].items())
         except (ModelError, OSError, ValueError, LookupError, TypeError, AttributeError):
             return False
+
+    def _confined(self, number: int) -> Path:
+        files.confine(self.folder, self._version)
+        return files.confine(self.path(number), self._version)
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[int]:
@@ -137,7 +145,7 @@ class UpdateReader:
                 raise StalledError(number, f"can't be read: {first_line(error)}") from error
             update: Update | RequestError
             try:
-                update = from_tensors(self._manifest, tensors)
+                update = _from_tensors(self._manifest, tensors)
             except RequestError as error:
                 update = error
             yield number, update
@@ -162,6 +170,24 @@ class UpdateReader:
             if os.path.lexists(log.path(later[0])) and not log.path(following).exists():
                 raise StalledError(following, f"is missing, though update {later[-1]} is there")
         return following
+
+
+def _to_safetensors(update: Update, metadata: dict[str, str] | None = None) -> bytes:
+    arrays: dict[str, NDArray[Any]] = {}
+    for table, rows in update.items():
+        arrays |= {f"{table}.ids": rows.ids, f"{table}.rows": rows.values}
+    return safetensors.numpy.save(arrays, metadata)
+
+
+def _from_tensors(manifest: Manifest, tensors: dict[str, torch.Tensor]) -> Update:
+    """What a file of an update holds, checked as a request would be."""
+    tables = sorted({name.rpartition(".")[0] for name in tensors})
+    if set(tensors) != {f"{table}.{part}" for table in tables for part in ("ids", "rows")}:
+        raise RequestError("its tensors must be pairs, named TABLE.ids and TABLE.rows")
+    update: Update = {}
+    for table in tables:
+        update |= checked_update(manifest, table, tensors[f"{table}.ids"], tensors[f"{table}.rows"])
+    return update
 
 
 def _link(draft: Path, path: Path) -> bool:

@@ -14,6 +14,7 @@ from embserve.model import folder
 from embserve.model.engine import Engine
 from embserve.model.update import Rows, Update, checked_update
 from embserve.model.update_log import StalledError, UpdateLog, UpdateReader
+from embserve.synchronized import Synchronized
 
 _log = logging.getLogger("embserve.updates")
 
@@ -39,40 +40,67 @@ class Progress:
 
 
 class Updater:
-    """Keeps an engine's tables in step with its log. Only `progress` is for any thread."""
+    """Keeps an engine's tables in step with its log. Any thread may call anything.
 
-    def __init__(self, version: Path, engine: Engine) -> None:
-        self.log = UpdateLog(version)
+    Rows are written within `alone()`, which must keep lookups out.
+    """
+
+    def __init__(
+        self,
+        version: Path,
+        engine: Engine,
+        alone: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
         self.progress = Progress()
-        self._tables = engine.tables
-        self._reader = UpdateReader(self.log, engine.manifest)
+        self._log, self._tables, self._alone = UpdateLog(version), engine.tables, alone
+        self._reader = Synchronized(UpdateReader(self._log, engine.manifest))
         self._about = {"model": engine.name, "version": engine.version}
 
-    def catch_up(self, alone: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-        """Applies each new update within `alone()`, which must keep lookups out."""
+    def catch_up(self) -> None:
+        self._reader.with_lock(self._catch_up)
+
+    def write(self, update: Update) -> int:
+        """Returns the update's number, once it is on disk and applied."""
+        return self._reader.with_lock(self._write, update)
+
+    def _write(self, reader: UpdateReader, update: Update) -> int:
+        self._catch_up(reader)
+        if self.progress.stalled:
+            raise RequestError(f"nothing was stored, since {self.progress.stalled}", 409)
+        number = self._log.append(update, after=reader.last)
+        if number == reader.last + 1:  # No other writer came between, so it needn't be read back.
+            self._apply(number, update)
+            reader.last = number
+        else:
+            self._catch_up(reader)
+        if reader.last < number:
+            message = f"update {number} is stored but not yet applied; {self.progress.stalled}"
+            raise RequestError(message, 503)
+        return number
+
+    def _catch_up(self, reader: UpdateReader) -> None:
         stalled = ""
         try:
-            for number, update in self._reader:
-                rows, rejected = self.progress.rows, self.progress.rejected
+            for number, update in reader:
                 if isinstance(update, RequestError):
                     _log.error(f"update {number} is rejected: {update}", extra=self._about)
-                    rejected += 1
+                    self.progress = Progress(number, self.progress.rows, self.progress.rejected + 1)
                 else:
-                    self._apply(update, alone)
-                    rows += sum(len(part.ids) for part in update.values())
-                self.progress = Progress(number, rows, rejected)
+                    self._apply(number, update)
         except Exception as error:
             stalled = f"updates have stopped: {first_line(error)}"
             if stalled != self.progress.stalled:
                 _log.error(stalled, extra=self._about)
         self.progress = replace(self.progress, stalled=stalled)
 
-    def _apply(self, update: Update, alone: Callable[[], AbstractContextManager[None]]) -> None:
+    def _apply(self, number: int, update: Update) -> None:
         for name, rows in update.items():
             rows.prefetch(self._tables[name])
-        with alone():
+        with self._alone():
             for name, rows in update.items():
                 rows.write_into(self._tables[name])
+        count = sum(len(rows.ids) for rows in update.values())
+        self.progress = Progress(number, self.progress.rows + count, self.progress.rejected)
 
 
 @dataclass(frozen=True)

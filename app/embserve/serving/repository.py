@@ -149,10 +149,9 @@ class Repository:
         after = set(new.served.values() if new else ())
         async with self._writing[name]:
             for served in after - before:
-                await self._aside(served.catch_up)
+                await self._aside(served.updater.catch_up)
                 served.start()
-            others = {key: holding for key, holding in self.models.items() if key != name}
-            self.models = dict(sorted((others | {name: new} if new else others).items()))
+            self.models = {key: held for key, held in {**self.models, name: new}.items() if held}
         for served in after - before:
             _log.info("loaded", extra=_about(served) | {"device": served.engine.options.device})
         for served in before - after:

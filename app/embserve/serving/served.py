@@ -4,15 +4,13 @@ import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from embserve.errors import ModelError, RequestError, first_line
+from embserve.errors import ModelError, first_line
 from embserve.machine import available_memory
 from embserve.model import folder
 from embserve.model.cases import check_weights
 from embserve.model.engine import Engine, Options
 from embserve.model.loader import load_engine, refusal
-from embserve.model.update import checked_update
 from embserve.model.updating import Updater
 from embserve.serving.batcher import Batcher
 
@@ -33,14 +31,13 @@ class Served:
                 raise ModelError("its files changed while they were read")
         except (ModelError, OSError) as error:
             raise ModelError(refusal(name, path.name, first_line(error))) from None
-        self.updater = Updater(path, self.engine)
-        self.updater.catch_up()
         self.batcher = Batcher(self.engine)
+        self.updater = Updater(path, self.engine, self.batcher.paused)
+        self.updater.catch_up()
         # Its own, so that one model's large bodies don't hold up another's.
         self.codec = ThreadPoolExecutor(_CODEC_THREADS, thread_name_prefix="embserve-codec")
         # Requests that have been routed here and haven't ended. For the event loop only.
         self.open = 0
-        self._updating = threading.Lock()
         self._stopping = threading.Event()
         self._follower = threading.Thread(target=self._follow, name="embserve-updates", daemon=True)
 
@@ -60,26 +57,9 @@ class Served:
         self.batcher.stop()
         self.codec.shutdown()
 
-    def catch_up(self) -> None:
-        with self._updating:
-            self.updater.catch_up(self.batcher.paused)
-
-    def replace_rows(self, table: str, ids: Any, rows: Any) -> int:
-        """Returns the update's number, once it is on disk and applied."""
-        update = checked_update(self.engine.manifest, table, ids, rows)
-        self.catch_up()
-        if stalled := self.updater.progress.stalled:
-            raise RequestError(f"nothing was stored, since {stalled}", 409)
-        number = self.updater.log.append(update, after=self.updater.progress.last)
-        self.catch_up()
-        if (progress := self.updater.progress).last < number:
-            message = f"update {number} is stored but not yet applied; {progress.stalled}"
-            raise RequestError(message, 503)
-        return number
-
     def _follow(self) -> None:
         while not self._stopping.wait(_TROUBLED_POLL_SECONDS if self.trouble else _POLL_SECONDS):
-            self.catch_up()
+            self.updater.catch_up()
             # A model that isn't ready gets no traffic that could show it has recovered.
             if self.engine.failure:
                 self.engine.check_health()
