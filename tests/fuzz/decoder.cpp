@@ -1,11 +1,12 @@
 // A libFuzzer target: bytes, through decoding, binding, the queue and a batch, to the reply.
 // Whatever isn't a reply or a 4xx is a finding. An input is a body, with `|` before its binary
-// tensors.
+// tensors. Each is tried on every route that reads one, and on a model that takes raw values.
 #include <cstdlib>
 
 #include "batch/pipeline.h"
 #include "batch/queue.h"
 #include "protocol/call.h"
+#include "protocol/row_update.h"
 #include "telemetry/stores.h"
 
 namespace embserve {
@@ -16,15 +17,41 @@ constexpr Nanos kHour = 3'600'000'000'000;
 
 // Bare tables, with one input of each kind. Limits are low, so that short bodies reach them.
 struct Model {
-  Model() {
+  explicit Model(bool raw) {
     add_ids("a", Pooling::kSum, UnknownIds::kError, /*dim=*/1, /*weighted=*/true);
     add_ids("b", Pooling::kMean, UnknownIds::kSkip, /*dim=*/3).padding_id = 0;
     add_ids("c", Pooling::kNone, UnknownIds::kDefault, /*dim=*/2).default_id = 1;
     add_dense("x", DType::kFp32, Shape{-1, 2}, /*optional=*/false);
     add_dense("y", DType::kInt32, Shape{}, /*optional=*/true);
+    if (raw) take_raw_values();
     schema = std::make_shared<Schema>(
         inputs, features, outputs, /*score_output=*/0, /*score_is_logit=*/true,
         Limits{.rows = 16, .ids = 64, .lookup_bytes = 768, .json_depth = 8}, stats);
+  }
+
+  void take_raw_values() {
+    const int32_t lengths[] = {1, 2, 0};
+    const int64_t rows[] = {1, 7, 9};
+    inputs[0].mapping = {.kind = IdMapping::kVocabulary,
+                         .vocabulary = std::make_shared<Vocabulary>("u17", lengths, rows),
+                         .whole_entries = true};
+    inputs[0].length = {.most = 3, .keep_last = true};
+    inputs[0].table = 0;
+    inputs[1].mapping = {.kind = IdMapping::kXxh64, .size = kTableRows};
+    inputs[1].default_json = "[]";
+    inputs[2].mapping = {.kind = IdMapping::kBuckets, .boundaries = {0.5, 2}};
+    inputs[2].unknown = UnknownIds::kSkip;
+    inputs[2].length = {.most = 3, .padded = true, .pad_left = true};
+    inputs[3].scaling = {{0, -5, 5, true, 1, 2}, {std::nullopt, -INFINITY, INFINITY, false, 0, 1}};
+    inputs[3].default_json = "[[1, 2]]";
+    add_ids("d", Pooling::kNone, UnknownIds::kError, /*dim=*/1).recipe = {
+        .columns = {1, 0},
+        .row_shape = {2},
+        .steps = {{IdRecipe::Step::kMultiply, {3}}},
+        .field_starts = {0, 4},
+        .field_sizes = {4, 4}};
+    inputs.back().mapping = {.kind = IdMapping::kModulus, .size = 3};
+    inputs.back().default_json = "[0, 1]";
   }
 
   FeatureSpec& add_ids(const char* name, Pooling pooling, UnknownIds unknown, int64_t dim,
@@ -70,8 +97,8 @@ struct Model {
   std::shared_ptr<const Schema> schema;
 };
 
-void serve(const Model& model, const ContextGuard& guard, std::string_view body,
-           size_t json_bytes) {
+void run(const Model& model, const ContextGuard& guard, std::string_view body,
+         std::optional<size_t> json_bytes) {
   Call call(model.schema, guard.context(), body, json_bytes);
   call.bind({});
   call.request()->deadline = INT64_MAX;  // So that an input always takes the same path.
@@ -84,27 +111,41 @@ void serve(const Model& model, const ContextGuard& guard, std::string_view body,
   call.reply();
 }
 
-}  // namespace
-
-extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
-  static const Model model;
+void serve(const Model& model, std::string_view body, std::optional<size_t> json_bytes) {
   static const auto stores =
       std::make_shared<Stores>(StoreSettings{4, kHour, kHour, 1 << 12, kHour, false});
-
-  std::string joined(data, size);
-  const size_t json_bytes = std::min(joined.find('|'), size);
-  joined.erase(json_bytes, 1);
-  const std::vector<char> body(joined.begin(), joined.end());  // With nothing readable after it.
-
   ContextGuard guard(stores, model.stats, /*traceparent=*/"");
   try {
-    serve(model, guard, {body.data(), body.size()}, json_bytes);
+    run(model, guard, body, json_bytes);
     guard.close(200, "");
   } catch (const RequestError& error) {
     if (error.status / 100 != 4) throw;
     guard.close(error.status, error.cause);
   }
   if (!stores->trace(guard.context()->id) || stores->open_contexts() != 0) std::abort();
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  static const Model models[] = {Model(/*raw=*/false), Model(/*raw=*/true)};
+
+  std::string joined(data, size);
+  const size_t json_bytes = std::min(joined.find('|'), size);
+  joined.erase(json_bytes, 1);
+  const std::vector<char> memory(joined.begin(), joined.end());  // With nothing readable after it.
+  const std::string_view body(memory.data(), memory.size());
+
+  for (const Model& model : models) {
+    serve(model, body, json_bytes);
+    serve(model, body, std::nullopt);
+  }
+  try {
+    const RowUpdate update = read_row_update(body, json_bytes, /*max_depth=*/8);
+    if (update.values.size() != update.ids.size() * update.width) std::abort();
+  } catch (const RequestError& error) {
+    if (error.status / 100 != 4) throw;
+  }
   return 0;
 }
 

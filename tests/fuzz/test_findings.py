@@ -15,7 +15,7 @@ from tests.fuzz.mutations import Choices, write_mutant
 from tests.fuzz.versions import write_plain
 from tests.helpers.tools import ROOT
 
-ROWS, X, VECTORS, IDS = {"rows": ""}, {"input": "dense"}, {"node": "stack"}, {"node": "getitem"}
+ROWS, X, VECTORS, IDS = {"rows": ""}, {"input": "dense"}, {"node": "stack"}, {"node": "clone"}
 LAST = {"node": "last"}
 HUGE = 2**40  # Beyond any machine, so that a check which lapses fails the test and nothing else.
 

@@ -60,15 +60,13 @@ def test_folded_ids_are_those_of_torch(compute, left):
         assert torch.equal(Model(engine).infer({"x": x, "y": y})["output_0"], module(x, y))
 
 
-def test_a_column_counted_from_the_end_of_a_free_length_stays_with_torch():
-    module = Lookups(lambda x, y: x[:, -1], lambda x, y: x % 3, lambda x, y: x[:, 0])
+def test_a_sequence_is_folded_at_any_length():
+    module = Lookups(lambda x, y: x % 3)
     engine, left = served(module, x=ids(4, 6), y=ids(4))
-    assert left == ["select"]
-    for length in 2, 5:
+    assert left == []
+    for length in 1, 50:
         x = ids(3, length)
         assert torch.equal(Model(engine).infer({"x": x})["output_0"], module(x, None))
-    with pytest.raises(RequestError, match="'x' needs at least 1 values"):
-        Model(engine).infer({"x": ids(3, 0)})
 
 
 @pytest.mark.parametrize(
