@@ -15,7 +15,7 @@ run: $(VENV)/installed
 	$(BIN)/embserve serve --demo --port $(PORT)
 
 test: $(VENV)/extra-test
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 lint: $(VENV)/extra-lint
 	$(BIN)/ruff check

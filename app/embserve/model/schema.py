@@ -145,9 +145,9 @@ def _features(parts: Parts, stage: IdsStage) -> list[FeatureSpec]:
     features = []
     for feature in manifest.features:
         origin, recipe = stage.features[feature.name]
-        for name in None if origin in computed else origin.name, feature.weights, feature.bag:
-            if name not in sources:
-                raise ModelError(f"feature {feature.name!r} reads {name!r}, which the model lacks")
+        for read in None if origin in computed else origin.name, feature.weights, feature.bag:
+            if read not in sources:
+                raise ModelError(f"feature {feature.name!r} reads {read!r}, which the model lacks")
         index, table = tables[feature.table]
         features.append(
             FeatureSpec(

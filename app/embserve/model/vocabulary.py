@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from embserve import _native
@@ -18,7 +20,7 @@ _TYPES = {"text": np.uint8, "lengths": np.int32, "ids": np.int64}
 
 def write_vocabulary(path: Path, ids: Mapping[str, int]) -> None:
     lengths = np.fromiter((len(entry.encode()) for entry in ids), np.int32, len(ids))
-    arrays = {
+    arrays: dict[str, NDArray[Any]] = {
         "text": np.frombuffer("".join(ids).encode(), np.uint8),
         "lengths": lengths,
         "ids": np.fromiter(ids.values(), np.int64, len(ids)),
@@ -37,7 +39,7 @@ def read_vocabulary(path: Path, about: Vocabulary) -> _native.IdMapping:
         arrays = safetensors.numpy.load_file(path)
         if {name: array.dtype.type for name, array in arrays.items()} != _TYPES:
             raise ValueError("it holds other tensors")
-        text, lengths, ids = (np.require(arrays[name], requirements="CA") for name in _TYPES)
+        text, lengths, ids = (np.require(arrays[name], requirements=["C", "A"]) for name in _TYPES)
         if not lengths.size == ids.size == about.entries:
             raise ValueError(f"it doesn't have the {about.entries} entries that the manifest says")
         addresses = text.ctypes.data, text.size, lengths.ctypes.data, ids.ctypes.data
