@@ -35,6 +35,25 @@ Shape ids_shape(const FeatureSpec& feature, const TensorView& source) {
   return feature.recipe ? feature.recipe->shape_for(source) : source.shape;
 }
 
+// Ids and their weights must have as many rows, so a shared row beside a full tensor is repeated.
+TensorView with_rows_of(const TensorView* other, const TensorView& own, int64_t most_ids,
+                        Buffer<std::byte>& memory) {
+  const auto rows = [](const TensorView& t) { return t.shape.rank() > 1 ? t.shape[0] : -1; };
+  if (!other || rows(own) != 1 || rows(*other) < 0 || rows(*other) == 1) {
+    return own;
+  }
+  TensorView repeated = own;
+  repeated.shape = own.shape.without_rows().with_rows(rows(*other));
+  if (repeated.count() > most_ids)
+    too_large(
+        "a shared row, repeated for its weights, is over the limit on ids: split the request");
+  const int64_t bytes = own.count() * size_of(own.dtype);
+  std::byte* next = memory.reserve(rows(*other) * bytes);
+  repeated.data = next;
+  for (int64_t row = 0; row < rows(*other); ++row) next = std::copy_n(own.data, bytes, next);
+  return repeated;
+}
+
 RequestError unknown_id(const FeatureSpec& feature, int64_t row, std::string_view problem) {
   return {400, "unknown_id", text("feature ", quote(feature.name), ", row ", row, ": ", problem)};
 }
@@ -67,7 +86,9 @@ Request::Request(std::shared_ptr<const Schema> model, const Inputs& inputs,
 void Request::take_features(const Inputs& inputs, std::span<const TensorView> computed) {
   int64_t most_ids = 0;
   for (const FeatureSpec& feature : schema->features) {
-    most_ids += ids_shape(feature, *find(feature.ids, inputs, computed)).count();
+    const TensorView* given = find(feature.weights, inputs, computed);
+    most_ids += std::max(ids_shape(feature, *find(feature.ids, inputs, computed)).count(),
+                         given ? given->count() : 0);
   }
   ids.reserve(most_ids);
   if (schema->has_weights) weights.reserve(most_ids);
@@ -78,15 +99,19 @@ void Request::take_features(const Inputs& inputs, std::span<const TensorView> co
   std::optional<RequestError> refusal;
   double lookup_bytes = 0;
   for (const FeatureSpec& feature : schema->features) {
-    const TensorView& source = *find(feature.ids, inputs, computed);
+    const TensorView* given = find(feature.weights, inputs, computed);
+    Buffer<std::byte> id_memory, weight_memory;
+    const TensorView source =
+        with_rows_of(given, *find(feature.ids, inputs, computed), schema->limits.ids, id_memory);
     const Shape shape = ids_shape(feature, source);
     const int64_t first_id = offsets.back();
-    if (const TensorView* given = find(feature.weights, inputs, computed)) {
-      if (given->count() != shape.count()) {
+    if (given) {
+      const TensorView own = with_rows_of(&source, *given, schema->limits.ids, weight_memory);
+      if (own.count() != shape.count()) {
         bad_input("feature ", quote(feature.name),
                   " needs one weight for each id, in as many rows");
       }
-      convert(*given, DType::kFp32, weights.data() + first_id);
+      convert(own, DType::kFp32, weights.data() + first_id);
     } else if (schema->has_weights) {
       std::fill_n(weights.data() + first_id, shape.count(), 1.f);
     }

@@ -141,3 +141,24 @@ def test_other_float_types_and_unused_weights(tmp_path, caplog, dtype, stored):
     assert "went unused: spare" in caplog.text
     found = embserve.load(version).infer({"input": ids})["output_0"]
     assert_close(found.float(), module.float()(ids))
+
+
+def test_a_table_indexed_directly_is_a_checked_lookup(tmp_path):
+    embserve.save(Custom(lambda table, ids: table.weight[ids]), tmp_path, torch.tensor([1, 2]))
+    with pytest.raises(RequestError, match="id -2 is out of range"):
+        embserve.load(tmp_path).infer({"ids": [-2]})
+
+
+def test_a_table_that_the_graph_reads_whole_takes_no_updates(tmp_path):
+    tied = Custom(lambda table, ids: table(ids) @ table.weight.T)
+    embserve.save(tied, tmp_path, torch.tensor([1, 2]))
+    with pytest.raises(RequestError, match="import a new version"):
+        embserve.update_rows(tmp_path, "table", [1], tied.table.weight[:1])
+
+
+def test_a_request_may_not_pick_among_the_rows_of_a_batch(tmp_path):
+    def last(table, ids):
+        return table(ids).flatten(0, 1)[torch.arange(ids.shape[0]) * 2 + ids[:, 0] % 2]
+
+    with pytest.raises(ModelError, match="pick among the rows"):
+        embserve.save(Custom(last), tmp_path, torch.tensor([[1, 2], [0, 3], [2, 2]]))

@@ -176,6 +176,13 @@ def test_huge_bodies_are_refused_without_being_held(server):
     assert server.memory() - before < 100 << 20
 
 
+def test_endless_trailers_end_their_connection(server):
+    head = b"POST /v2/models/sum/infer HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with server.send_raw(head + b"0\r\nx-pad: ") as connection, pytest.raises(ConnectionError):
+        for _ in range(1000):
+            connection.sendall(b"a" * 100_000)
+
+
 def test_each_limit_is_a_flag(repository):
     flags = "--max-rows 3 --max-ids 5 --max-lookup-bytes 32"
     flags += " --max-body-bytes 1KiB --max-inflight-bytes 1KiB"

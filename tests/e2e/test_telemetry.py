@@ -131,8 +131,12 @@ def test_many_bad_ids_give_one_line_and_an_exact_count(repository):
         assert set(statuses) == {400}
         assert server.metric("embserve_unknown_ids_total", table="large") == 960
         assert server.metric("embserve_unknown_ids_total", table="small") == 0
+        server.send_raw(b"nonsense\r\n\r\n").recv(1)
         server.stop()
         assert [r["table"] for r in server.log() if "out of range" in r["message"]] == ["large"]
+        assert {"uvicorn.error"} == {
+            r["logger"] for r in server.log() if not r["logger"].startswith("embserve.")
+        }
         assert "embserve.access" not in {record["logger"] for record in server.log()}
 
 

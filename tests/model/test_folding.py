@@ -75,6 +75,7 @@ def test_a_sequence_is_folded_at_any_length():
         [lambda x, y: x + OFFSETS],
         [lambda x, y: x + x.new_tensor([0, 10, 30]).unsqueeze(0)],
         [lambda x, y: torch.stack([x[:, 0], x[:, 1], x[:, 2]], dim=1) + OFFSETS],
+        [lambda x, y: torch.cat([x[:, :1], x[:, 1:2] + 10, (x[:, 2] + 30)[:, None]], dim=1)],
         [lambda x, y: x[:, 0], lambda x, y: x[:, 1] + 10, lambda x, y: 30 + x[:, 2]],
     ],
 )
@@ -126,3 +127,22 @@ def test_a_wide_float_id_is_never_downcast_and_a_shared_row_is_looked_up_once():
     assert engine.run_here(call)["output_0"][:, 0].tolist() == [(2**24 + 1) % 7] * 20
     assert engine.stats.totals().ids_by_table == [21]
     assert "ids" in [kernel["op"] for kernel in json.loads(call.trace())["kernels"]]
+
+
+@pytest.mark.parametrize("shared", ["history", "weights", "history weights"])
+@pytest.mark.parametrize("masks", [False, True])
+def test_ids_and_their_weights_may_each_be_shared(shared, masks):
+    class Weighted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.EmbeddingBag(5, 2, mode="sum")
+
+        def forward(self, history, weights, y):
+            weights = weights * (history != 0) if masks else weights
+            return self.table(history, per_sample_weights=weights) + y[:, None]
+
+    module, inputs = Weighted(), {"history": ids(6, 3), "weights": torch.rand(6, 3), "y": ids(6)}
+    engine, _ = served(module, **inputs)
+    sent = inputs | {name: inputs[name][:1] for name in shared.split()}
+    expected = module(*(sent[name].expand(given.shape).clone() for name, given in inputs.items()))
+    assert torch.allclose(Model(engine).infer(sent)["output_0"], expected)

@@ -173,6 +173,40 @@ def test_watch_refuses_a_version_that_breaks_callers_until_it_is_asked_for(model
         wait_until(lambda: list(server.index("m")) == ["3"])
 
 
+def test_a_corrupt_version_holds_back_no_later_one(model):
+    publish(model, 2, spoil=cut_off)
+    manifest = json.loads((model / "2" / "manifest.json").read_text())
+    manifest["inputs"][0]["weighted"] = True  # Which version 3 would take away again.
+    (model / "2" / "manifest.json").write_text(json.dumps(manifest))
+    publish(model, 3)
+    with InProcess(model.parent, watch=True) as server:
+        assert value_of(server, "m") == 3
+
+
+def test_updates_of_another_import_under_the_same_number_are_not_applied(model):
+    with InProcess(model.parent) as server:
+        shutil.rmtree(model / "1")
+        publish(model, 1, 100, shape=(5, 2))
+        embserve.update_rows(model, "t", [0], [[5, 5]])
+        wait_until(lambda: "another import" in server.index("m")["1"][1])
+        assert value_of(server, "m") == 1
+        assert server.control("m", "load").status == 200
+        assert [value_of(server, "m", id_) for id_ in (0, 1)] == [5, 100]
+
+
+def test_a_load_never_goes_back_on_applied_updates(model):
+    for id_ in range(3):
+        embserve.update_rows(model, "t", [id_], [[7, 7]])
+    with InProcess(model.parent) as server:
+        for number in 1, 3:
+            (model / "1" / "updates" / f"{number}.safetensors").unlink()
+        wait_until(lambda: server.index("m")["1"][1])
+        server.control("m", "load").assert_refused(400, "would lose the updates")
+        assert value_of(server, "m") == 7
+    with pytest.raises(embserve.ModelError, match="update 1 is missing"):
+        embserve.load(model)
+
+
 BASE = bare_tables({"t": T}, {"a": ("t", "sum"), "b": ("t", "sum")}).manifest
 A, B = BASE.inputs
 DENSE = Input("x", datatype="FP32", shape=(3,))

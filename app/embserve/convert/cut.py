@@ -121,12 +121,15 @@ class Cut:
         used |= {name for f in features for name in (f.ids, f.weights, f.bag) if name}
         tables = {s.table.name: program.constants[s.table.name] for s in self._sites}
         weights = {self._table_names[key]: table for key, table in tables.items()}
+        read_whole = {r.name for stage in (ids, dense) for r in stage.reads("constant")}
+        copied = {self._table_names[key] for key in tables if key in read_whole}
         free = self._free_symbols() if free_sizes else set()
         manifest = Manifest(
             inputs=tuple(self._inputs(used, free)),
             features=tuple(features),
             tables=tuple(
-                TableInfo(n, len(w), w.shape[1], row_type_of(w)) for n, w in weights.items()
+                TableInfo(n, len(w), w.shape[1], row_type_of(w), copied_in_graph=n in copied)
+                for n, w in weights.items()
             ),
             outputs=tuple(
                 Output(name, *self._describe(ref, result, free, f"output {name!r}"))

@@ -25,7 +25,15 @@ def refuse_unservable(nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: S
     # First, since whatever reads the data is rarely a storable operation either.
     if any(symbols_in(traced.get(node.ref)) - given for node in nodes):
         raise ModelError(DATA_DEPENDENT)
+    from_request = {ref for ref in traced if ref.kind == "input"}
     for node in nodes:
+        if node.family not in ("sym_size", "sym_numel") and from_request.intersection(node.reads()):
+            from_request.add(node.ref)
+        if any(axis in _row_axes(node, traced, sizes) for axis in _picked_axes(node, from_request)):
+            raise ModelError(
+                f"{node.op} lets a request pick among the rows of a batch, which may be another's: "
+                "index within each row, as in `h[torch.arange(len(h)), last]`"
+            )
         attention = node.family == "scaled_dot_product_attention"
         if "dropout" in node.family or (attention and node.argument(4, "dropout_p")):
             raise ModelError(
@@ -38,6 +46,20 @@ def refuse_unservable(nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: S
                 + (": give it running statistics, in eval mode" if "batch_norm" in node.op else "")
             )
         operations.resolve(node.op)
+
+
+def _picked_axes(node: Node, from_request: set[Ref]) -> list[int]:
+    """The axes of its first argument that it indexes by a request's values."""
+    if node.family == "index":
+        return [axis for axis, index in enumerate(node.args[1]) if index in from_request]
+    picks = node.family in ("gather", "index_select") and node.args[2] in from_request
+    return [node.args[1]] if picks else []
+
+
+def _row_axes(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> list[int]:
+    """Those of its first argument, counted from either end."""
+    source = traced[node.args[0]]
+    return [axis - back for axis in sizes.row_axes(source) for back in (0, source.dim())]
 
 
 def _mixes_rows(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> bool:

@@ -37,8 +37,8 @@ class SiteFinder:
         self._nodes = {node.ref: node for node in program.nodes}
 
     def find(self, node: Node) -> Site | None:
-        if node.family == "embedding":
-            table, ids = node.args[:2]
+        if node.family == "embedding" or self._picks_rows(node):
+            table, ids = node.args[0], node.reads()[1]
             # Positions and the like have no rows of a batch, and stay in the dense graph.
             if table.kind != "constant" or not self._program.inputs_behind(ids):
                 return None
@@ -67,6 +67,17 @@ class SiteFinder:
         return replace(
             site, ids=self._unflattened(ids), weights=weights and self._unflattened(weights)
         )
+
+    def _picks_rows(self, node: Node) -> bool:
+        """`table[ids]` is a lookup too, and is then checked as one."""
+        if node.family != "index" or len(node.args[1]) != 1 or node.args[0].kind != "constant":
+            return False
+        table, ids = (
+            self._program.constants[node.args[0].name],
+            self._program.traced[node.args[1][0]],
+        )
+        is_table = table.dim() == 2 and table.is_floating_point()
+        return is_table and ids.dtype != torch.bool and self._sizes.has_rows_first(ids)
 
     def _with_rows_first(self, ids: Ref) -> tuple[Ref, tuple[Node, ...]]:
         moves: tuple[Node, ...] = ()

@@ -95,6 +95,7 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         earlier = self.scope
+        self._head_bytes += len(data)  # Until it turns out to hold some of a body.
         while True:
             try:
                 self.parser.feed_data(data)
@@ -112,10 +113,12 @@ class Connection(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
         if self.scope is not earlier:
             self._head_bytes = 0
-        elif self._in_head():
-            self._head_bytes += len(data)
-            if self._head_bytes > _LARGEST_HEAD:
-                self._refuse(431, f"the request's headers are over {_LARGEST_HEAD} bytes")
+        elif self._head_bytes > _LARGEST_HEAD:
+            self._refuse(431, f"the request's headers or trailers are over {_LARGEST_HEAD} bytes")
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
 
     def on_response_complete(self) -> None:
         self._answered += 1

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,7 +59,12 @@ def fold_ids(manifest: Manifest, stage: Stage, samples: Sequence[Values]) -> dic
         chain: list[_Link] = []
         while link := _link(nodes.get(chain[0].before if chain else end), varying, samples[0]):
             chain.insert(0, link)
-        tails = (_fold(chain[start:], samples) for start in range(len(chain)))
+        sources = [link.before for link in chain] + [end]
+        offsets = [_offsets_in(sources[0], nodes, varying, sample) for sample in samples]
+        tails = (
+            _fold(source, chain[start:], samples, offsets if start == 0 else ())
+            for start, source in enumerate(sources)
+        )
         folded[feature.name] = next(filter(None, tails), Folded(end, None))
     return _with_fields(manifest, folded)
 
@@ -97,8 +102,27 @@ def _link(node: Node | None, varying: set[Ref], sample: Values) -> _Link | None:
     return _Link(node, before) if node.family in _PICKS and is_first else None
 
 
-def _fold(chain: Sequence[_Link], samples: Sequence[Values]) -> Folded | None:
-    source = chain[0].before
+def _offsets_in(ref: Ref, nodes: dict[Ref, Node], varying: set[Ref], sample: Values) -> Any:
+    """What was last added to each element of a tensor, as in `cat([user, item + 10], 1)`."""
+    node, value = nodes.get(ref), sample[ref]
+    link = _link(node, varying, sample)
+    if node and link and node.family == "add":
+        return _constant(link, sample).expand(value.shape)
+    if node and (node.family in ("cat", "stack") or (link and node.family in _PICKS)):
+        parts = [link.before] if link else node.args[0]
+        return _run(node, sample | {p: _offsets_in(p, nodes, varying, sample) for p in parts})
+    return torch.zeros_like(value, dtype=torch.int64) if isinstance(value, torch.Tensor) else value
+
+
+def _constant(link: _Link, sample: Values) -> torch.Tensor:
+    other = link.node.args[link.node.args[0] == link.before]
+    return torch.as_tensor(sample[other] if isinstance(other, Ref) else other)
+
+
+def _fold(
+    source: Ref, chain: Sequence[_Link], samples: Sequence[Values], offsets: Sequence[Any]
+) -> Folded | None:
+    """None if nothing can be folded. `offsets` are those in the source, for each sample."""
     value = samples[0][source]
     # A computed float may be meant to be cut off by its cast, but an input's must be whole.
     if not isinstance(value, torch.Tensor) or (
@@ -111,18 +135,24 @@ def _fold(chain: Sequence[_Link], samples: Sequence[Values]) -> Folded | None:
     )
     if is_free and any(node.family in _SLICES and not is_whole_slice(node) for node, _ in chain):
         return None
-    first, *others = (_trace(chain, sample) for sample in samples)
+    added = offsets if offsets and offsets[0].any() else [None] * len(samples)
+    if not chain and added[0] is None:
+        return None
+    first, *others = (_trace(source, chain, *pair) for pair in zip(samples, added, strict=True))
     return Folded(source, first) if first and all(other == first for other in others) else None
 
 
-def _trace(chain: Sequence[_Link], sample: Values) -> Recipe | None:
-    source, rows = sample[chain[0].before], sample[ROWS]
+def _trace(
+    start: Ref, chain: Sequence[_Link], sample: Values, offsets: torch.Tensor | None
+) -> Recipe | None:
+    source, rows = sample[start], sample[ROWS]
     positions = torch.arange(source.numel()).view(source.shape)
     tracks, names = [positions], []  # For each id, its position and then each step's constant.
+    if offsets is not None:  # Taken off and put back, so that fields are checked in between.
+        tracks, names = [positions, -offsets, offsets], ["add", "add"]
     for node, before in chain:
         if node.family in _ARITHMETIC:
-            other = node.args[node.args[0] == before]
-            constant = torch.as_tensor(sample[other] if isinstance(other, Ref) else other)
+            constant = _constant(_Link(node, before), sample)
             tracks.append(-constant if node.family == "sub" else constant)
             tracks = [track.expand(sample[node.ref].shape) for track in tracks]
             names.append("add" if node.family == "sub" else node.family)

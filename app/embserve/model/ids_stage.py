@@ -34,6 +34,12 @@ class IdsStage:
         self._interpreter = Interpreter.unfused(self.left, graph.constants, torch.device("cpu"))
         places = {spec.name: (index, spec) for index, spec in enumerate(manifest.inputs)}
         self._reads = [(ref, *places[ref.name]) for ref in self.left.reads("input", "weights")]
+        self._behind = self.left.inputs_behind()
+        self._has_rows = {
+            name
+            for name, ref in self.left.outputs.items()
+            if all(sample[ref].shape[:1] == (sample[ROWS],) for sample in samples)
+        }
         self._float_ids = [
             (origin.name, columns)
             for origin, columns in cast_inputs(self.left)
@@ -42,6 +48,7 @@ class IdsStage:
 
     def bind(self, call: _native.Call, max_ids: int) -> None:
         values: Values = {ROWS: call.rows}
+        shared = set()
         for ref, index, spec in self._reads:
             tensor = values[ref] = torch.from_numpy(call.input(index, ref.kind == "weights"))
             if spec.kind == "bag" or len(tensor) == call.rows:
@@ -53,6 +60,7 @@ class IdsStage:
                     413,
                     "too_large",
                 )
+            shared.add(spec.name)
             values[ref] = tensor.expand(call.rows, *tensor.shape[1:])
         ran: list[Kernel] = []
         try:
@@ -65,7 +73,10 @@ class IdsStage:
         for name, columns in self._float_ids:
             _require_exact(name, values[columns])
         call.ran(ran)
-        computed = {name: values[ref].contiguous() for name, ref in self.left.outputs.items()}
+        computed = {name: values[ref] for name, ref in self.left.outputs.items()}
+        for name, tensor in computed.items():
+            same_for_all = name in self._has_rows and set() < self._behind[name] <= shared
+            computed[name] = (tensor[:1] if same_for_all else tensor).contiguous()
         call.bind(describe(computed))
 
 

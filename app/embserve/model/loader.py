@@ -44,7 +44,10 @@ def load(
     )
     version = folder.served_version(Path(path))
     engine = load_engine(version, version.parent.name, version.name, options)
-    Updater(version, engine).catch_up()
+    updater = Updater(version, engine)
+    updater.catch_up()
+    if stalled := updater.progress.stalled:
+        raise ModelError(refusal(engine.name, engine.version, stalled))
     return Model(engine)
 
 

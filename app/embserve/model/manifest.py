@@ -97,6 +97,7 @@ class TableInfo(Strict):
     dim: int
     dtype: RowType
     file: str = "tables.safetensors"
+    copied_in_graph: bool = False  # Then new rows would reach its lookups, but not that copy.
 
     @property
     def row_bytes(self) -> int:

@@ -65,6 +65,11 @@ def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Updat
         message = f"there is no table {table[:100]!r}; {suggest(table[:100], known)}"
         raise RequestError(message, 404, "not_found")
     info = known[table]
+    if info.copied_in_graph:
+        raise RequestError(
+            f"the model also reads table {table!r} outside its lookups, where an update wouldn't "
+            "reach: import a new version instead"
+        )
     with staged({"ids": ids, "rows": rows}) as given:
         id_tensor, values = given["ids"], given["rows"]
     if isinstance(id_tensor, Strings) or isinstance(values, Strings):

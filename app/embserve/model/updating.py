@@ -54,6 +54,8 @@ class Updater:
         self.progress = Progress()
         self._log, self._tables, self._alone = UpdateLog(version), engine.tables, alone
         self._reader = Synchronized(UpdateReader(self._log, engine.manifest))
+        self._version, self._manifest = version, engine.manifest
+        self._checked_file: object = None
         self._about = {"model": engine.name, "version": engine.version}
 
     def catch_up(self) -> None:
@@ -67,6 +69,10 @@ class Updater:
         self._catch_up(reader)
         if self.progress.stalled:
             raise RequestError(f"nothing was stored, since {self.progress.stalled}", 409)
+        try:
+            self._require_same_version()
+        except (ModelError, OSError) as error:
+            raise RequestError(f"nothing was stored, since {first_line(error)}", 409) from error
         number = self._log.append(update, after=reader.last)
         if number == reader.last + 1:  # No other writer came between, so it needn't be read back.
             self._apply(number, update)
@@ -78,10 +84,19 @@ class Updater:
             raise RequestError(message, 503)
         return number
 
+    def _require_same_version(self) -> None:
+        """A deleted version's number can be used again, and its updates are then another's."""
+        status = (self._version / folder.MANIFEST).stat()
+        if (file := (status.st_ino, status.st_ctime_ns)) != self._checked_file:
+            if folder.read_manifest(self._version) != self._manifest:
+                raise ModelError("another import has taken this version's number: load it again")
+            self._checked_file = file
+
     def _catch_up(self, reader: UpdateReader) -> None:
         stalled = ""
         try:
             for number, update in reader:
+                self._require_same_version()
                 if isinstance(update, RequestError):
                     _log.error(f"update {number} is rejected: {update}", extra=self._about)
                     self.progress = Progress(number, self.progress.rows, self.progress.rejected + 1)

@@ -1,8 +1,9 @@
 """What a server holds of one model, and how that is brought in line with the model's folder."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 from embserve.errors import ModelError, first_line
 from embserve.model import files, folder
@@ -68,9 +69,10 @@ class Policy:
         waits_for_room = any(refused.too_large for refused in old.refused.values())
         if survey == old.survey and not (asked or waits_for_room):
             return old
+        obtain = cache(lambda number: self._obtain(name, survey, number, old, asked))
         served: dict[str, Served] = {}
         refused = {"": Refused(as_utf8(survey.problem))} if survey.problem else {}
-        breaking = self._breaking(survey, old, asked)
+        breaking = self._breaking(survey, old, asked, obtain)
         candidates, default = survey.candidates(), None
         others = [n for n in survey.stamps if n not in candidates] if self.all_versions else []
         for number in candidates + others:
@@ -79,7 +81,7 @@ class Policy:
                 refused[version] = Refused(refusal(name, version, breaking[number]))
                 if not self.all_versions:
                     continue
-            outcome = self._obtain(name, survey, number, old, asked)
+            outcome = obtain(number)
             if isinstance(outcome, Refused):
                 refused[version] = outcome
             if found := outcome if isinstance(outcome, Served) else old.served.get(version):
@@ -97,11 +99,25 @@ class Policy:
             _log.error(each.reason, extra={"model": name, "version": version})
         return Holding(survey, default, served, refused, old.load_failures + len(news))
 
-    def _breaking(self, survey: Survey, old: Holding, asked: bool) -> dict[int, str]:
+    def _breaking(
+        self, survey: Survey, old: Holding, asked: bool, obtain: Callable[[int], Served | Refused]
+    ) -> dict[int, str]:
         if not self.guard_callers:
             return {}
         engines = [old.default.engine] if old.default and not asked else []
-        return survey.breaking(self.breaks, {int(e.version): e.manifest for e in engines})
+        served = {int(engine.version): engine.manifest for engine in engines}
+        stamps = dict(survey.stamps)
+        while True:
+            breaking = replace(survey, stamps=stamps).breaking(self.breaks, served)
+            # A version that can't be loaded never had callers, so it holds back no later one.
+            best = max(stamps.keys() - breaking.keys(), default=0)
+            if (
+                best >= max(breaking, default=0)
+                or best not in stamps
+                or isinstance(obtain(best), Served)
+            ):
+                return breaking
+            del stamps[best]
 
     def _obtain(
         self, name: str, survey: Survey, number: int, old: Holding, asked: bool
@@ -113,9 +129,15 @@ class Policy:
         if refused and refused.stamp == stamp and not (asked or refused.too_large):
             return refused
         try:
-            return Served(name, survey.path / str(number), self.options)
+            loaded = Served(name, survey.path / str(number), self.options)
         except ModelError as error:
             return Refused(as_utf8(first_line(error)), stamp, isinstance(error, TooLargeError))
+        progress = loaded.updater.progress
+        same = held and held.engine.manifest == loaded.engine.manifest
+        if held and same and progress.last < held.updater.progress.last:
+            lost = f"it would lose the updates after {progress.last}: put their files back"
+            return Refused(refusal(name, str(number), lost), stamp)
+        return loaded
 
 
 def _is_news(refused: Refused, before: Refused | None) -> bool:
