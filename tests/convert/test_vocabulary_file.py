@@ -34,6 +34,8 @@ def read(tmp_path):
         ("Drama\nÉté\nSci-Fi\n", "csv"),
         (",genre\n0,Drama\n1,Été\n2,Sci-Fi\n", "csv"),
         ("token;id\nSci-Fi;2\nDrama;0\nÉté;1\n;\n", "csv"),
+        ("genre,index,\nSci-Fi,2,\nDrama,0,\nÉté,1,\n", "csv"),
+        ("genre,genre_idx,share\nSci-Fi,2,.1\nDrama,0,.5\nÉté,1,.4\n", "csv"),
         ("1,Été\n0,Drama\n2,Sci-Fi\n", "csv"),
         ("count\tgenre\tshare\n9\tDrama\t.5\n7\tÉté\t.3\n7\tSci-Fi\t.2\n", "tsv"),
         ("\ufeff" + json.dumps(list(CLEAN)), "json"),
@@ -68,6 +70,14 @@ def test_whole_numbers_have_one_spelling_and_codes_keep_theirs(read):
         ("guest\nu1\nu2\n", "txt", {}, "line 1, 'guest', may be a header"),
         ("word\nthe\nof\n", "txt", {}, "line 1, 'word', may be a header"),
         ("kind\na\nb\n", "csv", {"rows": 9}, "line 1, 'kind', may be a header"),
+        ("ID\nIN\nUS\n", "txt", {"rows": 4}, "line 1, 'ID', may be a header"),
+        ("genre\nadmin\nguest\n", "txt", {}, "line 1, 'genre', may be a header"),
+        ("# 2019\na\nb\n", "txt", {}, "line 1, '# 2019', may be a header"),
+        ("0\na\nb\n", "csv", {}, "line 1, '0', may be a header"),
+        ("sku,title\nA1,x\nB2,y\n", "csv", {"column": 0}, "line 1, 'sku', may be a header"),
+        ("genre,n,title\na,1,x\nb,0,y\n", "csv", {}, "which `id_column`"),
+        ("id,genre\n1,a\n2,b\n", "csv", {"first_id": 1}, "already start at 1"),
+        ('{"3": "0", "1": "1"}', "json", {}, "both numbers"),
         ("a,523\nb,17\n", "csv", {}, "which `column`"),
         ("genre,id\na,7\nb,5\n", "csv", {"rows": 9}, "which `id_column`"),
         ("genre,row\na,0\nb\n", "csv", {}, "line 3 has 1 fields"),
@@ -83,6 +93,11 @@ def test_whole_numbers_have_one_spelling_and_codes_keep_theirs(read):
 def test_an_ambiguous_file_is_refused_by_line(read, content, suffix, options, message):
     with pytest.raises(ModelError, match=message):
         read(content, suffix, **options)
+
+
+def test_spare_rows_are_pointed_out(read, caplog):
+    assert read("ANDROID\nIOS\n") == {"ANDROID": 0, "IOS": 1}
+    assert "line 1, 'ANDROID', is row 0" in caplog.text
 
 
 def test_the_spec_settles_what_the_file_leaves_open(read):

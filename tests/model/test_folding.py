@@ -97,8 +97,8 @@ def test_an_id_never_reads_another_fields_rows(computations):
 
 
 def test_a_shift_past_a_padding_row_is_not_a_field():
-    engine, _ = served(Lookups(lambda x, y: x + 1, lambda x, y: y), x=ids(4, 3), y=ids(4))
-    assert Model(engine).infer({"x": [[-1, 33, 0]], "y": [34]})["output_0"].tolist() == [
+    engine, _ = served(Lookups(lambda x, y: x + 2, lambda x, y: y), x=ids(4, 3), y=ids(4))
+    assert Model(engine).infer({"x": [[-2, 32, -1]], "y": [34]})["output_0"].tolist() == [
         [0, 34, 1, 34]
     ]
 

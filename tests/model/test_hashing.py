@@ -44,6 +44,7 @@ def test_a_number_is_hashed_as_its_digits_whatever_holds_it():
     forms = [[17]], [[17.0]], [["17"]], [[b"17"]], np.uint8([[17]]), torch.tensor([[17]])
     assert {hash_ids(form, WIDE).item() for form in forms} == {hash_ids("17", WIDE).item()}
     assert hash_ids([["a", 17.0]] * 200, WIDE)[-1, 1] == hash_ids(17, WIDE)
+    assert hash_ids([17, 2**63 + 5], WIDE)[1] == hash_ids(str(2**63 + 5), WIDE)
     for wrong in [1.5], ["a", 1.5], [None], [float("nan")]:
         with pytest.raises(ValueError, match="values"):
             hash_ids(wrong, 10)

@@ -28,6 +28,7 @@ def with_raw_inputs(model: Converted, spec: Spec) -> Converted:
     for given in model.manifest.inputs:
         if own := features.pop(given.name, None):
             given = reader.apply(given, own)
+            _refuse_gaps(given, model)
         if section := spec.inputs.get(given.name):
             given = _with_scaling(given, section)
             _refuse_scaled_ids(given, model)
@@ -183,6 +184,18 @@ def _fills(given: Input, scaling: tuple[Scaling, ...]) -> Any:
     )
 
 
+def _refuse_gaps(given: Input, model: Converted) -> None:
+    """Only a lookup can pass over an element of a tensor."""
+    graph, padded = model.graph, given.length and given.length.padding_id is not None
+    if graph and given.unknown == "skip" and given.kind != "bag" and not padded:
+        own = Ref("input", given.name)
+        if own in graph.ids.reads("input") + graph.dense.reads("input"):
+            raise ModelError(
+                f"the model reads {given.name!r} outside its lookup, where no value can be "
+                'skipped: give it a padding, or unknown = "default"'
+            )
+
+
 def _refuse_scaled_ids(given: Input, model: Converted) -> None:
     graph, own = model.graph, Ref("input", given.name)
     if not graph or not given.scaling:
@@ -196,8 +209,8 @@ def _refuse_scaled_ids(given: Input, model: Converted) -> None:
     )
     for column in sorted({c for tensor in picked.values() for c in tensor.flatten().tolist()}):
         scaling = given.scaling[column % len(given.scaling)]
-        if (scaling.log1p, scaling.mean, scaling.std) != (False, 0, 1):
+        if replace(scaling, fill=None) != Scaling():
             raise ModelError(
                 f"column {column} of input {given.name!r} holds ids, which must not be scaled: "
-                "give lists, with log1p false, mean 0 and std 1 for that column"
+                "give lists, with min -inf, max inf, log1p false, mean 0 and std 1 for that column"
             )

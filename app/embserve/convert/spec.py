@@ -99,6 +99,7 @@ class TableSpec(_Section):
     dim: PositiveInt | None = None
     dtype: Annotated[RowType, _AnyCase] | None = None
     layout: Annotated[Layout, _AnyCase] | None = None
+    fields: bool = True
 
 
 class InputSpec(_Section):
@@ -154,7 +155,8 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
                 f"table {table.name!r} is {table.dim} wide, but the spec says {own.dim}"
             )
         kept = isinstance(model.weights[table.name], Quantized)
-        tables.append(table if kept else replace(table, dtype=own.dtype or dtype or table.dtype))
+        stored = table.dtype if kept else own.dtype or dtype or table.dtype
+        tables.append(replace(table, dtype=stored, fields=own.fields))
     policies = {feature.name: feature for feature in spec.features}
 
     def with_policy(feature: Feature) -> Feature:

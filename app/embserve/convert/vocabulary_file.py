@@ -20,7 +20,7 @@ _log = logging.getLogger("embserve.import")
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,19})(?:\.0*)?")
 _SPECIAL = re.compile(r"\W.*\W|_.*_|pad(ding)?|unk(nown)?|oov|other|none|null|mask|default", re.I)
 _HEADER_WORD = re.compile(r"id|key|value|name|token|word|entry|label|vocab(ulary)?|raw(id|value)")
-_ID_COLUMNS = ("row", "rowid", "index", "idx", "encoded", "code")
+_ID_COLUMN = re.compile(r"|row|rowid|code|.*(index|idx|encoded)")  # pandas leaves its own unnamed.
 _HEADER_SAMPLE = 1000
 
 
@@ -34,6 +34,11 @@ class Source:
     header: bool | None = None
     column: str | int | None = None
     id_column: str | int | None = None
+
+    @property
+    def room(self) -> int | None:
+        """How many entries would fill the table."""
+        return self.rows and self.rows - self.first_id - (self.default_id == self.rows - 1)
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ def _read_table(content: str, source: Source, delimiter: str | None) -> _Listing
         if not row or len(row) != len(rows[0]):
             problem = f"has {len(row)} fields, and line 1 has {len(rows[0])}" if row else "is blank"
             raise ValueError(f"line {line} {problem}")
-    columns = [list(column) for column in zip(*rows, strict=True)] or [[]]
+    columns = [list(column) for column in zip(*rows, strict=True) if any(column)] or [[]]
 
     named = isinstance(source.column, str) or isinstance(source.id_column, str)
     if len(columns) == 1:
@@ -124,10 +129,13 @@ def _read_table(content: str, source: Source, delimiter: str | None) -> _Listing
     elif source.header is not None or named:
         has_header = named or bool(source.header)
     else:
-        has_header = any(_heads_numbers(column) for column in columns) or any(
-            _names_feature(cell, source) or _plain(cell) in ("id", *_ID_COLUMNS) for cell in rows[0]
+        has_header = any(
+            _heads_numbers(column) or _names_feature(column[0], source) or _plain(column[0]) == "id"
+            for column in columns
         )
-    titles = [cell.strip() for cell in rows[0]] if has_header and rows else []
+        if not has_header and isinstance(source.column, int) and source.column < len(columns):
+            has_header = _has_header(columns[source.column], source, is_usual=True)
+    titles = [column[0].strip() for column in columns if column] if has_header else []
     columns = [column[has_header:] for column in columns]
     lines = lines[has_header : len(rows)]
     values, ids = _choose_columns(columns, titles, source)
@@ -151,7 +159,7 @@ def _choose_columns(
         first, *more = *found, None
         return first if len(more) == 1 else None
 
-    ids = sole(i for i, title in enumerate(titles) if _plain(title) in _ID_COLUMNS or not title)
+    ids = sole(i for i, title in enumerate(titles) if _ID_COLUMN.fullmatch(_plain(title)))
     ids = ids if source.id_column is None else find(source.id_column)
     others = [i for i in range(len(columns)) if i != ids] or [0]
     values = sole(others) if source.column is None else find(source.column)
@@ -161,9 +169,11 @@ def _choose_columns(
         counting = [i for i, column in enumerate(columns) if i != values and _counts_rows(column)]
         ids = sole(counting) if len(columns) == 2 else None
         values = 1 - ids if ids is not None and values is None else values
-        unexplained = len(columns) == 2 and values is not None and ids is None
-        if unexplained and source.column is None and _are_whole(columns[1 - values]):  # type: ignore[operator]
-            values = None  # The numbers beside the values may be their ids, or their counts.
+        # Numbers beside the values may be their ids, or only their counts.
+        rivals = [column for i, column in enumerate(columns) if i != values and _are_whole(column)]
+        unclear = len(columns) == 2 or any(map(_counts_rows, rivals))
+        if ids is None and rivals and unclear and source.column is None:
+            values = None
     if values is None:
         raise ValueError(
             f"line 1 has {len(columns)} columns: say in the spec which `column` holds the values "
@@ -206,17 +216,21 @@ def _has_header(values: list[str], source: Source, is_usual: bool = False) -> bo
     first = values[0].strip()
     if not first or _SPECIAL.fullmatch(first):
         return False
-    room = None
-    if source.rows is not None:
-        room = source.rows - source.first_id - (source.default_id == source.rows - 1)
     has_digits = [bool(re.search(r"\d", value)) for value in values[:_HEADER_SAMPLE]]
     stands_out = not has_digits[0] and all(has_digits[1:])
-    is_title = bool(_HEADER_WORD.fullmatch(_plain(first)) or re.search(r"(_id|Id|ID)$", first))
-    if _names_feature(first, source) or (is_title and (stands_out or len(values) != room)):
+    is_title = bool(
+        _HEADER_WORD.fullmatch(_plain(first)) or re.search(r"(_|[a-z])I[dD]$|_id$", first)
+    )
+    fills_table = len(values) == source.room
+    if _names_feature(first, source):
+        if stands_out or not fills_table or re.search(r"(id|name|key|value)s?$", _plain(first)):
+            return True
+        is_title = True
+    if (is_title and stands_out) or ((is_title or stands_out) and len(values) - 1 == source.room):
         return True
-    if stands_out and len(values) - 1 == room:
-        return True
-    if stands_out or is_title or (is_usual and not has_digits[0] and len(values) != room):
+    # pandas heads a column that has no name with 0.
+    is_odd = first.startswith("#") or (is_usual and first == "0" and not _are_whole(values[:3]))
+    if stands_out or is_title or is_odd or (is_usual and not has_digits[0] and not fills_table):
         raise ValueError(
             f"line 1, {first[:60]!r}, may be a header or an entry: say which in the spec, as "
             f'vocabulary = {{ file = "{source.path.name}", header = true }} or false'
@@ -239,6 +253,8 @@ def _read_json(content: str) -> _Listing:
     if isinstance(stored, list):
         return _Listing([_value_in(*pair) for pair in zip(stored, lines, strict=True)], lines)
     if stored and all(type(value) is str and key.isdecimal() for key, value in stored):
+        if _are_whole(value for _, value in stored):
+            raise ValueError("line 1: keys and values are both numbers: write the rows unquoted")
         stored = tuple((value, key) for key, value in stored)
     ids = [_id_in(row, line) for (_, row), line in zip(stored, lines, strict=True)]
     return _Listing([value for value, _ in stored], lines, ids)
@@ -261,6 +277,16 @@ def _number(listing: _Listing, source: Source) -> Entries:
     whole_numbers = _are_whole(values)
     if whole_numbers:
         values = [value.strip().partition(".")[0] for value in values]
+    if listing.ids and source.first_id and min(listing.ids) == source.first_id:
+        raise ValueError(
+            f"its ids already start at {source.first_id}, and first_id would be added to them: "
+            "remove first_id"
+        )
+    if listing.ids is None and len(values) < (source.room or 0):
+        _log.warning(
+            "%s has %d entries for %d rows: check that line %d, %r, is row %d",
+            *(source.path, len(values), source.room, lines[0], values[0][:60], source.first_id),
+        )
     numbers = range(len(values)) if listing.ids is None else listing.ids
     limit = min(source.rows or 2**32, 2**32)
     ids: dict[str, int] = {}

@@ -21,6 +21,7 @@ from embserve.model.simplify import is_whole_slice
 _PICKS = operations.VIEWS | {"clone", "index", "index_select", "operator.getitem"}
 _SLICES = ("diagonal", "narrow", "slice", "split", "split_with_sizes", "unfold")
 _ARITHMETIC = ("add", "sub", "mul", "remainder")
+_MOST_RESERVED_ROWS = 5
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -188,15 +189,22 @@ def _with_fields(manifest: Manifest, folded: dict[str, Folded]) -> dict[str, Fol
     """Where a table is entered at several offsets, an id must stay below the next offset."""
     split = {name: _without_offsets(own.recipe or Recipe()) for name, own in folded.items()}
     starts: dict[str, set[int]] = defaultdict(set)
+    by_column = {f.table for f in manifest.features if len(split[f.name][1]) > 1}
     for feature in manifest.features:
         starts[feature.table].update(split[feature.name][1])
 
     for feature in manifest.features:
         bounds = [*sorted(starts[feature.table]), manifest.table_of(feature).rows]
         sizes = {start: end - start for start, end in pairwise(bounds)}
-        # Offsets one apart are a shift past a padding row, or positions.
-        has_fields = any(sizes[start] > 1 for start in bounds[:-2])
-        if has_fields and bounds[0] >= 0 and bounds[-2] < bounds[-1]:
+        # Offsets one apart are positions, and a small one for a whole input passes reserved rows.
+        has_fields = any(sizes[start] > 1 for start in bounds[:-2]) and (
+            feature.table in by_column or bounds[-2] > _MOST_RESERVED_ROWS
+        )
+        if (
+            has_fields
+            and manifest.table_of(feature).fields
+            and 0 <= bounds[0] <= bounds[-2] < bounds[-1]
+        ):
             recipe, own = split[feature.name]
             recipe = replace(recipe, field_starts=own, field_sizes=[sizes[start] for start in own])
             folded[feature.name] = Folded(folded[feature.name].source, recipe)

@@ -97,6 +97,7 @@ class TableInfo(Strict):
     dim: int
     dtype: RowType
     file: str = "tables.safetensors"
+    fields: bool = True  # Whether offsets that are added to its ids may mark off fields.
     copied_in_graph: bool = False  # Then new rows would reach its lookups, but not that copy.
 
     @property

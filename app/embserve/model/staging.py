@@ -71,7 +71,7 @@ def stage(name: str, value: Any) -> Staged:
     try:
         if not isinstance(value, torch.Tensor):
             array = np.asarray(value)
-            if array.dtype.kind in "OSTU":
+            if array.dtype.kind in "OSTU" or _lost_digits(value, array):
                 # NumPy would write the 17.0 among some strings as "17.0", and drop trailing NULs.
                 return Strings(array.shape, map(_text, np.asarray(value, object).flat))
             # torch takes no array that is read-only, byte-swapped or reversed.
@@ -84,6 +84,13 @@ def stage(name: str, value: Any) -> Staged:
         raise RequestError(f"input {name!r} can't be {value.dtype} in the layout {value.layout}")
     staged: torch.Tensor = value.detach().cpu().resolve_neg().contiguous()
     return staged
+
+
+def _lost_digits(value: Any, array: NDArray[Any]) -> bool:
+    """NumPy makes floats of a list whose integers don't all fit in int64."""
+    if array is value or array.dtype.kind != "f" or array.max(initial=0) < 2**63:
+        return False
+    return all(isinstance(item, int) for item in np.asarray(value, object).flat)
 
 
 def _text(value: Any) -> bytes:
