@@ -61,7 +61,10 @@ RUN if [ "$TORCH_INDEX_URL" = cpu ]; then \
       pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$TORCH"; \
     fi
 COPY . .
-RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir .
+# `ray`, to serve from shards.
+ARG EXTRAS
+# hadolint ignore=DL3013 # It installs this folder.
+RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}"
 
 
 FROM interpreter AS runtime

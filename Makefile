@@ -14,10 +14,10 @@ BENCHMARKS := lookup dense server telemetry
 run: $(VENV)/installed
 	$(BIN)/embserve serve --demo --port $(PORT)
 
-test: $(VENV)/extra-test
+test: $(VENV)/extra-test $(VENV)/extra-ray
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
-lint: $(VENV)/extra-lint
+lint: $(VENV)/extra-lint $(VENV)/extra-ray
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)

@@ -16,10 +16,8 @@ BASE_IMAGE=${BASE_IMAGE:-localhost/embserve-base${PYTHON_PREFIX:+-own-python}}
 IMAGE=${IMAGE:-localhost/embserve}
 CA_BUNDLE=${CA_BUNDLE:-/etc/ssl/certs/ca-certificates.crt}
 REQUEST='{"inputs": [
-  {"name": "dense",  "datatype": "FP32",  "shape": [1, 2], "data": [0.5, 0.1]},
-  {"name": "user",   "datatype": "INT64", "shape": [1],    "data": [7]},
-  {"name": "item",   "datatype": "INT64", "shape": [3],    "data": [3, 14, 15]},
-  {"name": "genres", "datatype": "INT64", "shape": [3, 1], "data": [1, 4, 4]}]}'
+  {"name": "user", "datatype": "BYTES", "shape": [1], "data": ["u17"]},
+  {"name": "item", "datatype": "BYTES", "shape": [3], "data": ["m3", "m14", "m15"]}]}'
 
 buildah() { command buildah --storage-driver vfs "$@"; }
 fail() { echo "error: $*" >&2 && exit 1; }

@@ -53,6 +53,21 @@ class Settings(BaseSettings):
     gpu_table_bytes: ByteSize | None = None
     """GPU memory for each model's tables; the rest stay on the host. By default, what fits."""
 
+    ray: str | None = Field(None, pattern=r"^(auto|[^/]+:\d{1,5})$")
+    """Keep large tables on a Ray cluster: its head's HOST:PORT, or auto. Needs --shards."""
+    shards: int | None = Field(None, ge=1, le=1024)
+    """How many shards divide the large tables among them."""
+    replicas: int = Field(1, ge=1, le=64)
+    """How many copies of each shard run. With more than one, losing one fails no request."""
+    shard_min_bytes: ByteSize = ByteSize(64 << 20)
+    """Smaller tables stay on the front end."""
+    shard_cpus: float = Field(0.25, ge=0.001, allow_inf_nan=False)
+    """The CPUs that Ray reserves for each copy of a shard, which may use more."""
+    shard_timeout_seconds: float = Field(2, gt=0, le=3600)
+    """How long a shard may take to answer."""
+    shard_start_seconds: float = Field(120, gt=0, le=86_400)
+    """How long Ray may take to place the shards, and again to start them."""
+
     max_body_bytes: ByteSize = Field(ByteSize(64 << 20), ge=1)
     """The largest body, after decompression."""
     max_inflight_bytes: ByteSize = Field(ByteSize(512 << 20), ge=1)

@@ -100,7 +100,7 @@ void Batch::merge(const BatchLayout& layout, std::byte* memory) {
 }
 
 void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
-                    const std::byte* memory, float* out, int threads) {
+                    const std::byte* memory, float* out, int threads, const RemoteLookup* remote) {
   const std::vector<Feature>& features = plan.features();
   const auto same = [](const Feature& held, const FeatureSpec& spec) {
     return held.dim == spec.dim && held.pooling == spec.pooling;
@@ -114,7 +114,7 @@ void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
   bool row_types[kRowTypeCount] = {};
   for (size_t i = 0; i < features.size(); ++i) {
     slots[i].column = stride;
-    if (features[i].rows) stride += columns_[i + 1] - columns_[i];
+    if (features[i].rows || remote) stride += columns_[i + 1] - columns_[i];
     row_types[static_cast<int>(features[i].type)] |= features[i].rows != nullptr;
   }
 
@@ -131,15 +131,23 @@ void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
                                        : reinterpret_cast<const float*>(memory + layout.weights),
                         .out = out,
                         .out_stride = stride};
-  if (lookup_on_cpu(call, isa, threads) != LookupStatus::kOk) {
-    throw std::logic_error("a checked batch failed its lookup");
-  }
-  for (int type = 0; type < kRowTypeCount; ++type) {
-    if (!row_types[type]) continue;
-    record.ran({"lookup", "cpu", name_of(isa), call.ids.wide ? "int64" : "int32",
-                name_of(static_cast<RowType>(type)), "fp32", "fp32"});
-  }
+  const auto look_up_here = [&] {
+    if (lookup_on_cpu(call, isa, threads) != LookupStatus::kOk) {
+      throw std::logic_error("a checked batch failed its lookup");
+    }
+    for (int type = 0; type < kRowTypeCount; ++type) {
+      if (!row_types[type]) continue;
+      record.ran(cpu_lookup_kernel(name_of(isa), name_of(static_cast<RowType>(type))));
+    }
+  };
+  remote ? remote->look_up(call, latest_deadline(), record, look_up_here) : look_up_here();
   end_stage(kLookup);
+}
+
+Nanos Batch::latest_deadline() const {
+  Nanos latest = 0;
+  for (const Piece& piece : pieces_) latest = std::max(latest, piece.request->deadline);
+  return latest;
 }
 
 void Batch::publish_record() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/isa.h"
+#include "batch/remote_lookup.h"
 #include "batch/request.h"
 #include "tables/plan.h"
 
@@ -53,10 +54,10 @@ class Batch {
   BatchLayout lay_out(int64_t dense_rows, bool repeat_shared) const;
   void merge(const BatchLayout& layout, std::byte* memory);
 
-  // Pools the features whose tables `plan` holds into `out`, with no gaps for the others. A shared
-  // feature is written to the first row alone.
+  // Pools the features whose tables `plan` holds into `out`. The others come from `remote`, or
+  // without one leave no gaps. A shared feature is written to the first row alone.
   void look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout, const std::byte* memory,
-               float* out, int threads);
+               float* out, int threads, const RemoteLookup* remote = nullptr);
 
   // Adds the time since the last such call to a stage.
   void end_stage(Stage stage) { record.stages[stage] += stopwatch_.lap(); }
@@ -71,6 +72,7 @@ class Batch {
   std::pair<int64_t, int64_t> bag_range(const Piece& piece, int feature) const;
   int64_t merged_bytes(const BatchLayout& layout, int input) const;
   void merge_dense(const BatchLayout& layout, std::byte* memory) const;
+  Nanos latest_deadline() const;
   void publish_record();
 
   const Nanos started_ = monotonic_now();

@@ -10,8 +10,8 @@ Pipeline::Dense::Dense(const DenseGraph& graph, const std::vector<bool>& shared)
 }
 
 Pipeline::Pipeline(const LookupPlan& plan, Isa isa, const DenseGraph* graph,
-                   std::vector<Feed> feeds)
-    : plan_(plan), isa_(isa), graph_(graph), feeds_(std::move(feeds)) {
+                   std::vector<Feed> feeds, const RemoteLookup* remote)
+    : plan_(plan), remote_(remote), isa_(isa), graph_(graph), feeds_(std::move(feeds)) {
   if (graph) unshared_.emplace(*graph, std::vector<bool>(feeds_.size()));
 }
 
@@ -22,7 +22,7 @@ std::vector<int64_t> Pipeline::run(Batch& batch, int threads) const {
   std::byte* merged = merged_memory.reserve(layout.bytes);
   float* pooled = pooled_memory.reserve(batch.rows() * batch.width());
   batch.merge(layout, merged);
-  batch.look_up(plan_, isa_, layout, merged, pooled, threads);
+  batch.look_up(plan_, isa_, layout, merged, pooled, threads, remote_);
   std::vector<int64_t> ended = batch.finish(
       graph_ ? run_graph(batch, layout, merged, pooled, threads) : features_in(batch, pooled));
   merged_memory.release_if_huge();

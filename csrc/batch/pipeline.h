@@ -5,7 +5,7 @@
 
 namespace embserve {
 
-// Runs a whole batch in one call, for a model that needs nothing but the CPU lookup and, if it has
+// Runs a whole batch in one call, for a model that needs nothing but the lookup and, if it has
 // a dense half, one native graph. Any number of threads may run it at once.
 class Pipeline {
  public:
@@ -15,8 +15,9 @@ class Pipeline {
     int index;
   };
 
-  // Borrows the plan and the graph. With no graph, each feature is an output.
-  Pipeline(const LookupPlan& plan, Isa isa, const DenseGraph* graph, std::vector<Feed> feeds);
+  // Borrows what it is given. With no graph, each feature is an output.
+  Pipeline(const LookupPlan& plan, Isa isa, const DenseGraph* graph, std::vector<Feed> feeds,
+           const RemoteLookup* remote = nullptr);
 
   // Returns what `Batch::finish` does.
   std::vector<int64_t> run(Batch& batch, int threads) const;
@@ -36,6 +37,7 @@ class Pipeline {
                                   int threads) const;
 
   const LookupPlan& plan_;
+  const RemoteLookup* remote_;
   Isa isa_;
   const DenseGraph* graph_;
   std::vector<Feed> feeds_;

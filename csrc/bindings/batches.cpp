@@ -82,10 +82,11 @@ void bind_batch(nb::module_& module) {
       .def(
           "look_up",
           [](Batch& batch, const LookupPlan& plan, const BatchLayout& layout, Address memory,
-             Address out, int threads) {
+             Address out, int threads, const RemoteLookup* remote) {
             batch.look_up(plan, default_isa(), layout, at<std::byte>(memory), at<float>(out),
-                          threads);
+                          threads, remote);
           },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("remote") = nb::none(),
           WithoutGil())
       .def("ran",
            [](Batch& batch, const DescribedKernels& kernels) { note(kernels, batch.record); })
@@ -97,9 +98,15 @@ void bind_batch(nb::module_& module) {
       .def("end_dense", [](Batch& batch) { batch.end_stage(kDense); })
       .def("finish", finish, WithoutGil())
       .def("fail",
-           [](Batch& batch, const Text& message, bool out_of_memory) {
-             return batch.fail(out_of_memory ? RequestError(503, "out_of_memory", message)
-                                             : RequestError(500, "internal", message));
+           [](Batch& batch, const Text& message, int status) {
+             const char* cause = status == 503   ? "out_of_memory"
+                                 : status == 400 ? "bad_input"
+                                                 : "internal";
+             return batch.fail(RequestError(status, cause, message));
+           })
+      .def("fail_remotely",
+           [](Batch& batch, const Text& message, int status) {
+             return batch.fail({status, status == 504 ? "timeout" : "shard_unavailable", message});
            })
       .def_prop_ro("piece_count", [](const Batch& batch) { return batch.pieces().size(); })
       .def("piece",
@@ -109,6 +116,7 @@ void bind_batch(nb::module_& module) {
 }  // namespace
 
 void bind_batches(nb::module_& module) {
+  nb::class_<RemoteLookup>(module, "RemoteLookup");
   bind_batch(module);
 
   nb::class_<Queue>(module, "Queue")
@@ -141,14 +149,14 @@ void bind_batches(nb::module_& module) {
       .def(
           "__init__",
           [](Pipeline* self, const LookupPlan& plan, const DenseGraph* graph,
-             const std::vector<std::pair<bool, int>>& described) {
+             const std::vector<std::pair<bool, int>>& described, const RemoteLookup* remote) {
             std::vector<Pipeline::Feed> feeds;
             for (const auto& [from_lookup, index] : described)
               feeds.push_back({from_lookup, index});
-            new (self) Pipeline(plan, default_isa(), graph, std::move(feeds));
+            new (self) Pipeline(plan, default_isa(), graph, std::move(feeds), remote);
           },
-          nb::arg("plan"), nb::arg("graph").none(), nb::arg("feeds"), nb::keep_alive<1, 2>(),
-          nb::keep_alive<1, 3>())
+          nb::arg("plan"), nb::arg("graph").none(), nb::arg("feeds"), nb::arg("remote").none(),
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
       .def("run", &Pipeline::run, WithoutGil());
 }
 

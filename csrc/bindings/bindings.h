@@ -67,5 +67,6 @@ void bind_schema(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_batches(nb::module_& module);
 void bind_updates(nb::module_& module);
+void bind_cluster(nb::module_& module);
 
 }  // namespace embserve::bindings

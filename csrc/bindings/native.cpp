@@ -25,4 +25,5 @@ NB_MODULE(_native, module) {
   bind_requests(module);
   bind_batches(module);
   bind_updates(module);
+  bind_cluster(module);
 }

@@ -24,28 +24,34 @@ uint64_t scramble(uint64_t x) {
   return x ^ x >> 31;
 }
 
-void write_if_any(JsonWriter& json, const char* key, const std::string& value) {
+void write_if_any(JsonWriter& json, std::string_view key, const std::string& value) {
   if (!value.empty()) json.key(key).value(value);
 }
 
-void write_kernels(JsonWriter& json, const Trace& trace) {
+KernelCalls all_kernels(const Trace& trace) {
   KernelCalls kernels = trace.own_kernels;
   const auto add = [&](const KernelCalls& more) {
     for (const auto& [kernel, calls] : more) count_kernel(kernels, kernel, calls);
   };
   for (const auto& batch : trace.batches) add(batch->kernels);
   add(trace.later_kernels);
-  for (const auto& [kernel, calls] : kernels) {
-    json.object([&] {
-      json.key("op").value(kernel.op);
-      json.key("device").value(kernel.device);
-      write_if_any(json, "isa", kernel.isa);
-      write_if_any(json, "ids", kernel.ids);
-      write_if_any(json, "rows", kernel.rows);
-      write_if_any(json, "accumulator", kernel.accumulator);
-      json.key("output").value(kernel.output);
-      json.key("calls").value(calls);
-    });
+  return kernels;
+}
+
+void write_shards(JsonWriter& json, const Trace& trace) {
+  for (const auto& batch : trace.batches) {
+    for (const ShardRecord& call : batch->shards) {
+      json.object([&] {
+        json.key("shard").value(call.shard);
+        json.key("replica").value(call.replica);
+        json.key("attempts").value(call.attempts);
+        json.key("ids").value(call.ids);
+        json.key("bytes_sent").value(call.bytes_sent);
+        json.key("bytes_received").value(call.bytes_received);
+        json.key("us").value(static_cast<double>(call.time) / 1e3);
+        write_kernels(json, call.kernels);
+      });
+    }
   }
 }
 
@@ -108,6 +114,18 @@ void count_kernel(KernelCalls& counts, const Kernel& kernel, int calls) {
   known == counts.end() ? void(counts.emplace_back(kernel, calls)) : void(known->second += calls);
 }
 
+void write_kernels(JsonWriter& json, const KernelCalls& kernels) {
+  json.key("kernels").array([&] {
+    for (const auto& counted : kernels) {
+      json.object([&] {
+        for (const auto& [key, field] : kKernelFields)
+          write_if_any(json, key, counted.first.*field);
+        json.key("calls").value(counted.second);
+      });
+    }
+  });
+}
+
 void Trace::ran_in(std::shared_ptr<const BatchRecord> batch) {
   ++pieces;
   for (Stage stage : {kMerge, kLookup, kDense}) stages[stage] += batch->stages[stage];
@@ -137,7 +155,10 @@ void Trace::write(JsonWriter& json) const {
         });
       }
     });
-    json.key("kernels").array([&] { write_kernels(json, *this); });
+    write_kernels(json, all_kernels(*this));
+    if (std::ranges::any_of(batches, [](const auto& batch) { return !batch->shards.empty(); })) {
+      json.key("shards").array([&] { write_shards(json, *this); });
+    }
     json.key("moves").array([&] { write_moves(json, *this); });
     json.key("stages_us").object([&] {
       for (int stage = 0; stage < kStageCount; ++stage) {

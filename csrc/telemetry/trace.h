@@ -46,8 +46,20 @@ struct Kernel {
   auto operator<=>(const Kernel&) const = default;
 };
 
+using KernelField = std::pair<std::string_view, std::string Kernel::*>;
+inline constexpr KernelField kKernelFields[] = {
+    {"op", &Kernel::op},        {"device", &Kernel::device}, {"isa", &Kernel::isa},
+    {"ids", &Kernel::ids},      {"rows", &Kernel::rows},     {"accumulator", &Kernel::accumulator},
+    {"output", &Kernel::output}};
+
+inline Kernel cpu_lookup_kernel(const char* isa, const char* rows) {
+  return {"lookup", "cpu", isa, "int64", rows, "fp32", "fp32"};
+}
+
 using KernelCalls = std::vector<std::pair<Kernel, int>>;  // In the order in which they first ran.
 void count_kernel(KernelCalls& counts, const Kernel& kernel, int calls);
+// As the member `kernels`.
+void write_kernels(JsonWriter& json, const KernelCalls& kernels);
 
 struct Move {
   std::string what;
@@ -56,12 +68,25 @@ struct Move {
   int64_t bytes;
 };
 
+// A batch's call to one shard.
+struct ShardRecord {
+  int shard;
+  int replica;   // The one that answered.
+  int attempts;  // How many were asked.
+  int64_t ids;
+  size_t bytes_sent;
+  size_t bytes_received;
+  Nanos time;
+  KernelCalls kernels;
+};
+
 // Shared by the traces of all requests in the batch, and not changed once it is.
 struct BatchRecord {
   int64_t rows = 0;
   int64_t requests = 0;
   KernelCalls kernels;
   std::vector<Move> moves;
+  std::vector<ShardRecord> shards;
   StageTimes stages{};
 
   void ran(const Kernel& kernel) { count_kernel(kernels, kernel, 1); }

@@ -162,3 +162,11 @@ def test_a_request_may_not_pick_among_the_rows_of_a_batch(tmp_path):
 
     with pytest.raises(ModelError, match="pick among the rows"):
         embserve.save(Custom(last), tmp_path, torch.tensor([[1, 2], [0, 3], [2, 2]]))
+
+
+def test_an_index_past_a_constant_is_the_requests_fault(tmp_path):
+    biased = Custom(lambda table, ids: table(ids % 2) + table.weight[:, 0][ids][:, None])
+    embserve.save(biased, tmp_path, torch.tensor([1, 2]))
+    with pytest.raises(RequestError, match="too large for what it indexes") as caught:
+        embserve.load(tmp_path).infer({"ids": [500]})
+    assert caught.value.status == 400

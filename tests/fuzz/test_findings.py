@@ -11,6 +11,7 @@ import torch
 import embserve
 from embserve.model import operations
 from embserve.model.growth import estimate
+from embserve.model.tensors import describe_rows
 from tests.fuzz.mutations import Choices, write_mutant
 from tests.fuzz.versions import write_plain
 from tests.helpers.tools import ROOT
@@ -139,3 +140,7 @@ def test_mutants_load_or_are_refused(tmp_path):
             embserve.load(tmp_path / "mutant", threads=1)
             loaded += 1
     assert 0 < loaded < 50
+
+
+def test_an_output_of_no_width_has_no_stride_to_step_by():
+    assert describe_rows(torch.ones(3, 5)[:, :0])[-1] == 0

@@ -17,12 +17,21 @@ def inspect(
             metavar="SIZE", help="Show the placement in this much GPU memory; needs no GPU."
         ),
     ] = None,
+    shards: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Show the plan for this many shards.")
+    ] = None,
+    shard_min_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="As for `embserve serve`.")
+    ] = None,
 ) -> None:
     """Describe a model: its inputs, outputs, features and tables, and a request that fits it."""
+    from embserve.cli import shard_plan
+    from embserve.cluster.plan import plan_shards
     from embserve.http import describe
     from embserve.model import folder, footprint, placement
     from embserve.model.footprint import size_text
     from embserve.model.update_log import UpdateLog
+    from embserve.settings import Settings
 
     version = folder.served_version(model)
     manifest, graph = folder.read_manifest(version), folder.read_graph(version)
@@ -32,6 +41,10 @@ def inspect(
     elif (chosen := placement.choose_device(device)).type == "cuda":
         budget = placement.free_table_bytes(chosen)
     on_gpu = placement.tables_on_gpu(manifest, budget)
+    if shards and on_gpu:
+        raise typer.BadParameter("with --shards, models run on the CPU alone")
+    least = _bytes(shard_min_bytes or str(Settings.model_fields["shard_min_bytes"].default))
+    plan = plan_shards(manifest, shards, least) if shards else []
 
     name = version.parent.name
     known = ", ".join(map(str, folder.versions(version.parent)))
@@ -60,14 +73,16 @@ def inspect(
             for f in manifest.features
         ),
     )
-    places = {True: "cuda", False: "cpu"}
+    places = dict.fromkeys(on_gpu, "cuda") | shard_plan.places(plan)
     _print_table(
         ["Table", "Rows", "Width", "Type", "Size", "Placement"],
         (
-            [t.name, t.rows, t.dim, t.dtype, size_text(t.bytes), places[t.name in on_gpu]]
+            [t.name, t.rows, t.dim, t.dtype, size_text(t.bytes), places.get(t.name, "cpu")]
             for t in manifest.tables
         ),
     )
+    if shards:
+        _print_table(shard_plan.HEADER, shard_plan.lines(manifest, plan))
     print(f"\nTables: {size_text(sum(table.bytes for table in manifest.tables))}")
     if graph:
         operations = len(graph.ids.nodes) + len(graph.dense.nodes)
@@ -77,7 +92,7 @@ def inspect(
         print(f"Updates: up to {updates[-1]}, in {len(updates):,} files")
     copied, mapped = (
         size_text(footprint.load_bytes(version, manifest, names))
-        for names in (on_gpu, [table.name for table in manifest.tables])
+        for names in (places, [table.name for table in manifest.tables])
     )
     print(f"A swap to this version needs {copied} of free memory, or {mapped} with mapped tables")
     if on_gpu:

@@ -16,10 +16,13 @@ from typing import cast
 
 import uvicorn
 
+from embserve.cluster.fleet import fleet_of
+from embserve.cluster.shard import Shard
 from embserve.errors import EmbserveError
 from embserve.http import compatibility
 from embserve.http.app import App
 from embserve.http.connection import Connection
+from embserve.http.shard_app import ShardApp
 from embserve.machine import raise_open_files_limit
 from embserve.serving.service import Service
 from embserve.settings import Settings
@@ -34,7 +37,9 @@ _CLOSE = (b"connection", b"close")
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, on_start: Callable[[], None]):
+    def __init__(
+        self, config: uvicorn.Config, service: Service | Shard, on_start: Callable[[], None]
+    ):
         super().__init__(config)
         self._service, self._on_start = service, on_start
         self._most_connections = raise_open_files_limit() // 2
@@ -84,8 +89,10 @@ def serve(settings: Settings, on_ready: Callable[[str, Service], None]) -> None:
     """Returns after SIGTERM or SIGINT. `on_ready` gets the server's URL once it answers."""
     _check_tls(settings)
     # Before the models load, so that a port in use is reported at once.
-    with _bind(settings.host, settings.port) as listener:
-        service = Service(settings, compatibility.breaks)
+    with _bind(settings.host, settings.port) as listener, fleet_of(settings, serve_shard) as fleet:
+        service = Service(settings, compatibility.breaks, fleet.distribute if fleet else None)
+        if fleet:
+            service.metrics.register(fleet)
         app = App(service)
         host, port = listener.getsockname()[:2]
         scheme = "https" if settings.tls_cert else "http"
@@ -95,28 +102,42 @@ def serve(settings: Settings, on_ready: Callable[[str, Service], None]) -> None:
             _log.info("listening", extra={"url": url})
             on_ready(url, service)
 
-        config = uvicorn.Config(
-            app,
-            interface="asgi3",
-            loop="uvloop",
-            http=cast(type[Connection], partial(Connection, bodies=app.bodies)),
-            ws="none",
-            lifespan="on",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            reset_contextvars=True,
-            ssl_certfile=settings.tls_cert,
-            ssl_keyfile=settings.tls_key,
-            timeout_graceful_shutdown=_SHUTDOWN_PATIENCE_SECONDS,
-        )
-        logging.getLogger("uvicorn.error").setLevel(max(logging.root.level, logging.WARNING))
-        # What exists now lives as long as the server, and would lengthen every full collection.
-        # The models don't, so they load after this.
-        gc.freeze()
-        _Server(config, service, started).run([listener])
+        _run(app, service, listener, started)
         _log.info("stopped")
+
+
+def serve_shard(shard: Shard, listener: socket.socket) -> None:
+    _run(ShardApp(shard), shard, listener, lambda: None)
+
+
+def _run(
+    app: App | ShardApp,
+    service: Service | Shard,
+    listener: socket.socket,
+    started: Callable[[], None],
+) -> None:
+    settings = service.settings
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        loop="uvloop",
+        http=cast(type[Connection], partial(Connection, bodies=app.bodies)),
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        reset_contextvars=True,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        timeout_graceful_shutdown=_SHUTDOWN_PATIENCE_SECONDS,
+    )
+    logging.getLogger("uvicorn.error").setLevel(max(logging.root.level, logging.WARNING))
+    # What exists now lives as long as the server, and would lengthen every full collection.
+    # The models don't, so they load after this.
+    gc.freeze()
+    _Server(config, service, started).run([listener])
 
 
 def _check_tls(settings: Settings) -> None:

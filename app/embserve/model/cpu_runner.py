@@ -3,6 +3,7 @@ from functools import lru_cache, partial
 import torch
 
 from embserve import _native
+from embserve.errors import RequestError
 from embserve.model.dense_dtype import DenseDtype
 from embserve.model.fusion import fuse
 from embserve.model.graph import Ref
@@ -27,6 +28,7 @@ class CpuRunner:
     def __init__(self, parts: Parts, threads: int, dense_dtype: DenseDtype = "fp32") -> None:
         self._threads = threads
         self._lookup = Lookup(parts.features, torch.device("cpu"))
+        self._remote = parts.remote.lookup if parts.remote else None
         self._views = BatchViews(parts)
         self.dense: Interpreter | None = None
         if parts.graph:
@@ -40,16 +42,24 @@ class CpuRunner:
         self._pipeline = self._as_one_call(parts)
 
     def run(self, batch: _native.Batch) -> list[int]:
-        if self._pipeline:
-            return self._pipeline.run(batch, self._threads)
+        try:
+            if self._pipeline:
+                return self._pipeline.run(batch, self._threads)
+            return self._run_in_steps(batch)
+        except RequestError as error:
+            # The remote lookup's, so the model is not at fault. Some requests may not need it.
+            if batch.piece_count > 1:
+                raise
+            return batch.fail_remotely(str(error), error.status)
+
+    def _run_in_steps(self, batch: _native.Batch) -> list[int]:
         assert self.dense
         layout = batch.lay_out(batch.rows, repeat_shared=False)
         merged = torch.empty(layout.bytes, dtype=torch.uint8, device="cpu")
         pooled = torch.empty(batch.rows, batch.width, dtype=torch.float32, device="cpu")
         batch.merge(layout, merged.data_ptr())
-        batch.look_up(
-            self._lookup.plan, layout, merged.data_ptr(), pooled.data_ptr(), self._threads
-        )
+        memory = merged.data_ptr(), pooled.data_ptr()
+        batch.look_up(self._lookup.plan, layout, *memory, self._threads, self._remote)
         ran: list[Kernel] = []
         shared = self._views.shared(batch)
         dense = self._dense_sharing(shared) if shared else self.dense
@@ -62,13 +72,13 @@ class CpuRunner:
     def _as_one_call(self, parts: Parts) -> _native.Pipeline | None:
         """With nothing left for torch, a batch needs the GIL only before and after."""
         if not self.dense:
-            return _native.Pipeline(self._lookup.plan, None, [])
+            return _native.Pipeline(self._lookup.plan, None, [], self._remote)
         match self.dense.steps:
             case [NativeStep(fused=fused)] if fused.outputs == list(self.dense.outputs.values()):
                 feeds = {Ref("input", i.name): (False, n) for n, i in enumerate(parts.dense_inputs)}
                 for index, feature in enumerate(parts.manifest.features):
                     feeds[Ref("feature", feature.name)] = True, index
                 return _native.Pipeline(
-                    self._lookup.plan, fused.graph, [feeds[r] for r in fused.inputs]
+                    self._lookup.plan, fused.graph, [feeds[r] for r in fused.inputs], self._remote
                 )
         return None

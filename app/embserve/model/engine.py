@@ -14,6 +14,7 @@ from embserve.model.cuda_runner import CudaRunner
 from embserve.model.decoder import Decoder
 from embserve.model.dense_dtype import DenseDtype, usable_dense_dtype
 from embserve.model.parts import Parts
+from embserve.model.remote import Distribute
 from embserve.model.runner import Runner
 from embserve.model.samples import sample_request
 from embserve.telemetry.quality import QualityMetrics
@@ -33,6 +34,7 @@ class Options:
     map_tables: bool = False
     gpu_table_bytes: int | None = None
     quality_window_seconds: float = 3600
+    distribute: Distribute | None = None
 
 
 class Engine:
@@ -53,12 +55,13 @@ class Engine:
         """
         self.name, self.version, self.options = name, version, options
         self.manifest, self.tables = parts.manifest, parts.tables
+        self.remote = parts.remote
         # Set by a failed batch. `check_health` then finds whether the model itself has failed.
         self.suspect = False
-        self.failure = ""
-        self.table_devices = [
-            str(options.device) if table.name in on_gpu else "cpu" for table in self.manifest.tables
-        ]
+        self._failure = ""
+        places = dict.fromkeys(on_gpu, str(options.device))
+        places |= dict.fromkeys(parts.remote.names if parts.remote else (), "shards")
+        self.table_devices = [places.get(table.name, "cpu") for table in self.manifest.tables]
         self.quality = QualityMetrics(options.quality_window_seconds)
         self.dense_dtype = usable_dense_dtype(options.dense_dtype, options.device)
         self._runner: Runner = CpuRunner(parts, options.threads, self.dense_dtype)
@@ -75,6 +78,10 @@ class Engine:
         check(self)
         self._build_request_checks(parts, options.limits)
 
+    @property
+    def failure(self) -> str:
+        return (self.remote.problem if self.remote else "") or self._failure
+
     def new_queue(self) -> _native.Queue:
         limits = self.options.limits
         return _native.Queue(
@@ -87,13 +94,7 @@ class Engine:
             return self._runner.run(batch)
         except Exception as error:
             if batch.piece_count == 1:
-                self.suspect = True
-                _log.exception(
-                    "a batch failed", extra={"model": self.name, "version": self.version}
-                )
-                out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
-                problem = "memory ran out" if out_of_memory else first_line(error)
-                return batch.fail(f"model {self.name!r} failed: {problem}", out_of_memory)
+                return batch.fail(*self._explain(error))
         # So that only the request at fault fails.
         return [ticket for i in range(batch.piece_count) for ticket in self.run(batch.piece(i))]
 
@@ -116,13 +117,24 @@ class Engine:
                 self.run_here(self.accept(self._one_row))
         except RequestError as error:
             failure = str(error) if error.status >= 500 else ""
-        self.failure, self.suspect = failure, bool(failure)
+        self._failure, self.suspect = failure, bool(failure)
 
     def count_labels(self, call: _native.Call) -> None:
         """Once the call's outputs are taken."""
         if labelled := call.labelled_scores():
             scores, labels, weights = labelled
             self.quality.update(scores, labels, weights or None)
+
+    def _explain(self, error: Exception) -> tuple[str, int]:
+        """The message and the status for a request that has failed by itself."""
+        problem = first_line(error)
+        if isinstance(error, IndexError) or "is out of bounds for dimension" in problem:
+            return f"an input is too long or too large for what it indexes: {problem}", 400
+        self.suspect = True
+        _log.exception("a batch failed", extra={"model": self.name, "version": self.version})
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return f"model {self.name!r} failed: memory ran out", 503
+        return f"model {self.name!r} failed: {problem}", 500
 
     def _build_request_checks(self, parts: Parts, limits: Limits) -> None:
         """With new statistics, which the schema counts into."""

@@ -1,3 +1,4 @@
+from collections.abc import Collection
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -10,7 +11,9 @@ from embserve.model import folder, footprint, placement
 from embserve.model.cases import check_cases
 from embserve.model.dense_dtype import DenseDtype
 from embserve.model.engine import Engine, Options
+from embserve.model.manifest import Manifest
 from embserve.model.model import Model
+from embserve.model.parts import Parts
 from embserve.model.updating import Updater
 
 
@@ -66,10 +69,9 @@ def load_engine(path: Path, name: str, version: str, options: Options) -> Engine
             on_gpu = placement.tables_on_gpu(manifest, free)
         # Tables bound for the GPU are only passing through the host.
         mapped = {table.name for table in manifest.tables} if options.map_tables else on_gpu
-        footprint.require_room(footprint.load_bytes(path, manifest, mapped))
         check = partial(check_cases, path)
         return Engine(
-            folder.read_parts(path, manifest, mapped), name, version, options, on_gpu, check
+            _read_parts(path, manifest, mapped, options), name, version, options, on_gpu, check
         )
     except footprint.TooLargeError as error:
         kind, problem = footprint.TooLargeError, str(error)
@@ -79,6 +81,15 @@ def load_engine(path: Path, name: str, version: str, options: Options) -> Engine
         problem = first_line(error)
     # Outside the handlers, so that no traceback keeps a half-loaded model's memory.
     raise kind(refusal(name, version, problem))
+
+
+def _read_parts(path: Path, manifest: Manifest, mapped: Collection[str], options: Options) -> Parts:
+    remote = options.distribute(path, manifest) if options.distribute else None
+    if remote:  # Mapping a table checks its file, and reads no row.
+        mapped = {*mapped, *remote.names}
+    footprint.require_room(footprint.load_bytes(path, manifest, mapped))
+    parts = folder.read_parts(path, manifest, mapped)
+    return parts.with_remote(remote) if remote else parts
 
 
 def refusal(name: str, version: str, problem: str) -> str:

@@ -1,10 +1,13 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+import torch
 
 from embserve import _native
 from embserve.errors import ModelError
 from embserve.model.graph import Graph, Ref
 from embserve.model.manifest import Input, Manifest
+from embserve.model.remote import RemoteTables
 from embserve.tables.lookup import Feature
 from embserve.tables.rows import Table
 
@@ -17,6 +20,7 @@ class Parts:
     tables: dict[str, Table]
     graph: Graph | None
     vocabularies: dict[str, _native.IdMapping] = field(default_factory=dict)  # By file.
+    remote: RemoteTables | None = None
 
     def __post_init__(self) -> None:
         manifest = self.manifest
@@ -33,6 +37,11 @@ class Parts:
                 raise ModelError("only the graph's ids stage may read a bag's own ids and weights")
             if any(output.shape is None for output in manifest.outputs):
                 raise ModelError("each output of a graph needs a shape")
+
+    def with_remote(self, remote: RemoteTables) -> "Parts":
+        """Its tables keep their shapes here, and no rows."""
+        absent = {name: self.tables[name].to(torch.device("meta")) for name in remote.names}
+        return replace(self, tables=self.tables | absent, remote=remote)
 
     @cached_property
     def dense_inputs(self) -> list[Input]:

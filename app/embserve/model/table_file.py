@@ -4,7 +4,8 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -36,12 +37,21 @@ def write_tables(path: Path, tables: Sequence[TableInfo], chunks: Iterable[torch
 
 
 def read_tables(
-    folder: Path, tables: Sequence[TableInfo], mapped: Collection[str]
+    folder: Path,
+    tables: Sequence[TableInfo],
+    mapped: Collection[str],
+    only: Mapping[str, range] | None = None,
 ) -> dict[str, Table]:
-    """Those named in `mapped` are mapped privately, and the rest are read into huge pages."""
+    """Those named in `mapped` are mapped privately, and the rest are read into huge pages.
+
+    `only` gives for each table the rows to take, instead of all.
+    """
     starts: dict[str, int] = {}
     for name in {table.file for table in tables}:
         starts |= _locate(folder / name, [table for table in tables if table.file == name])
+    if only:
+        starts = {t.name: starts[t.name] + only[t.name].start * t.row_bytes for t in tables}
+        tables = [replace(table, rows=len(only[table.name])) for table in tables]
     copied = [table for table in tables if table.name not in mapped]
     homes = dict(zip(copied, memory.allocate([(t.rows, t.row_bytes) for t in copied]), strict=True))
     loaded = {}

@@ -47,5 +47,6 @@ def describe(tensors: Mapping[str, Staged]) -> list[tuple[str, str, list[int], i
 
 def describe_rows(tensor: torch.Tensor) -> tuple[str, list[int], int, int]:
     """Each row must be contiguous and on the host; the rows may lie any distance apart."""
-    stride = tensor.stride(0) * tensor.element_size()
+    # An empty tensor has no address to step from.
+    stride = tensor.stride(0) * tensor.element_size() if tensor.numel() else 0
     return DATATYPES[tensor.dtype], list(tensor.shape[1:]), tensor.data_ptr(), stride

@@ -53,6 +53,7 @@ class Updater:
     ) -> None:
         self.progress = Progress()
         self._log, self._tables, self._alone = UpdateLog(version), engine.tables, alone
+        self._remote = engine.remote
         self._reader = Synchronized(UpdateReader(self._log, engine.manifest))
         self._version, self._manifest = version, engine.manifest
         self._checked_file: object = None
@@ -74,7 +75,8 @@ class Updater:
         except (ModelError, OSError) as error:
             raise RequestError(f"nothing was stored, since {first_line(error)}", 409) from error
         number = self._log.append(update, after=reader.last)
-        if number == reader.last + 1:  # No other writer came between, so it needn't be read back.
+        # If no other writer came between, and no shard can fail, it needn't be read back.
+        if number == reader.last + 1 and not self._remote:
             self._apply(number, update)
             reader.last = number
         else:
@@ -109,12 +111,19 @@ class Updater:
         self.progress = replace(self.progress, stalled=stalled)
 
     def _apply(self, number: int, update: Update) -> None:
+        remote, count = self._remote, sum(len(rows.ids) for rows in update.values())
+        if remote:
+            update = {name: rows for name, rows in update.items() if name not in remote.names}
+            remote.prepare(number)
         for name, rows in update.items():
             rows.prefetch(self._tables[name])
         with self._alone():
             for name, rows in update.items():
                 rows.write_into(self._tables[name])
-        count = sum(len(rows.ids) for rows in update.values())
+            if remote:
+                remote.switch(number)
+        if remote:
+            remote.settle()
         self.progress = Progress(number, self.progress.rows + count, self.progress.rejected)
 
 

@@ -15,6 +15,7 @@ from embserve.errors import ModelError
 from embserve.machine import usable_cpus
 from embserve.model.engine import Options
 from embserve.model.placement import choose_device
+from embserve.model.remote import Distribute
 from embserve.serving.holding import Policy
 from embserve.serving.repository import Repository
 from embserve.serving.served import Served
@@ -29,7 +30,9 @@ _LEAST_GPU_WORKERS = 2
 
 
 class Service:
-    def __init__(self, settings: Settings, breaks: Breaks) -> None:
+    def __init__(
+        self, settings: Settings, breaks: Breaks, distribute: Distribute | None = None
+    ) -> None:
         self.settings = settings
         self.draining = False
         root, may_fill_later = settings.repository, settings.watch or settings.admin_token
@@ -51,6 +54,7 @@ class Service:
             map_tables=settings.table_memory == "mmap",
             gpu_table_bytes=settings.gpu_table_bytes,
             quality_window_seconds=settings.quality_window_seconds,
+            distribute=distribute,
         )
         policy = Policy(options, settings.versions == "all", settings.watch, breaks)
         self._scratch = ExitStack()

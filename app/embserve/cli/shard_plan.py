@@ -1,0 +1,32 @@
+"""The plan that `embserve inspect --shards` prints."""
+
+from collections.abc import Iterator
+
+from embserve.cluster.plan import Plan, bytes_of, expected_lookups
+from embserve.model.footprint import size_text
+from embserve.model.manifest import Manifest
+
+HEADER = ["Holder", "Table", "Rows", "Size", "Ids a row, expected"]
+
+
+def places(plan: Plan) -> dict[str, str]:
+    """Where each table is that leaves the front end."""
+    shards: dict[str, list[str]] = {}
+    for shard, slices in enumerate(plan):
+        for each in slices:
+            shards.setdefault(each.table.name, []).append(f"shard {shard}")
+    return {name: ", ".join(own) for name, own in shards.items()}
+
+
+def lines(manifest: Manifest, plan: Plan) -> Iterator[list[object]]:
+    """Each holder's total, and under it a shard's slices."""
+    lookups, placed = expected_lookups(manifest), places(plan)
+    kept = [table for table in manifest.tables if table.name not in placed]
+    size, ids = sum(table.bytes for table in kept), sum(lookups[table.name] for table in kept)
+    yield ["front end", "", "", size_text(size), f"{ids:.1f}"]
+    for shard, slices in enumerate(plan):
+        shares = [lookups[s.table.name] * len(s.rows) / s.table.rows for s in slices]
+        yield [f"shard {shard}", "", "", size_text(bytes_of(slices)), f"{sum(shares):.1f}"]
+        for each, share in zip(slices, shares, strict=True):
+            rows = f"{each.rows.start} to {each.rows.stop - 1}"
+            yield ["", each.table.name, rows, size_text(each.bytes), f"{share:.1f}"]

@@ -1,0 +1,1 @@
+"""Tables on the shards of a Ray cluster. Only `actors` imports Ray."""

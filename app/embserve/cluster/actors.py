@@ -1,0 +1,113 @@
+"""All that is asked of Ray: to place shards, and to start and restart them."""
+
+import logging
+import signal
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from embserve.cluster.messages import Report, Wanted
+from embserve.cluster.replica import DownError
+from embserve.cluster.shard import ServeShard, Shard
+from embserve.errors import EmbserveError, first_line
+from embserve.settings import Settings
+from embserve.telemetry import log
+
+_log = logging.getLogger("embserve.cluster")
+_CONNECT_SECONDS = 5
+
+
+class EmbserveShard(Shard):
+    """Named for Ray's dashboard."""
+
+    def __init__(self, settings: Settings, serve: ServeShard) -> None:
+        log.start(settings.log_level, "json")
+        super().__init__(ray.util.get_node_ip_address(), settings, serve)
+
+
+class RayActor:
+    """For one thread."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._unanswered: Any = None
+
+    def sync(self, wanted: Mapping[str, Wanted], seconds: float) -> Report:
+        try:
+            # So that calls don't pile up on one that is stalled.
+            if self._unanswered:
+                ray.get(self._unanswered, timeout=seconds)
+            self._unanswered = self._handle.sync.remote(wanted)
+            report: Report = ray.get(self._unanswered, timeout=seconds)
+        except GetTimeoutError:
+            raise DownError(f"it has been silent for over {seconds:g} s") from None
+        except RayError as error:
+            self._unanswered = None
+            if isinstance(error, ActorDiedError):
+                last_line = str(error).strip().rpartition("\n")[2]
+                raise DownError(f"it has died: {last_line}", for_good=True) from None
+            raise DownError("Ray is restarting it") from None
+        self._unanswered = None
+        return report
+
+
+@contextmanager
+def started(
+    settings: Settings, for_shards: Settings, serve: ServeShard
+) -> Iterator[list[list[RayActor]]]:
+    """By shard and replica. They belong to this process, so Ray ends them even if it is killed."""
+    assert settings.ray and settings.shards
+    with ExitStack() as stack:
+        _connect(settings.ray)
+        stack.callback(ray.shutdown)
+        bundles = [{"CPU": settings.shard_cpus}] * (settings.shards * settings.replicas)
+        group = ray.util.placement_group(bundles, strategy="SPREAD")
+        stack.callback(ray.util.remove_placement_group, group)
+        if not group.wait(settings.shard_start_seconds):
+            raise EmbserveError(
+                f"the Ray cluster has no room for {len(bundles)} shards and replicas of "
+                f"{settings.shard_cpus:g} CPUs each: add nodes, or lower --shard-cpus"
+            )
+        kind: Any = ray.remote(max_restarts=-1, num_cpus=settings.shard_cpus)(EmbserveShard)
+
+        def start(bundle: int) -> RayActor:
+            place = PlacementGroupSchedulingStrategy(group, bundle)
+            return RayActor(kind.options(scheduling_strategy=place).remote(for_shards, serve))
+
+        yield [[start(bundle) for bundle in own] for own in _deal(group, settings.shards)]
+
+
+def _connect(address: str) -> None:
+    logger = logging.getLogger("ray")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.WARNING)
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        if address != "auto":  # Ray itself would go on trying for minutes.
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        ray.init(address, configure_logging=False, log_to_driver=False)
+    except Exception as error:
+        raise EmbserveError(
+            f"can't join the Ray cluster at {address}: {first_line(error)}; --ray takes its head's "
+            "address, and the server must run on one of its nodes, with its token"
+        ) from error
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
+
+
+def _deal(group: PlacementGroup, shards: int) -> list[list[int]]:
+    """Gives out each node's bundles to one shard after another, to keep replicas apart."""
+    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    bundles = sorted(nodes, key=nodes.get)
+    dealt = [bundles[shard::shards] for shard in range(shards)]
+    for shard, own in enumerate(dealt):
+        if len({nodes[bundle] for bundle in own}) < len(own):
+            _log.warning("replicas of a shard share a node", extra={"shard": shard})
+    return dealt

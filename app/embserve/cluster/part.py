@@ -1,0 +1,97 @@
+"""The rows that a shard holds of one version."""
+
+import threading
+from collections import deque
+
+import numpy as np
+import torch
+
+from embserve import _native
+from embserve.cluster.messages import Assignment, fingerprint
+from embserve.cluster.plan import bytes_of
+from embserve.errors import ModelError, RequestError
+from embserve.model.footprint import require_room
+from embserve.model.table_file import read_tables
+from embserve.model.update import Rows, Update
+from embserve.model.update_log import UpdateLog, UpdateReader
+from embserve.tables.lookup import Feature, Lookup
+
+
+class Part:
+    """Any thread may `answer`, while one at a time calls `catch_up`.
+
+    An update is read ahead, and written when the first lookup names it or when it is told to. So
+    all shards change between the same two batches, and no batch waits for a file.
+    """
+
+    def __init__(self, assignment: Assignment, mapped: bool, threads: int) -> None:
+        version, slices = assignment.version, assignment.slices
+        self._threads = threads
+        self._rows = {each.table.name: each.rows for each in slices}
+        _require_same_files(assignment)
+        require_room(0 if mapped else bytes_of(slices))
+        whole = [each.table for each in slices]
+        self._tables = read_tables(version, whole, self._rows if mapped else (), self._rows)
+        _require_same_files(assignment)
+        features = [Feature(self._tables[name], "sum") for name in self._rows]
+        self._lookup = Lookup(features, torch.device("cpu"))
+        self._log = UpdateLog(version)
+        self._reader = UpdateReader(self._log, assignment.manifest)
+        self._pending: deque[tuple[int, Update]] = deque()
+        self._using = threading.Lock()
+        self.prepared = self.applied = 0
+
+    def answer(
+        self, guard: _native.ContextGuard, body: bytes, json_bytes: int, update: int
+    ) -> tuple[bytes, int]:
+        """The reply to an order, and the length of its JSON."""
+        with self._using:
+            self._apply(update)
+            if self.applied < update:
+                raise RequestError(f"it doesn't have update {update} yet", 503, "unavailable")
+            return _native.answer_order(self._lookup.plan, guard, body, json_bytes, self._threads)
+
+    def catch_up(self, prepared: int, applied: int) -> None:
+        while True:
+            with self._using:
+                self._apply(applied)
+            if self.prepared >= prepared:
+                return
+            self._read_next()
+
+    def _read_next(self) -> None:
+        for number, update in self._reader:
+            # The front end rejects the same ones.
+            own = {} if isinstance(update, RequestError) else self._own_rows(update)
+            for name, rows in own.items():
+                rows.prefetch(self._tables[name])
+            self._pending.append((number, own))
+            self.prepared = self._reader.last = number
+            return
+        raise ModelError(f"it can't see {self._log.path(self.prepared + 1)}")
+
+    def _own_rows(self, update: Update) -> Update:
+        own = {}
+        for name in update.keys() & self._rows.keys():
+            rows, held = update[name], self._rows[name]
+            within = slice(*np.searchsorted(rows.ids, [held.start, held.stop]))
+            ids = rows.ids[within] - held.start
+            own[name] = Rows(ids, rows.values[within], rows.encoded[within])
+        return own
+
+    def _apply(self, update: int) -> None:
+        """It goes past `update` only if that has been merged into a later one."""
+        while self.applied < update and self._pending:
+            number, own = self._pending[0]
+            for name, rows in own.items():
+                rows.write_into(self._tables[name])
+            self.applied = number
+            self._pending.popleft()
+
+
+def _require_same_files(assignment: Assignment) -> None:
+    found, version = fingerprint(assignment.version), assignment.version
+    if not found:
+        raise ModelError(f"it can't read {version}: every node needs the repository at that path")
+    if found != assignment.fingerprint:
+        raise ModelError(f"the files in {version} aren't those that were loaded: load it again")

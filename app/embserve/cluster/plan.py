@@ -1,0 +1,89 @@
+"""Which rows each shard holds. It follows from the manifest alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+from math import prod
+
+from embserve.model.manifest import Feature, Manifest, TableInfo
+
+# A table stays whole unless it is this many even shares, or puts a shard this far over its share.
+_MOST_SHARES = 1.25
+_MOST_BYTES_OVER = 128 << 20
+# Where the manifest doesn't say how many ids a row has.
+_LIKELY_LENGTH = 10
+
+
+@dataclass(frozen=True)
+class Slice:
+    table: TableInfo
+    rows: range
+
+    @property
+    def bytes(self) -> int:
+        return len(self.rows) * self.table.row_bytes
+
+
+# By shard. A shard has at most one slice of a table, and a table's slices rise with the shards.
+Plan = list[list[Slice]]
+
+
+def plan_shards(manifest: Manifest, shards: int, min_bytes: int) -> Plan:
+    """Tables under `min_bytes` are left out."""
+    plan: Plan = [[] for _ in range(shards)]
+    tables = [table for table in manifest.tables if table.bytes >= min_bytes]
+    lookups = expected_lookups(manifest)
+    all_bytes = sum(table.bytes for table in tables)
+    all_lookups = sum(lookups[table.name] for table in tables) or 1
+    share = all_bytes / shards
+
+    def load(held: list[Slice]) -> float:
+        return bytes_of(held) / all_bytes + sum(lookups[s.table.name] for s in held) / all_lookups
+
+    too_large = []
+    for table in sorted(tables, key=lambda t: (t.bytes, lookups[t.name]), reverse=True):
+        roomy = [held for held in plan if bytes_of(held) + table.bytes <= share + _MOST_BYTES_OVER]
+        if roomy and table.bytes <= share * _MOST_SHARES:
+            min(roomy, key=load).append(Slice(table, range(table.rows)))
+        else:
+            too_large.append(table)
+    _pour(too_large, plan)
+    return plan
+
+
+def bytes_of(slices: list[Slice]) -> int:
+    return sum(each.bytes for each in slices)
+
+
+def expected_lookups(manifest: Manifest) -> Counter[str]:
+    """The ids that each table is likely to get for one row of a request."""
+    lookups = Counter[str]()
+    for feature in manifest.features:
+        lookups[feature.table] += _expected_ids(manifest, feature)
+    return lookups
+
+
+def _expected_ids(manifest: Manifest, feature: Feature) -> int:
+    spec = next((i for i in manifest.inputs if i.name == (feature.bag or feature.ids)), None)
+    if spec is None:
+        return 1
+    if spec.length:
+        return spec.length.most
+    if spec.kind == "bag":
+        return _LIKELY_LENGTH
+    return prod(size if isinstance(size, int) else _LIKELY_LENGTH for size in spec.shape or ())
+
+
+def _pour(tables: list[TableInfo], plan: Plan) -> None:
+    """Splits the tables by rows, so that they fill the emptiest shards to one level."""
+    poured, held = sum(table.bytes for table in tables), sorted(map(bytes_of, plan))
+    level = min((poured + sum(held[:count])) / count for count in range(1, len(plan) + 1))
+    shards = [slices for slices in plan if bytes_of(slices) < level]
+    for table in tables:
+        first = 0
+        while first < table.rows:
+            room = round((level - bytes_of(shards[0])) / table.row_bytes)
+            end = table.rows if len(shards) == 1 else min(table.rows, first + max(room, 0))
+            if end > first:
+                shards[0].append(Slice(table, range(first, end)))
+            if (first := end) < table.rows:
+                del shards[0]

@@ -1,0 +1,110 @@
+"""A shard: a server of lookups, which holds whatever its front end wants."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from embserve import _native
+from embserve.cluster.messages import Held, Report, Wanted
+from embserve.cluster.part import Part
+from embserve.errors import RequestError, first_line
+from embserve.machine import available_memory, usable_cpus
+from embserve.settings import Settings
+
+_log = logging.getLogger("embserve.cluster")
+# So that most updates take one round trip, while a load holds up no heartbeat.
+_REPORT_DELAY_SECONDS = 0.05
+_SECONDS_BETWEEN_LOADS = 2
+
+# Answers HTTP for a shard on a socket that listens, for good.
+ServeShard = Callable[["Shard", socket.socket], None]
+
+
+class _Follower:
+    """Brings one part to where it is wanted, one job at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.part: Part | None = None
+        self.job: Future[None] | None = None
+        self._settings = settings
+        self._problem = ""
+        self._next_load = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self.job is not None and not self.job.done()
+
+    @property
+    def held(self) -> Held:
+        if not (part := self.part):
+            return Held(problem=self._problem)
+        return Held(True, part.prepared, part.applied, self._problem)
+
+    def is_due(self, wanted: Wanted) -> bool:
+        if not self.part:
+            return wanted.assignment is not None and time.monotonic() >= self._next_load
+        return self.part.prepared < wanted.prepared or self.part.applied < wanted.applied
+
+    def catch_up(self, wanted: Wanted) -> None:
+        settings, problem = self._settings, ""
+        try:
+            if not self.part:
+                assert wanted.assignment
+                threads = settings.threads or usable_cpus()
+                self.part = Part(wanted.assignment, settings.table_memory == "mmap", threads)
+            self.part.catch_up(wanted.prepared, wanted.applied)
+        except Exception as error:
+            problem = first_line(error)
+            self._next_load = time.monotonic() + _SECONDS_BETWEEN_LOADS
+            if problem != self._problem:
+                _log.error(problem)
+        self._problem = problem
+
+
+class Shard:
+    """One thread calls `sync`, and the server's calls `find`."""
+
+    draining = False
+
+    def __init__(self, host: str, settings: Settings, serve: ServeShard) -> None:
+        self.settings = settings
+        self.stats = _native.ModelStats("", "", [])
+        # What a call did is in its reply, and is kept with the front end's trace.
+        self.stores = _native.Stores(0, 0, 0, 0, 0, access_log=False)
+        self._followers: Mapping[str, _Follower] = {}  # Replaced, and never changed.
+        self._jobs = ThreadPoolExecutor(thread_name_prefix="embserve-loader")
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family)
+        self._address = host, listener.getsockname()[1]
+        self._server = threading.Thread(target=serve, args=(self, listener), daemon=True)
+        self._server.start()
+
+    def find(self, key: str) -> Part:
+        if (follower := self._followers.get(key)) and follower.part:
+            return follower.part
+        raise RequestError("it doesn't hold that version", 404, "not_found")
+
+    def sync(self, wanted: Mapping[str, Wanted]) -> Report:
+        """Lets go of the parts that aren't named, and starts to catch up on those that are."""
+        if not self._server.is_alive():
+            os._exit(1)  # So that it is restarted.
+        self._followers = followers = {
+            key: self._followers.get(key) or _Follower(self.settings) for key in wanted
+        }
+        for key, follower in followers.items():
+            if not follower.busy and follower.is_due(wanted[key]):
+                follower.job = self._jobs.submit(follower.catch_up, wanted[key])
+        jobs = [each.job for each in followers.values() if each.job and each.busy]
+        wait(jobs, _REPORT_DELAY_SECONDS, FIRST_COMPLETED)
+        return Report(
+            *self._address,
+            pid=os.getpid(),
+            busy=any(follower.busy for follower in followers.values()),
+            parts={key: follower.held for key, follower in followers.items()},
+            free_bytes=available_memory(),
+            open_contexts=self.stores.open_contexts(),
+        )

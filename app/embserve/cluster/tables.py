@@ -1,0 +1,138 @@
+"""One version's tables on the shards, as the front end sees them."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from secrets import token_hex
+
+from embserve import _native
+from embserve.cluster.messages import UPDATE_HEADER, Assignment, Held, Wanted, fingerprint
+from embserve.cluster.plan import Plan
+from embserve.cluster.replica import Replica
+from embserve.errors import ModelError
+from embserve.model.footprint import TooLargeError
+from embserve.model.manifest import Manifest
+from embserve.settings import Settings
+
+# For a shard whose heart beats, but whose disk doesn't answer.
+_UPDATE_PATIENCE_SECONDS = 30
+
+
+class ShardedTables:
+    """The cluster's `RemoteTables`. Its fleet calls `wanted` and `reroute`, holding `changed`."""
+
+    def __init__(
+        self,
+        version: Path,
+        manifest: Manifest,
+        plan: Plan,
+        replicas: Sequence[Sequence[Replica]],
+        changed: threading.Condition,
+        settings: Settings,
+    ) -> None:
+        """`settings` are the shards' own."""
+        assert settings.api_key
+        self._replicas, self._changed, self._secret = replicas, changed, settings.api_key
+        # Not the version's number, which other files may have had, and may have later.
+        self._load = token_hex(8)
+        files = fingerprint(version)
+        self._assignments = {
+            shard: Assignment(version.absolute(), files, manifest, slices)
+            for shard, slices in enumerate(plan)
+            if slices
+        }
+        self._prepared = self._applied = 0
+
+        by_table = defaultdict(list)
+        for shard, slices in enumerate(plan):
+            for index, each in enumerate(slices):
+                by_table[each.table.name].append((each.rows.start, shard, index))
+        self.names = frozenset(by_table)
+        by_feature = [by_table[feature.table] for feature in manifest.features]
+        self.lookup = _native.ShardedLookup(by_feature, len(plan), settings.shard_timeout_seconds)
+        self.problem = ""
+
+    def wanted(self, replica: Replica) -> dict[str, Wanted]:
+        if replica.shard not in self._assignments:
+            return {}
+        key = self._key(replica.shard)
+        assignment = None if replica.held(key).loaded else self._assignments[replica.shard]
+        return {key: Wanted(assignment, self._prepared, self._applied)}
+
+    def reroute(self) -> None:
+        """Sends lookups to those replicas alone that have every update."""
+        routes, problems = [], []
+        for shard, replicas in enumerate(self._replicas):
+            held = self._held(shard)
+            pairs = zip(replicas, held, strict=True)
+            endpoints = [r.endpoint for r, own in pairs if r.endpoint and self._serves(own)]
+            routes.append((self._head(shard), endpoints))
+            if shard in self._assignments and not endpoints:
+                reasons = dict.fromkeys(own.problem or "it is loading" for own in held)
+                problems.append(f"shard {shard} is unavailable ({'; '.join(reasons)})")
+        self.lookup.route(routes)
+        self.problem = "; ".join(problems)
+
+    def wait_until_loaded(self) -> None:
+        with self._changed:
+            self._wait(lambda held: held.loaded or bool(held.problem))
+            for shard in self._assignments:
+                for replica, held in zip(self._replicas[shard], self._held(shard), strict=True):
+                    if replica.report and held.problem:
+                        raise ModelError(f"on shard {shard}, {held.problem}")
+            if self.problem:
+                raise TooLargeError(self.problem)  # The kind that is tried again.
+
+    def prepare(self, update: int) -> None:
+        with self._changed:
+            self._prepared = update
+            self._wait(
+                lambda held: (
+                    not self._serves(held) or held.prepared >= update or bool(held.problem)
+                ),
+                _UPDATE_PATIENCE_SECONDS,
+            )
+            # Old rows are better than none. A shard that is down catches up before it serves.
+            for shard in self._assignments:
+                serving = list(filter(self._serves, self._held(shard)))
+                if serving and all(held.prepared < update for held in serving):
+                    reason = serving[0].problem or "it takes too long"
+                    raise ModelError(f"shard {shard} can't read update {update}: {reason}")
+
+    def switch(self, update: int) -> None:
+        with self._changed:
+            self._applied = update
+            self.reroute()
+
+    def settle(self) -> None:
+        with self._changed:
+            self._wait(
+                lambda held: not self._serves(held) or held.applied >= self._applied,
+                _UPDATE_PATIENCE_SECONDS,
+            )
+
+    def _wait(self, done: Callable[[Held], bool], seconds: float | None = None) -> None:
+        """Tells the replicas what is wanted now, and waits until `done` holds for each."""
+        self._changed.notify_all()
+        self._changed.wait_for(
+            lambda: all(done(held) for shard in self._assignments for held in self._held(shard)),
+            seconds,
+        )
+
+    def _serves(self, held: Held) -> bool:
+        return held.loaded and held.prepared >= self._applied
+
+    def _held(self, shard: int) -> list[Held]:
+        return [replica.held(self._key(shard)) for replica in self._replicas[shard]]
+
+    def _key(self, shard: int) -> str:
+        """It names the shard too, in case another has taken over its port."""
+        return f"{self._load}-{shard}"
+
+    def _head(self, shard: int) -> str:
+        return (
+            f"POST /v2/models/{self._key(shard)}/infer HTTP/1.1\r\nhost: shard\r\n"
+            f"authorization: Bearer {self._secret.get_secret_value()}\r\n"
+            f"{UPDATE_HEADER}: {self._applied}\r\n"
+        )

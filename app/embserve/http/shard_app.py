@@ -1,0 +1,62 @@
+"""A shard's ASGI application: one inference route, for its front end alone.
+
+It looks up on the event loop, and large orders on the pool. Orders are batches already, so a queue
+and its workers would add nothing but two hand-offs.
+"""
+
+import re
+
+from starlette.types import Receive, Scope, Send
+
+from embserve import _native
+from embserve.cluster.messages import UPDATE_HEADER
+from embserve.cluster.shard import Shard
+from embserve.errors import RequestError
+from embserve.http.access import Access
+from embserve.http.body import JSON_LENGTH, Bodies, json_length
+from embserve.http.infer import Headers, error_reply
+
+_PATH = re.compile(r"/v2/models/([^/]+)/infer")
+_UPDATE = UPDATE_HEADER.encode()
+# The front end's limits have been applied, and no one else's body is read.
+_ANY_SIZE = 1 << 40
+
+
+class ShardApp:
+    def __init__(self, shard: Shard) -> None:
+        self.bodies = Bodies(_ANY_SIZE, _ANY_SIZE)
+        self._shard = shard
+        self._access = Access(shard.settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        with _native.ContextGuard(self._shard.stores, self._shard.stats, b"") as guard:
+            status, cause = 200, ""
+            try:
+                reply, headers = await self._answer(guard, scope, receive)
+            except RequestError as refusal:
+                status, cause = refusal.status, refusal.cause
+                reply, headers = error_reply(refusal)
+            headers += (b"content-length", b"%d" % len(reply)), (b"x-request-id", guard.request_id)
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            await send({"type": "http.response.body", "body": reply})
+            guard.close(status, cause)
+
+    async def _answer(
+        self, guard: _native.ContextGuard, scope: Scope, receive: Receive
+    ) -> tuple[bytes, Headers]:
+        if self._access.refusal(scope):
+            raise RequestError("a shard answers only its own front end", 401, "unauthorized")
+        headers = dict(scope["headers"])
+        named, update = _PATH.fullmatch(scope["path"]), headers.get(_UPDATE, b"")
+        if not named or not update.isdigit():
+            raise RequestError(f"a shard takes only inference requests, with {UPDATE_HEADER}")
+        body = await self.bodies.read("", headers, receive, _ANY_SIZE)
+        try:
+            json_bytes = json_length(headers.get(JSON_LENGTH, b""))
+            part = self._shard.find(named[1])
+            reply, json_bytes = part.answer(guard, body, json_bytes, int(update))
+        finally:
+            self.bodies.release("", len(body))
+        return reply, [(JSON_LENGTH, b"%d" % json_bytes)]

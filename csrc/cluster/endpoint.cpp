@@ -1,0 +1,147 @@
+#include "cluster/endpoint.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace embserve {
+namespace {
+
+// Also takes in the whole reply to a small batch.
+constexpr size_t kHeadRoom = 16 << 10;
+
+[[noreturn]] void throw_errno() { throw ReplicaError(std::generic_category().message(errno)); }
+
+// What `send` or `recv` moved, which is 0 if it would have had to wait.
+size_t transferred(ssize_t result) {
+  if (result == 0) throw ReplicaError("it closed the connection");
+  if (result < 0 && errno != EAGAIN && errno != EINTR) throw_errno();
+  return std::max<ssize_t>(result, 0);
+}
+
+std::optional<size_t> number_after(std::string_view head, std::string_view label) {
+  const size_t at = head.find(label);
+  size_t number;
+  if (at == head.npos ||
+      std::from_chars(head.data() + at + label.size(), head.data() + head.size(), number).ec !=
+          std::errc()) {
+    return std::nullopt;
+  }
+  return number;
+}
+
+}  // namespace
+
+Link::Link(const addrinfo& address)
+    : socket(::socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
+  if (socket < 0) throw_errno();
+  const int on = 1;
+  setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+}
+
+Link::~Link() { close(socket); }
+
+Endpoint::Endpoint(int replica, const std::string& host, int port) : replica(replica) {
+  addrinfo hints{}, *found = nullptr;
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  if (getaddrinfo(host.c_str(), text(port).c_str(), &hints, &found) != 0) {
+    throw std::invalid_argument(text(quote(host), " is not an IP address"));
+  }
+  address_.reset(found);
+}
+
+std::unique_ptr<Link> Endpoint::connect() const {
+  auto link = std::make_unique<Link>(*address_);
+  if (::connect(link->socket, address_->ai_addr, address_->ai_addrlen) && errno != EINPROGRESS) {
+    throw_errno();
+  }
+  return link;
+}
+
+std::unique_ptr<Link> Endpoint::take_idle() {
+  return idle_.with([](auto& idle) -> std::unique_ptr<Link> {
+    if (idle.empty()) return nullptr;
+    std::unique_ptr<Link> link = std::move(idle.back());
+    idle.pop_back();
+    return link;
+  });
+}
+
+void Endpoint::keep(std::unique_ptr<Link> link) {
+  link->body.release_if_huge();
+  idle_.with([&](auto& idle) { idle.push_back(std::move(link)); });
+}
+
+Exchange::Exchange(std::shared_ptr<Endpoint> endpoint, std::string_view request)
+    : endpoint_(std::move(endpoint)),
+      request_(request),
+      link_(endpoint_->take_idle()),
+      reused_(link_ != nullptr) {}
+
+Exchange::~Exchange() {
+  if (whole() && status_ == 200) endpoint_->keep(std::move(link_));
+}
+
+pollfd Exchange::awaited() const {
+  return {link_->socket, static_cast<short>(sent_ < request_.size() ? POLLOUT : POLLIN), 0};
+}
+
+bool Exchange::advance() {
+  try {
+    if (!link_) link_ = endpoint_->connect();
+    if (sent_ < request_.size()) {
+      send();
+      return false;
+    }
+    if (!status_) receive_head();
+    if (status_ && !whole()) receive_body();
+    return whole();
+  } catch (const ReplicaError&) {
+    // The server may have closed the connection while it was idle.
+    if (!std::exchange(reused_, false) || !head_.empty()) throw;
+    link_.reset();
+    sent_ = 0;
+    return advance();
+  }
+}
+
+void Exchange::send() {
+  const std::string_view rest = request_.substr(sent_);
+  sent_ += transferred(::send(link_->socket, rest.data(), rest.size(), MSG_NOSIGNAL));
+}
+
+void Exchange::receive_head() {
+  char chunk[kHeadRoom];
+  head_.append(chunk, transferred(recv(link_->socket, chunk, sizeof chunk, 0)));
+  const size_t end = head_.find("\r\n\r\n");
+  if (end == head_.npos && head_.size() < kHeadRoom) return;
+
+  const std::string_view head = std::string_view(head_).substr(0, end);
+  const auto status = number_after(head, "HTTP/1.1 ");
+  const auto length = number_after(head, "\ncontent-length: ");
+  const auto json_length = number_after(head, "\ninference-header-content-length: ");
+  if (end == head_.npos || !status || !*status || !length || json_length > length ||
+      head_.size() - end - 4 > *length) {
+    throw ReplicaError("what answered is not a shard");
+  }
+  received_ = head_.copy(link_->body.reserve(*length), *length, end + 4);
+  body_bytes_ = *length;
+  json_bytes_ = json_length.value_or(*length);
+  status_ = static_cast<int>(*status);
+}
+
+void Exchange::receive_body() {
+  char* const rest = link_->body.data() + received_;
+  received_ += transferred(recv(link_->socket, rest, body_bytes_ - received_, 0));
+}
+
+}  // namespace embserve

@@ -1,0 +1,147 @@
+#include "cluster/shard_call.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "protocol/json_reader.h"
+
+namespace embserve {
+namespace {
+
+// Of the timeout. Soon enough that a silent replica doesn't make the model's queue shed requests.
+constexpr int kPatienceDivisor = 8;
+constexpr Nanos kMostPatience = 250'000'000;
+// Outlasts the timeout, by when the replica's heartbeat has been missed too.
+constexpr int kTimeoutsOfDoubt = 2;
+// Long enough that the requests of a failed batch, which are run again one by one, fail at once.
+constexpr Nanos kStalledTime = 500'000'000;
+constexpr int kReplyDepth = 8;
+
+Nanos patience(Nanos timeout) { return std::min(timeout / kPatienceDivisor, kMostPatience); }
+
+// Calls `read` at one member of the next object.
+template <class Read>
+void at_member(JsonReader& json, std::string_view name, Read&& read) {
+  json.object([&](std::string_view key) { key == name ? read() : json.skip(); });
+}
+
+Kernel read_kernel(JsonReader& json) {
+  Kernel kernel;
+  json.object([&](std::string_view key) {
+    const auto field = std::ranges::find(kKernelFields, key, &KernelField::first);
+    field == std::end(kKernelFields) ? json.skip() : void(kernel.*field->second = json.string());
+  });
+  return kernel;
+}
+
+}  // namespace
+
+ShardCall::ShardCall(int shard, const Order& order, std::string request, Replicas replicas,
+                     size_t turn, Nanos timeout)
+    : shard_(shard),
+      order_(order),
+      request_(std::move(request)),
+      timeout_(timeout),
+      unasked_(std::move(replicas)) {
+  if (std::erase_if(unasked_, [&](const auto& one) { return one->stalled_until > started_; })) {
+    problem_ = "it has just timed out";
+  }
+  if (unasked_.empty()) give_up();
+  std::ranges::rotate(unasked_, unasked_.begin() + turn % unasked_.size());
+  std::ranges::partition(unasked_, [&](const auto& one) { return one->doubted_until > started_; });
+  ask_next();
+}
+
+Nanos ShardCall::await(std::vector<pollfd>& sockets) const {
+  if (answered()) return INT64_MAX;
+  for (const Exchange& exchange : exchanges_) sockets.push_back(exchange.awaited());
+  return last_asked_ + (unasked_.empty() ? timeout_ : patience(timeout_));
+}
+
+void ShardCall::advance(std::span<const pollfd>& polled) {
+  if (answered()) return;
+  const std::span<const pollfd> own = polled.first(exchanges_.size());
+  polled = polled.subspan(own.size());
+  auto next = exchanges_.begin();
+  for (const pollfd& socket : own) {
+    Exchange& exchange = *next++;
+    if (socket.revents) advance(exchange);
+    if (answered()) return;
+  }
+
+  const Nanos now = monotonic_now(), waited = now - last_asked_;
+  if (!unasked_.empty()) {
+    if (exchanges_.empty() || waited >= patience(timeout_)) ask_next();
+  } else if (exchanges_.empty()) {
+    give_up();
+  } else if (waited >= timeout_) {
+    for (Exchange& silent : exchanges_) silent.endpoint().stalled_until = now + kStalledTime;
+    problem_ = text("it did not answer within ", timeout_ / 1'000'000, " ms");
+    give_up();
+  }
+}
+
+void ShardCall::ask_next() {
+  last_asked_ = monotonic_now();
+  for (Exchange& slow : exchanges_) {
+    slow.endpoint().doubted_until = last_asked_ + kTimeoutsOfDoubt * timeout_;
+  }
+  do {
+    if (unasked_.empty()) give_up();
+    Exchange& exchange = exchanges_.emplace_back(std::move(unasked_.back()), request_);
+    unasked_.pop_back();
+    ++attempts_;
+    advance(exchange);
+  } while (exchanges_.empty());
+}
+
+// Drops the exchange if it fails.
+void ShardCall::advance(Exchange& exchange) {
+  try {
+    if (exchange.advance()) take_answer(exchange);
+  } catch (const std::runtime_error& error) {
+    problem_ = error.what();
+    exchange.endpoint().doubted_until = monotonic_now() + kTimeoutsOfDoubt * timeout_;
+    exchanges_.remove_if([&](const Exchange& each) { return &each == &exchange; });
+  }
+}
+
+void ShardCall::take_answer(Exchange& exchange) {
+  JsonReader json(exchange.json(), kReplyDepth);
+  if (exchange.status() != 200) {
+    std::string message = text("it answered with the status ", exchange.status());
+    at_member(json, "error", [&] { message = json.string(); });
+    throw ReplicaError(message);
+  }
+  if (exchange.tensors().size() != order_.sum_bytes()) {
+    throw ReplicaError("its reply doesn't fit the request");
+  }
+  KernelCalls kernels;
+  at_member(json, "kernels",
+            [&] { json.array([&] { count_kernel(kernels, read_kernel(json), 1); }); });
+  answer_ = ShardRecord{.shard = shard_,
+                        .replica = exchange.endpoint().replica,
+                        .attempts = attempts_,
+                        .ids = order_.id_count(),
+                        .bytes_sent = request_.size(),
+                        .bytes_received = exchange.json().size() + exchange.tensors().size(),
+                        .time = monotonic_now() - started_,
+                        .kernels = std::move(kernels)};
+  exchanges_.remove_if([&](const Exchange& each) { return &each != &exchange; });
+}
+
+void ShardCall::deliver(BatchRecord& record) {
+  order_.deliver(exchanges_.front().tensors());
+  for (auto [kernel, calls] : answer_->kernels) {
+    kernel.device = text("shard:", shard_);
+    count_kernel(record.kernels, kernel, calls);
+  }
+  record.shards.push_back(std::move(*answer_));
+}
+
+void ShardCall::give_up() const {
+  throw RequestError(503, "shard_unavailable",
+                     text("shard ", shard_, " is unavailable (", problem_, "): try again shortly"));
+}
+
+}  // namespace embserve
