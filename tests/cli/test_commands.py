@@ -60,7 +60,7 @@ def test_the_demo_prints_a_curl_line_that_works_and_so_does_the_readmes():
     ("arguments", "env", "message"),
     [
         (["serve", "--port", "0"], {}, "or pass --demo"),
-        (["serve", FIXTURES, "--port", "0"], {}, "holds no model"),
+        (["serve", DLRM, "--port", "0"], {}, "holds no model"),
         (["serve", "--demo"], {"EMBSERVE_THREADS": "0"}, "--threads: Input should be greater"),
         (["info"], {"EMBSERVE_ISA": "sse9"}, "this processor runs only: portable"),
         (["inspect", "absent"], {}, "absent is not a folder"),
