@@ -165,7 +165,8 @@ def test_a_damaged_folder_is_refused_by_name(stored, tmp_path, file, old, new, m
 
 
 def test_raw_values_and_updates_of_format_1_still_open():
-    raw = {"user": ["Zoë"], "item": [-5], "query": ["abc"], "device": [9], "age": [20.0]}
+    fox = "The quick brown fox jumps over the lazy dog"
+    raw = {"user": ["Zoë"], "item": [-5], "query": [fox], "device": [9], "age": [20.0]}
     found = embserve.load(FIXTURES / "format_1_raw").infer(raw | {"path": [7]})
-    assert [found[name].item() for name in raw] == [200, 5, 0xB3DD93FA % 100, 12, 200]
+    assert [found[name].item() for name in raw] == [200, 5, 0x2E4FF723 % 100, 12, 200]
     assert found["path"].flatten().tolist() == [0, 0, 7]
