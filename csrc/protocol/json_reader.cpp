@@ -1,10 +1,12 @@
 #include "protocol/json_reader.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <limits>
 
+#include "base/bits.h"
 #include "base/error.h"
 
 namespace embserve {
@@ -23,6 +25,24 @@ int64_t place_of(size_t index, std::string_view token) {
   if (token.find('-', mark) != token.npos) exponent = -exponent;
   return static_cast<int64_t>(point - index) + (index > point) + exponent;
 }
+
+// The digits that eight bytes start with, found and read in one word.
+struct Digits {
+  explicit Digits(const char* text)
+      : word(read_unaligned<uint64_t>(text) ^ 0x3030303030303030),
+        count(std::countr_zero(((word + 0x7676767676767676) | word) & 0x8080808080808080) / 8) {}
+
+  // If there is a digit. Neighbours merge into twos, then fours, then all eight.
+  uint64_t value() const {
+    uint64_t merged = word << (64 - 8 * count);
+    merged = (merged * 10 + (merged >> 8)) & 0x00ff00ff00ff00ff;
+    merged = (merged * 100 + (merged >> 16)) & 0x0000ffff0000ffff;
+    return (merged * 10'000 + (merged >> 32)) & 0xffffffff;
+  }
+
+  uint64_t word;
+  int count;
+};
 
 void append_utf8(std::string& out, uint32_t code) {
   if (code < 0x80) {
@@ -79,33 +99,73 @@ bool JsonReader::literal(std::string_view word) {
   return true;
 }
 
-JsonNumber JsonReader::any_number() {
-  const char* start = at_;
-  const auto next_is = [&](std::string_view choices) {
-    const bool found = at_ < end_ && choices.find(*at_) != choices.npos;
-    at_ += found;
+JsonNumber JsonReader::number() {
+  skip_space();
+  const char* const start = at_;
+  const char* cursor = start;  // Local, so that it stays in a register.
+  const auto next_is = [&](char one, char other) {
+    const bool found = cursor < end_ && (*cursor == one || *cursor == other);
+    cursor += found;
     return found;
   };
+  uint64_t magnitude = 0;
   const auto digits = [&] {
-    if (at_ == end_ || !is_digit(*at_)) fail("expected a value");
-    while (at_ < end_ && is_digit(*at_)) ++at_;
+    const char* const first = cursor;
+    for (; cursor < end_ && is_digit(*cursor); ++cursor) magnitude = magnitude * 10 + *cursor - '0';
+    if (cursor > first) return;
+    at_ = cursor;
+    fail("expected a value");
   };
 
-  if (literal("NaN") || literal("Infinity") || literal("-Infinity")) {
-    return {{start, at_}, false, *start == '-', 0};
-  }
-  const bool negative = next_is("-");
-  if (!next_is("0")) digits();
-  const char* whole_end = at_;
-  if (next_is(".")) digits();
-  if (next_is("eE")) {
-    next_is("+-");
+  const bool negative = next_is('-', '-');
+  if (next_is('N', 'I')) return number_in_words();
+  if (!next_is('0', '0')) digits();
+  const char* const whole_end = cursor;
+  if (next_is('.', '.')) {
+    while (end_ - cursor > 8 && Digits(cursor).count == 8 && is_digit(cursor[8])) cursor += 8;
     digits();
   }
-  uint64_t magnitude = 0;
-  const bool plain =
-      at_ == whole_end && std::from_chars(start + negative, at_, magnitude).ec == std::errc();
-  return {{start, at_}, plain, negative, magnitude};
+  if (next_is('e', 'E')) {
+    next_is('+', '-');
+    digits();
+  }
+  at_ = cursor;
+  const bool plain = cursor == whole_end &&
+                     (cursor - start < 20 ||
+                      std::from_chars(start + negative, cursor, magnitude).ec == std::errc());
+  return {{start, cursor}, plain, negative, magnitude};
+}
+
+JsonNumber JsonReader::number_in_words() {
+  const char* const start = at_;
+  if (!literal("NaN") && !literal("Infinity") && !literal("-Infinity")) fail("expected a value");
+  return {{start, at_}, false, *start == '-', 0};
+}
+
+size_t JsonReader::short_integers(std::span<uint64_t> out, uint64_t highest) {
+  static constexpr uint64_t kPowersOfTen[] = {1,      10,      100,       1000,
+                                              10'000, 100'000, 1'000'000, 10'000'000};
+  const char* cursor = at_;
+  size_t count = 0;
+  for (; count < out.size() && end_ - cursor > 17; ++count) {
+    const char* first = cursor;
+    if (*first == ' ') ++first;
+    const Digits high(first);
+    if (high.count == 0 || (high.count > 1 && *first == '0')) break;
+    const char* last = first + high.count;
+    uint64_t value = high.value();
+    if (high.count == 8 && is_digit(*last)) {
+      const Digits low(last);
+      if (low.count == 8) break;
+      value = value * kPowersOfTen[low.count] + low.value();
+      last += low.count;
+    }
+    if (*last != ',' || value > highest) break;
+    out[count] = value;
+    cursor = last + 1;
+  }
+  at_ = cursor;
+  return count;
 }
 
 std::optional<WholeNumber> JsonReader::quoted_whole_number() {

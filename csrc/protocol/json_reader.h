@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -65,21 +66,11 @@ class JsonReader {
     return is_digit(c) || c == '-' || c == 'N' || c == 'I';
   }
 
-  JsonNumber number() {
-    skip_space();
-    // Ids are most of a body, so short unsigned integers get a path of their own.
-    const char* cursor = at_;
-    uint64_t magnitude = 0;
-    for (; cursor < end_ && is_digit(*cursor); ++cursor) magnitude = magnitude * 10 + *cursor - '0';
-    const auto digits = static_cast<size_t>(cursor - at_);
-    if (digits - 1 >= 19 || cursor == end_ || *cursor == '.' || (*cursor | 0x20) == 'e' ||
-        (digits > 1 && *at_ == '0')) {
-      return any_number();
-    }
-    const std::string_view token(at_, digits);
-    at_ = cursor;
-    return {token, true, false, magnitude};
-  }
+  JsonNumber number();
+
+  // At the start of an array's element, reads on for as long as elements are unsigned integers of
+  // up to 15 digits, no more than `highest`, and followed by a comma. Returns how many it read.
+  size_t short_integers(std::span<uint64_t> out, uint64_t highest);
 
   // Reads any value. Gives 17 for 17, 17.0 and "17", and nothing for what isn't such a number.
   std::optional<WholeNumber> whole_number() {
@@ -130,7 +121,7 @@ class JsonReader {
     --depth_;
   }
 
-  JsonNumber any_number();
+  JsonNumber number_in_words();
   std::optional<WholeNumber> quoted_whole_number();
   void skip_utf8();
   uint32_t hex_escape();

@@ -12,23 +12,25 @@ namespace {
             " but its data holds ", found, " elements");
 }
 
-template <class Element>
-void flatten(JsonReader& json, Element& element) {
-  json.array([&] { json.peek() == '[' ? flatten(json, element) : element(); });
-}
-
-template <class T, class Read>
-Buffer<std::byte> read_elements(JsonReader& json, TensorView& tensor, DType held_as, Read read) {
+// `read(index)` gives one element. Before each, `read_run(room)` may take any number, and says how
+// many.
+template <class T, class Read, class ReadRun = decltype([](std::span<T>) { return 0; })>
+Buffer<std::byte> read_elements(JsonReader& json, TensorView& tensor, DType held_as, Read read,
+                                ReadRun read_run = {}) {
   const int64_t expected = tensor.count();
   Buffer<std::byte> memory(expected * sizeof(T));
   T* out = reinterpret_cast<T*>(memory.data());
   int64_t count = 0;
-  auto element = [&] {
-    const T value = read(count);
-    if (count < expected) out[count] = value;
-    ++count;
+  const auto flatten = [&](const auto& nested) -> void {
+    json.array([&] {
+      if (count < expected) count += read_run(std::span(out + count, out + expected));
+      if (json.peek() == '[') return nested(nested);
+      const T value = read(count);
+      if (count < expected) out[count] = value;
+      ++count;
+    });
   };
-  flatten(json, element);
+  flatten(flatten);
   if (count != expected) wrong_count(tensor, text(count));
   tensor.dtype = held_as;
   tensor.data = memory.data();
@@ -47,7 +49,7 @@ Buffer<std::byte> read_integers(JsonReader& json, TensorView& tensor) {
   const uint64_t highest = UINT64_MAX >> (64 - 8 * size_of(tensor.sent_as) + is_signed);
   const uint64_t deepest = is_signed ? highest + 1 : 0;
   const DType held_as = is_signed ? DType::kInt64 : DType::kUint64;
-  return read_elements<uint64_t>(json, tensor, held_as, [&](int64_t index) {
+  const auto read = [&](int64_t index) {
     const char* const start = json.position();
     const std::optional<WholeNumber> number = json.whole_number();
     if (!number || number->magnitude > (number->negative ? deepest : highest)) {
@@ -56,6 +58,9 @@ Buffer<std::byte> read_integers(JsonReader& json, TensorView& tensor) {
                 name_of(tensor.sent_as));
     }
     return number->bits();
+  };
+  return read_elements<uint64_t>(json, tensor, held_as, read, [&](std::span<uint64_t> room) {
+    return json.short_integers(room, highest);
   });
 }
 

@@ -23,7 +23,8 @@ def bare_tables(weights, features, dtypes=None):
     for name, (table, pooling, *more) in features.items():
         settings = dict(*more)
         weighted, pooled = settings.pop("weighted", False), pooling != "none"
-        inputs.append(Input(name, "bag" if pooled else "tensor", weighted=weighted))
+        raw = settings.pop("raw", None)
+        inputs.append(Input(name, "bag" if pooled else "tensor", weighted=weighted, raw=raw))
         sources = name, f"{name}.weights" if weighted else None, name if pooled else None
         specs.append(Feature(name, table, pooling, *sources, **settings))
         outputs.append(Output(name, shape=(weights[table].shape[1],) if pooled else None))

@@ -10,10 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from embserve import RequestError, _native
+from embserve.model.raw_values import Modulus
 from tests.helpers.models import bare_tables, engine_of
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
 ENGINE = engine_of(bare_tables({"t": torch.ones(1, 1)}, {"f": ("t", "sum", {"weighted": True})}))
+PRIME = 65_521
+REMAINDERS = engine_of(
+    bare_tables(
+        {"t": torch.arange(float(PRIME))[:, None]},
+        {"f": ("t", "sum", {"raw": Modulus(size=PRIME)})},
+    )
+)
 STORES = _native.Stores(0, 1, 1, 0, 1, False)
 
 VALUES = st.recursive(
@@ -32,11 +40,16 @@ def answer(id_="0", weight="1", more=""):
     text = (
         f'{{{more}"inputs":[{{"name":"f","datatype":"INT64","shape":[1],"data":[{id_}]}},'
         f'{{"name":"f.weights","datatype":"FP32","shape":[1],"data":[{weight}]}}]}}'
-    ).encode()
-    with _native.ContextGuard(STORES, ENGINE.stats, b"") as guard:
-        call, queue = ENGINE.decode(guard, text, len(text)), ENGINE.new_queue()
+    )
+    return reply_to(text, ENGINE)
+
+
+def reply_to(text, engine):
+    body = text.encode()
+    with _native.ContextGuard(STORES, engine.stats, b"") as guard:
+        call, queue = engine.decode(guard, body, len(body)), engine.new_queue()
         queue.push(call, 0)
-        ENGINE.run(queue.take(False))
+        engine.run(queue.take(False))
         return json.loads(call.reply()[0])
 
 
@@ -86,3 +99,31 @@ def test_integers_are_exact(value):
         RequestError, match=f"id {value} " if -(2**63) <= value < 2**63 else "fits in INT64"
     ):
         answer(id_=str(value))
+
+
+SPELLINGS = st.one_of(
+    st.integers(0, 19).flatmap(lambda digits: st.integers(0, 10**digits)).map(str),
+    st.integers(2**31 - 2, 2**31 + 1).map(str),
+    st.sampled_from(["0", "-7", "7.0", "12345678e1", "07", "012345678", "", "1 2", "9é"]),
+)
+
+
+@seeded
+@given(
+    st.lists(st.tuples(st.sampled_from(["", " ", "\n "]), SPELLINGS), min_size=1, max_size=12),
+    st.sampled_from([32, 64]),
+)
+def test_a_run_of_ids_reads_as_python_reads_it(spaced, bits):
+    data = f"[0,{','.join(space + token for space, token in spaced)}]"
+    tensor = f'"datatype":"INT{bits}","shape":[{len(spaced) + 1}],"data":{data}'
+    text = f'{{"inputs":[{{"name":"f",{tensor}}}],"id":"{"x" * 20}"}}'
+    try:
+        ids = [int(value) for value in json.loads(data)]
+    except ValueError:
+        ids = None
+    if ids is None or max(ids) >= 2 ** (bits - 1):
+        with pytest.raises(RequestError, match=r"not valid JSON|fits in INT"):
+            reply_to(text, REMAINDERS)
+    else:
+        (output,) = reply_to(text, REMAINDERS)["outputs"]
+        assert output["data"] == [id_ % PRIME for id_ in ids]
