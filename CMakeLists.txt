@@ -76,7 +76,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 list(FILTER binding_sources EXCLUDE REGEX "cuda\\.cpp$")
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${binding_sources})
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOSTRIP ${binding_sources})
 target_link_libraries(_native PRIVATE core)
 set_target_properties(_native PROPERTIES UNITY_BUILD ON)
 install(TARGETS _native LIBRARY DESTINATION embserve)

@@ -15,6 +15,16 @@ Pipeline::Pipeline(const LookupPlan& plan, Isa isa, const DenseGraph* graph,
   if (graph) unshared_.emplace(*graph, std::vector<bool>(feeds_.size()));
 }
 
+Work Pipeline::brief_work() const {
+  constexpr int64_t kMultiplies = 32 << 20, kBytes = 2 << 20, kRows = 64;
+  if (remote_) return {};
+  const int64_t multiplies = unshared_ ? unshared_->program.multiplies_per_row() : 0;
+  int64_t widest = 16;
+  for (const Feature& feature : plan_.features()) widest = std::max<int64_t>(widest, feature.dim);
+  return {std::min({kRows, kMultiplies / (multiplies + 1), kBytes / (4 * plan_.width() + 1)}),
+          kBytes / (4 * widest)};
+}
+
 std::vector<int64_t> Pipeline::run(Batch& batch, int threads) const {
   thread_local Buffer<std::byte> merged_memory;
   thread_local Buffer<float> pooled_memory;

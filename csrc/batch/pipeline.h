@@ -19,6 +19,9 @@ class Pipeline {
   Pipeline(const LookupPlan& plan, Isa isa, const DenseGraph* graph, std::vector<Feed> feeds,
            const RemoteLookup* remote = nullptr);
 
+  // The most that takes about a millisecond on one core, with the tables in memory.
+  Work brief_work() const;
+
   // Returns what `Batch::finish` does.
   std::vector<int64_t> run(Batch& batch, int threads) const;
 

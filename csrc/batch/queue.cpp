@@ -100,6 +100,19 @@ std::vector<Piece> Queue::take(bool wait) {
   return pieces;
 }
 
+std::vector<Piece> Queue::take_if_within(Work most) {
+  bool more = false;
+  std::vector<Piece> pieces = state_.with([&](State& state) {
+    std::vector<Piece> taken;
+    if (state.running == 0 && !state.paused && fits(state.held, most)) taken = fill_batch(state);
+    state.running += !taken.empty();
+    more = state.has_work();
+    return taken;
+  });
+  if (more) wake();
+  return pieces;
+}
+
 void Queue::done() {
   state_.with([&](State& state) {
     --state.running;

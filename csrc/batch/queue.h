@@ -25,6 +25,9 @@ class Queue {
   // Expired and abandoned ones are dropped. Empty if nothing waits and `wait` is false, or once the
   // queue is closed and drained.
   std::vector<Piece> take(bool wait);
+  // The same without waiting, but only if no batch is running and all that waits is within `most`.
+  // It wakes a worker for whatever it leaves.
+  std::vector<Piece> take_if_within(Work most);
   // Once for each batch that was taken, when it no longer reads the tables.
   void done();
 

@@ -20,6 +20,16 @@ Sizes finish(Batch& batch, const std::vector<DescribedRows>& described) {
   return batch.finish(outputs);
 }
 
+std::optional<Batch> batch_of(std::vector<Piece> pieces, Queue& taken_from) {
+  if (pieces.empty()) return std::nullopt;
+  try {
+    return Batch(std::move(pieces));
+  } catch (...) {
+    taken_from.done();
+    throw;
+  }
+}
+
 void bind_batch(nb::module_& module) {
   nb::class_<BatchLayout>(module, "BatchLayout")
       .def_ro("dense_inputs", &BatchLayout::dense_inputs)
@@ -124,20 +134,13 @@ void bind_batches(nb::module_& module) {
                           int64_t ids) { new (self) Queue({batch_rows, batch_ids}, {rows, ids}); })
       .def("push", [](Queue& queue, const Call& call,
                       int64_t ticket) { return queue.push(call.request(), ticket); })
-      .def("wake", &Queue::wake)
       .def(
-          "take",
-          [](Queue& queue, bool wait) -> std::optional<Batch> {
-            std::vector<Piece> pieces = queue.take(wait);
-            if (pieces.empty()) return std::nullopt;
-            try {
-              return Batch(std::move(pieces));
-            } catch (...) {
-              queue.done();
-              throw;
-            }
-          },
+          "take", [](Queue& queue, bool wait) { return batch_of(queue.take(wait), queue); },
           WithoutGil())
+      .def("take_if_within",
+           [](Queue& queue, int64_t rows, int64_t ids) {
+             return batch_of(queue.take_if_within({rows, ids}), queue);
+           })
       .def("done", &Queue::done)
       .def("pause", &Queue::pause, WithoutGil())
       .def("resume", &Queue::resume)
@@ -157,6 +160,11 @@ void bind_batches(nb::module_& module) {
           },
           nb::arg("plan"), nb::arg("graph").none(), nb::arg("feeds"), nb::arg("remote").none(),
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
+      .def("brief_work",
+           [](const Pipeline& pipeline) {
+             const Work work = pipeline.brief_work();
+             return std::pair(work.rows, work.ids);
+           })
       .def("run", &Pipeline::run, WithoutGil());
 }
 

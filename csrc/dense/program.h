@@ -21,6 +21,7 @@ class DenseProgram {
            int threads) const;
 
   bool output_is_shared(size_t output) const { return all_shared(outputs_.at(output)); }
+  int64_t multiplies_per_row() const { return per_row_.multiplies_per_row; }
   // What `run` does, step by step, for traces.
   std::vector<Kernel> kernels() const;
 

@@ -1,11 +1,9 @@
 """The ASGI application: inference goes straight to its handler, and all else through FastAPI."""
 
 import logging
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import lru_cache
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -19,15 +17,13 @@ from embserve.errors import EmbserveError, ModelError, RequestError, describe_in
 from embserve.http import admin_routes, protocol_routes, schemas, telemetry_routes
 from embserve.http.access import Access
 from embserve.http.body import Bodies
-from embserve.http.infer import InferHandler, error_reply
+from embserve.http.infer import InferHandler, error_reply, infer_route
 from embserve.http.infer_docs import document_inference
 from embserve.model.files import ReadOnlyError
 from embserve.serving.served import Served
 from embserve.serving.service import Service
 
 _access_log = logging.getLogger("embserve.access")
-_INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
-_PREDICT_PATH = re.compile(r"/v1/models/([^/]+)(?:/versions/([^/]+))?:predict")
 _HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
 
 
@@ -42,7 +38,7 @@ class App:
         self._api = _build_api(service, self.bodies, self._access)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST" and (named := _infer_route(scope["path"])):
+        if scope.get("method") == "POST" and (named := infer_route(scope["path"])):
             name, version, predicts = named
             return await self._infer(
                 self._target(scope, name, version), predicts, scope, receive, send
@@ -78,13 +74,6 @@ class App:
             await send(message)
 
         return send_with_id
-
-
-@lru_cache(maxsize=256)
-def _infer_route(path: str) -> tuple[str, str | None, bool] | None:
-    """For a path of the infer handler: the model, its version, and whether it is `:predict`."""
-    named = _INFER_PATH.fullmatch(path) or _PREDICT_PATH.fullmatch(path)
-    return (named[1], named[2], named.re is _PREDICT_PATH) if named else None
 
 
 def _build_api(service: Service, bodies: Bodies, access: Access) -> FastAPI:

@@ -2,17 +2,18 @@
 
 import asyncio
 from enum import Enum, auto
-from http import HTTPStatus
+from functools import lru_cache
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from embserve import _native
 from embserve.errors import RequestError
 from embserve.http.body import Bodies
-from embserve.http.infer import Headers, error_reply
+from embserve.http.infer import error_reply, infer_route
+from embserve.http.whole_request import CLOSE, WholeRequest, head
 from embserve.serving.batcher import Caller
 
 _LARGEST_HEAD = 64 << 10
@@ -49,6 +50,8 @@ class Connection(HttpToolsProtocol):
         self._unsent = "", 0
         self._head_bytes = 0
         self._answered = 0
+        # The body so far of a request that has no cycle yet, since this read may hold all of it.
+        self._arriving: list[bytes] | None = None
         self._seen: tuple[_Phase, int] | None = None
         self._seen_since = 0.0
 
@@ -111,14 +114,48 @@ class Connection(HttpToolsProtocol):
                 # HTTP lets a server ignore the offer, but the parser must then start afresh.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
+        if self._arriving is not None:
+            chunks, self._arriving = self._arriving, None
+            super().on_headers_complete()
+            if chunks:
+                super().on_body(b"".join(chunks))
         if self.scope is not earlier:
             self._head_bytes = 0
         elif self._head_bytes > _LARGEST_HEAD:
             self._refuse(431, f"the request's headers or trailers are over {_LARGEST_HEAD} bytes")
 
+    def on_headers_complete(self) -> None:
+        parser, cycle = self.parser, self.cycle
+        if (
+            (path := _plain_inference_path(self.url))
+            and (cycle is None or cycle.response_complete)
+            and parser.get_method() == b"POST"
+            and parser.get_http_version() == "1.1"
+            and parser.should_keep_alive()
+            and not (parser.should_upgrade() or self.flow.write_paused)
+            and CLOSE not in self.server_state.default_headers
+        ):
+            self.scope["method"], self.scope["path"] = "POST", path
+            self._arriving = []
+        else:
+            super().on_headers_complete()
+
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_body(body)
+        if self._arriving is None:
+            super().on_body(body)
+        else:
+            self._arriving.append(body)
+
+    def on_message_complete(self) -> None:
+        if self._arriving is None:
+            return super().on_message_complete()
+        body, self._arriving = b"".join(self._arriving), None
+        scope: Any = self.scope
+        headers = self.server_state.default_headers
+        request = WholeRequest(scope, body, self.transport, headers, self.on_response_complete)
+        self.cycle = request  # type: ignore[assignment]
+        return request.start(self.app)
 
     def on_response_complete(self) -> None:
         self._answered += 1
@@ -133,8 +170,8 @@ class Connection(HttpToolsProtocol):
 
     def _head_without_upgrade(self) -> bytes:
         version = self.parser.get_http_version().encode()
-        start = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)
-        return _head(start, [header for header in self.headers if header[0] != b"upgrade"])
+        start = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, version)
+        return head(start, [header for header in self.headers if header[0] != b"upgrade"])
 
     def _phase(self) -> _Phase:
         cycle = self.cycle
@@ -156,14 +193,16 @@ class Connection(HttpToolsProtocol):
         """In the form of every other error, for what never reaches the application whole."""
         body, headers = error_reply(RequestError(message, status))
         headers += [
-            (b"connection", b"close"),
+            CLOSE,
             (b"content-length", b"%d" % len(body)),
             (b"x-request-id", _native.new_request_id()),
         ]
-        start = b"HTTP/1.1 %d %b" % (status, HTTPStatus(status).phrase.encode())
-        self.transport.write(_head(start, headers) + body)
+        self.transport.write(head(STATUS_LINE[status], headers) + body)
         self.transport.close()
 
 
-def _head(start_line: bytes, headers: Headers) -> bytes:
-    return b"\r\n".join([start_line, *(b"%b: %b" % header for header in headers), b"", b""])
+@lru_cache(maxsize=256)
+def _plain_inference_path(url: bytes) -> str | None:
+    """The path of a URL that is an inference route, with nothing to split off or decode."""
+    path = url.decode("latin-1")
+    return path if path.isascii() and set(path).isdisjoint("%?#") and infer_route(path) else None

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import re
+from functools import lru_cache
 
 from starlette.types import Receive, Scope, Send
 
@@ -16,10 +18,19 @@ from embserve.serving.service import Service
 Headers = list[tuple[bytes, bytes]]
 
 _log = logging.getLogger("embserve.http")
+_INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
+_PREDICT_PATH = re.compile(r"/v1/models/([^/]+)(?:/versions/([^/]+))?:predict")
 _LARGEST_ON_LOOP = 256 << 10
 _JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
 _HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+
+
+@lru_cache(maxsize=256)
+def infer_route(path: str) -> tuple[str, str | None, bool] | None:
+    """For a path of the infer handler: the model, its version, and whether it is `:predict`."""
+    named = _INFER_PATH.fullmatch(path) or _PREDICT_PATH.fullmatch(path)
+    return (named[1], named[2], named.re is _PREDICT_PATH) if named else None
 
 
 class InferHandler:

@@ -23,6 +23,7 @@ from embserve.http import compatibility
 from embserve.http.app import App
 from embserve.http.connection import Connection
 from embserve.http.shard_app import ShardApp
+from embserve.http.whole_request import CLOSE
 from embserve.machine import raise_open_files_limit
 from embserve.serving.service import Service
 from embserve.settings import Settings
@@ -31,9 +32,10 @@ from embserve.telemetry import log
 _log = logging.getLogger("embserve.http")
 _SHUTDOWN_PATIENCE_SECONDS = 25
 _SWEEP_SECONDS = 0.5
+# The requests of one batch alone hold more than the usual 700, and none of them is garbage.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 # What slow and idle connections get instead, while file descriptors are short or the server stops.
 _HURRIED_SECONDS = 1.0
-_CLOSE = (b"connection", b"close")
 
 
 class _Server(uvicorn.Server):
@@ -61,10 +63,10 @@ class _Server(uvicorn.Server):
         self._stop_at = time.monotonic() + drains * self._service.settings.drain_seconds
 
     async def on_tick(self, counter: int) -> bool:
-        if self._service.draining and _CLOSE not in self.config.encoded_headers:
+        if self._service.draining and CLOSE not in self.config.encoded_headers:
             _log.info("draining")
-            self.config.encoded_headers.append(_CLOSE)
-            self.server_state.default_headers = [*self.server_state.default_headers, _CLOSE]
+            self.config.encoded_headers.append(CLOSE)
+            self.server_state.default_headers = [*self.server_state.default_headers, CLOSE]
             for connection in self._connections():
                 connection.close_after_reply()
         self.should_exit = time.monotonic() >= self._stop_at
@@ -137,6 +139,7 @@ def _run(
     # What exists now lives as long as the server, and would lengthen every full collection.
     # The models don't, so they load after this.
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     _Server(config, service, started).run([listener])
 
 

@@ -40,6 +40,7 @@ class CpuRunner:
                 partial(with_shared_rows, self.dense, shapes)
             )
         self._pipeline = self._as_one_call(parts)
+        self.brief_work = self._pipeline.brief_work() if self._pipeline else (0, 0)
 
     def run(self, batch: _native.Batch) -> list[int]:
         try:

@@ -29,6 +29,7 @@ class Options:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     threads: int = 1
     workers: int = 1
+    lone_cpu: bool = False
     dense_dtype: DenseDtype = "fp32"
     limits: Limits = field(default_factory=Limits)
     map_tables: bool = False
@@ -64,7 +65,11 @@ class Engine:
         self.table_devices = [places.get(table.name, "cpu") for table in self.manifest.tables]
         self.quality = QualityMetrics(options.quality_window_seconds)
         self.dense_dtype = usable_dense_dtype(options.dense_dtype, options.device)
-        self._runner: Runner = CpuRunner(parts, options.threads, self.dense_dtype)
+        on_cpu = CpuRunner(parts, options.threads, self.dense_dtype)
+        self._runner: Runner = on_cpu
+        # The rows and ids of a batch that is sure to end soon. A mapped page might come from disk.
+        may_wait = options.map_tables or options.device.type != "cpu"
+        self.brief_work = (0, 0) if may_wait else on_cpu.brief_work
 
         # Warming up is not traffic: it has its own counts, and isn't held to the users' limits.
         self._build_request_checks(parts, Limits())

@@ -54,6 +54,8 @@ class Batcher:
         self._sweep_at = math.inf
         self._last_ticket = 0
         self._wake_is_due = False
+        # On one CPU, handing a brief batch to a worker would only add two switches of thread.
+        self._most_on_loop = engine.brief_work if engine.options.lone_cpu else (0, 0)
         self.longest_wait_ns = self._queue.longest_wait_ns
         self._workers: list[threading.Thread] = []
 
@@ -136,7 +138,11 @@ class Batcher:
 
     def _wake(self) -> None:
         self._wake_is_due = False
-        self._queue.wake()
+        try:
+            if batch := self._queue.take_if_within(*self._most_on_loop):
+                self._end(self._run(batch))
+        except Exception:
+            self._lose_batch()
 
     def _end(self, tickets: list[int]) -> None:
         for ticket in tickets:
@@ -154,19 +160,26 @@ class Batcher:
                 batch = self._queue.take(True)
                 if batch is None:
                     return
-                try:
-                    tickets = self._engine.run(batch)
-                    if self._engine.suspect:
-                        self._engine.check_health()
-                finally:
-                    self._queue.done()
+                tickets = self._run(batch)
                 del batch  # Or its requests would stay in memory until the next one comes.
                 if tickets:
                     self._loop.call_soon_threadsafe(self._end, tickets)
             except Exception:
-                # The batch is lost, and with it which requests it held.
-                _log.exception("a worker failed", extra={"model": self._engine.name})
-                self._loop.call_soon_threadsafe(self._fail_all)
+                self._lose_batch()
+
+    def _run(self, batch: _native.Batch) -> list[int]:
+        try:
+            tickets = self._engine.run(batch)
+            if self._engine.suspect:
+                self._engine.check_health()
+        finally:
+            self._queue.done()
+        return tickets
+
+    def _lose_batch(self) -> None:
+        """With the batch, it is lost which requests it held."""
+        _log.exception("a worker failed", extra={"model": self._engine.name})
+        self._loop.call_soon_threadsafe(self._fail_all)
 
 
 def _fail(ended: asyncio.Future[None], error: RequestError) -> None:

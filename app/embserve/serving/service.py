@@ -49,6 +49,7 @@ class Service:
             device=device,
             threads=threads,
             workers=min(max(threads, least_workers), _MOST_WORKERS),
+            lone_cpu=usable_cpus() == 1,
             dense_dtype=settings.dense_dtype,
             limits=settings.limits(),
             map_tables=settings.table_memory == "mmap",
