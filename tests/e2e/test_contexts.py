@@ -93,7 +93,7 @@ def test_nothing_bleeds_into_the_next_request_on_a_connection(server):
 def mixed_requests(first, count):
     good, bad = (
         json.dumps(body(DEMO) | {"id": "#"}),
-        json.dumps(body(DEMO | {"user": [999]}) | {"id": "#"}),
+        json.dumps(body(DEMO | {"dense": [[0.5]]}) | {"id": "#"}),
     )
     late = json.dumps(body(DEMO, timeout=1) | {"id": "#"})
     for number in range(first, first + count):

@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import ssl
@@ -166,11 +165,10 @@ def test_input_data_holds_valid_requests(real, input_data):
     assert real.infer("demo", inputs).outputs["logit"].shape == (3, 1)
 
 
-@pytest.mark.skipif(not shutil.which("perf_analyzer"), reason="needs perf_analyzer")
 @pytest.mark.parametrize("form", ["binary", "json"])
 def test_perf_analyzer_runs_unchanged(real, input_data, form):
     before = real.metric("embserve_requests_total", model="demo", status=200)
-    command = ["perf_analyzer", "-u", real.address, "-m", "demo", "--input-data", input_data]
+    command = [tool("perf_analyzer"), "-u", real.address, "-m", "demo", "--input-data", input_data]
     command += ["--output-tensor-format", form]
     printed = subprocess.check_output([*command, "--request-count", "200"], text=True, timeout=120)
     assert "Throughput: " in printed

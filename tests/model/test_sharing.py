@@ -26,7 +26,7 @@ class Towers(nn.Module):
         seen, candidate = self.items(history), self.item(self.items(item))
         folded = self.each(seen.reshape(rows * length, 8)).tanh()
         by_time = seen.transpose(0, 1).cos()
-        last = folded[torch.arange(rows) * length + (history > 0).sum(1) - 1]
+        last = folded.view(rows, length, 8)[torch.arange(rows), (history > 0).sum(1) - 1]
         user = self.user(torch.cat([age, last], dim=1)).erf()
         scores = (
             (user * candidate).sum(1)
