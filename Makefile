@@ -7,7 +7,8 @@ PORT ?= 8000
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
-BENCHMARKS := lookup dense server telemetry
+BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates overload sharding \
+	against_wrk
 
 .PHONY: run test lint format movielens benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
 

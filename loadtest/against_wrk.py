@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from loadtest import deployments, wrk
+from loadtest import deployments, dlrm_small, wrk
 from loadtest.contest import DISTINCT_ROWS
 from loadtest.timing import describe_cpu, print_header, print_row
 
@@ -33,7 +33,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     command = ["-m", "embserve", "serve", deployment.stored, "--port"]
     print(describe_cpu())
     print_header(["Batch", "Connections", "Tester, requests/s", "wrk", "Of wrk", "Busy", "Limit"])
-    with wrk.running(command, "/v2/models/dlrm-small/infer") as server:
+    with wrk.running(command, dlrm_small.INFER) as server:
         for batch, connections in CASES:
             samples = deployment.samples(batch, DISTINCT_ROWS // batch)
             requests = [sample.for_embserve(binary=False) for sample in samples]

@@ -12,6 +12,7 @@ from models.dlrm import Bags, Dlrm
 
 DENSE, TABLES, ROWS, DIM, BAG = 13, 26, 100_000, 64, 4
 NAMES = [f"f{index}" for index in range(TABLES)]
+INFER = "/v2/models/dlrm-small/infer"
 
 
 def build(rows: int = ROWS) -> Dlrm:

@@ -22,7 +22,6 @@ from embserve.machine import raise_open_files_limit
 from loadtest import dlrm_small, live, wrk
 from loadtest.timing import describe_cpu, print_header, print_row
 
-INFER = "/v2/models/dlrm-small/infer"
 # For the queue to fill, so that what is counted is the steady state.
 SETTLING_SECONDS = 3
 
@@ -98,7 +97,9 @@ def main(scratch: Path, seconds: int, connections: int, flags: list[str]) -> Non
     raise_open_files_limit()
     stored = dlrm_small.store(dlrm_small.build(dlrm_small.ROWS), scratch)
     cpus = os.sched_getaffinity(0)
-    with wrk.running(["-m", "embserve", "serve", stored, *flags, "--port"], INFER) as server:
+    with wrk.running(
+        ["-m", "embserve", "serve", stored, *flags, "--port"], dlrm_small.INFER
+    ) as server:
         print(describe_cpu())
         rates = ["Peak/s", "Offered/s", "Answered/s", "Of peak", "503/s", "Unsent/s"]
         print_header(["", *rates, "p99 ms", "p99 of 503s", "Slowest health", "MiB more"])

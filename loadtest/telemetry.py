@@ -17,7 +17,7 @@ from embserve.serving.service import Service
 from embserve.settings import Settings
 from loadtest import dlrm_small, wrk
 from loadtest.build import build_native
-from loadtest.server import DISTINCT_ROWS, INFER
+from loadtest.contest import DISTINCT_ROWS
 from loadtest.timing import describe_cpu, interleaved, print_header, print_row
 from models.dlrm import Dlrm
 
@@ -86,7 +86,7 @@ def main(scratch: Path) -> None:
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(
-                wrk.running(["-m", "embserve", "serve", stored, *flags, "--port"], INFER)
+                wrk.running(["-m", "embserve", "serve", stored, *flags, "--port"], dlrm_small.INFER)
             )
             for name, flags in VARIANTS.items()
         }

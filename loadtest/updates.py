@@ -29,7 +29,6 @@ BLOCK = WIDTH = 4
 VALUES_IN_A_ROUND = 900
 
 ROWS_PER_SECOND, ROWS_PER_UPDATE = 50_000, 1000
-INFER = "/v2/models/dlrm-small/infer"
 
 
 def ids_of(value: int) -> list[int]:
@@ -179,7 +178,7 @@ def beside_lookups(scratch: Path, seconds: int) -> None:
     bodies = [dlrm_small.request(update, binary=True) for update in updates]
     serve = ["-m", "embserve", "serve", stored, "--admin-token", live.TOKEN, "--port"]
     torch.set_num_threads(1)
-    with wrk.running(serve, INFER) as server:
+    with wrk.running(serve, dlrm_small.INFER) as server:
         poster, observer = live.Client(server.port), live.Client(server.port)
 
         def by_post(turn: int) -> None:
