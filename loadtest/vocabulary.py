@@ -15,7 +15,7 @@ from embserve.model.tensors import Strings, describe
 from embserve.model.vocabulary import read_vocabulary, write_vocabulary
 from loadtest.timing import describe_cpu
 
-BATCH, ROUNDS = 500, 400
+BATCH, ROUNDS = 500, 4000
 
 
 def entry(row: int) -> str:

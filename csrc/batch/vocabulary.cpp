@@ -12,6 +12,8 @@ namespace embserve {
 namespace {
 
 constexpr size_t kMissesInFlight = 64;
+constexpr size_t kLikelySlots = 8;          // A search seldom goes further.
+constexpr size_t kLeastBytesCompared = 32;  // memcmp loads a whole vector.
 constexpr int kPlaceBits = 48;
 
 // What precedes an entry's text in its record.
@@ -110,11 +112,13 @@ void Vocabulary::find(std::span<const std::string_view> values, int64_t* ids) co
     for (size_t i = 0; i < count; ++i) {
       hashes[i] = xxh64(values[first + i], 0);
       __builtin_prefetch(slots_ + home_of(hashes[i]));
+      __builtin_prefetch(slots_ + home_of(hashes[i]) + kLikelySlots - 1);
     }
     for (size_t i = 0; i < count; ++i) {
       slots[i] = next_match(home_of(hashes[i]), hashes[i]);
       __builtin_prefetch(record_in(slots[i]));
-      __builtin_prefetch(record_in(slots[i]) + sizeof(RecordHead) + values[first + i].size());
+      const size_t compared = std::max(values[first + i].size(), kLeastBytesCompared);
+      __builtin_prefetch(record_in(slots[i]) + sizeof(RecordHead) + compared - 1);
     }
     for (size_t i = 0; i < count; ++i) {
       const size_t slot = probe(slots[i], hashes[i], values[first + i]);
