@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Self, overload
 
 from numpy.typing import NDArray
+from torch import Tensor
 
 _Described = tuple[str, str, list[int], int]  # Name, datatype, shape, address.
 _Kernel = tuple[str, str, str, str, str, str, str]
@@ -16,7 +17,13 @@ def quantize_rows(
     values: int, count: int, dim: int, dtype: str, rows: int, threads: int, /
 ) -> int: ...
 
+class TorchExchange:
+    def __init__(self, tensor_type: type, /) -> None: ...
+
 class LookupPlan:
+    def pool_plain(
+        self, exchange: TorchExchange, ids: Tensor, offsets: Tensor, threads: int, /
+    ) -> Tensor | None: ...
     def add(self, rows: int, row_count: int, dim: int, dtype: str, pooling: str, /) -> None: ...
     def packed(self) -> bytes: ...
     def lookup(

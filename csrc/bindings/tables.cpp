@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "bindings/torch_exchange.h"
 #include "tables/cpu/lookup.h"
 #include "tables/plan.h"
 #include "tables/quantize.h"
@@ -27,6 +28,28 @@ int lookup(const LookupPlan& plan, int64_t batch, Address ids, bool wide_ids, in
   return static_cast<int>(lookup_on_cpu(call, default_isa(), threads));
 }
 
+// For a pooled plan on the CPU. None at any fault or unusual argument, which Python then sees to.
+nb::object pool_plain(const LookupPlan& plan, const TorchExchange& torch, nb::handle id_tensor,
+                      nb::handle offset_tensor, int threads) {
+  const auto are_integers = [](const std::optional<TorchExchange::Flat>& flat) {
+    return flat && (flat->holds<int32_t>() || flat->holds<int64_t>());
+  };
+  const auto ids = torch.flat(id_tensor), offsets = torch.flat(offset_tensor);
+  if (!are_integers(ids) || !are_integers(offsets)) return nb::none();
+  const auto [batch, extra] = std::div(offsets->count - 1, std::ssize(plan.features()));
+  if (extra || batch < 1) return nb::none();
+
+  Buffer<float> out(batch * plan.width());
+  int fault;
+  {
+    const nb::gil_scoped_release released;
+    fault = lookup(plan, batch, Address(ids->data), ids->holds<int64_t>(), ids->count,
+                   Address(offsets->data), offsets->holds<int64_t>(), 0, Address(out.data()),
+                   plan.width(), threads);
+  }
+  return fault ? nb::none() : torch.matrix(std::move(out), batch, plan.width());
+}
+
 }  // namespace
 
 void bind_tables(nb::module_& module) {
@@ -48,6 +71,7 @@ void bind_tables(nb::module_& module) {
       },
       WithoutGil());
 
+  nb::class_<TorchExchange>(module, "TorchExchange").def(nb::init<nb::handle>());
   nb::class_<LookupPlan>(module, "LookupPlan")
       .def(nb::init<>())
       .def("add",
@@ -59,6 +83,7 @@ void bind_tables(nb::module_& module) {
            [](const LookupPlan& plan) {
              return nb::bytes(plan.features().data(), plan.features().size() * sizeof(Feature));
            })
+      .def("pool_plain", pool_plain)
       .def("lookup", lookup, WithoutGil());
 }
 

@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -128,3 +129,18 @@ def test_moving_to_a_missing_gpu_leaves_the_tables_usable():
     with pytest.raises((RuntimeError, AssertionError), match=r"CUDA|NVIDIA"):
         tables.to("cuda")
     assert tables(IDS, OFFSETS).tolist() == POOLED
+
+
+def test_any_layout_of_ids_gives_an_ordinary_tensor_that_outlives_the_tables():
+    class Tagged(torch.Tensor):
+        pass
+
+    tables = EmbeddingTables.from_tensors([torch.arange(8.0).view(4, 2)])
+    ids, offsets = torch.tensor([1, 2, 3]), torch.tensor([0, 2, 3], dtype=torch.int32)
+    strided, shifted = torch.tensor([1, 0, 2, 0, 3])[::2], torch.tensor([0, 1, 2, 3])[1:]
+    results = [tables(own, offsets) for own in (ids, strided, shifted, ids.as_subclass(Tagged))]
+    assert tables(torch.tensor([1]).expand(3), offsets).tolist() == [[4, 6], [2, 3]]
+    del tables
+    for result in results:
+        assert result.dtype == torch.float32 and result.is_contiguous()
+        assert pickle.loads(pickle.dumps(result.add_(1))).tolist() == [[7, 9], [7, 8]]

@@ -13,6 +13,7 @@ Pooling = Literal["sum", "mean", "none"]
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
 
 _IS_WIDE = {torch.int32: False, torch.int64: True}
+_EXCHANGE = _native.TorchExchange(torch.Tensor)
 # `torch.cuda.current_stream()` takes longer than a small lookup. CPU builds lack this name.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
@@ -41,6 +42,7 @@ class Lookup:
         self._new_result = torch.empty(0, dtype=torch.float32, device=device).new_empty
 
         self.on_gpu = device.type == "cuda"
+        self._pools_on_cpu = bool(features) and not (self.on_gpu or self._unpooled)
         if self.on_gpu:
             if reason := cuda.why_unusable():
                 raise RuntimeError(f"the tables can't move to {device}: {reason}")
@@ -58,6 +60,11 @@ class Lookup:
         status: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """See `EmbeddingTables.forward`."""
+        # Asking tensors about themselves from Python takes longer than a small lookup.
+        if self._pools_on_cpu and weights is None and status is None:
+            pooled = self.plan.pool_plain(_EXCHANGE, ids, offsets, torch.get_num_threads())
+            if pooled is not None:
+                return pooled
         device = self.device
         wide_ids, wide_offsets = _IS_WIDE.get(ids.dtype), _IS_WIDE.get(offsets.dtype)
         if wide_ids is None or wide_offsets is None:
