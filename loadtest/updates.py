@@ -207,7 +207,7 @@ def beside_lookups(scratch: Path, seconds: int) -> None:
             writers = {"POST, binary": by_post, "update_rows": by_file}
             applied: dict[str, list[float]] = {name: [] for name in writers}
             runs = {n: partial(rate_beside, w, applied[n], *load) for n, w in writers.items()}
-            found = interleaved({"alone": partial(rate, *load)} | runs, rounds=3)
+            found = interleaved({"alone": partial(rate, *load)} | runs, rounds=11)
             for name in writers:
                 figures = median(applied[name][1:]), found[name], found["alone"]
                 print_row([f"Batch {batch}", name, *figures, f"{found[name] / found['alone']:.0%}"])
@@ -216,7 +216,7 @@ def beside_lookups(scratch: Path, seconds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100, help="of kill -9; 0 skips them")
-    parser.add_argument("--seconds", type=int, default=4, help="of each timing; 0 skips them")
+    parser.add_argument("--seconds", type=int, default=2, help="of each timing; 0 skips them")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.rounds:

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from embserve.errors import RequestError, suggest
 from embserve.model.manifest import Manifest
-from embserve.model.staging import staged
+from embserve.model.staging import stage
 from embserve.model.tensors import Strings
-from embserve.tables.rows import Table, encode_rows
+from embserve.tables.rows import RowType, Table, encode_rows
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,10 @@ class Rows:
     @staticmethod
     def latest(ids: NDArray[np.int64], values: NDArray[Any], encoded: NDArray[Any]) -> "Rows":
         """Where an id is repeated, its last row counts."""
-        distinct, from_end = np.unique(ids[::-1], return_index=True)
-        if len(distinct) == len(ids):
+        rising = np.sort(ids)
+        if (rising[1:] != rising[:-1]).all():
             return Rows(ids, values, encoded)
+        distinct, from_end = np.unique(ids[::-1], return_index=True)
         kept = len(ids) - 1 - from_end
         return Rows(distinct, values[kept], encoded[kept])
 
@@ -70,16 +71,11 @@ def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Updat
             f"the model also reads table {table!r} outside its lookups, where an update wouldn't "
             "reach: import a new version instead"
         )
-    with staged({"ids": ids, "rows": rows}) as given:
-        id_tensor, values = given["ids"], given["rows"]
-    if isinstance(id_tensor, Strings) or isinstance(values, Strings):
-        raise RequestError("'ids' are the numbers of rows, and 'rows' floats: send no strings")
-    values = values.float()
-    if id_tensor.shape == (0,) and values.numel() == 0:
+    numbers, values = _as_array("ids", ids), _as_array("rows", rows, as_floats=True)
+    if numbers.shape == (0,) and values.size == 0:
         return {}
-    if id_tensor.dim() != 1 or id_tensor.is_floating_point() or id_tensor.dtype == torch.bool:
+    if numbers.ndim != 1 or numbers.dtype.kind not in "iu":
         raise RequestError("'ids' must be a flat array of whole numbers")
-    numbers = id_tensor.numpy()
     if values.shape != (len(numbers), info.dim):
         raise RequestError(
             f"table {table!r} has width {info.dim}, so 'rows' must have the shape "
@@ -90,8 +86,25 @@ def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Updat
             f"id {outside[0]} is out of range; table {table!r} has ids 0 to {info.rows - 1}"
         )
     try:
-        chunks = [chunk.numpy() for chunk in encode_rows(values, info.dtype)]
+        encoded = _encoded(values, info.dtype)
     except ValueError as error:
         raise RequestError(f"in the update of table {table!r}, {error}") from error
-    encoded = np.concatenate(chunks) if len(chunks) > 1 else chunks[0]
-    return {table: Rows.latest(numbers.astype(np.int64), values.numpy(), encoded)}
+    return {table: Rows.latest(numbers.astype(np.int64), values, encoded)}
+
+
+def _as_array(name: str, value: Any, as_floats: bool = False) -> NDArray[Any]:
+    """Keeps out of torch where it can: beside lookups, each of its calls runs from a cold cache."""
+    usual = np.float32 if as_floats else np.int64
+    if type(value) is np.ndarray and value.dtype == usual and value.flags.carray:
+        return value
+    tensor = stage(name, value)
+    if isinstance(tensor, Strings):
+        raise RequestError("'ids' are the numbers of rows, and 'rows' floats: send no strings")
+    return (tensor.float() if as_floats or tensor.is_floating_point() else tensor).numpy()
+
+
+def _encoded(values: NDArray[np.float32], dtype: RowType) -> NDArray[np.uint8]:
+    if dtype == "fp32" and np.isfinite(values).all():
+        return values.view(np.uint8)
+    chunks = [chunk.numpy() for chunk in encode_rows(torch.from_numpy(values), dtype)]
+    return np.concatenate(chunks) if len(chunks) > 1 else chunks[0]
