@@ -66,8 +66,8 @@ def export(
     for tensor in tensors:
         if tensor.dim() == 0 or len(tensor) < 2:
             raise ModelError("each example input needs two or more rows, or export fixes its size")
-        is_sequence = tensor.shape[:2] in sequences
-        free[tensor] = dict.fromkeys(range(min(tensor.dim(), 1 + is_sequence)), Dim.AUTO)
+        is_sequence = tensor.shape[:2] in sequences and tensor.dim() > 1 and tensor.shape[1] > 1
+        free[tensor] = dict.fromkeys(range(1 + is_sequence), Dim.AUTO)
     try:
         with in_eval_mode(module):
             return torch.export.export(module, args, kwargs, dynamic_shapes=free)
