@@ -105,7 +105,9 @@ def v2(scratch: Path, rows: int | None) -> Deployment:
     model, stored = dlrm_v2.DlrmV2(rows or dlrm_v2.ROWS), scratch / "models" / "dlrm-v2"
     deployment = Deployment("dlrm-v2", model, dlrm_v2.DenseHalf(model), stored, _MULTIHOT)
     (sample,) = deployment.samples(batch=4, count=1)
-    sparse = dict(zip(model.embedding_bags, sample.bags, strict=True))
+    # Export would fix the length of a bag that has one id in the example.
+    bags = (bag.repeat(1, 2) for bag in sample.bags)
+    sparse = dict(zip(model.embedding_bags, bags, strict=True))
     embserve.save(model, stored, example_inputs=(sample.dense, sparse))
     return deployment
 

@@ -7,6 +7,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -49,6 +50,15 @@ def milliseconds(model: embserve.Model, make_inputs: Callable[[], Inputs]) -> fl
     return (time.perf_counter() - started) * 1e3 / CALLS
 
 
+def side_by_side(model: embserve.Model, make_inputs: Callable[[], Inputs]) -> float:
+    """Two callers that never wait for each other: the most that a second core can give."""
+    requests = [make_inputs() for _ in range(2 * CALLS)]
+    with ThreadPoolExecutor(2) as callers:
+        started = time.perf_counter()
+        list(callers.map(model.infer, requests))
+        return (time.perf_counter() - started) * 1e3 / len(requests)
+
+
 def bare_tables_timer(folder: Path, count: int, all_rows: int) -> Callable[[], float]:
     """With no dense half, since a DLRM's has the square of its tables. However many they are, the
     tables take the same memory, so that the caches help them alike."""
@@ -86,6 +96,12 @@ def main(scratch: Path, table_rows: int, rounds: int) -> None:
     print_header(["Comparison", "First, ms", "Second, ms", "Ratio", "Target"])
     compare("One thread against two, 512 rows", "at least 1.7x", dlrm(one, 512), dlrm(two, 512))
     compare(
+        "One caller against two, each with one thread",
+        "",
+        dlrm(one, 512),
+        partial(side_by_side, one, partial(dlrm_inputs, table_rows, 512)),
+    )
+    compare(
         f"Repeated rows against shared ones, {CANDIDATES} candidates",
         "at least 1.5x",
         partial(milliseconds, one, lambda: repeated(ranking())),
@@ -105,6 +121,6 @@ def main(scratch: Path, table_rows: int, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--table-rows", type=int, default=dlrm_small.ROWS)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=31)
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), **vars(parser.parse_args()))

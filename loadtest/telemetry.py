@@ -13,6 +13,9 @@ from urllib.request import ProxyHandler, build_opener
 import torch
 
 from embserve._native import ContextGuard
+from embserve.http.compatibility import breaks
+from embserve.model.engine import Options
+from embserve.model.loader import load_engine
 from embserve.serving.service import Service
 from embserve.settings import Settings
 from loadtest import dlrm_small, wrk
@@ -40,8 +43,9 @@ def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
     one feature and next to no arithmetic. Ids are counted by table for each batch, not request.
     """
     tiny = Dlrm({"f0": (1, "sum")}, bottom=[dlrm_small.DENSE, 1, 1, 1], top=[1, 1])
-    service = Service(Settings(repository=dlrm_small.store(tiny, scratch), threads=1))
-    engine = service.repository.find("dlrm-small").engine
+    stored = dlrm_small.store(tiny, Path(tempfile.mkdtemp(dir=scratch)))
+    stores = Service(Settings(repository=stored), breaks).stores
+    engine = load_engine(stored / "1", stored.name, "1", Options())
     inputs = dlrm_small.random_inputs(1)
     inputs |= {"sparse.values": torch.tensor([0]), "sparse.lengths": torch.tensor([1])}
     headers, body = dlrm_small.request(inputs, binary=True)
@@ -52,7 +56,7 @@ def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
     def timed(batches: int = 200) -> float:
         started = time.perf_counter()
         for _ in range(batches):
-            guards = [ContextGuard(service.stores, engine.stats, b"") for _ in range(batch)]
+            guards = [ContextGuard(stores, engine.stats, b"") for _ in range(batch)]
             calls = [engine.decode(guard, body, json_bytes) for guard in guards]
             for call in calls:
                 queue.push(call, 0)
