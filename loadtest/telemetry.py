@@ -7,7 +7,9 @@ import tempfile
 import time
 from contextlib import ExitStack
 from functools import partial
+from operator import truediv
 from pathlib import Path
+from statistics import median, quantiles
 from urllib.request import ProxyHandler, build_opener
 
 import torch
@@ -21,10 +23,10 @@ from embserve.settings import Settings
 from loadtest import dlrm_small, wrk
 from loadtest.build import build_native
 from loadtest.contest import DISTINCT_ROWS
-from loadtest.timing import describe_cpu, interleaved, print_header, print_row
+from loadtest.timing import describe_cpu, in_turns, interleaved, print_header, print_row
 from models.dlrm import Dlrm
 
-ROUNDS = 25  # Of a second each: short turns share the machine's noise more evenly.
+ROUNDS = 45  # Of a second each: short turns share the machine's noise more evenly.
 VARIANTS = {
     "As shipped": [],
     "No trace or prediction kept, log off": [
@@ -100,15 +102,17 @@ def main(scratch: Path) -> None:
             for _ in range(DISTINCT_ROWS)
         )
         requests = shipped.write_requests(bodies, scratch / "requests")
-        rates = interleaved(
+        rates = in_turns(
             {name: partial(rate_of, own, requests) for name, own in servers.items()}, ROUNDS
         )
         batch = mean_batch(shipped)
-    print_header(["Batch 1, 32 connections", "Requests/s", "Of as shipped"])
-    for name, rate in rates.items():
-        print_row([name, rate, f"{rate / rates['As shipped']:.1%}"])
+    print_header(["Batch 1, 32 connections", "Requests/s", "Of as shipped", "Quartiles"])
+    for name, own in rates.items():
+        # Round by round, since the machine drifts by more than these differ.
+        low, middle, high = quantiles(map(truediv, own, rates["As shipped"]))
+        print_row([name, median(own), f"{middle:.1%}", f"{low:.0%} to {high:.0%}"])
     bound = bookkeeping_microseconds(scratch, batch)
-    share = bound * rates["As shipped"] / 1e6
+    share = bound * median(rates["As shipped"]) / 1e6
     print(
         f"All bookkeeping, in batches of {batch}: at most {bound:.1f} µs a request, or {share:.1%}"
     )

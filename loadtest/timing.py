@@ -9,15 +9,19 @@ import torch
 from embserve import _native
 
 
-def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each one's measurements, taken in turns so that noise falls on all alike."""
+def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each one's measurements, taken in turns so that noise falls on all alike."""
     measured: dict[str, list[float]] = {name: [] for name in contenders}
     for round_ in range(rounds + 1):
         for name, measure in contenders.items():
             value = measure()
             if round_:  # The first round warms up.
                 measured[name].append(value)
-    return {name: median(values) for name, values in measured.items()}
+    return measured
+
+
+def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    return {name: median(values) for name, values in in_turns(contenders, rounds).items()}
 
 
 def require_equal(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
