@@ -64,7 +64,9 @@ def relative_times(table: Table) -> Figure:
     axes.axvline(1, color=_OURS, label="embserve")
     for (name, times), (marker, colour) in zip(peers, cycle(_MARKS)):
         ratios = [time / own for time, own in zip(times, ours, strict=True)]
-        axes.plot(ratios, places, marker, color=colour, label=name, markersize=5)
+        axes.plot(
+            ratios, places, marker, color=colour, label=name.removesuffix(", µs"), markersize=5
+        )
     axes.set(xscale="log", xlabel="time over embserve's: what is left of the line is faster")
     low, high = axes.get_xlim()
     steps = (1, 1.5, 2, 3, 5, 7) if high / low < 30 else (1, 2, 5)
@@ -74,7 +76,7 @@ def relative_times(table: Table) -> Figure:
     axes.set_yticks(places, table.cases)
     axes.set_ylim(len(places) - 0.4, -0.6)
     axes.grid(color="#e5e7eb")
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
     return figure
 
 

@@ -4,7 +4,8 @@
 #   tests/fuzz/run.sh decoder|loader [SECONDS] [libFuzzer's flags]
 #   tests/fuzz/run.sh decoder|loader FINDING    runs that one input again
 #
-# Needs clang 16 or newer with its runtimes, and the development environment with atheris added.
+# Needs clang 19 with its runtimes (16 crashes on the bf16 kernel), and the development environment
+# with atheris added.
 # The corpus and the findings stay in build/fuzz.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
