@@ -5,7 +5,9 @@ TORCH ?= torch==2.13.0
 PORT ?= 8000
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip --disable-pip-version-check
+# Compiling every module of torch and SciPy takes minutes. Python compiles and keeps those it imports.
+INSTALL := $(BIN)/python -m pip --disable-pip-version-check install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates overload sharding \
 	against_wrk
@@ -15,8 +17,10 @@ BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates
 run: $(VENV)/installed
 	$(BIN)/embserve serve --demo --port $(PORT)
 
+# Idle OpenMP threads would spin on the core that the other worker needs.
 test: $(VENV)/extra-test $(VENV)/extra-ray
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
+		--numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: $(VENV)/extra-lint $(VENV)/extra-ray
 	$(BIN)/ruff check
@@ -50,19 +54,19 @@ clean:
 
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install --quiet "$(TORCH)" scikit-build-core nanobind cmake ninja
+	$(INSTALL) "$(TORCH)" scikit-build-core nanobind cmake ninja
 	touch $@
 
 $(VENV)/installed: $(VENV)/created pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
 	@echo "Building embserve; the first time takes a few minutes"
-	PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --quiet --no-build-isolation \
+	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation \
 		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable .
 	touch $@
 
 $(VENV)/extra-%: $(VENV)/installed
-	$(PIP) install --quiet "embserve[$*]"
+	$(INSTALL) "embserve[$*]"
 	touch $@
 
 $(VENV)/peers: $(VENV)/installed loadtest/requirements.txt
-	$(PIP) install --quiet --requirement loadtest/requirements.txt
+	$(INSTALL) --requirement loadtest/requirements.txt
 	touch $@

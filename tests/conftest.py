@@ -5,6 +5,15 @@ from embserve.tables import cuda
 pytest.register_assert_rewrite("tests.helpers")
 
 
+# These go first, so that no worker starts one when the others are nearly done.
+LONGEST = "native", "on_ray", "contexts", "package", "repository", "movielens", "instruction_sets"
+
+
+def pytest_collection_modifyitems(items):
+    place = {f"test_{name}": index for index, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: place.get(item.path.stem, len(place)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := cuda.why_unusable()):
         pytest.skip(f"needs a GPU: {reason}")

@@ -1,6 +1,7 @@
 """An sdist builds a wheel, and that wheel serves the demo with no checkout in sight."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -13,33 +14,23 @@ from tests.helpers.tools import PATH, ROOT
 pytestmark = pytest.mark.native
 
 
-def test_the_wheel_from_the_sdist_serves_the_demo(tmp_path):
-    def run(*arguments, cwd=tmp_path):
-        # Unoptimized and without CUDA: this is about what the packages hold, and should be quick.
-        build = {"EMBSERVE_CUDA": "OFF", "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0"}
-        subprocess.run(
-            [sys.executable, *arguments],
-            cwd=cwd,
-            env=os.environ | build | {"PATH": PATH},
-            check=True,
-        )
+def python(*arguments, cwd):
+    # Without CUDA, and unoptimized unless a compiler cache has the objects: this should be quick.
+    env = os.environ | {"EMBSERVE_CUDA": "OFF", "PATH": PATH, "CCACHE_BASEDIR": str(cwd)}
+    if "CMAKE_CXX_COMPILER_LAUNCHER" not in env:
+        env["CMAKE_ARGS"] = "-DCMAKE_CXX_FLAGS_RELEASE=-O0"
+    subprocess.run([sys.executable, *arguments], cwd=cwd, env=env, check=True)
 
-    run(
-        "-c", f"from scikit_build_core import build; build.build_sdist({str(tmp_path)!r})", cwd=ROOT
-    )
+
+def test_the_wheel_from_the_sdist_serves_the_demo(tmp_path):
+    make_sdist = f"from scikit_build_core import build; build.build_sdist({str(tmp_path)!r})"
+    python("-c", make_sdist, cwd=ROOT)
     (sdist,) = tmp_path.glob("*.tar.gz")
-    run(
-        "-m",
-        "pip",
-        "install",
-        "--no-index",
-        "--no-deps",
-        "--no-build-isolation",
-        "--no-cache-dir",
-        "--target",
-        "site",
-        sdist,
-    )
+    shutil.unpack_archive(sdist, tmp_path / "unpacked")
+    (source,) = (tmp_path / "unpacked").iterdir()
+    flags = "--no-index --no-deps --no-build-isolation --config-settings=build-dir=build/wheel"
+    python("-m", "pip", "install", *flags.split(), "--target", tmp_path / "site", ".", cwd=source)
+    shutil.rmtree(source)
 
     # -S keeps out the hook of the editable install, which would lead back to the checkout.
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])}

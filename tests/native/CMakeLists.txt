@@ -1,4 +1,4 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(native_tests ${sources})
 target_link_libraries(native_tests PRIVATE core)
-set_target_properties(native_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 3)
+set_target_properties(native_tests PROPERTIES UNITY_BUILD ON)

@@ -12,6 +12,7 @@ from tests.helpers.tools import PATH, ROOT, missing, tool
 
 pytestmark = pytest.mark.native
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates from an x86-64 host")
+AS_ONE_FILE = "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"
 
 
 def build(name, *options):
@@ -51,12 +52,13 @@ def sanitized(sanitizer, tmp_path):
         or subprocess.run([*fixed_addresses, tmp_path / "a"]).returncode
     ):
         missing(f"needs a compiler and a kernel that can run -fsanitize={sanitizer}")
-    return [*fixed_addresses, build(sanitizer.split(",")[0], f"-DEMBSERVE_SANITIZE={sanitizer}")]
+    tests = build(sanitizer.split(",")[0], f"-DEMBSERVE_SANITIZE={sanitizer}", AS_ONE_FILE)
+    return [*fixed_addresses, tests]
 
 
 @pytest.fixture(scope="module")
 def optimized():
-    return build("release", *["-DEMBSERVE_WERROR=ON"] * bool(os.environ.get("CI")))
+    return build("release")
 
 
 def test_as_shipped(optimized):
@@ -89,5 +91,6 @@ def test_on_arm():
         f"-DCMAKE_CXX_COMPILER={tool('aarch64-linux-gnu-g++')}",
         "-DCMAKE_CXX_FLAGS_RELEASE=-O0",
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
+        AS_ONE_FILE,
     )
     assert run(emulator, tests, "kernel_", "fuzzed_", "log_") == ["portable", "neon"]

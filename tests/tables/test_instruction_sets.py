@@ -26,14 +26,10 @@ print(_native.isa(), out == rows[16:32])
 
 @pytest.mark.parametrize("isa", _native.supported_isas()[:-1])
 def test_the_slower_builds_pass_the_same_tests(isa):
-    tests = [
-        "tests/tables/test_lookup.py",
-        "tests/model/test_fusion.py",
-        "-m",
-        "not gpu",
-        "-k",
-        "not wide_rows",
-    ]
+    # The other fusion tests are about which patterns are found, and no build differs in that.
+    dense = "a_dlrm or random_mlps or low_rank or arithmetic or bf16_rounds"
+    tests = ["tests/tables/test_lookup.py", "tests/model/test_fusion.py", "-m", "not gpu"]
+    tests += ["-k", f"(test_lookup and not wide_rows) or {dense}"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"EMBSERVE_ISA": isa}, capture_output=True, text=True
