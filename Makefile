@@ -17,12 +17,16 @@ BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates
 run: $(VENV)/installed
 	$(BIN)/embserve serve --demo --port $(PORT)
 
-# Idle OpenMP threads would spin on the core that the other worker needs.
-test: $(VENV)/extra-test $(VENV)/extra-ray
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
-		--numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+# The native tests mostly compile, in the time that the others leave idle. Idle OpenMP threads would
+# spin that time away.
+test: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-ray
+	nice $(BIN)/python -m pytest -m native -p no:cacheprovider >$(VENV)/native-tests.log 2>&1 & \
+	native=$$!; trap 'kill $$native' INT TERM; status=0; \
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m 'not native' \
+		--numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS) || status=1; \
+	wait $$native || status=1; cat $(VENV)/native-tests.log; exit $$status
 
-lint: $(VENV)/extra-lint $(VENV)/extra-ray
+lint: $(VENV)/installed $(VENV)/extra-lint $(VENV)/extra-ray
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
@@ -34,7 +38,7 @@ format: $(VENV)/extra-lint
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
-movielens: $(VENV)/extra-test
+movielens: $(VENV)/installed $(VENV)/extra-test
 	$(BIN)/python -m models.movielens.recipe $(if $(DATA),--data $(DATA))
 
 benchmark: $(BENCHMARKS:%=benchmark-%)
@@ -57,14 +61,26 @@ $(VENV)/created:
 	$(INSTALL) "$(TORCH)" scikit-build-core nanobind cmake ninja
 	touch $@
 
-$(VENV)/installed: $(VENV)/created pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
+$(VENV)/installed: $(VENV)/dependencies $(VENV)/built
+	touch $@
+
+$(VENV)/built: $(VENV)/created pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
 	@echo "Building embserve; the first time takes a few minutes"
-	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation \
+	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --no-deps \
 		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable .
 	touch $@
 
-$(VENV)/extra-%: $(VENV)/installed
-	$(INSTALL) "embserve[$*]"
+# These need no build, so they can install during one.
+install_listed = $(BIN)/python -c "import tomllib; \
+	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')" >$@.txt && \
+	$(INSTALL) --requirement $@.txt
+
+$(VENV)/dependencies: $(VENV)/created pyproject.toml
+	$(call install_listed,['dependencies'])
+	touch $@
+
+$(VENV)/extra-%: $(VENV)/dependencies
+	$(call install_listed,['optional-dependencies']['$*']) --requirement $<.txt
 	touch $@
 
 $(VENV)/peers: $(VENV)/installed loadtest/requirements.txt

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -33,8 +33,11 @@ PATIENCE = 120
 def nodes():
     if not find_spec("ray"):
         missing("needs Ray: install embserve[ray]")
-    with ray_nodes(3) as cluster:
-        yield cluster
+    with pytest.MonkeyPatch.context() as patch:
+        # Ray lowers its actors' priority, and the other tests would then starve them.
+        patch.setenv("RAY_worker_niceness", "0")
+        with ray_nodes(3) as cluster:
+            yield cluster
 
 
 def values(server, model):
@@ -56,8 +59,14 @@ def mappings_of(pid, folder):
 
 @contextmanager
 def stalled(pid):
+    def is_stopped(thread):
+        with suppress(OSError):  # It may have ended.
+            return "State:\tT" in (thread / "status").read_text()
+
     os.kill(pid, signal.SIGSTOP)
     try:
+        # The signal only asks: each thread stops when it next runs.
+        wait_until(lambda: all(map(is_stopped, Path(f"/proc/{pid}/task").iterdir())))
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
