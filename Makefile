@@ -17,14 +17,10 @@ BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates
 run: $(VENV)/installed
 	$(BIN)/embserve serve --demo --port $(PORT)
 
-# The native tests mostly compile, in the time that the others leave idle. Idle OpenMP threads would
-# spin that time away.
+# Idle OpenMP threads would spin on the core that the other worker needs.
 test: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-ray
-	nice $(BIN)/python -m pytest -m native -p no:cacheprovider >$(VENV)/native-tests.log 2>&1 & \
-	native=$$!; trap 'kill $$native' INT TERM; status=0; \
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m 'not native' \
-		--numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS) || status=1; \
-	wait $$native || status=1; cat $(VENV)/native-tests.log; exit $$status
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
+		--numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 lint: $(VENV)/installed $(VENV)/extra-lint $(VENV)/extra-ray
 	$(BIN)/ruff check
