@@ -12,7 +12,8 @@ from typing import IO, Any, cast
 import torch
 
 from embserve.convert.files import Window, damaged, first_bytes, map_file, tensor_at
-from embserve.convert.matrices import Sharded, Stored
+from embserve.convert.matrices import joined
+from embserve.convert.safetensors_file import Contents, contents_at, is_safetensors
 from embserve.errors import ModelError
 
 METADATA = ".metadata"
@@ -66,12 +67,25 @@ def read_distributed(folder: Path) -> dict[Any, Any]:
         with path.open("rb") as file:
             return map_file(file)
 
-    def read_block(place: Any) -> torch.Tensor:
+    @cache
+    def contents(path: Path, start: int) -> Contents:
+        return contents_at(mapped(path), start)
+
+    def read_block(key: str, corner: torch.Size, place: Any) -> torch.Tensor:
         path = folder / Path(place.relative_path).name
         if getattr(place, "transform_descriptors", None):
             raise ModelError(f"{path} is compressed: save the checkpoint without extensions")
         try:
-            return _map_block(mapped(path), place.offset, place.length)
+            if not is_safetensors(mapped(path)[place.offset : place.offset + 16]):
+                return _map_block(mapped(path), place.offset, place.length)
+            # In the safetensors format, all of a file's tensors have the offset of their header.
+            stored_corner, block = contents(path, place.offset).blocks[key]
+            if stored_corner != corner:
+                raise ModelError(
+                    f"{path} lacks a shard of {key!r}, because the safetensors format keeps only "
+                    "one of each tensor in a file: save the checkpoint in the default format"
+                )
+            return block
         except (ModelError, FileNotFoundError):
             raise
         except Exception as error:
@@ -86,17 +100,11 @@ def read_distributed(folder: Path) -> dict[Any, Any]:
         holder = saved
         for parent in parents:
             holder = holder[parent]
-        own = [(corner, read_block(place)) for corner, place in blocks[key]]
+        own = [(corner, read_block(key, corner, place)) for corner, place in blocks[key]]
         if sum(block.numel() for _, block in own) != tensor.size.numel():
             raise damaged(folder, f"its shards don't cover {key!r}")
-        holder[name] = _joined(tensor.size, tensor.properties.dtype, own)
+        holder[name] = joined(tensor.size, own)
     return saved
-
-
-def _joined(
-    shape: torch.Size, dtype: torch.dtype, blocks: list[tuple[torch.Size, torch.Tensor]]
-) -> Stored:
-    return blocks[0][1] if len(blocks) == 1 else Sharded(shape, dtype, blocks)
 
 
 def _map_block(mapping: mmap.mmap, start: int, length: int) -> torch.Tensor:

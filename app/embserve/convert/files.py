@@ -40,7 +40,7 @@ def tensor_at(
     if start + count * dtype.itemsize > len(mapping):
         raise ValueError(f"it ends at byte {len(mapping):,}, before its tensors do")
     if count == 0:
-        return torch.empty(*shape, dtype=dtype)
+        return torch.empty(tuple(shape), dtype=dtype)
     return torch.frombuffer(mapping, dtype=dtype, count=count, offset=start).view(tuple(shape))
 
 

@@ -40,6 +40,11 @@ class Sharded:
 Stored = torch.Tensor | Sharded
 
 
+def joined(shape: torch.Size, blocks: list[tuple[torch.Size, torch.Tensor]]) -> Stored:
+    first = blocks[0][1]
+    return first if len(blocks) == 1 else Sharded(shape, first.dtype, blocks)
+
+
 @dataclass(frozen=True)
 class Quantized:
     """Rows that another library has quantized. Their codes, scales and biases are kept exactly."""

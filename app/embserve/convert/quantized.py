@@ -4,8 +4,8 @@ import logging
 
 import torch
 
-from embserve.convert.checkpoint import PackedCodes
 from embserve.convert.matrices import BITS, Layout, Matrix, Quantized, Stored, code_bytes
+from embserve.convert.pickled import PackedCodes
 from embserve.convert.spec import TableSpec
 from embserve.errors import ModelError
 from embserve.tables.memory import round_up
