@@ -50,6 +50,7 @@ def test_two_towers(tmp_path):
 def test_a_spec_names_the_tasks(tmp_path):
     module, version = saved(networks.Mmoe, tmp_path, 'outputs = ["click", "buy"]\nscore = "buy"')
     assert assert_same(module, version) == ["click", "buy"]
+    assert read_manifest(version).score.kind == "probability"
 
 
 def test_the_batch_may_move_to_another_axis_or_be_folded(tmp_path):

@@ -19,8 +19,9 @@ from pydantic import (
 
 from embserve.convert.converted import Converted
 from embserve.convert.matrices import Layout, Quantized
+from embserve.convert.score import ScoreKind, settle_score
 from embserve.errors import ModelError, describe_invalid, suggest
-from embserve.model.manifest import Feature, Manifest, Score, UnknownIds
+from embserve.model.manifest import Feature, Manifest, UnknownIds
 from embserve.model.raw_values import HashFunction
 from embserve.tables.lookup import Pooling
 from embserve.tables.rows import RowType
@@ -123,7 +124,7 @@ class Spec(_Section):
     inputs: dict[str, InputSpec] = {}
     outputs: list[str] = []
     score: str | None = None
-    score_kind: Annotated[Literal["probability", "logit"], _AnyCase] = "probability"
+    score_kind: Annotated[ScoreKind, _AnyCase] | None = None
     _folder: Path = Path()
 
     @property
@@ -181,7 +182,7 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
         description=spec.description,
         tables=tuple(tables),
         features=tuple(map(with_policy, manifest.features)),
-        score=Score(spec.score, spec.score_kind) if spec.score else manifest.score,
+        score=settle_score(model, spec.score, spec.score_kind),
     )
     return replace(model, manifest=manifest)
 
