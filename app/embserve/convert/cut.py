@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from embserve.convert.bags import Jagged, find_jagged
+from embserve.convert.binding import Key, Section, bind
 from embserve.convert.converted import Converted
 from embserve.convert.exported import (
     HALF_TYPES,
@@ -42,8 +43,8 @@ _DATATYPES |= dict.fromkeys(HALF_TYPES, "FP32")
 
 
 class Cut:
-    def __init__(self, exported: ExportedProgram, keys: Sequence[str] = ()) -> None:
-        """`keys` names the features of a KeyedJaggedTensor, which its graph no longer holds."""
+    def __init__(self, exported: ExportedProgram, sections: Sequence[Section] = ()) -> None:
+        """`sections` name the keys of a KeyedJaggedTensor, which its graph no longer holds."""
         if exported.example_inputs is None:
             raise ModelError("the exported program has no example inputs to check the import with")
         inputs = [Ref("input", name) for name in input_names(exported)]
@@ -80,7 +81,7 @@ class Cut:
 
         self._table_names = _name_tables(program.constants)
         # For each input of flat ids, what the bag inputs that it holds are called.
-        self.bag_names = {jagged.values: self._name_bags(jagged, keys) for jagged in self.jagged}
+        self.bag_names = self._name_bags(sections)
         bags = {c: self.bag_names[j.values][i] for j in self.jagged for c, i in j.calls.items()}
         finder = SiteFinder(program, self._sizes, bags)
         self._sites = [site for node in program.nodes if (site := finder.find(node))]
@@ -149,20 +150,26 @@ class Cut:
         )
         return Converted(manifest, Graph(ids, dense, constants), dict(weights), unused)
 
-    def _name_bags(self, jagged: Jagged, keys: Sequence[str]) -> list[str]:
-        if jagged.features == 1:
-            return [jagged.values.name.removesuffix("_values")]
-        if len(keys) == jagged.features:
-            return list(keys)
-        tables = {
-            jagged.calls[node.ref]: self._table_names.get(node.args[0].name)
-            for node in self._program.nodes
-            if node.ref in jagged.calls
-        }
-        names: list[str] = []
-        for index in range(jagged.features):
-            names.append(_unlike(tables.get(index) or jagged.values.name, names))
+    def _name_bags(self, sections: Sequence[Section]) -> dict[Ref, list[str]]:
+        lone = [jagged.values for jagged in self.jagged if jagged.features == 1]
+        names = {ref: [ref.name.removesuffix("_values")] for ref in lone}
+        inputs = [ref.name for ref in self.tensors] + [name for (name,) in names.values()]
+        places = [(j, i) for j in self.jagged if j.features > 1 for i in range(j.features)]
+        keys: list[Key] = []
+        for jagged, index in places:
+            tables = self._tables_pooled(jagged, index)
+            stem = tables[-1] if tables else jagged.values.name
+            keys.append(Key(_unlike(stem, [key.default for key in keys]), tables))
+        bound = bind(keys, sections, inputs, self._table_names.values())
+        for position, (jagged, _) in enumerate(places):
+            if position not in bound:
+                bound[position] = _unlike(keys[position].default, bound.values())
+            names.setdefault(jagged.values, []).append(bound[position])
         return names
+
+    def _tables_pooled(self, jagged: Jagged, index: int) -> tuple[str, ...]:
+        calls = [node for node in self._program.nodes if jagged.calls.get(node.ref) == index]
+        return tuple(name for call in calls if (name := self._table_names.get(call.args[0].name)))
 
     def _count_rows_directly(self, node: Node) -> list[Node]:
         """So that an input isn't needed just for its length."""

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from embserve.convert import checkpoint
 from embserve.convert.architectures import convert_state_dict
+from embserve.convert.binding import Section
 from embserve.convert.cases import Case, read_cases
 from embserve.convert.converted import Converted
 from embserve.convert.cut import Cut
@@ -147,7 +148,7 @@ def _as_model_error(about: str = "") -> Iterator[None]:
 def _cut(
     exported: ExportedProgram, call: Callable[[Sequence[Any]], list[Any]], spec: Spec
 ) -> tuple[Converted, list[Case]]:
-    cut = Cut(exported, [feature.name for feature in spec.features])
+    cut = Cut(exported, [Section(feature.name, feature.table) for feature in spec.features])
     original = Original(cut, call)
     with _as_model_error():
         model = cut.converted()
