@@ -170,7 +170,7 @@ def test_prepacked_rows_need_their_width_and_layout(tmp_path, kind, dtype):
     )
 
 
-def test_an_unused_weight_is_reported(tmp_path, caplog):
+def test_a_weight_that_no_lookup_needs_is_only_reported(tmp_path, caplog):
     state = {"t": torch.ones(2, 2), "forgotten.bias": torch.ones(2), "steps": torch.tensor(7)}
     import_tables(tmp_path, state)
     assert caplog.messages == ["1 of the weights went unused: forgotten.bias"]

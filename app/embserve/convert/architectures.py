@@ -11,6 +11,7 @@ from embserve.convert.converted import Converted
 from embserve.convert.exported import export, lower
 from embserve.convert.matrices import Matrix, own_row_type
 from embserve.convert.spec import FeatureSpec, Spec
+from embserve.convert.unused import check_unused
 from embserve.convert.weights import Weights, as_linear, missing
 from embserve.errors import ModelError, suggest
 from embserve.model.graph import Graph, Ref, Stage
@@ -181,7 +182,7 @@ def convert_state_dict(weights: Weights, spec: Spec) -> Converted:
         for index, feature in enumerate(spec.features):
             if weights.table_key(feature.table or "") != weights.table_key(f"emb_l.{index}"):
                 raise ModelError(f"feature {feature.name!r} is in the place of emb_l.{index}")
-    return replace(model, unused=weights.unused)
+    return replace(model, unused=check_unused(weights, spec))
 
 
 def _marked(weights: Weights) -> str | None:

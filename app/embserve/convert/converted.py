@@ -13,7 +13,7 @@ class Converted:
     manifest: Manifest
     graph: Graph | None
     weights: dict[str, Matrix]
-    unused: tuple[str, ...] = ()  # The keys of weights that the model doesn't read.
+    unused: tuple[str, ...] = ()  # The keys of weights that the answers don't depend on.
     vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # By stored file.
 
     def __post_init__(self) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from embserve.convert import quantized
+from embserve.convert import quantized, unused
 from embserve.convert.architectures import ARCHITECTURES, recognize
 from embserve.convert.weights import Weights
 from embserve.errors import ModelError
@@ -35,6 +35,7 @@ def _lines(weights: Weights) -> Iterator[str]:
     yield f"# From the keys. One of: {', '.join(ARCHITECTURES)}."
     yield f'architecture = "{architecture}"'
     yield ""
+    yield from _unused_lines(weights, architecture)
     if architecture == "tables":
         yield "# Only the tables will be served. For a whole network of your own, use torch.export."
     yield "# CONFIRM the order. It must be the model's: in TorchRec, that of the tables' configs,"
@@ -60,6 +61,20 @@ def _lines(weights: Weights) -> Iterator[str]:
             yield f"[tables.{_quoted(name)}]"
             yield f"dim = {dim}  # CONFIRM: the width before quantizing."
             yield f'dtype = "{dtype}"' + ("" if known else "  # CONFIRM: int8, int4, int2 or fp16.")
+
+
+def _unused_lines(weights: Weights, architecture: str) -> Iterator[str]:
+    for key in weights.tables.values():
+        weights.used |= {key, f"{key}_qscale", f"{key}_qbias"} & weights.state.keys()
+    keys = unused.left_out(weights)
+    if architecture == "tables":
+        keys = unused.in_lookups(weights, keys, list(weights.tables.values()), [])
+    if keys:
+        yield "# CONFIRM: the import stops at these tensors, which the model wouldn't use:"
+        yield f"# {unused.describe(keys)}"
+        yield "# If the answers don't depend on them, uncomment the next line."
+        yield f"# {unused.ignore_line(weights, keys)}"
+        yield ""
 
 
 def _feature_name(table: str) -> str:

@@ -28,6 +28,7 @@ from embserve.convert.original import Original
 from embserve.convert.publish import draft_in, publish
 from embserve.convert.raw_inputs import with_raw_inputs
 from embserve.convert.spec import Spec, apply_spec, read_spec
+from embserve.convert.unused import not_ignored
 from embserve.convert.verify import Drift, Rounding, verify
 from embserve.convert.weights import Weights
 from embserve.errors import ModelError
@@ -154,7 +155,8 @@ def _cut(
         model = cut.converted()
         if not original.takes_longer_sequences(model.manifest):
             model = cut.converted(free_sizes=False)
-    return model, original.cases(model.manifest)
+    unused = not_ignored(model.unused, spec.ignore, [*exported.state_dict, *exported.constants])
+    return replace(model, unused=tuple(unused)), original.cases(model.manifest)
 
 
 def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:

@@ -125,6 +125,7 @@ class Spec(_Section):
     outputs: list[str] = []
     score: str | None = None
     score_kind: Annotated[ScoreKind, _AnyCase] | None = None
+    ignore: list[str] = []
     _folder: Path = Path()
 
     @property

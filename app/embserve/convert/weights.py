@@ -1,4 +1,4 @@
-"""Finds a model's parts in its state dict, and remembers which were never asked for."""
+"""Finds a model's parts in its state dict, and remembers which were asked for."""
 
 import re
 from collections import Counter
@@ -9,14 +9,13 @@ from torch import nn
 
 from embserve.convert import quantized
 from embserve.convert.checkpoint import StateDict
+from embserve.convert.key_names import is_bookkeeping
 from embserve.convert.matrices import Matrix, Stored
 from embserve.convert.spec import TableSpec
 from embserve.errors import ModelError, suggest
 
 _TORCHREC_TABLE = re.compile(r"(?:^|\.)(?:embedding_bags|embeddings)\.([^.]+)\.weight$")
 _RESEARCH_TABLE = re.compile(r"(?:^|\.)(emb_l\.\d+)\.weight$")
-# FBGEMM's own records of the tables, which TorchRec saves beside them.
-_BOOKKEEPING = re.compile(r"(^|\.)tbes\.\d+\.")
 
 
 class Weights:
@@ -25,13 +24,15 @@ class Weights:
     def __init__(self, state: StateDict, specs: Mapping[str, TableSpec]) -> None:
         self.state = state
         self._specs = specs
-        self._unused = dict.fromkeys(
+        self.used: set[str] = set()
+        # These keys hold floats, or bytes that may be quantized floats.
+        self.floats = dict.fromkeys(
             key
             for key, tensor in state.items()
             if (tensor.dtype.is_floating_point or quantized.is_bytes(tensor))
-            and not _BOOKKEEPING.search(key)
+            and not is_bookkeeping(key)
         )
-        matrices = [key for key in self._unused if len(state[key].shape) == 2]
+        matrices = self.matrices = [key for key in self.floats if len(state[key].shape) == 2]
         found = {k: _TORCHREC_TABLE.search(k) or _RESEARCH_TABLE.search(k) for k in matrices}
         short = {key: match[1] for key, match in found.items() if match}
         counts = Counter(short.values())
@@ -40,16 +41,12 @@ class Weights:
         self.tables = named or {key: key for key in matrices}
         self._names = [*self.tables, *matrices]
 
-    @property
-    def unused(self) -> tuple[str, ...]:
-        return tuple(self._unused)
-
     def key(self, ending: str) -> str | None:
         if ending in self.state:
             return ending
         keys = [key for key in self.state if key.endswith(f".{ending}")]
-        if len(keys) > 1:
-            raise ModelError(f"{ending!r} could be {keys[0]!r} or {keys[1]!r} of the checkpoint")
+        if rivals := [key for key in keys if self.state[key] is not self.state[keys[0]]]:
+            raise ModelError(f"{ending!r} could be {keys[0]!r} or {rivals[0]!r} of the checkpoint")
         return keys[0] if keys else None
 
     def table_key(self, name: str) -> str:
@@ -100,7 +97,9 @@ class Weights:
         return layers
 
     def _take(self, key: str) -> Stored:
-        self._unused.pop(key, None)
+        if self.state[key].dtype == torch.bits8:
+            raise ModelError(f"{key!r} has a dtype that can't be imported: save it as floats")
+        self.used.add(key)
         return self.state[key]
 
 
