@@ -42,6 +42,7 @@ NB_MODULE(_cuda, module) {
   using namespace embserve;
   using namespace embserve::bindings;
   nb::set_leak_warnings(false);
+  module.def("why_no_device", cuda::why_no_device);
   module.def("why_unusable", cuda::why_unusable);
   module.def("create_stream", [](int device) {
     return reinterpret_cast<Address>(cuda::create_stream(device).handle);

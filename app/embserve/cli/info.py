@@ -8,10 +8,11 @@ def info() -> None:
 
     from embserve.tables import cuda
 
-    if reason := cuda.why_unusable():
-        gpu = f"none usable: {reason}"
+    reasons = [cuda.why_unusable(index) for index in range(max(1, torch.cuda.device_count()))]
+    if all(reasons):
+        gpu = f"none usable: {reasons[0]}"
     else:
-        gpu = ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+        gpu = ", ".join(why or torch.cuda.get_device_name(i) for i, why in enumerate(reasons))
     facts = {
         "embserve": embserve.__version__,
         "torch": torch.__version__,

@@ -2,8 +2,10 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 
+#include "tables/cuda/device.h"
 #include "tables/cuda/grid.h"
 
 namespace embserve::cuda {
@@ -30,8 +32,16 @@ class DeviceBlock {
   float* scratch_;
 };
 
+// A multiprocessor of sm_75 holds 1,024 threads, and ptxas ignores a bound that asks for more.
+#if __CUDA_ARCH__ == 750
+constexpr int kMostResidentThreads = 1024;
+#else
+constexpr int kMostResidentThreads = INT32_MAX;
+#endif
+
 template <int kRowType>
-constexpr int kResidentBlocks = resident_threads(kRowType) / kBlockThreads;
+constexpr int kResidentBlocks =
+    std::min(resident_threads(kRowType), kMostResidentThreads) / kBlockThreads;
 
 template <int kRowType>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kRowType>)
@@ -46,12 +56,6 @@ void (*const kKernels[])(Launch) = {lookup_kernel<0>,          lookup_kernel<1>,
                                     lookup_kernel<3>,          lookup_kernel<4>, lookup_kernel<5>,
                                     lookup_kernel<kMixedTypes>};
 static_assert(std::size(kKernels) == kMixedTypes + 1);
-
-void check(cudaError_t error) {
-  if (error == cudaSuccess) return;
-  cudaGetLastError();  // So that the next call isn't blamed for it.
-  throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
-}
 
 class DeviceGuard {
  public:
@@ -96,9 +100,9 @@ void launch(const LookupCall& call, const Feature* host_features, LookupStatus* 
 
 }  // namespace
 
-std::string why_unusable() {
-  cudaFuncAttributes attributes;
-  const cudaError_t error = cudaFuncGetAttributes(&attributes, kKernels[0]);
+std::string why_no_device() {
+  int count;
+  const cudaError_t error = cudaGetDeviceCount(&count);
   cudaGetLastError();
   if (error == cudaErrorInsufficientDriver) {
     return "there is no NVIDIA driver, or it is too old for CUDA " +
@@ -107,10 +111,13 @@ std::string why_unusable() {
   return error == cudaSuccess ? "" : cudaGetErrorString(error);
 }
 
+std::string why_unusable(int device) {
+  return why_not_runnable(reinterpret_cast<const void*>(kKernels[0]), device);
+}
+
 Stream create_stream(int device) {
-  const DeviceGuard guard(device);
   cudaStream_t handle;
-  check(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking));
+  on_device(device, [&] { check(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking)); });
   return {device, handle};
 }
 

@@ -7,8 +7,12 @@
 
 namespace embserve::cuda {
 
-// Why no device can run these kernels, or an empty string if one can.
-std::string why_unusable();
+// Returns why the driver offers no device, or an empty string if it offers one. Makes no context.
+std::string why_no_device();
+
+// Returns why `device` can't run these kernels, or an empty string if it can. Makes a context on
+// that device only.
+std::string why_unusable(int device);
 
 struct Stream {
   int device;
