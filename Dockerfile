@@ -36,7 +36,7 @@ ARG TORCH=torch==2.13.0
 # On Linux, the torch in pip's own index is the CUDA build.
 ARG TORCH_INDEX_URL
 ARG CUDA_VERSION=13.0
-ARG CUDAARCHS="80-real;90-real;80-virtual"
+ARG CUDAARCHS="75-real;80-real;90-real;80-virtual"
 # hadolint ignore=DL3013 # The pin is in TORCH.
 RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$TORCH"
 RUN pip install --no-cache-dir --target /opt/nvcc \
@@ -84,6 +84,9 @@ ENTRYPOINT ["sh", "/usr/local/libexec/embserve/entrypoint.sh"]
 FROM runtime AS cuda
 COPY --from=cuda-build /opt/embserve /opt/embserve
 ENV EMBSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries and tools here, and doesn't tell the loader.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 
 
 # Last, so that it is the default.

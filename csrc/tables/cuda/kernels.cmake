@@ -1,0 +1,58 @@
+# Compiles the kernels at configure time, since only that shows whether nvcc can.
+# Sets `cuda_libraries` to what the extension must link, or `why_no_cuda` to the reason it can't.
+function(build_cuda_kernels)
+  if(CMAKE_CUDA_COMPILER)
+    set(nvcc "${CMAKE_CUDA_COMPILER}")
+  elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
+    set(nvcc "$ENV{CUDACXX}")
+  else()
+    find_program(nvcc nvcc HINTS ENV CUDA_PATH PATH_SUFFIXES bin NO_CMAKE_SYSTEM_PATH NO_CACHE)
+  endif()
+  if(NOT nvcc)
+    set(why_no_cuda "nvcc was not on the PATH" PARENT_SCOPE)
+    return()
+  endif()
+
+  execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE version ERROR_VARIABLE version)
+  if(NOT version MATCHES "release ([0-9.]+)")
+    string(REGEX MATCH "[^\n]*" line "${version}")
+    set(why_no_cuda "`${nvcc} --version` gave no release, but '${line}'" PARENT_SCOPE)
+    return()
+  elseif(CMAKE_MATCH_1 VERSION_LESS 12)
+    set(why_no_cuda "${nvcc} is release ${CMAKE_MATCH_1}, which is older than 12" PARENT_SCOPE)
+    return()
+  endif()
+
+  set(folder "${CMAKE_BINARY_DIR}/cuda")
+  set(CMAKE_CUDA_COMPILER "${nvcc}")
+  foreach(name BUILD_TYPE MAKE_PROGRAM CUDA_ARCHITECTURES CUDA_COMPILER CUDA_FLAGS CUDA_HOST_COMPILER)
+    if(CMAKE_${name})
+      string(REPLACE ";" "\;" value "${CMAKE_${name}}")
+      list(APPEND settings "-DCMAKE_${name}=${value}")
+    endif()
+  endforeach()
+  message(STATUS "Compiling the CUDA kernels with ${nvcc}")
+  execute_process(
+    COMMAND "${CMAKE_COMMAND}" -S "${CMAKE_CURRENT_FUNCTION_LIST_DIR}" -B "${folder}"
+      -G "${CMAKE_GENERATOR}" ${settings}
+    RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  if(NOT failed)
+    execute_process(COMMAND "${CMAKE_COMMAND}" --build "${folder}"
+      RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  endif()
+  message(NOTICE "${log}")
+  if(failed)
+    # CMake's cache would keep the faulty settings for the next attempt.
+    file(REMOVE_RECURSE "${folder}")
+    # The reason quotes the compiler's first error, or else the first complaint of a build tool.
+    string(REGEX MATCH "[^\n]*(error|fatal) *:[^\n]*" line "${log}")
+    if(NOT line)
+      string(REGEX MATCH "[^\n]*(Error|FAILED)[^\n]*" line "${log}")
+    endif()
+    string(STRIP "${line}" line)
+    set(why_no_cuda "${nvcc} could not compile the kernels: ${line}" PARENT_SCOPE)
+    return()
+  endif()
+  file(READ "${folder}/libraries.txt" libraries)
+  set(cuda_libraries "${libraries}" PARENT_SCOPE)
+endfunction()
