@@ -12,7 +12,7 @@ NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -nam
 BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates overload sharding \
 	against_wrk
 
-.PHONY: run test lint format movielens benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
+.PHONY: run test test-lowest lint format movielens benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
 
 run: $(VENV)/installed
 	$(BIN)/embserve serve --demo --port $(PORT)
@@ -21,6 +21,9 @@ run: $(VENV)/installed
 test: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-ray
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
 		--numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+test-lowest: $(VENV)/installed $(VENV)/extra-test
+	$(BIN)/python -m pytest tests/lowest.py
 
 lint: $(VENV)/installed $(VENV)/extra-lint $(VENV)/extra-ray
 	$(BIN)/ruff check
@@ -60,7 +63,7 @@ $(VENV)/created:
 $(VENV)/installed: $(VENV)/dependencies $(VENV)/built
 	touch $@
 
-$(VENV)/built: $(VENV)/created pyproject.toml CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
+$(VENV)/built: $(VENV)/created pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 	@echo "Building embserve; the first time takes a few minutes"
 	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --no-deps \
 		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable .
