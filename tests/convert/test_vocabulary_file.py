@@ -38,6 +38,13 @@ def read(tmp_path):
         ("genre,genre_idx,share\nSci-Fi,2,.1\nDrama,0,.5\nÉté,1,.4\n", "csv"),
         ("1,Été\n0,Drama\n2,Sci-Fi\n", "csv"),
         ("count\tgenre\tshare\n9\tDrama\t.5\n7\tÉté\t.3\n7\tSci-Fi\t.2\n", "tsv"),
+        (",genre,idx\n0,Sci-Fi,2\n1,Drama,0\n2,Été,1\n", "csv"),
+        (",genre,genre_idx\n1,Sci-Fi,2\n2,Drama,0\n0,Été,1\n", "csv"),
+        (",0\nSci-Fi,2\nDrama,0\nÉté,1\n", "csv"),
+        ("Sci-Fi\t2\nDrama\t0\n\nÉté\t1\n", "txt"),
+        ("genre|row\nSci-Fi|2.0\nDrama|0\nÉté| 1\n", "csv"),
+        ("genre;share\nDrama;0,5\nÉté;0,3\nSci-Fi;0,2\n", "csv"),
+        ("\n\nDrama\n\nÉté\nSci-Fi\n", "txt"),
         ("\ufeff" + json.dumps(list(CLEAN)), "json"),
         ('{"Sci-Fi": 2, "Drama": 0.0, "Été": "1"}', "json"),
         ('{"2": "Sci-Fi", "0": "Drama", "1": "Été"}', "json"),
@@ -56,15 +63,43 @@ def test_whole_numbers_have_one_spelling_and_codes_keep_theirs(read):
     assert read("<unk>\n5\n6\n") == {"<unk>": 0, "5": 1, "6": 2}
 
 
+@pytest.mark.parametrize("spelt", ["1001.0", "1,001", "1 001", "1001,0", "1.001000000000000e+03"])
+@pytest.mark.parametrize("first", ["<pad>", "7", "u7"])
+def test_a_number_is_found_however_it_was_written(read, first, spelt):
+    assert read(f"{first}\n{spelt}\n5\n")["1001"] == 1
+
+
+@pytest.mark.parametrize(
+    "content", ["iPhone 15\nPixel 8\nGalaxy 24\n", "Item 0\nItem 1\nItem 2\n", 'a, b\nc;d\n"e\n']
+)
+def test_a_plain_list_needs_no_key(read, content):
+    assert read(content) == {line: row for row, line in enumerate(content.splitlines())}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "sku,idx\nb,1\n\n,\na,0\n",
+        "Stock, as of May\n\nsku,idx\nb,1\na,0\n",
+        "Stock;;\nnote;sku;idx\nx,y;b;1\n;a;0\n",
+        "sep=;\r\nsku;idx\r\nb;1\r\na;0\r\n",
+        '" SKU "\tIdx\nb\t1\na\t0\n',
+        "Stock\nin May\nsku;idx\nb;1\na;0\n",
+    ],
+)
+def test_named_columns_are_found_in_an_untidy_file(read, content):
+    assert read(content, "csv", column="sku", id_column="idx") == {"b": 1, "a": 0}
+
+
 @pytest.mark.parametrize(
     ("content", "suffix", "options", "message"),
     [
         ("a\nb\na\n", "txt", {}, "line 3 repeats 'a' from line 1"),
         ("7\n7.0\n", "txt", {}, "line 2 repeats '7' from line 1"),
-        ('[\n"a",\n"b,",\n"a"]', "json", {}, "line 4 repeats 'a' from line 2"),
-        ('{"a": 0,\n"a": 1}', "json", {}, "line 2 repeats 'a' from line 1"),
+        ('["a", "b,", "a"]', "json", {}, "entry 3 repeats 'a' from entry 1"),
+        ('{"a": 0, "a": 1}', "json", {}, "entry 2 repeats 'a' from entry 1"),
         ("a\n\nb\n", "txt", {}, "line 2 is blank"),
-        ("genre\na\n\nb\n", "csv", {}, "line 3 is blank"),
+        ("genre_id\na\n\nb\n", "csv", {"rows": 9}, "line 3 is blank"),
         ("a\nb\nc\nd\n", "txt", {}, "line 4 would be row 3, .* 0 to 2"),
         ("a\nb\nc\n", "txt", {"first_id": 1}, "line 3 would be row 3"),
         ("guest\nu1\nu2\n", "txt", {}, "line 1, 'guest', may be a header"),
@@ -75,17 +110,34 @@ def test_whole_numbers_have_one_spelling_and_codes_keep_theirs(read):
         ("# 2019\na\nb\n", "txt", {}, "line 1, '# 2019', may be a header"),
         ("0\na\nb\n", "csv", {}, "line 1, '0', may be a header"),
         ("sku,title\nA1,x\nB2,y\n", "csv", {"column": 0}, "line 1, 'sku', may be a header"),
-        ("genre,n,title\na,1,x\nb,0,y\n", "csv", {}, "which `id_column`"),
+        ("id,Indonesian\nen,English\nfr,French\n", "csv", {"column": 0}, "'id', may be a header"),
+        ("genre_id\n17\n18\n", "txt", {}, "line 1, 'genre_id', may be a header"),
+        ("Stock 2024\ngenre\na\n", "txt", {"rows": 9}, "may be a header"),
+        ("Stock\nsku,row\na,0\nb,1\n", "csv", {"header": True}, "if that is a title"),
+        ("genre,n,title\na,1,x\nb,0,y\n", "csv", {}, "column 'n', .* `id_column`"),
+        ("genre,land,price_index\na,x,2\nb,y,0\nc,x,1\n", "csv", {}, "'price_index', or follow"),
+        (",genre\n2,a\n0,b\n1,c\n", "csv", {}, "`id_column`"),
+        ("index,genre,idx\n2,a,1\n0,b,2\n1,c,0\n", "csv", {}, "'index' or 'idx'"),
+        ("genre,id\na,7\nb,5\n", "csv", {"rows": 9}, "column 'id', .* `id_column`"),
         ("id,genre\n1,a\n2,b\n", "csv", {"first_id": 1}, "already start at 1"),
-        ('{"3": "0", "1": "1"}', "json", {}, "both numbers"),
-        ("a,523\nb,17\n", "csv", {}, "which `column`"),
-        ("genre,id\na,7\nb,5\n", "csv", {"rows": 9}, "which `id_column`"),
-        ("genre,row\na,0\nb\n", "csv", {}, "line 3 has 1 fields"),
-        ("genre,row\na,0\nb,x\n", "csv", {}, "line 3: 'x' is not a row's number"),
+        ('{"0": 2, "1": 0, "2": 1}', "json", {}, "keys or its values .* `id_column`"),
+        ("a,523\nb,17\n", "csv", {"header": False}, "which `column`"),
+        ("5,0\n7,1\n", "csv", {"rows": 9}, "which `column`"),
+        ("New York 2\nOslo 0\nRome 1\n", "txt", {}, "one value or two: set `separator`"),
+        ("Oslo,523\nRome,17\nBern,9\n", "txt", {}, "one value or two: set `separator`"),
+        ("1,001\n2,002\n", "csv", {}, "one value or two: set `separator`"),
+        ("a;0,5\nb;1,5\n", "csv", {}, "may divide its columns: set `separator`"),
+        ("999\n1.001\n", "txt", {}, "line 2 may be a fraction"),
+        ("17\n1.23457E+11\n", "csv", {}, "line 2 .* rounded"),
+        ("a\nb\n", "txt", {"reserved": (0,)}, "line 1 would take row 0, .* `first_id`"),
+        ("genre,row\na,0\nb\n", "csv", {"header": True}, "line 3 has no whole number"),
+        ("genre,row\na,0\nb,x\n", "csv", {"header": True}, "line 3 has no whole number"),
         ("genre\na\n", "csv", {"column": "gnere"}, "did you mean 'genre'"),
-        ('["a",\nnull]', "json", {}, "line 2: 'None' is not a string"),
+        ('["a",\nnull]', "json", {}, "entry 2 is not a string"),
         ('["a",', "json", {}, "line 1 column 6"),
-        ("é\n".encode() + b"\xff\n", "txt", {}, "line 2 is not valid text"),
+        ("é\n".encode() + b"\xff\n", "txt", {}, "save it as UTF-8"),
+        ("Zürich\nKöln\n".encode() + "Málaga\n".encode("cp1252"), "txt", {}, "save it as UTF-8"),
+        ("Москва\nКазань\nОмск\n".encode("cp1251"), "txt", {}, "save it as UTF-8"),  # noqa: RUF001
         ("\n\n", "txt", {}, "no entry"),
         ("", "csv", {}, "no entry"),
     ],
@@ -97,7 +149,7 @@ def test_an_ambiguous_file_is_refused_by_line(read, content, suffix, options, me
 
 def test_spare_rows_are_pointed_out(read, caplog):
     assert read("ANDROID\nIOS\n") == {"ANDROID": 0, "IOS": 1}
-    assert "line 1, 'ANDROID', is row 0" in caplog.text
+    assert "the first, 'ANDROID', is row 0" in caplog.text
 
 
 def test_the_spec_settles_what_the_file_leaves_open(read):
@@ -105,3 +157,11 @@ def test_the_spec_settles_what_the_file_leaves_open(read):
     assert read("guest\nu1\nu2\n", header=True) == {"u1": 0, "u2": 1}
     assert read("a,523\nb,17\n", "csv", column=0, header=False) == {"a": 0, "b": 1}
     assert read("genre,id\na,7\nb,5\n", "csv", rows=9, id_column="id") == {"a": 7, "b": 5}
+    assert read("a,,2,0\nb,,0,1\n", "csv", column=0, id_column=2) == {"a": 2, "b": 0}
+    assert read("genre,n\na,1\nb,0\n", "csv", id_column=False) == {"a": 0, "b": 1}
+    assert read("Oslo 1\nRome 0\n", separator=" ") == {"Oslo": 1, "Rome": 0}
+    assert read("Oslo 2\nRome 0\n", separator=False) == {"Oslo 2": 0, "Rome 0": 1}
+    assert read('{"0": 2, "1": 0, "2": 1}', "json", id_column=0) == {"2": 0, "0": 1, "1": 2}
+    assert read('{"0": 1001, "1": 7}', "json") == {"1001": 0, "7": 1}
+    assert read('["1.125", "2"]', "json") == {"1.125": 0, "2": 1}
+    assert read("<pad>\nb\n", reserved=(0,)) == {"<pad>": 0, "b": 1}

@@ -115,16 +115,23 @@ class _IdReader:
     ) -> Vocabulary:
         assert own.vocabulary
         path = self._folder / own.vocabulary.file.expanduser()
+        default_id = own.default_id if own.unknown == "default" else None
+        paddings = [f.padding_id for f in self._manifest.features if f.ids == own.name]
+        reserved = {default_id, own.padding.id if own.padding else None, *paddings}
+        if "first_id" in own.model_fields_set:
+            reserved = set()
         entries = read_entries(
             Source(
                 path,
                 names=(own.name, *tables, path.stem),
                 first_id=own.first_id,
                 rows=rows,
-                default_id=own.default_id if own.unknown == "default" else None,
+                default_id=default_id,
+                reserved=tuple(row for row in reserved if row is not None),
                 header=own.vocabulary.header,
                 column=own.vocabulary.column,
                 id_column=own.vocabulary.id_column,
+                separator=own.vocabulary.separator,
             )
         )
         if entries not in self._read:

@@ -9,10 +9,12 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     FiniteFloat,
     JsonValue,
     NonNegativeInt,
     PositiveInt,
+    StrictBool,
     ValidationError,
     model_validator,
 )
@@ -50,7 +52,15 @@ class VocabularySpec(_Section):
     file: Path
     header: bool | None = None
     column: str | int | None = None
-    id_column: str | int | None = None
+    # For the rows in the order of the lines, and for one value on each line, these take false.
+    id_column: StrictBool | str | int | None = None
+    separator: Literal[False] | Annotated[str, Field(min_length=1, max_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_true(self) -> Self:
+        if self.id_column is True:
+            raise ValueError("id_column takes a column's name or number, or false")
+        return self
 
 
 class HashSpec(_Section):
