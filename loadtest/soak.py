@@ -22,7 +22,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from embserve.model.updating import compact
+from embserve.model.compaction import compact
 from loadtest import live
 
 ROWS, WIDTH = 100_000, 16

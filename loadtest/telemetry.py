@@ -15,9 +15,8 @@ from urllib.request import ProxyHandler, build_opener
 import torch
 
 from embserve._native import ContextGuard
-from embserve.http.compatibility import breaks
 from embserve.model.engine import Options
-from embserve.model.loader import load_engine
+from embserve.model.loader import open_version
 from embserve.serving.service import Service
 from embserve.settings import Settings
 from loadtest import dlrm_small, wrk
@@ -46,8 +45,8 @@ def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
     """
     tiny = Dlrm({"f0": (1, "sum")}, bottom=[dlrm_small.DENSE, 1, 1, 1], top=[1, 1])
     stored = dlrm_small.store(tiny, Path(tempfile.mkdtemp(dir=scratch)))
-    stores = Service(Settings(repository=stored), breaks).stores
-    engine = load_engine(stored / "1", stored.name, "1", Options())
+    stores = Service(Settings(repository=stored)).stores
+    engine = open_version(stored / "1", stored.name, Options()).engine
     inputs = dlrm_small.random_inputs(1)
     inputs |= {"sparse.values": torch.tensor([0]), "sparse.lengths": torch.tensor([1])}
     headers, body = dlrm_small.request(inputs, binary=True)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from embserve.model.loader import load
     from embserve.model.model import Model
     from embserve.model.staging import TensorList
-    from embserve.model.updating import update_rows
+    from embserve.model.update_rows import update_rows
     from embserve.tables.module import EmbeddingTables
     from embserve.telemetry.quality import QualityMetrics
 
@@ -42,7 +42,7 @@ _HOMES = {
     "hash_ids": "model.hashing",
     "load": "model.loader",
     "save": "convert.importer",
-    "update_rows": "model.updating",
+    "update_rows": "model.update_rows",
 }
 
 

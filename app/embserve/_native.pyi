@@ -93,6 +93,7 @@ class Totals:
     busy_ns: int
 
 class ModelStats:
+    serial: int
     model: str
     version: str
     tables: list[str]
@@ -114,9 +115,15 @@ class Stores:
     def prediction_bytes(self) -> int: ...
     def trace(self, request_id: str, /) -> str | None: ...
     def list_traces(self, limit: int, /) -> str: ...
-    def claim_scores(
-        self, request_id: str, model: ModelStats, labels: int, /
-    ) -> list[float] | None: ...
+    def prediction(self, request_id: str, /) -> Prediction: ...
+    def mark_labelled(self, request_id: str, /) -> None: ...
+
+class Prediction:
+    serial: int
+    model: str
+    version: str
+    scores: list[float]
+    labelled: bool
 
 class ContextGuard:
     request_id: bytes
@@ -157,6 +164,7 @@ class Schema:
 class Call:
     rows: int
     answer_bytes: int
+    expected_bytes: int
     seconds_left: float | None
     @overload
     def __init__(
@@ -170,6 +178,7 @@ class Call:
     def reply(self) -> tuple[bytes, int]: ...
     def take_outputs(self) -> list[NDArray[Any]]: ...
     def labelled_scores(self) -> tuple[list[float], list[float], list[float]] | None: ...
+    def mark_labelled(self) -> None: ...
     def trace(self) -> str: ...
 
 def read_row_update(

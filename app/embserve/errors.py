@@ -1,5 +1,6 @@
 """Errors whose message is meant for the user, and says what to change."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -34,6 +35,23 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Python, the kernel and torch each report it in a way of their own."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    phrases = "can't allocate memory", "bad_alloc", "out of memory", "can't start new thread"
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )
+
+
+def failure_of(error: BaseException, message: str) -> RequestError:
+    """What a caller is told of an exception that no code expected."""
+    if is_out_of_memory(error):
+        return RequestError("memory ran out: try again shortly", 503, "out_of_memory")
+    return RequestError(message, 500, "internal")
 
 
 def describe_invalid(problems: Iterable[Any]) -> str:

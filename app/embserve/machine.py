@@ -18,8 +18,13 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be had without swapping, within every cgroup that holds this process."""
-    host = re.search(r"MemAvailable:\s*(\d+)", _read(root / "proc/meminfo"))
-    return max(0, min([int(host[1]) << 10 if host else 1 << 62, *_memory_headrooms(root)]))
+    headrooms = (limit - used for limit, used in _memory_limits(root))
+    return max(0, min([_host_memory(root, "MemAvailable"), *headrooms]))
+
+
+def total_memory(root: Path = Path("/")) -> int:
+    """The host's memory, or the tightest limit of any cgroup that holds this process."""
+    return min([_host_memory(root, "MemTotal"), *(limit for limit, _ in _memory_limits(root))])
 
 
 def return_free_memory() -> None:
@@ -60,7 +65,13 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
                 yield int(quota) / int(period)
 
 
-def _memory_headrooms(root: Path) -> Iterator[int]:
+def _host_memory(root: Path, field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+)", _read(root / "proc/meminfo"))
+    return int(found[1]) << 10 if found else 1 << 62
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Each cgroup's limit, and how much of it is in use."""
     for folder in _cgroups(root, "memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
@@ -71,7 +82,7 @@ def _memory_headrooms(root: Path) -> Iterator[int]:
                 # Usage counts cached files, which the kernel drops to make room.
                 pattern = rf"^{prefix}(?:in)?active_file (\d+)"
                 cached = re.findall(pattern, _read(folder / "memory.stat"), re.M)
-                yield int(limit) - int(usage) + sum(map(int, cached))
+                yield int(limit), int(usage) - sum(map(int, cached))
 
 
 def _read(path: Path) -> str:

@@ -34,9 +34,11 @@ class Settings(BaseSettings):
     """How long to keep answering after SIGTERM, while readiness fails."""
 
     admin_token: SecretStr | None = Field(None, min_length=1)
-    """The bearer token for routes that change a model. Without one, they are refused."""
+    """The bearer token for changing models, listing traces and seeing vocabulary entries."""
     api_key: SecretStr | None = Field(None, min_length=1)
     """A bearer token that every route but the server's health then needs."""
+    allow_anonymous: bool = False
+    """Listen beyond loopback with no API key. Anyone who reaches the port can then read rows."""
     tls_cert: Path | None = None
     """A PEM certificate chain, to serve HTTPS."""
     tls_key: Path | None = None
@@ -71,7 +73,7 @@ class Settings(BaseSettings):
     max_body_bytes: ByteSize = Field(ByteSize(64 << 20), ge=1)
     """The largest body, after decompression."""
     max_inflight_bytes: ByteSize = Field(ByteSize(512 << 20), ge=1)
-    """The most bytes of bodies and unsent replies to hold; each model may use half."""
+    """The most bytes of bodies, outputs and unsent replies to hold; each model may use half."""
     max_rows: int = Field(Limits.max_rows, ge=1, le=1 << 30)
     """The most rows in a request."""
     max_ids: int = Field(Limits.max_ids, ge=1, le=1 << 40)
@@ -115,6 +117,10 @@ class Settings(BaseSettings):
     """How long a prediction waits for feedback."""
     quality_window_seconds: float = Field(3600, gt=0)
     """The length of the sliding window of live quality."""
+
+    @property
+    def serves_only_demo(self) -> bool:
+        return self.demo and self.repository is None
 
     def limits(self) -> Limits:
         return Limits(**{field.name: int(getattr(self, field.name)) for field in fields(Limits)})

@@ -169,6 +169,8 @@ std::vector<int64_t> Batch::finish(std::span<const RowsView> outputs) {
     bool last;
     try {
       last = piece.request->deliver(piece.begin, piece.end, rest);
+    } catch (const std::bad_alloc&) {
+      last = piece.request->fail({503, "out_of_memory", "memory ran out: try again shortly"});
     } catch (const std::exception& error) {
       last = piece.request->fail({500, "internal", text("the model failed: ", error.what())});
     }

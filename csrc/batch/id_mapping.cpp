@@ -67,12 +67,16 @@ class ValueBlock {
 void find_buckets(const IdMapping& mapping, const TensorView& values, int64_t* ids) {
   std::vector<double> numbers(values.count());
   widen(values, numbers.data());
-  // The FP32 nearest to a boundary stands for that boundary, as it did in training.
-  const bool narrow = values.dtype == DType::kFp32;
   for (const double number : numbers) {
-    const auto before = [&](double exact) {
-      const double boundary = narrow ? static_cast<float>(exact) : exact;
-      return mapping.right ? boundary <= number : boundary < number;
+    // Training compares an fp32 value with fp32 boundaries. Widening the value on its way here
+    // must not change its bucket. From 2^24 up, fp32 would merge whole numbers such as timestamps.
+    const bool narrow = values.dtype == DType::kFp32 ||
+                        (std::abs(number) < 0x1p24 &&
+                         (values.sent_as == DType::kFp32 || static_cast<float>(number) == number));
+    const auto rounded = [&](double x) { return narrow ? double{static_cast<float>(x)} : x; };
+    const auto before = [&](double boundary) {
+      return mapping.right ? rounded(boundary) <= rounded(number)
+                           : rounded(boundary) < rounded(number);
     };
     const auto& all = mapping.boundaries;
     const int64_t bucket = std::ranges::partition_point(all, before) - all.begin();

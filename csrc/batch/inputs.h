@@ -25,6 +25,14 @@ class Inputs {
   const Input& operator[](int index) const { return inputs_[index]; }
   int64_t rows() const { return rows_; }
 
+  // What this request chose for a free size, by the negative number that stands for it in a shape.
+  int64_t free_size(int64_t symbol) const {
+    for (const auto& [known, size] : free_sizes_) {
+      if (known == symbol) return size;
+    }
+    return 1;
+  }
+
   // One more than the bag's rows. They need not start at 0.
   std::span<const int64_t> offsets(const Input& bag) const {
     return {offsets_.data() + bag.first_offset, static_cast<size_t>(bag.rows + 1)};

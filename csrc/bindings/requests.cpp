@@ -99,6 +99,7 @@ void bind_requests(nb::module_& module) {
       .def("bind", bind)
       .def_prop_ro("rows", &Call::rows)
       .def_prop_ro("answer_bytes", [](const Call& call) { return call.request()->answer_bytes(); })
+      .def_prop_ro("expected_bytes", &Call::expected_bytes)
       .def_prop_ro("seconds_left",
                    [](const Call& call) -> std::optional<double> {
                      const Nanos deadline = call.request()->deadline;
@@ -118,6 +119,10 @@ void bind_requests(nb::module_& module) {
              const Request& request = *call.request();
              if (request.labels.empty()) return nb::none();
              return nb::make_tuple(call.labelled_scores(), request.labels, request.label_weights);
+           })
+      .def("mark_labelled",
+           [](const Call& call) {
+             call.context()->record.with([](Context::Record& own) { own.labelled = true; });
            })
       .def("trace", [](const Call& call) {
         std::string out;

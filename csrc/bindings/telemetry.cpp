@@ -74,6 +74,7 @@ void bind_stats(nb::module_& module) {
         return std::make_shared<ModelStats>(std::move(model), std::move(version),
                                             std::move(tables));
       }))
+      .def_ro("serial", &ModelStats::serial)
       .def_ro("model", &ModelStats::model)
       .def_ro("version", &ModelStats::version)
       .def_ro("tables", &ModelStats::tables)
@@ -103,7 +104,18 @@ void bind_stores(nb::module_& module) {
              return id ? stores.trace(*id) : std::nullopt;
            })
       .def("list_traces", &Stores::recent_slow_and_failed_traces, WithoutGil())
-      .def("claim_scores", &Stores::claim_scores);
+      .def("prediction", &Stores::prediction)
+      .def("mark_labelled", [](Stores& stores, std::string_view request_id) {
+        stores.mark_labelled(RequestId::parse(request_id).value());
+      });
+
+  using Prediction = Stores::Prediction;
+  nb::class_<Prediction>(module, "Prediction")
+      .def_prop_ro("serial", [](const Prediction& p) { return p.model->serial; })
+      .def_prop_ro("model", [](const Prediction& p) { return p.model->model; })
+      .def_prop_ro("version", [](const Prediction& p) { return p.model->version; })
+      .def_ro("scores", &Prediction::scores)
+      .def_ro("labelled", &Prediction::labelled);
 
   const auto hex_bytes = [](RequestId id) { return nb::bytes(id.hex().data(), 32); };
   module.def("new_request_id", [=] { return hex_bytes(RequestId::next()); });

@@ -89,6 +89,8 @@ void Call::bind(std::span<const TensorView> computed) {
       count_kernel(record.trace.own_kernels, {"ids", "cpu", "", "", "", "", "int64"}, folded);
     });
   }
+  expected_bytes_ =
+      static_cast<int64_t>(std::min(plan_->expected_bytes(*request_, *inputs_), 1e18));
   inputs_.reset();
   message_ = {};
   context_->spent(kDecode, started_);

@@ -26,6 +26,8 @@ class Call {
 
   int64_t rows() const { return rows_; }
   size_t input_bytes() const;
+  // Once it is bound: the memory that its outputs and its reply will take.
+  int64_t expected_bytes() const { return expected_bytes_; }
   const std::shared_ptr<Request>& request() const;
   const std::shared_ptr<Context>& context() const { return context_; }
   // One for each label, once the outputs are taken.
@@ -43,6 +45,7 @@ class Call {
   std::shared_ptr<Request> request_;
   std::vector<float> labelled_scores_;
   int64_t rows_ = 0;
+  int64_t expected_bytes_ = 0;
 };
 
 }  // namespace embserve

@@ -7,9 +7,12 @@
 namespace embserve {
 namespace {
 
+bool is_bucketed(const InputSpec* spec) {
+  return spec && spec->mapping && spec->mapping->kind == IdMapping::kBuckets;
+}
+
 DType held_type(const InputSpec* spec) {
-  if (!spec || is_float(spec->dtype)) return DType::kFp64;
-  if (spec->mapping && spec->mapping->kind == IdMapping::kBuckets) return DType::kFp64;
+  if (!spec || is_float(spec->dtype) || is_bucketed(spec)) return DType::kFp64;
   if (spec->takes_text()) return DType::kBytes;
   return spec->dtype == DType::kBool ? DType::kBool : DType::kInt64;
 }
@@ -129,8 +132,10 @@ double Column::read_number(JsonReader& json) {
 void Column::finish(bool flat) && {
   const int64_t count = bytes_ / size_of(dtype_);
   const Shape shape = flat ? Shape{count} : row_shape_.with_rows(rows());
-  message_.tensors.push_back(
-      {name_, dtype_, dtype_, shape, message_.keep(std::as_bytes(std::span(data_).first(bytes_)))});
+  // A JSON number has no width, so it counts as the FP32 that the metadata asks for.
+  const DType sent_as = is_bucketed(spec_) ? DType::kFp32 : dtype_;
+  message_.tensors.push_back({name_, sent_as, dtype_, shape,
+                              message_.keep(std::as_bytes(std::span(data_).first(bytes_)))});
   if (!is_ragged()) return;
   message_.tensors.push_back({message_.texts.emplace_front(text(name_, ".lengths")), DType::kInt64,
                               DType::kInt64, Shape{rows()},

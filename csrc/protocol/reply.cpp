@@ -9,6 +9,8 @@ namespace embserve {
 namespace {
 
 constexpr std::string_view kIndex = "index";
+// A float of four bytes takes about twelve characters.
+constexpr int kJsonGrowth = 3;
 
 int find_output(const Schema& schema, std::string_view name) {
   const auto found = std::ranges::find(schema.outputs, name, &OutputSpec::name);
@@ -155,6 +157,28 @@ ReplyPlan::ReplyPlan(const Schema& schema, RequestOptions options) : options_(st
   }
 }
 
+double ReplyPlan::expected_bytes(const Request& request, const Inputs& inputs) const {
+  const std::vector<OutputSpec>& outputs = request.schema->outputs;
+  const auto row_bytes = [&](int output) -> double {
+    if (output == std::ssize(outputs)) return sizeof(int64_t);
+    const OutputSpec& spec = outputs[output];
+    double bytes = size_of(spec.dtype);
+    for (int64_t size : spec.row_shape ? *spec.row_shape : request.features.at(output).row_shape) {
+      bytes *= size < 0 ? inputs.free_size(size) : size;
+    }
+    return bytes;
+  };
+  const int64_t returned = options_.top_k ? std::min(options_.top_k, request.rows) : request.rows;
+  double bytes = 0;
+  for (int output = 0; output < std::ssize(outputs); ++output) {
+    bytes += request.rows * row_bytes(output);
+  }
+  for (const auto [output, binary] : choices_) {
+    bytes += returned * row_bytes(output) * (binary ? 1 : kJsonGrowth);
+  }
+  return bytes;
+}
+
 void ReplyPlan::write_outputs(JsonWriter& json, const Schema& schema,
                               const std::vector<OwnedTensor>& outputs) const {
   json.key("model_name").value(schema.stats->model);
@@ -201,7 +225,7 @@ ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTens
   Reply reply{{}, 0, std::ranges::any_of(choices_, &Choice::binary)};
   size_t expected = 256;
   for (Choice choice : choices_)
-    expected += 96 + bytes_in(outputs[choice.output]) * (choice.binary ? 1 : 3);
+    expected += 96 + bytes_in(outputs[choice.output]) * (choice.binary ? 1 : kJsonGrowth);
   reply.body.reserve(expected);
   JsonWriter json(reply.body);
   json.object([&] {
@@ -209,7 +233,6 @@ ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTens
                             : write_outputs(json, schema, outputs);
     request.context->record.with([&](Context::Record& record) {
       record.scores = std::move(scores);
-      record.labelled = request.labelled;
       record.trace.stages[kEncode] += monotonic_now() - started;
       if (!options_.trace) return;
       record.trace.status = 200;

@@ -17,6 +17,9 @@ class ReplyPlan {
     bool binary;
   };
 
+  // The memory that the request's outputs and its encoded reply will take together.
+  double expected_bytes(const Request& request, const Inputs& inputs) const;
+
   // Also notes in the request's context the scores that the caller gets.
   Reply encode(const Request& request, std::vector<OwnedTensor> outputs) const;
 

@@ -14,7 +14,7 @@ struct Context {
   struct Record {
     Trace trace;
     std::vector<float> scores;  // The probabilities in the reply, in its order.
-    bool labelled = false;      // Its labels came with it.
+    bool labelled = false;      // Its labels came with it, and were counted.
   };
 
   // Adds the time since `since` to a stage.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <unordered_map>
 
@@ -14,9 +15,15 @@ class ExpiringRing {
   ExpiringRing(size_t budget, Nanos max_age) : budget_(budget), max_age_(max_age) {}
 
   void add(RequestId id, Value value, size_t cost, Nanos now) {
-    if (cost > budget_) return;
-    while (spent_ + cost > budget_) drop_oldest();
+    if (cost > budget_) {
+      crowded_until_ = now;
+      return;
+    }
     expire(now);
+    while (spent_ + cost > budget_) {
+      crowded_until_ = std::max(crowded_until_, order_.front().added);
+      drop_oldest();
+    }
     values_.emplace(id, std::move(value));
     order_.push_back({id, now, cost});
     spent_ += cost;
@@ -40,6 +47,9 @@ class ExpiringRing {
     return spent_;
   }
 
+  // A value that was added later than this has not been dropped for lack of room.
+  Nanos crowded_until() const { return crowded_until_; }
+
  private:
   struct Entry {
     RequestId id;
@@ -60,6 +70,7 @@ class ExpiringRing {
   size_t budget_;
   Nanos max_age_;
   size_t spent_ = 0;
+  Nanos crowded_until_ = -1;
   std::deque<Entry> order_;
   std::unordered_map<RequestId, Value, RequestId::Hash> values_;
 };

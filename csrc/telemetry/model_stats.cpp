@@ -11,6 +11,8 @@ constexpr double kRowsBounds[] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2
 constexpr double kScoreBounds[] = {0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.3,
                                    0.4,   0.5,   0.6,  0.7,  0.8, 0.9, 1};
 
+std::atomic<uint64_t> last_serial{0};
+
 }  // namespace
 
 Totals::Totals(size_t tables)
@@ -20,7 +22,8 @@ Totals::Totals(size_t tables)
       ids_by_table(tables) {}
 
 ModelStats::ModelStats(std::string model, std::string version, std::vector<std::string> tables)
-    : model(std::move(model)),
+    : serial(++last_serial),
+      model(std::move(model)),
       version(std::move(version)),
       tables(std::move(tables)),
       totals_(Totals(this->tables.size())),

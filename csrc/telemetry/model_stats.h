@@ -52,6 +52,8 @@ class ModelStats : public std::enable_shared_from_this<ModelStats> {
   Totals totals() const { return totals_.copy(); }
   uint64_t unknown_ids(int table) const { return unknown_[table].count; }
 
+  // Tells apart the loads of one version, and the versions that have had one number.
+  const uint64_t serial;
   const std::string model;
   const std::string version;
   const std::vector<std::string> tables;

@@ -40,20 +40,23 @@ size_t Stores::prediction_bytes() {
   return predictions_.with([](auto& ring) { return ring.spent(monotonic_now()); });
 }
 
-std::optional<std::string> Stores::trace(RequestId id) {
+std::shared_ptr<const Trace> Stores::find_trace(RequestId id) {
   std::shared_ptr<const Trace> found = traces_.with([&](Traces& traces) {
     const auto* kept = traces.recent.find(id, monotonic_now());
     if (!kept) kept = traces.notable.find(id, monotonic_now());
     return kept ? *kept : nullptr;
   });
-  if (!found) {
-    const std::shared_ptr<Context> context = open_.with([&](auto& open) {
-      const auto entry = open.find(id);
-      return entry == open.end() ? nullptr : entry->second;
-    });
-    if (!context) return std::nullopt;
-    found = std::make_shared<Trace>(context->record.copy().trace);
-  }
+  if (found) return found;
+  const std::shared_ptr<Context> context = open_.with([&](auto& open) {
+    const auto entry = open.find(id);
+    return entry == open.end() ? nullptr : entry->second;
+  });
+  return context ? std::make_shared<Trace>(context->record.copy().trace) : nullptr;
+}
+
+std::optional<std::string> Stores::trace(RequestId id) {
+  const std::shared_ptr<const Trace> found = find_trace(id);
+  if (!found) return std::nullopt;
   std::string out;
   JsonWriter json(out);
   found->write(json);
@@ -87,24 +90,43 @@ std::string Stores::recent_slow_and_failed_traces(size_t limit) {
   return out;
 }
 
-std::optional<std::vector<float>> Stores::claim_scores(std::string_view request_id,
-                                                       const ModelStats& model, size_t labels) {
+Stores::Prediction Stores::prediction(std::string_view request_id) {
   const std::optional<RequestId> id = RequestId::parse(request_id);
-  return predictions_.with([&](auto& ring) -> std::optional<std::vector<float>> {
-    Prediction* found = id ? ring.find(*id, monotonic_now()) : nullptr;
-    if (!found || found->model.get() != &model) {
-      throw RequestError(404, "not_found",
-                         text("no prediction of model ", quote(model.model), " waits under ",
-                              quote(request_id), ": use the reply's X-Request-Id, on the replica ",
-                              "that answered, before it expires"));
-    }
-    if (labels != found->scores.size()) {
-      bad_input("that reply had ", found->scores.size(), " rows, but the feedback has ", labels,
-                " labels");
-    }
-    if (std::exchange(found->claimed, true)) return std::nullopt;
-    return found->scores;
+  std::optional<Prediction> found = predictions_.with([&](auto& ring) {
+    const Prediction* kept = id ? ring.find(*id, monotonic_now()) : nullptr;
+    return kept ? std::optional(*kept) : std::nullopt;
   });
+  if (found) return std::move(*found);
+  throw RequestError(
+      404, "not_found",
+      text("no prediction waits under ", quote(request_id), ": ", why_no_prediction(id)));
+}
+
+void Stores::mark_labelled(RequestId id) {
+  predictions_.with([&](auto& ring) {
+    if (Prediction* kept = ring.find(id, monotonic_now())) kept->labelled = true;
+  });
+}
+
+std::string Stores::why_no_prediction(std::optional<RequestId> id) {
+  if (!id) return "send the reply's X-Request-Id, which has 32 hexadecimal digits";
+  const std::optional<Nanos> made_at = id->made_at();
+  if (!made_at) {
+    return "this server did not issue that id; send feedback to the replica that answered, "
+           "before it restarts";
+  }
+  if (!settings_.prediction_bytes) return "the server keeps none, since --feedback-bytes is 0";
+  const std::shared_ptr<const Trace> trace = find_trace(*id);
+  if (trace && trace->status == 0) return "that request has not been answered yet";
+  if (trace && trace->status != 200) return text("that request failed with ", trace->status);
+  if (trace && trace->rows == 0) return "that request had no rows";
+  if (monotonic_now() - *made_at > settings_.prediction_age) {
+    return "it has expired; send feedback sooner, or raise --feedback-seconds";
+  }
+  if (*made_at <= predictions_.with([](const auto& ring) { return ring.crowded_until(); })) {
+    return "it was dropped for lack of room; send feedback sooner, or raise --feedback-bytes";
+  }
+  return "that request was given no scores";
 }
 
 ContextGuard::ContextGuard(std::shared_ptr<Stores> stores, std::shared_ptr<ModelStats> model,

@@ -28,10 +28,15 @@ class Stores : public std::enable_shared_from_this<Stores> {
   std::optional<std::string> trace(RequestId id);
   std::string recent_slow_and_failed_traces(size_t limit);
 
-  // Hands out a reply's scores the first time, and nothing after. Throws a RequestError if they are
-  // gone, or are not as many as `labels`.
-  std::optional<std::vector<float>> claim_scores(std::string_view request_id,
-                                                 const ModelStats& model, size_t labels);
+  struct Prediction {
+    std::shared_ptr<const ModelStats> model;  // The version that answered.
+    std::vector<float> scores;
+    bool labelled;  // Whether its labels have been counted.
+  };
+
+  // Returns a copy. If no prediction waits under that id, throws a 404 that says why.
+  Prediction prediction(std::string_view request_id);
+  void mark_labelled(RequestId id);
 
  private:
   friend class ContextGuard;
@@ -41,11 +46,9 @@ class Stores : public std::enable_shared_from_this<Stores> {
     TraceRing recent;
     TraceRing notable;
   };
-  struct Prediction {
-    std::shared_ptr<const ModelStats> model;
-    std::vector<float> scores;
-    bool claimed;
-  };
+
+  std::shared_ptr<const Trace> find_trace(RequestId id);
+  std::string why_no_prediction(std::optional<RequestId> id);
 
   const StoreSettings settings_;
   Synchronized<std::unordered_map<RequestId, std::shared_ptr<Context>, RequestId::Hash>> open_;

@@ -1,9 +1,6 @@
 #include "telemetry/trace.h"
 
 #include <algorithm>
-#include <atomic>
-#include <charconv>
-#include <random>
 
 #include "telemetry/timestamp.h"
 
@@ -11,18 +8,6 @@ namespace embserve {
 namespace {
 
 constexpr size_t kMostBatchesKept = 8;
-
-uint64_t random_word() {
-  std::random_device source;
-  return uint64_t{source()} << 32 | source();
-}
-
-// One to one, so distinct counts stay distinct.
-uint64_t scramble(uint64_t x) {
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
-}
 
 void write_if_any(JsonWriter& json, std::string_view key, const std::string& value) {
   if (!value.empty()) json.key(key).value(value);
@@ -85,29 +70,6 @@ void write_inputs(JsonWriter& json, const Trace& trace) {
 }
 
 }  // namespace
-
-RequestId RequestId::next() {
-  static const uint64_t process = random_word();
-  static std::atomic<uint64_t> count{random_word()};
-  return {process, scramble(count.fetch_add(1, std::memory_order_relaxed))};
-}
-
-std::optional<RequestId> RequestId::parse(std::string_view hex) {
-  RequestId id{};
-  const auto half = [&](size_t start, uint64_t& word) {
-    return std::from_chars(&hex[start], &hex[start] + 16, word, 16).ptr == &hex[start] + 16;
-  };
-  if (hex.size() != 32 || !half(0, id.process) || !half(16, id.serial)) return std::nullopt;
-  return id;
-}
-
-std::array<char, 32> RequestId::hex() const {
-  std::array<char, 32> digits;
-  for (int i = 0; i < 32; ++i) {
-    digits[i] = "0123456789abcdef"[(i < 16 ? process : serial) >> (60 - i % 16 * 4) & 15];
-  }
-  return digits;
-}
 
 void count_kernel(KernelCalls& counts, const Kernel& kernel, int calls) {
   const auto known = std::ranges::find(counts, kernel, &KernelCalls::value_type::first);

@@ -10,23 +10,9 @@
 #include "base/clock.h"
 #include "base/json_writer.h"
 #include "base/tensor.h"
+#include "telemetry/request_id.h"
 
 namespace embserve {
-
-// Made by the server, and written as 32 hexadecimal digits.
-struct RequestId {
-  uint64_t process;
-  uint64_t serial;
-
-  static RequestId next();
-  static std::optional<RequestId> parse(std::string_view hex);
-  std::array<char, 32> hex() const;
-  bool operator==(const RequestId&) const = default;
-
-  struct Hash {
-    size_t operator()(const RequestId& id) const { return id.serial; }  // Already scrambled.
-  };
-};
 
 enum Stage { kReceive, kDecode, kQueue, kMerge, kLookup, kDense, kEncode, kTotal, kStageCount };
 constexpr const char* kStageNames[kStageCount] = {"receive", "decode", "queue",  "merge",

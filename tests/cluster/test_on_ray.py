@@ -161,6 +161,11 @@ class TestThreeShards:
             wait_until(lambda: values(server, model.name) == [20] * 3)
         assert {len(seen) for seen in distinct_values(replies)} == {1}
 
+    def test_ids_in_any_order_reach_their_rows(self, server, model):
+        ids = np.random.default_rng(0).permutation(SHAPE[0]).tolist()
+        assert server.put_rows(model.name, ids, [[id_] * 2 for id_ in ids]).status == 200
+        assert server.infer(model.name, {"f": ids}).outputs["f"][:, 0].tolist() == ids
+
     def test_cases_are_checked_before_updates_are_applied(self, server, model):
         embserve.update_rows(publish(model, 2, shape=SHAPE), "t", range(90), [[7.0] * 2] * 90)
         assert server.control(model.name, "load").status == 200
@@ -172,9 +177,9 @@ class TestThreeShards:
             assert server.put_rows("int4", list(range(len(new))), new, table).status == 200
         self.assert_same(server, repository, "int4", inputs_of_every_kind(20))
 
-    def test_a_version_that_a_shard_cant_read_is_refused(self, server, model):
+    def test_a_version_that_is_cut_off_is_refused(self, server, model):
         publish(model, 2, shape=SHAPE, spoil=lambda v: os.truncate(v / "tables.safetensors", 300))
-        server.control(model.name, "load").assert_refused(400, "on shard", "cut off")
+        server.control(model.name, "load").assert_refused(400, "cut off")
         assert values(server, model.name) == [1] * 3
 
     def test_a_stalled_shard_is_timed_out_and_its_contexts_close(self, server):

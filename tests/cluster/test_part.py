@@ -1,22 +1,30 @@
 """A shard's rows and its side of the protocol, without Ray or a socket."""
 
 import json
+import os
 import shutil
 import time
+from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import embserve
 from embserve import _native
-from embserve.cluster.messages import Assignment, fingerprint
+from embserve.cluster.messages import Assignment
 from embserve.cluster.part import Part
-from embserve.cluster.plan import Slice
+from embserve.cluster.plan import Slice, checksums_of
 from embserve.errors import ModelError, RequestError
 from embserve.model import folder
-from embserve.model.updating import compact
+from embserve.model.compaction import compact
 from tests.helpers.models import T, bare_tables, store
+from tests.helpers.operating import flip_last_byte
 from tests.helpers.server import body
+
+CUTS = st.sets(st.integers(1, 11), min_size=1, max_size=3)
 
 
 @pytest.fixture
@@ -24,10 +32,12 @@ def version(tmp_path):
     return store(bare_tables({"t": T}, {"f": ("t", "sum")}), tmp_path / "m") / "1"
 
 
-def rows_1_and_2(version):
+def assignment_of(version, rows=range(1, 3)):
     manifest = folder.read_manifest(version)
-    slices = [Slice(manifest.tables[0], range(1, 3))]
-    return Assignment(version, fingerprint(version), manifest, slices)
+    slices = [Slice(manifest.tables[0], rows)]
+    return Assignment(
+        version, folder.fingerprint(version), manifest, slices, checksums_of(version, slices)
+    )
 
 
 def ask(part, update=0, waited=0, timeout=0, **changes):
@@ -42,7 +52,7 @@ def ask(part, update=0, waited=0, timeout=0, **changes):
 
 @pytest.mark.parametrize("mapped", [False, True])
 def test_an_update_shows_only_once_it_is_named_and_never_as_old_rows(version, mapped):
-    part = Part(rows_1_and_2(version), mapped, 1)
+    part = Part(assignment_of(version), mapped, 1)
     embserve.update_rows(version, "t", [0, 2, 3], [[1.0, 1], [2, 2], [3, 3]])
     with pytest.raises(RequestError, match="doesn't have update 1"):
         ask(part, update=1)
@@ -57,13 +67,13 @@ def test_a_new_part_catches_up_through_a_compacted_log(version):
     for row in 1, 2:
         embserve.update_rows(version, "t", [row], [[-1.0 * row] * 2])
     compact(version)
-    part = Part(rows_1_and_2(version), False, 1)
+    part = Part(assignment_of(version), False, 1)
     part.catch_up(prepared=1, applied=1)
     assert ask(part, update=1) == [-1, -2]
 
 
 def test_other_files_under_the_same_number_are_not_loaded(version):
-    assignment = rows_1_and_2(version)
+    assignment = assignment_of(version)
     shutil.rmtree(version.parent)
     with pytest.raises(ModelError, match="every node needs the repository"):
         Part(assignment, False, 1)
@@ -74,7 +84,7 @@ def test_other_files_under_the_same_number_are_not_loaded(version):
 
 def test_a_late_order_is_not_run(version):
     with pytest.raises(RequestError) as refusal:
-        ask(Part(rows_1_and_2(version), False, 1), waited=0.002, timeout=1000)
+        ask(Part(assignment_of(version), False, 1), waited=0.002, timeout=1000)
     assert refusal.value.status == 504
 
 
@@ -96,5 +106,40 @@ def test_a_late_order_is_not_run(version):
 )
 def test_a_bad_order_is_refused(version, fault):
     with pytest.raises(RequestError) as refusal:
-        ask(Part(rows_1_and_2(version), False, 1), **fault)
+        ask(Part(assignment_of(version), False, 1), **fault)
     assert refusal.value.status == 400
+
+
+@given(data=st.data(), mapped=st.booleans())
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+def test_shards_equal_numpy_through_updates_compaction_and_restarts(tmp_path_factory, data, mapped):
+    expected = np.arange(12, dtype=np.float32).repeat(2).reshape(12, 2)
+    tables = bare_tables({"t": torch.tensor(expected)}, {"f": ("t", "sum")})
+    version = store(tables, tmp_path_factory.mktemp("shards") / "m") / "1"
+    spans = [range(*ends) for ends in pairwise([0, *sorted(data.draw(CUTS)), 12])]
+    parts, number = [Part(assignment_of(version, rows), mapped, 1) for rows in spans], 0
+    for step in data.draw(st.lists(st.sampled_from("uuucr"), min_size=4, max_size=10)):
+        if step == "u":
+            ids = data.draw(st.lists(st.integers(0, 11), min_size=1, max_size=8))
+            rows = [[100.0 * (number + 1) + place] * 2 for place in range(len(ids))]
+            number = embserve.update_rows(version, "t", ids, rows)
+            for id_, row in zip(ids, rows, strict=True):
+                expected[id_] = row
+        elif step == "c":
+            compact(version)
+        else:
+            index = data.draw(st.integers(0, len(parts) - 1))
+            parts[index] = Part(assignment_of(version, spans[index]), mapped, 1)
+        for part, rows in zip(parts, spans, strict=True):
+            part.catch_up(number, number)
+            order = {"bags": [len(rows)], "lengths": [1] * len(rows), "ids": range(len(rows))}
+            assert ask(part, number, **order) == expected[rows.start : rows.stop, 0].tolist()
+
+
+def test_a_shard_verifies_its_own_rows(version):
+    assignment, path = assignment_of(version, range(2, 4)), version / "tables.safetensors"
+    status = path.stat()
+    flip_last_byte(path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(ModelError, match="checksum"):
+        Part(assignment, False, 1)

@@ -8,6 +8,7 @@ import torch
 import embserve
 from embserve import ModelError
 from embserve.convert.importer import import_checkpoint
+from tests.helpers.operating import as_format_1
 from tests.helpers.reference import assert_close, random_bags, reference_lookup
 from tests.helpers.tools import FIXTURES
 
@@ -124,7 +125,8 @@ def test_an_interrupted_import_leaves_the_repository_as_it_was(tmp_path):
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    return import_dlrm(tmp_path_factory.mktemp("stored")).version.parent
+    """In format 1, which has no checksum of the graph to refuse a change before it is read."""
+    return as_format_1(import_dlrm(tmp_path_factory.mktemp("stored")).version).parent
 
 
 @pytest.mark.parametrize(
@@ -133,8 +135,8 @@ def stored(tmp_path_factory):
         (
             "manifest.json",
             '"format_version": 1',
-            '"format_version": 2',
-            "format_version 2.*upgrade",
+            '"format_version": 3',
+            "format_version 3.*upgrade",
         ),
         ("manifest.json", '"rows": 61', '"rows": 62', "not as the manifest says"),
         ("manifest.json", '"tables.safetensors"', '"../x.safetensors"', "file of this folder"),

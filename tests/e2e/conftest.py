@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers.models import T, bare_tables, store
-from tests.helpers.server import Server
+from tests.helpers.server import ADMIN_TOKEN, Server
 from tests.helpers.tools import FIXTURES
 
 
@@ -43,7 +43,8 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(repository):
-    with Server(repository, "--demo", "--threads", 1, "--access-log") as running:
+    flags = "--demo", "--threads", 1, "--access-log", "--admin-token", ADMIN_TOKEN
+    with Server(repository, *flags) as running:
         yield running
         assert running.stop() == 0
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.helpers.busy import open_contexts, read_reply
-from tests.helpers.server import Server, body, tensor, wait_until
+from tests.helpers.server import ADMIN, Server, body, tensor, wait_until
 
 GOOD = json.dumps(body({"f": [1]})).encode()
 
@@ -160,7 +160,7 @@ def test_wrong_routes(server):
     server.post("sum/versions/2", GOOD).assert_refused(404, "version 1")
     server.get("/v2/models/sum/infer").assert_refused(405, "GET")
     server.get("/nowhere").assert_refused(404, "/docs")
-    server.get("/v2/traces?limit=few").assert_refused(400, "limit")
+    server.get("/v2/traces?limit=few", ADMIN).assert_refused(400, "limit")
 
 
 def test_huge_bodies_are_refused_without_being_held(server):

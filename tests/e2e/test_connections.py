@@ -1,11 +1,19 @@
 """A request is answered alike, however it is cut into reads and whatever surrounds it."""
 
+import json
 import re
 import socket
 import time
+from contextlib import ExitStack, closing
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
+import pytest
+
+from embserve.http.server import _listen
+from embserve.settings import Settings
 from tests.helpers.busy import open_contexts, read_reply
-from tests.helpers.server import body, raw_request, wait_until
+from tests.helpers.server import Server, body, raw_request, wait_until
 
 
 def asking(id_, headers=""):
@@ -57,3 +65,50 @@ def test_a_connection_that_ends_right_after_a_request_leaves_nothing_behind(serv
     assert server.infer("sum", {"f": [1]}).status == 200
     wait_until(lambda: open_contexts(server) == 0)
     assert not [record for record in server.log()[logged:] if record["level"] == "error"]
+
+
+def test_head_is_answered_as_get_is_but_with_no_body(server):
+    with closing(server.connect()) as connection:
+        for path in "/v2/health/live", "/v2/health/ready", "/v2/models/sum/ready":
+            head = server.request("HEAD", path, over=connection)
+            got = server.request("GET", path, over=connection)
+            assert (head.status, head.body) == (200, b"")
+            assert int(head.headers["content-length"]) == len(got.body)
+
+
+@pytest.mark.parametrize(
+    ("path", "megabytes", "headers", "status"),
+    [
+        ("/v2/models/absent/infer", 16, {}, 404),
+        ("/v2/models/sum/tables/t/rows", 16, {}, 401),
+        ("/v2/models/sum/infer", 80, {}, 413),
+        ("/v2/models/sum/infer", 16, {"Padding": "x" * (1 << 20)}, 431),
+    ],
+)
+def test_a_caller_that_sends_its_whole_body_first_reads_the_refusal(
+    server, path, megabytes, headers, status
+):
+    """urllib sends `Connection: close`."""
+    request = Request(f"http://{server.address}{path}", bytes(megabytes << 20), headers)
+    with pytest.raises(HTTPError) as refusal:
+        build_opener(ProxyHandler({})).open(request, timeout=60)
+    assert (refusal.value.code, list(json.load(refusal.value))) == (status, ["error"])
+
+
+def test_callers_that_read_nothing_hold_no_more_than_the_limit(repository):
+    limit = 48 << 20
+    wide = raw_request("slow", body({"f": [0] * 16, "ballast": [0] * 16}, binary_data_output=True))
+    with Server(repository / "slow", "--max-inflight-bytes", limit) as server, ExitStack() as stack:
+        assert len(read_reply(server.send_raw(wide)).body) > 8 << 20
+        before = server.memory("VmHWM")
+        deaf = [stack.enter_context(server.send_raw(wide)) for _ in range(40)]
+        statuses = [connection.recv(12, socket.MSG_WAITALL)[-3:] for connection in deaf]
+        assert set(statuses) == {b"200", b"503"}
+        assert server.memory("VmHWM") - before < limit
+        stack.close()
+        wait_until(lambda: read_reply(server.send_raw(wide)).status == 200)
+
+
+def test_the_port_is_held_before_any_model_loads():
+    with _listen(Settings(port=0, demo=True)) as held, pytest.raises(OSError, match="in use"):
+        socket.create_server(held.getsockname())

@@ -15,7 +15,8 @@ import torch
 import tritonclient.http as triton
 
 from embserve.machine import available_memory
-from embserve.model.folder import write_version
+from embserve.model.folder import write_manifest
+from embserve.model.table_file import write_tables
 from tests.helpers.busy import open_contexts, queued, read_reply, slow_body, worker_busy
 from tests.helpers.models import bare_tables
 from tests.helpers.operating import publish, value_of
@@ -84,7 +85,7 @@ def test_fifty_swaps_under_load_then_a_corrupt_version(live, root):
             number = 1 + turn % 2
             assert swap_to(live, model, number).json()["version"] == str(number)
             assert value_of(live, "race") == number
-        swap_to(live, model, 3).assert_refused(400, "not a safetensors file")
+        swap_to(live, model, 3).assert_refused(400, "cut off")
         assert value_of(live, "race") == 2
     assert seen == {("1", 1), ("2", 2)}
 
@@ -125,9 +126,10 @@ def test_two_gibibytes_load_while_requests_and_health_are_answered(live, root):
     swap_to(live, model, 1)
     huge = bare_tables({"t": torch.empty(1 << 28, 2, device="meta")}, {"f": ("t", "sum")})
     (model / "2").mkdir()
-    write_version(model / "2", huge.manifest, None, [])
     tables = model / "2" / "tables.safetensors"
+    write_tables(tables, huge.manifest.tables, [])
     os.truncate(tables, tables.stat().st_size + (2 << 30))  # Sparse, and so all zeros.
+    write_manifest(model / "2", huge.manifest)
     before, answered_part_way = live.memory(), False
     with steady_load(live, "huge"), ThreadPoolExecutor(1) as thread:
         swap = thread.submit(swap_to, live, model, 2)

@@ -12,7 +12,7 @@ from torch import nn
 import embserve
 from embserve.convert.importer import import_checkpoint
 from embserve.errors import ModelError
-from tests.helpers.server import Server, tensor
+from tests.helpers.server import ADMIN, ADMIN_TOKEN, Server, tensor
 
 # Row i of the table holds i, so each output shows the ids that were used.
 IDS_SPEC = """
@@ -82,7 +82,8 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(models):
-    with Server(models, "--max-rows", 2000, "--max-ids", 5000, cwd="/") as server:
+    flags = "--max-rows", 2000, "--max-ids", 5000, "--admin-token", ADMIN_TOKEN
+    with Server(models, *flags, cwd="/") as server:
         yield server
 
 
@@ -247,7 +248,7 @@ def test_a_bad_body_is_told_what_to_change(server, model, body, status, words):
 
 def test_metadata_and_the_docs_page_give_requests_that_work(server):
     for model in "ids", "ranker":
-        listed = server.get(f"/v2/models/{model}").json()["inputs"]
+        listed = server.get(f"/v2/models/{model}", ADMIN).json()["inputs"]
         raw = [given for given in listed if "examples" in given.get("parameters", ())]
         sent = [
             tensor(given["name"], given["parameters"]["examples"][:1], given["datatype"])
@@ -255,7 +256,7 @@ def test_metadata_and_the_docs_page_give_requests_that_work(server):
         ]
         assert server.post(model, {"inputs": sent}).status == 200
         assert server.get(f"/v1/models/{model}").json() == {"name": model, "ready": True}
-    paths = server.get("/openapi.json").json()["paths"]
+    paths = server.get("/openapi.json", ADMIN).json()["paths"]
     for path in "/v1/models/{name}:predict", "/v2/models/{name}/infer":
         route = paths[path]["post"]
         example = route["requestBody"]["content"]["application/json"]["example"]

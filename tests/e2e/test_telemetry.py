@@ -13,7 +13,7 @@ from http.client import HTTPConnection
 import pytest
 
 from embserve import _native
-from tests.helpers.server import Server, body, die_with_parent, wait_until
+from tests.helpers.server import ADMIN, Server, body, die_with_parent, wait_until
 from tests.helpers.tools import tool
 
 DEMO = {"dense": [[0.123456, 0.1]], "user": ["u7"], "item": ["m3", "m4", "m5"]}
@@ -75,10 +75,10 @@ def test_neither_traces_nor_the_log_hold_feature_values(server):
     server.infer("demo", DEMO | {"user": ["987654321987"]})
     reply = server.infer("sum", {"f": [987654321987]})
     reply.assert_refused(400, "987654321987")
-    (failed,) = server.get("/v2/traces?limit=1").json()["failed"]
+    (failed,) = server.get("/v2/traces?limit=1", ADMIN).json()["failed"]
     assert (failed["request_id"], failed["cause"]) == (reply.id, "unknown_id")
     records(server, request_id=reply.id)
-    kept = server.get("/v2/traces?limit=2000").body.decode() + json.dumps(server.log())
+    kept = server.get("/v2/traces?limit=2000", ADMIN).body.decode() + json.dumps(server.log())
     assert "987654321987" not in kept
     assert "0.123456" not in kept
 
@@ -113,7 +113,7 @@ def test_rings_are_bounded_in_count_and_age():
         id_ = server.infer("demo", DEMO).id
         time.sleep(0.3)
         server.get(f"/v2/traces/{id_}").assert_refused(404, "replica")
-        feedback(server, id_, [0, 0, 1]).assert_refused(404, "replica")
+        feedback(server, id_, [0, 0, 1]).assert_refused(404, "expired")
 
 
 def test_a_newline_in_an_id_forges_no_record(server):

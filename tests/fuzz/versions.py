@@ -8,6 +8,7 @@ import torch
 
 import embserve
 from tests.helpers.models import Attender, T, bare_tables, store
+from tests.helpers.operating import as_format_1
 from tests.helpers.tools import ROOT
 
 
@@ -21,6 +22,8 @@ def write_plain(folder):
     }
     dtypes = {"floats": "fp16", "codes": "int4"}
     store(bare_tables({"floats": T, "codes": T}, features, dtypes), folder / "tables")
+    # Format 2's checksums would turn every mutant away before the loader had read it.
+    as_format_1(folder / "tables" / "1")
 
 
 if __name__ == "__main__":
@@ -28,5 +31,6 @@ if __name__ == "__main__":
     shutil.rmtree(out, ignore_errors=True)
     write_plain(out)
     # With computed ids, a free size, and nodes that torch runs.
-    embserve.save(Attender(), out / "mixed", example_inputs=tuple(Attender.inputs(5).values()))
+    example = tuple(Attender.inputs(5).values())
+    as_format_1(embserve.save(Attender(), out / "mixed", example_inputs=example), cases=False)
     embserve.update_rows(out / "tables", "codes", torch.tensor([3, 0]), T[:2])

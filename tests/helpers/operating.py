@@ -9,16 +9,15 @@ from starlette.testclient import TestClient
 from typer.testing import CliRunner
 
 from embserve.cli.main import app
-from embserve.http import compatibility
 from embserve.http.app import App
 from embserve.model.cases import record_cases
 from embserve.model.engine import Options
-from embserve.model.loader import load_engine
+from embserve.model.loader import open_version
 from embserve.serving.batcher import Caller
 from embserve.serving.service import Service
 from embserve.settings import Settings
 from tests.helpers.models import bare_tables, store
-from tests.helpers.server import ADMIN_TOKEN, Client, Reply
+from tests.helpers.server import ADMIN_TOKEN, Client, Reply, wait_until
 
 
 def publish(model, number, value=None, *, shape=(4, 2), feature="f", dtype="fp32", spoil=None):
@@ -26,7 +25,7 @@ def publish(model, number, value=None, *, shape=(4, 2), feature="f", dtype="fp32
     weights = {"t": torch.full(shape, float(number if value is None else value))}
     tables = bare_tables(weights, {feature: ("t", "sum")}, {"t": dtype})
     draft = store(tables, model.parent / ".draft") / "1"
-    record_cases(draft, load_engine(draft, "draft", "1", Options(map_tables=True)), [])
+    record_cases(draft, open_version(draft, "draft", Options(map_tables=True)).engine, [])
     if spoil:
         spoil(draft)
     if model.exists():
@@ -36,6 +35,26 @@ def publish(model, number, value=None, *, shape=(4, 2), feature="f", dtype="fp32
         draft.parent.rename(model)
     shutil.rmtree(draft.parent, ignore_errors=True)
     return model / str(number)
+
+
+def as_format_1(version, cases=True):
+    """Rewrites a version as format 1 has it, with its checksums in `cases.json` or with none."""
+    manifest = json.loads((version / "manifest.json").read_text())
+    sums = {f["name"]: f["crc32"] for f in manifest["files"] if f["name"].endswith("safetensors")}
+    for key in "id", "breaks", "files":
+        del manifest[key]
+    (version / "manifest.json").write_text(json.dumps(manifest | {"format_version": 1}))
+    path = version / "cases.json"
+    if cases and path.exists():
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"crc32": sums}))
+    else:
+        path.unlink(missing_ok=True)
+    return version
+
+
+def flip_last_byte(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
 
 
 def command(*arguments):
@@ -49,15 +68,15 @@ def value_of(server, model, id_=0):
 
 
 class InProcess(Client, ExitStack):
-    def __init__(self, repository, **settings):
+    def __init__(self, repository, waits=True, **settings):
         super().__init__()
         usual = {"admin_token": ADMIN_TOKEN, "watch_seconds": 0.02}
         self.callback(torch.set_num_threads, torch.get_num_threads())
-        self.service = Service(
-            Settings(repository=repository, **usual | settings), compatibility.breaks
-        )
+        self.service = Service(Settings(repository=repository, **usual | settings))
         self._client = self.enter_context(TestClient(App(self.service)))
         self._client.app_state["caller"] = Caller()
+        if waits:
+            wait_until(lambda: not self.service.loading)
 
     def request(self, method, path, content=None, headers=None, over=None):
         payload = json.dumps(content).encode() if isinstance(content, dict) else content

@@ -81,8 +81,8 @@ class Reply:
 class Client:
     """What tests ask of a server, whichever way its `request` gets there."""
 
-    def get(self, path):
-        return self.request("GET", path)
+    def get(self, path, headers=None):
+        return self.request("GET", path, None, headers)
 
     def post(self, model, content, headers=None, route="infer", over=None):
         return self.request("POST", f"/v2/models/{model}/{route}", content, headers, over)

@@ -6,7 +6,7 @@ import pytest
 
 from embserve.cli.main import app
 from tests.helpers.models import Attender, T, bare_tables, converted, store
-from tests.helpers.server import Server
+from tests.helpers.server import ADMIN_TOKEN, Server
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Run:
 
 
 @pytest.fixture
-def loadtest(tmp_path, capsys):
+def loadtest(tmp_path, capsys, monkeypatch):
     """Runs the command in this process, for a short time unless told otherwise."""
 
     def run(url, *flags, model="m"):
@@ -29,6 +29,7 @@ def loadtest(tmp_path, capsys):
         results = json.loads(file.read_text()) if file.exists() else None
         return Run(status or 0, *capsys.readouterr(), results)
 
+    monkeypatch.setenv("EMBSERVE_ADMIN_TOKEN", ADMIN_TOKEN)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield run
     for number, handler in handlers.items():
@@ -41,5 +42,5 @@ def real(tmp_path_factory):
     features = {"bag": ("t", "mean"), "rows": ("t", "none"), "w": ("t", "sum", {"weighted": True})}
     store(bare_tables({"t": T}, features), root / "tables")
     store(converted(Attender)[1], root / "attender")
-    with Server(root, "--demo", "--threads", 1) as running:
+    with Server(root, "--demo", "--threads", 1, "--admin-token", ADMIN_TOKEN) as running:
         yield running

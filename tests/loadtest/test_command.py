@@ -11,7 +11,7 @@ import pytest
 
 from embserve.errors import EmbserveError
 from embserve.loadtest.scenario import build
-from tests.helpers.server import body
+from tests.helpers.server import ADMIN, body
 from tests.helpers.tools import ROOT, tool
 from tests.loadtest.fake_server import FakeServer, reply
 
@@ -37,9 +37,12 @@ def test_the_shipped_scenarios_are_valid_and_the_ranking_one_ranks(loadtest, rea
     for file in SCENARIOS.glob("*.toml"):
         build(file, {"model": "demo"})
     flags = "--scenario", SCENARIOS / "ranking.toml", "--rate", 30, "--distinct", 4
-    run = loadtest(real.address, *flags, model=None)
+    flags += "--admin-token", ""
+    with pytest.raises(EmbserveError, match=r"'user' takes the entries .* --admin-token"):
+        loadtest(real.address, *flags, model=None)
+    run = loadtest(real.address, *flags, "--model-folder", ROOT / "models" / "demo", model=None)
     assert (run.status, run.json["errors"]) == (0, {})
-    trace = real.get("/v2/traces?limit=1").json()["recent"][0]
+    trace = real.get("/v2/traces?limit=1", ADMIN).json()["recent"][0]
     assert (trace["model"], trace["rows"]) == ("demo", 500)
 
 

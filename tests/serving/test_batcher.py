@@ -23,7 +23,7 @@ def answers(engine, *waves):
     async def main():
         batcher = Batcher(engine)
         batcher.start()
-        await asyncio.sleep(0.05)  # Until the worker waits, so that a wave is one batch.
+        await asyncio.sleep(0.25)  # Until the worker waits, so that a wave is one batch.
         try:
             return [await asyncio.gather(*(ask(batcher, id_) for id_ in wave)) for wave in waves]
         finally:
@@ -50,7 +50,7 @@ def fail_first(count, function):
 
 def test_a_worker_that_loses_a_batch_fails_its_callers_and_lives(engine, monkeypatch):
     monkeypatch.setattr(engine, "run", fail_first(1, engine.run))
-    assert answers(engine, [0, 1], [2]) == [[500, 500], [30]]
+    assert answers(engine, [0, 1], [2]) == [[503, 503], [30]]  # It ran out of memory.
 
 
 def test_after_a_failed_batch_each_request_is_tried_alone(engine, monkeypatch):

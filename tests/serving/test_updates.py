@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 
 import embserve
+from embserve.model.compaction import compact
 from embserve.model.update_log import UpdateLog
-from embserve.model.updating import compact
 from embserve.tables.memory import build_tables
 from embserve.tables.rows import ROW_TYPES
 from tests.helpers.operating import InProcess, command, publish, value_of
@@ -141,10 +141,11 @@ def test_a_read_only_repository_refuses_changes(version, monkeypatch):
 def test_a_bad_file_is_passed_over_but_a_missing_or_partial_one_is_waited_for(version):
     place(version, 1, row_file(4, 5))
     place(version, 2, row_file(1, 6))
-    place(version, 4, row_file(2, 8))
     with InProcess(version.parents[1]) as server:
+        place(version, 4, row_file(2, 8))
         assert server.metric("embserve_updates_rejected_total") == 1
-        assert server.metric("embserve_updates_stalled") == 1
+        wait_until(lambda: server.metric("embserve_updates_stalled") == 1)
+        assert server.get("/v2/health/ready").status == 200  # The file may be on its way.
         assert "update 3 is missing" in server.index("m")["1"][1]
         whole = safetensors.torch.save(row_file(2, 7))
         place(version, 3, whole[:-1])
@@ -172,6 +173,7 @@ def test_a_number_is_not_used_again_after_its_file_is_gone(version):
     assert embserve.update_rows(version, "t", [1], [[8, 8]]) == 4
     assert column(version) == [7, 8, 1, 1]
     UpdateLog(version).path(4).unlink()
+    command("compact", version, "--skip-broken")
     assert embserve.update_rows(version, "t", [1], [[8, 8]]) == 5
 
 

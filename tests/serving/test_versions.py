@@ -10,12 +10,13 @@ import pytest
 import torch
 
 import embserve
-from embserve.http.compatibility import breaks
 from embserve.machine import available_memory
 from embserve.model import folder, footprint
+from embserve.model.compatibility import breaks
 from embserve.model.manifest import Input, Output
+from embserve.model.raw_values import Modulus
 from tests.helpers.models import Ranker, T, bare_tables
-from tests.helpers.operating import InProcess, command, publish, value_of
+from tests.helpers.operating import InProcess, as_format_1, command, publish, value_of
 from tests.helpers.server import wait_until
 
 
@@ -103,6 +104,15 @@ def zero_end(count):
     return spoil
 
 
+def without_checksums(spoil):
+    def spoil_unseen(version):
+        cases = as_format_1(version) / "cases.json"
+        cases.write_text(json.dumps(json.loads(cases.read_text()) | {"crc32": {}}))
+        spoil(version)
+
+    return spoil_unseen
+
+
 def enlarge(version):
     manifest = json.loads((version / "manifest.json").read_text())
     manifest["tables"][0]["rows"] = 2**46
@@ -124,10 +134,11 @@ def make_pipe(version):
     ("spoil", "words"),
     [
         (cut_off, "cut off"),
-        (zero_end(8000), "case 0 of cases.json, output 'f' is off by 4"),
+        (without_checksums(zero_end(8000)), "case 0 of cases.json, output 'f' is off by 4"),
         (zero_end(2), "checksum"),
         (lambda version: (version / "manifest.json").unlink(), "manifest.json can't be read"),
-        (lambda version: (version / "cases.json").write_text("[]"), "cases.json is invalid"),
+        (lambda v: (as_format_1(v) / "cases.json").write_text("[]"), "cases.json is invalid"),
+        (lambda version: (version / "graph.json").touch(), "not among the files"),
         (enlarge, "too large"),
         (link_outside, "leads out"),
         (make_pipe, "not a regular file"),
@@ -145,6 +156,7 @@ def test_a_bad_version_is_refused_and_the_old_one_serves_even_after_a_restart(mo
                 assert (value_of(each, "m"), each.get("/v2/health/ready").status) == (1, 200)
                 assert words in each.index("m")["2"][1]
 
+        (bad / "graph.json").unlink(missing_ok=True)
         for path in publish(model.parent / ".good", 2).iterdir():
             path.replace(bad / path.name)
         wait_until(lambda: server.index("m") == {"2": ("READY", "")})
@@ -160,7 +172,7 @@ def test_a_version_that_was_too_large_loads_once_there_is_room(model, monkeypatc
         wait_until(lambda: list(server.index("m")) == ["2"])
 
 
-def test_watch_refuses_a_version_that_breaks_callers_until_it_is_asked_for(model):
+def test_a_version_that_breaks_callers_is_refused_until_it_is_asked_for(model):
     with InProcess(model.parent, watch=True) as server:
         publish(model, 2, feature="g")
         assert "input 'f' is gone" in wait_until(lambda: server.index("m").get("2"))[1]
@@ -201,7 +213,7 @@ def test_a_load_never_goes_back_on_applied_updates(model):
         for number in 1, 3:
             (model / "1" / "updates" / f"{number}.safetensors").unlink()
         wait_until(lambda: server.index("m")["1"][1])
-        server.control("m", "load").assert_refused(400, "would lose the updates")
+        server.control("m", "load").assert_refused(400, "update 1 is missing")
         assert value_of(server, "m") == 7
     with pytest.raises(embserve.ModelError, match="update 1 is missing"):
         embserve.load(model)
@@ -223,6 +235,12 @@ DENSE = Input("x", datatype="FP32", shape=(3,))
         ({"inputs": (replace(A, kind="tensor"), B, DENSE)}, "'a.lengths' is gone"),
         ({"inputs": (B, A, DENSE)}, "another order"),
         ({"outputs": (Output("a", shape=(2,)),)}, "output 'b' is gone"),
+        ({"outputs": (*BASE.outputs, Output("c", shape=()))}, None),
+        ({"outputs": (Output("c", shape=()), *BASE.outputs)}, "output 0 is now 'c'"),
+        ({"outputs": BASE.outputs[::-1], "format_version": 1}, None),
+        ({"outputs": (Output("a", "INT64", (2,)), BASE.outputs[1])}, "'a' is now INT64"),
+        ({"outputs": (Output("a", shape=(1,)), BASE.outputs[1])}, "'a' is now FP32 [-1, 1]"),
+        ({"inputs": (replace(A, raw=Modulus(size=3)), B, DENSE)}, "'a' now takes raw values"),
     ],
 )
 def test_what_breaks_callers(change, words):
@@ -234,7 +252,7 @@ def test_what_breaks_callers(change, words):
 def test_an_import_stores_cases_that_catch_a_changed_graph(tmp_path):
     version = embserve.save(Ranker(), tmp_path / "m", Ranker.inputs(5))
     assert len(json.loads((version / "cases.json").read_text())["cases"]) == 16
-    graph = version / "graph.json"
+    graph = as_format_1(version) / "graph.json"
     graph.write_text(graph.read_text().replace("aten.sigmoid", "aten.tanh"))
     with pytest.raises(embserve.ModelError, match="output 'probability' is off"):
         embserve.load(version)

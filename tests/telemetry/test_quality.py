@@ -1,4 +1,3 @@
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,13 +96,16 @@ def test_refuses_bad_updates(arguments):
     assert quality.compute()["count"] == 0
 
 
-def test_its_thread_ends_with_it():
-    before = set(threading.enumerate())
+def test_its_thread_runs_only_while_labels_come(monkeypatch):
+    monkeypatch.setattr("embserve.telemetry.quality._IDLE_SECONDS", 0.01)
     quality = QualityMetrics()
-    (thread,) = set(threading.enumerate()) - before
-    del quality
-    gc.collect()
-    wait_until(lambda: not thread.is_alive())
+    for count in 1, 2:
+        before, go_on = set(threading.enumerate()), stall(quality)
+        quality.update([0.5], [1])
+        (thread,) = [t for t in set(threading.enumerate()) - before if t.name == "embserve-quality"]
+        go_on.set()
+        wait_until(lambda thread=thread: not thread.is_alive())
+        assert quality.compute()["count"] == count
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ def compact(
     ] = False,
 ) -> None:
     """Merge a version's row updates into one file. Servers and writers may keep running."""
-    from embserve.model import folder, updating
+    from embserve.model import compaction, folder
 
     version = folder.served_version(model)
-    compacted = updating.compact(version, skip_broken)
+    compacted = compaction.compact(version, skip_broken)
     if compacted is None:
         print(f"{version} has no updates")
         return

@@ -105,11 +105,16 @@ def _report(imported: "Imported") -> None:
     change = f" (from {before:,}: {size / before:.0%})" if rounding else ""
     print(f"Wrote {imported.version}: {len(tables)} tables, {size:,} bytes{change}")
     if imported.cases:
-        rows = " before rounding" if rounding else ""
+        verdict = "They match as far as they go" if imported.unchecked else "All match"
         print(
-            f"Checked {imported.cases} cases. All match{rows}, "
+            f"Checked {imported.cases} cases. {verdict}{' before rounding' * bool(rounding)}, "
             f"differing by at most {imported.largest_error:.2g}"
         )
+        if imported.unchecked:
+            print(
+                f"Not checked: {', '.join(imported.unchecked)}. Give --check cases with raw "
+                "values, as requests will send them"
+            )
     else:
         print("Not checked: --check compares it with your own model's outputs")
     for table in tables:

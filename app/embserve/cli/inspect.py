@@ -28,7 +28,7 @@ def inspect(
     from embserve.cli import shard_plan
     from embserve.cluster.plan import plan_shards
     from embserve.http import describe
-    from embserve.model import folder, footprint, placement
+    from embserve.model import folder, footprint, placement, signature
     from embserve.model.footprint import size_text
     from embserve.model.update_log import UpdateLog
     from embserve.settings import Settings
@@ -54,8 +54,8 @@ def inspect(
     _print_table(
         ["Input", "Type", "Shape", ""],
         (
-            [t.name, t.datatype, t.shape, "optional" * spare]
-            for t, spare in describe.inputs(manifest)
+            [t.name, t.datatype, t.shape, "optional" * t.optional]
+            for t in signature.inputs(manifest)
         ),
     )
     scored = manifest.score.output if manifest.score else None
@@ -63,7 +63,7 @@ def inspect(
         ["Output", "Type", "Shape", ""],
         (
             [t.name, t.datatype, t.shape, "score" * (t.name == scored)]
-            for t in describe.outputs(manifest)
+            for t in signature.outputs(manifest)
         ),
     )
     _print_table(

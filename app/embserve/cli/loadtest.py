@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from dataclasses import replace
 from inspect import Parameter, signature
 from pathlib import Path
 from threading import Event
@@ -54,6 +55,20 @@ def loadtest(
         str | None,
         _option("--api-key", "KEY", "Server", "Sent as a bearer token.", envvar="EMBSERVE_API_KEY"),
     ] = None,
+    admin_token: Annotated[
+        str | None,
+        _option(
+            "--admin-token",
+            "TOKEN",
+            "Server",
+            "Lets the metadata show entries of the model's vocabularies.",
+            envvar="EMBSERVE_ADMIN_TOKEN",
+        ),
+    ] = None,
+    model_folder: Annotated[
+        Path | None,
+        _option("--model-folder", "FOLDER", "Files", "Take those entries from the stored model."),
+    ] = None,
     headers: Annotated[
         list[str] | None, _option("--header", "'NAME: VALUE'", "Server", "Sent with each request.")
     ] = None,
@@ -75,6 +90,8 @@ def loadtest(
     target = locate(
         url, scenario.model, scenario.model_version, scenario.timeout, lines, ca_file, insecure
     )
+    examples = _examples_in(model_folder) if model_folder else {}
+    target = replace(target, admin_token=admin_token, examples=examples)
     _require_writable([json_file, report_file, input_data_file], [scenario_file, scenario.requests])
     if input_data_file:
         _write(input_data_file, bodies.as_input_data(run.requests_for(target, scenario)))
@@ -95,6 +112,14 @@ def loadtest(
         _write(report_file, page(results))
     if results.interrupted or results.failures:
         raise typer.Exit(_INTERRUPTED if results.interrupted else _THRESHOLD_MISSED)
+
+
+def _examples_in(model: Path) -> dict[str, list[Any]]:
+    from embserve.model import folder
+    from embserve.model.examples import raw_examples
+
+    inputs = folder.read_manifest(folder.served_version(model)).inputs
+    return {spec.name: raw_examples(spec) for spec in inputs if spec.raw}
 
 
 def _require_writable(outputs: list[Path | None], inputs: list[Path | None]) -> None:

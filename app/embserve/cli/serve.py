@@ -1,5 +1,6 @@
 """`embserve serve`. Its flags are made from `Settings`, so that each has its variable."""
 
+import os
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
@@ -15,10 +16,19 @@ if TYPE_CHECKING:
     from embserve.serving.service import Service
 
 _METAVARS = {ByteSize: "SIZE", str: "TEXT", SecretStr: "SECRET", Path: "FILE"}
+# An empty variable counts as unset, which for these would turn a protection off.
+_PROTECTIONS = ("api_key", "tls_cert", "tls_key")
 
 
 def serve(**flags: Any) -> None:
     """Serve models over HTTP. Each flag can also be set as EMBSERVE_ and its name in capitals."""
+    for variable, value in os.environ.items():
+        name = variable.lower().removeprefix("embserve_")
+        if name in _PROTECTIONS and name != variable.lower() and not value and not flags[name]:
+            raise EmbserveError(
+                f"{variable} is set but empty, as when a secret is missing: give it a value, or "
+                f"unset it to serve without {_flag(name)}"
+            )
     try:
         settings = Settings(**{name: value for name, value in flags.items() if value is not None})
     except ValidationError as error:
@@ -42,7 +52,7 @@ def _announce(url: str, service: "Service") -> None:
 
     served = {name: m.default for name, m in service.repository.models.items() if m.default}
     lines = [f"Serving {', '.join(served) or 'no model'} at {url}"]
-    if service.settings.demo and "demo" in served:
+    if "demo" in served and service.repository.is_built_in("demo"):
         lines += ["Try:", curl_line(url, "demo", served["demo"].engine.manifest)]
     print("\n".join(lines), flush=True)
 

@@ -1,6 +1,7 @@
 """A front end's shards: it tells them what to hold, and knows which of them answer."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -104,9 +105,10 @@ class Fleet(Collector):
         plan = plan_shards(manifest, len(self._shards), self._settings.shard_min_bytes)
         if not any(plan):
             return None
-        tables = ShardedTables(version, manifest, plan, self._shards, self._changed, self._settings)
         with self._changed:
             self._require_room(plan)
+        tables = ShardedTables(version, manifest, plan, self._shards, self._changed, self._settings)
+        with self._changed:
             self._versions.add(tables)
         tables.wait_until_loaded()
         return tables
@@ -126,15 +128,19 @@ class Fleet(Collector):
 
     def _require_room(self, plan: Plan) -> None:
         """Before any shard reads a byte, since such a refusal is tried again and again."""
-        copies = self._settings.table_memory == "copy"
+        needed, free = Counter[str](), {}  # By node, since shards on one node share its memory.
         for shard, slices in enumerate(plan):
-            free = [each.report.free_bytes for each in self._shards[shard] if each.report]
-            if slices and not free:
+            reports = [each.report for each in self._shards[shard] if each.report]
+            if slices and not reports:
                 raise TooLargeError(f"shard {shard} is down, so there is no room for it")
-            if slices and copies and bytes_of(slices) > min(free):
+            for report in reports if self._settings.table_memory == "copy" else ():
+                needed[report.host] += bytes_of(slices)
+                free[report.host] = report.free_bytes
+        for host, count in needed.items():
+            if count > free[host]:
                 raise TooLargeError(
-                    f"it is too large: shard {shard} needs {size_text(bytes_of(slices))}, and has "
-                    f"{size_text(min(free))} of memory free; add shards, or use --table-memory mmap"
+                    f"it is too large: the shards on {host} need {size_text(count)}, and have "
+                    f"{size_text(free[host])} of memory free; add nodes, or use --table-memory mmap"
                 )
 
     def _keep(self, replica: Replica, actor: Actor) -> None:

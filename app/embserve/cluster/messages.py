@@ -14,22 +14,16 @@ from embserve.model.manifest import Manifest
 # Of a lookup: the update whose rows it must see.
 UPDATE_HEADER = "embserve-update"
 
-Fingerprint = frozenset[tuple[str, int, int]]
-
-
-def fingerprint(version: Path) -> Fingerprint:
-    """Tells apart versions that have had one number. A change of owner or mode leaves it alone."""
-    return frozenset((name, size, modified) for name, size, modified, _ in folder.stamp(version))
-
 
 @dataclass(frozen=True)
 class Assignment:
     """One shard's part of one version."""
 
     version: Path
-    fingerprint: Fingerprint
+    fingerprint: folder.Fingerprint
     manifest: Manifest
     slices: list[Slice]
+    checksums: list[int]  # Of each slice, as the front end read it.
 
 
 @dataclass(frozen=True)
@@ -45,6 +39,7 @@ class Held:
     prepared: int = 0
     applied: int = 0
     problem: str = ""  # Why its last try to catch up failed.
+    reads: int = 0  # It grows for as long as a load makes progress.
 
 
 @dataclass(frozen=True)
@@ -54,5 +49,5 @@ class Report:
     pid: int
     parts: dict[str, Held]  # By the key that they were wanted under.
     busy: bool  # Whether it is still catching up.
-    free_bytes: int
+    free_bytes: int  # What its node can still take before Ray kills a worker.
     open_contexts: int

@@ -2,18 +2,19 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 
-import numpy as np
 import torch
 
 from embserve import _native
-from embserve.cluster.messages import Assignment, fingerprint
-from embserve.cluster.plan import bytes_of
+from embserve.cluster.messages import Assignment
+from embserve.cluster.plan import checksums_of
 from embserve.errors import ModelError, RequestError
-from embserve.model.footprint import require_room
+from embserve.model.folder import fingerprint
 from embserve.model.table_file import read_tables
 from embserve.model.update import Rows, Update
-from embserve.model.update_log import UpdateLog, UpdateReader
+from embserve.model.update_log import UpdateLog
+from embserve.model.update_reader import UpdateReader
 from embserve.tables.lookup import Feature, Lookup
 
 
@@ -24,14 +25,21 @@ class Part:
     all shards change between the same two batches, and no batch waits for a file.
     """
 
-    def __init__(self, assignment: Assignment, mapped: bool, threads: int) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        mapped: bool,
+        threads: int,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
         version, slices = assignment.version, assignment.slices
         self._threads = threads
         self._rows = {each.table.name: each.rows for each in slices}
         _require_same_files(assignment)
-        require_room(0 if mapped else bytes_of(slices))
-        whole = [each.table for each in slices]
-        self._tables = read_tables(version, whole, self._rows if mapped else (), self._rows)
+        if checksums_of(version, slices, on_progress) != assignment.checksums:
+            raise ModelError(f"its rows in {version} are corrupt: their checksum has changed")
+        whole, to_map = [each.table for each in slices], self._rows if mapped else ()
+        self._tables = read_tables(version, whole, to_map, self._rows, on_progress)
         _require_same_files(assignment)
         features = [Feature(self._tables[name], "sum") for name in self._rows]
         self._lookup = Lookup(features, torch.device("cpu"))
@@ -60,21 +68,21 @@ class Part:
             self._read_next()
 
     def _read_next(self) -> None:
-        for number, update in self._reader:
-            # The front end rejects the same ones.
-            own = {} if isinstance(update, RequestError) else self._own_rows(update)
-            for name, rows in own.items():
-                rows.prefetch(self._tables[name])
-            self._pending.append((number, own))
-            self.prepared = self._reader.last = number
-            return
-        raise ModelError(f"it can't see {self._log.path(self.prepared + 1)}")
+        if not (entry := self._reader.peek()):
+            raise ModelError(f"it can't see {self._log.path(self.prepared + 1)}")
+        # The front end rejects the same ones.
+        own = {} if isinstance(entry.rows, RequestError) else self._own_rows(entry.rows)
+        for name, rows in own.items():
+            rows.prefetch(self._tables[name])
+        self._pending.append((entry.number, own))
+        self._reader.move_to(entry.number, entry.written_at)
+        self.prepared = entry.number
 
     def _own_rows(self, update: Update) -> Update:
         own = {}
         for name in update.keys() & self._rows.keys():
             rows, held = update[name], self._rows[name]
-            within = slice(*np.searchsorted(rows.ids, [held.start, held.stop]))
+            within = (rows.ids >= held.start) & (rows.ids < held.stop)
             ids = rows.ids[within] - held.start
             own[name] = Rows(ids, rows.values[within], rows.encoded[within])
         return own

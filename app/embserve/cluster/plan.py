@@ -1,10 +1,14 @@
 """Which rows each shard holds. It follows from the manifest alone."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
+from pathlib import Path
 
+from embserve.model.checksums import crc32_of
 from embserve.model.manifest import Feature, Manifest, TableInfo
+from embserve.model.table_file import table_starts
 
 # A table stays whole unless it is this many even shares, or puts a shard this far over its share.
 _MOST_SHARES = 1.25
@@ -52,6 +56,22 @@ def plan_shards(manifest: Manifest, shards: int, min_bytes: int) -> Plan:
 
 def bytes_of(slices: list[Slice]) -> int:
     return sum(each.bytes for each in slices)
+
+
+def checksums_of(
+    version: Path, slices: list[Slice], on_progress: Callable[[], None] = lambda: None
+) -> list[int]:
+    """Lets a shard verify its own rows, without reading the rest of their file."""
+    starts = table_starts(version, [each.table for each in slices])
+    return [
+        crc32_of(
+            version / each.table.file,
+            starts[each.table.name] + each.rows.start * each.table.row_bytes,
+            each.bytes,
+            on_progress,
+        )
+        for each in slices
+    ]
 
 
 def expected_lookups(manifest: Manifest) -> Counter[str]:

@@ -11,14 +11,19 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from embserve import _native
 from embserve.cluster.messages import Held, Report, Wanted
 from embserve.cluster.part import Part
+from embserve.cluster.plan import bytes_of
 from embserve.errors import RequestError, first_line
-from embserve.machine import available_memory, usable_cpus
+from embserve.machine import available_memory, total_memory, usable_cpus
+from embserve.model.footprint import require_room
 from embserve.settings import Settings
 
 _log = logging.getLogger("embserve.cluster")
 # So that most updates take one round trip, while a load holds up no heartbeat.
 _REPORT_DELAY_SECONDS = 0.05
 _SECONDS_BETWEEN_LOADS = 2
+# Ray kills a worker once its node's memory is this full. The margin is for lookups and updates.
+_RAY_THRESHOLD = "RAY_memory_usage_threshold", 0.95
+_MARGIN = 0.01
 
 # Answers HTTP for a shard on a socket that listens, for good.
 ServeShard = Callable[["Shard", socket.socket], None]
@@ -33,6 +38,7 @@ class _Follower:
         self._settings = settings
         self._problem = ""
         self._next_load = 0.0
+        self._reads = 0
 
     @property
     def busy(self) -> bool:
@@ -41,7 +47,7 @@ class _Follower:
     @property
     def held(self) -> Held:
         if not (part := self.part):
-            return Held(problem=self._problem)
+            return Held(problem=self._problem, reads=self._reads)
         return Held(True, part.prepared, part.applied, self._problem)
 
     def is_due(self, wanted: Wanted) -> bool:
@@ -55,7 +61,10 @@ class _Follower:
             if not self.part:
                 assert wanted.assignment
                 threads = settings.threads or usable_cpus()
-                self.part = Part(wanted.assignment, settings.table_memory == "mmap", threads)
+                mapped = settings.table_memory == "mmap"
+                if not mapped:
+                    require_room(bytes_of(wanted.assignment.slices), free_for_shards())
+                self.part = Part(wanted.assignment, mapped, threads, self._count_read)
             self.part.catch_up(wanted.prepared, wanted.applied)
         except Exception as error:
             problem = first_line(error)
@@ -63,6 +72,15 @@ class _Follower:
             if problem != self._problem:
                 _log.error(problem)
         self._problem = problem
+
+    def _count_read(self) -> None:
+        self._reads += 1
+
+
+def free_for_shards() -> int:
+    """The bytes that this node can still take before Ray would kill a worker for them."""
+    threshold = float(os.environ.get(*_RAY_THRESHOLD))
+    return max(0, available_memory() - int(total_memory() * (1 - threshold + _MARGIN)))
 
 
 class Shard:
@@ -105,6 +123,6 @@ class Shard:
             pid=os.getpid(),
             busy=any(follower.busy for follower in followers.values()),
             parts={key: follower.held for key, follower in followers.items()},
-            free_bytes=available_memory(),
+            free_bytes=free_for_shards(),
             open_contexts=self.stores.open_contexts(),
         )

@@ -7,16 +7,17 @@ from pathlib import Path
 from secrets import token_hex
 
 from embserve import _native
-from embserve.cluster.messages import UPDATE_HEADER, Assignment, Held, Wanted, fingerprint
-from embserve.cluster.plan import Plan
+from embserve.cluster.messages import UPDATE_HEADER, Assignment, Held, Wanted
+from embserve.cluster.plan import Plan, checksums_of
 from embserve.cluster.replica import Replica
 from embserve.errors import ModelError
+from embserve.model.folder import fingerprint
 from embserve.model.footprint import TooLargeError
 from embserve.model.manifest import Manifest
 from embserve.settings import Settings
 
-# For a shard whose heart beats, but whose disk doesn't answer.
-_UPDATE_PATIENCE_SECONDS = 30
+# Timeout for a shard that still sends heartbeats, but hangs while it reads rows or an update.
+_DISK_PATIENCE_SECONDS = 30
 
 
 class ShardedTables:
@@ -38,7 +39,9 @@ class ShardedTables:
         self._load = token_hex(8)
         files = fingerprint(version)
         self._assignments = {
-            shard: Assignment(version.absolute(), files, manifest, slices)
+            shard: Assignment(
+                version.absolute(), files, manifest, slices, checksums_of(version, slices)
+            )
             for shard, slices in enumerate(plan)
             if slices
         }
@@ -75,12 +78,28 @@ class ShardedTables:
         self.problem = "; ".join(problems)
 
     def wait_until_loaded(self) -> None:
+        """Waits for as long as any replica makes progress, so a large load has no fixed limit."""
+
+        def reads() -> list[int]:
+            return [held.reads for shard in self._assignments for held in self._held(shard)]
+
         with self._changed:
-            self._wait(lambda held: held.loaded or bool(held.problem))
+            before = None
+            while before != (before := reads()) and not self._wait(
+                lambda held: held.loaded or bool(held.problem), _DISK_PATIENCE_SECONDS
+            ):
+                pass
             for shard in self._assignments:
-                for replica, held in zip(self._replicas[shard], self._held(shard), strict=True):
-                    if replica.report and held.problem:
+                replicas = zip(self._replicas[shard], self._held(shard), strict=True)
+                up = [held for replica, held in replicas if replica.report]
+                for held in up:
+                    if held.problem:
                         raise ModelError(f"on shard {shard}, {held.problem}")
+                if up and not any(held.loaded for held in up):
+                    raise ModelError(
+                        f"shard {shard} has read nothing for {_DISK_PATIENCE_SECONDS} s: check its "
+                        "disk, and load the model again"
+                    )
             if self.problem:
                 raise TooLargeError(self.problem)  # The kind that is tried again.
 
@@ -91,7 +110,7 @@ class ShardedTables:
                 lambda held: (
                     not self._serves(held) or held.prepared >= update or bool(held.problem)
                 ),
-                _UPDATE_PATIENCE_SECONDS,
+                _DISK_PATIENCE_SECONDS,
             )
             # Old rows are better than none. A shard that is down catches up before it serves.
             for shard in self._assignments:
@@ -109,13 +128,13 @@ class ShardedTables:
         with self._changed:
             self._wait(
                 lambda held: not self._serves(held) or held.applied >= self._applied,
-                _UPDATE_PATIENCE_SECONDS,
+                _DISK_PATIENCE_SECONDS,
             )
 
-    def _wait(self, done: Callable[[Held], bool], seconds: float | None = None) -> None:
-        """Tells the replicas what is wanted now, and waits until `done` holds for each."""
+    def _wait(self, done: Callable[[Held], bool], seconds: float) -> bool:
+        """Tells the replicas what is wanted now, and returns whether `done` holds for each."""
         self._changed.notify_all()
-        self._changed.wait_for(
+        return self._changed.wait_for(
             lambda: all(done(held) for shard in self._assignments for held in self._held(shard)),
             seconds,
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from embserve.errors import ModelError, suggest
@@ -38,7 +39,9 @@ def read_cases(path: Path, manifest: Manifest) -> list[Case]:
 
 
 def _read_case(index: int, case: Mapping[str, Any], manifest: Manifest) -> Case:
-    inputs = dict(case.get("inputs", {}))
+    given = case.get("inputs", {})
+    inputs = dict(map(_from_tensor, given) if isinstance(given, list) else given)
+    inputs |= _from_instances(case.get("instances", []), case.get("context", {}), manifest)
     if case.get("dense") is not None:
         inputs["dense"] = case["dense"]
     for feature, parts in case.get("sparse", {}).items():
@@ -54,3 +57,20 @@ def _read_case(index: int, case: Mapping[str, Any], manifest: Manifest) -> Case:
         outputs[own] = torch.tensor(values, dtype=torch.float64)
     advice = "check the features' order and pooling"
     return Case(f"case {case.get('name', index)!r}", inputs, outputs, advice)
+
+
+def _from_tensor(tensor: Mapping[str, Any]) -> tuple[str, Any]:
+    """Reads an input as the infer route takes one, whose data may be flat."""
+    return tensor["name"], np.array(tensor["data"], object).reshape(tensor["shape"]).tolist()
+
+
+def _from_instances(
+    instances: list[Any], context: Mapping[str, Any], manifest: Manifest
+) -> dict[str, list[Any]]:
+    """Turns the rows that `:predict` takes into a list for each input."""
+    rows = [row if isinstance(row, dict) else {manifest.inputs[0].name: row} for row in instances]
+    defaults = {spec.name: spec.default for spec in manifest.inputs}
+    columns = {name: [value] for name, value in context.items() if value is not None}
+    for name in {name for row in rows for name, value in row.items() if value is not None}:
+        columns[name] = [defaults.get(name) if row.get(name) is None else row[name] for row in rows]
+    return columns

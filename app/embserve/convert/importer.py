@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from embserve.convert.exported import as_function, export, in_eval_mode
 from embserve.convert.matrices import served_chunks
 from embserve.convert.naming import apply_names, renamed_case
 from embserve.convert.original import Original
-from embserve.convert.publish import draft_in, publish
+from embserve.convert.publish import draft_in, publish, require_model_folder
 from embserve.convert.raw_inputs import with_raw_inputs
 from embserve.convert.spec import Spec, apply_spec, read_spec
 from embserve.convert.unused import not_ignored
@@ -34,6 +35,8 @@ from embserve.convert.weights import Weights
 from embserve.errors import ModelError
 from embserve.model import folder
 from embserve.model.manifest import Manifest
+from embserve.model.survey import Survey
+from embserve.model.update_rows import is_sound
 from embserve.model.vocabulary import write_vocabulary
 from embserve.tables.rows import ROW_TYPES, RowType
 
@@ -49,6 +52,7 @@ class Imported:
     manifest: Manifest
     cases: int
     largest_error: float  # Before any rounding.
+    unchecked: list[str]
     rounding: dict[str, Rounding]
     drift: dict[str, Drift]
 
@@ -65,6 +69,7 @@ class _Order:
     progress: Progress = lambda *_: None
 
     def __post_init__(self) -> None:
+        require_model_folder(self.out)
         if self.max_drift is not None and not self.max_drift >= 0:
             raise ModelError(f"the bound on drift must be 0 or more, not {self.max_drift}")
 
@@ -168,11 +173,12 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     if order.check:
         own = read_cases(order.check, manifest)
         cases += [replace(renamed_case(case, model, order.spec), raw=True) for case in own]
+    manifest = replace(manifest, breaks=_change_for_callers(order.out, manifest))
 
     with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:
-        folder.write_version(draft, manifest, model.graph, _table_chunks(model, order.progress))
         for file, ids in model.vocabularies.items():
             write_vocabulary(draft / file, ids)
+        folder.write_version(draft, manifest, model.graph, _table_chunks(model, order.progress))
         verdict = verify(draft, model, cases)
         if order.max_drift is not None and verdict.rounding:
             _bound_drift(verdict.drift, order.max_drift)
@@ -180,9 +186,19 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     if model.unused:
         listed = ", ".join(model.unused[:8]) + (", ..." if len(model.unused) > 8 else "")
         _log.warning("%d of the weights went unused: %s", len(model.unused), listed)
-    return Imported(
-        version, manifest, verdict.cases, verdict.largest_error, verdict.rounding, verdict.drift
-    )
+    if manifest.breaks:
+        _log.warning(
+            f"servers refuse {version} until it is accepted: {manifest.breaks}. To accept it, use "
+            f"the load route, or run `embserve pin {order.out} {version.name}`"
+        )
+    return Imported(version, manifest, **vars(verdict))
+
+
+def _change_for_callers(out: Path, manifest: Manifest) -> str:
+    """Returns why the next version in `out` would break the callers of those before it."""
+    survey = Survey.of(out)
+    number = max(survey.stamps, default=0) + 1
+    return survey.breaking(partial(is_sound, out), upcoming=(number, manifest)).get(number, "")
 
 
 def _table_chunks(model: Converted, progress: Progress) -> Iterator[torch.Tensor]:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from embserve.convert.cases import Case
@@ -40,7 +41,7 @@ def renamed_case(case: Case, before: Converted, spec: Spec) -> Case:
     for name, own in spec.inputs.items():
         if own.columns and name in inputs:
             given = inputs.pop(name)
-            packed = given if torch.is_tensor(given) else torch.tensor(given, dtype=torch.float64)
+            packed = given if torch.is_tensor(given) else torch.tensor(np.array(given, float))
             for part in _parts(own.columns):
                 columns = packed[:, part.start if part.single else slice(part.start, part.stop)]
                 whole = bool((columns == columns.long()).all())

@@ -9,12 +9,32 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from embserve.errors import ModelError
-from embserve.model import folder
+from embserve.model import files, folder
+from embserve.model.survey import holds_versions
 
 _PREFIX = ".importing-"
 _SECONDS_TO_LOCK = 60
+
+
+def require_model_folder(out: Path) -> None:
+    """Refuses a repository or a version's folder, either of which is an easy slip for a model's."""
+    if (out / folder.MANIFEST).exists() or (
+        out.name.isdecimal() and holds_versions(out.absolute().parent) and not holds_versions(out)
+    ):
+        raise ModelError(
+            f"{out} names a version, which the import numbers itself: name the model's folder, "
+            f"{out.absolute().parent}"
+        )
+    for path in sorted(out.iterdir()) if out.is_dir() else ():
+        with suppress(PermissionError):
+            if not path.name.startswith(".") and holds_versions(path):
+                raise ModelError(
+                    f"{out} is a repository, which holds the model {path.name!r}: add the model's "
+                    f"name, as in {out / 'NAME'}"
+                )
 
 
 @contextmanager
@@ -30,7 +50,7 @@ def draft_in(out: Path, needed_bytes: int) -> Iterator[Path]:
             )
         with (
             tempfile.TemporaryDirectory(prefix=_PREFIX, dir=out) as holder,
-            _opened(holder) as lock,
+            _lock_of(holder) as lock,
         ):
             with suppress(OSError):  # A file system without locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -58,28 +78,29 @@ def publish(draft: Path, out: Path) -> Path:
             if not taken:
                 raise
         else:
-            _sync(out)
+            with files.after_commit(version):
+                _sync(out)
             return version
 
 
 def _remove_abandoned(out: Path) -> None:
     """An import that was killed leaves its draft, but no longer holds the lock on it."""
     for holder in out.glob(f"{_PREFIX}*"):
-        with suppress(OSError), _opened(holder) as lock:
+        with suppress(OSError):
             if time.time() - holder.stat().st_mtime > _SECONDS_TO_LOCK:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                with _lock_of(holder) as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(holder)
 
 
+def _lock_of(holder: str | Path) -> BinaryIO:
+    """NFS shares a lock between hosts only if it is on a file that is open for writing."""
+    return Path(holder, "lock").open("ab")
+
+
 def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
-        os.fsync(descriptor)
-
-
-@contextmanager
-def _opened(path: str | Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        yield descriptor
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,6 +1,5 @@
 """Checks a written version against its cases, and measures what rounding its tables has cost."""
 
-import logging
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,16 +19,18 @@ from embserve.errors import ModelError, RequestError, first_line
 from embserve.model import folder
 from embserve.model.cases import record_cases
 from embserve.model.engine import Engine, Options
-from embserve.model.manifest import Manifest, TableInfo
+from embserve.model.manifest import Input, Manifest, TableInfo
 from embserve.model.model import Model
 from embserve.model.parts import Parts
 from embserve.model.samples import sample_request
+from embserve.model.tolerance import scales
 from embserve.tables.rows import FLOAT_TYPES, Table
 
+_Outputs = Mapping[str, torch.Tensor]
 _Request = tuple[Mapping[str, Any], bool]  # And whether its values are raw.
 
-_log = logging.getLogger("embserve.import")
 _SAMPLED_ELEMENTS = 1 << 20
+_SCALE_ROWS = 64
 # The rows of each made-up request, and the ids in each of its bags.
 _MADE_UP = ((256, 1), (128, 4))
 
@@ -56,6 +57,7 @@ class Drift:
 class Verdict:
     cases: int
     largest_error: float
+    unchecked: list[str]  # The steps from raw values to the model's inputs that no case took.
     rounding: dict[str, Rounding]  # By table, for those that were rounded.
     drift: dict[str, Drift]  # By output, if any table was.
 
@@ -78,13 +80,15 @@ def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
         )
 
     check_defaults(Model(exact), manifest)
-    if any(given.raw or given.length or given.scaling for given in manifest.inputs):
-        cases = [_as_meant(exact, case) for case in cases]
-    errors = [error for case in cases if (error := _check(exact, case)) is not None]
+    usual = _usual_outputs(exact, cases) if cases else {}
+    if any(_preparation(given) for given in manifest.inputs):
+        cases = [_as_meant(exact, case, usual) for case in cases]
+    errors = [error for case in cases if (error := _check(exact, case, usual)) is not None]
     rounding = {n: _rounding(unrounded[n], rows[n], parts.tables[n]) for n in unrounded}
     drift = _drift(exact, stored, list(_requests(manifest, cases))) if unrounded else {}
     record_cases(draft, stored, [(case.inputs, case.raw) for case in cases])
-    return Verdict(len(errors), max(errors, default=0.0), rounding, drift)
+    unchecked = _unchecked(manifest, cases)
+    return Verdict(len(errors), max(errors, default=0.0), unchecked, rounding, drift)
 
 
 def _start(parts: Parts) -> Engine:
@@ -111,24 +115,56 @@ def _as_table(matrix: Matrix, scratch: Path) -> Table:
     return Table(tensor_at(mapping, 0, torch.uint8, (rows, len(mapping) // rows)), dim, dtype)
 
 
-def _as_meant(engine: Engine, case: Case) -> Case:
+def _preparation(given: Input) -> str:
+    """Names what the server does to an input's raw values, if anything."""
+    if given.raw:
+        return given.raw.kind
+    return "scaling" if given.scaling else "length limit" if given.length else ""
+
+
+def _unchecked(manifest: Manifest, cases: Sequence[Case]) -> list[str]:
+    sent = {name for case in cases if case.raw for name, v in case.inputs.items() if _has_value(v)}
+    return [
+        f"the {step} of {given.name!r}"
+        for given in manifest.inputs
+        if (step := _preparation(given))
+        and given.name not in sent
+        and not ("sparse.values" in sent and manifest.holds_ids(given))
+    ]
+
+
+def _has_value(given: Any) -> bool:
+    return any(map(_has_value, given)) if isinstance(given, list) else True
+
+
+def _usual_outputs(engine: Engine, cases: Sequence[Case]) -> _Outputs:
+    """Many values of each output, which show its scale even where the cases hold only one."""
+    seen = [case.outputs for case in cases]
+    with suppress(RequestError):  # A made-up request needn't suit a model that computes ids.
+        seen.append(Model(engine, raw=False).infer(sample_request(engine.manifest, _SCALE_ROWS)))
+    values = {
+        name: torch.cat([outputs[name].double().flatten() for outputs in seen if name in outputs])
+        for name in {name for outputs in seen for name in outputs}
+    }
+    return {name: own[own.isfinite()] for name, own in values.items()}
+
+
+def _as_meant(engine: Engine, case: Case, usual: _Outputs) -> Case:
     """A user's case holds raw values, unless it matches only as the original model took it."""
-    if case.raw and not _passes(engine, case) and _passes(engine, replace(case, raw=False)):
-        _log.warning("%s holds prepared inputs, so it checks no vocabulary or scaling", case.name)
-        return replace(case, raw=False)
-    return case
+
+    def passes(reading: Case) -> bool:
+        try:
+            _check(engine, reading, usual)
+        except ModelError:
+            return False
+        return True
+
+    prepared = replace(case, raw=False)
+    return prepared if case.raw and not passes(case) and passes(prepared) else case
 
 
-def _passes(engine: Engine, case: Case) -> bool:
-    try:
-        _check(engine, case)
-    except ModelError:
-        return False
-    return True
-
-
-def _check(engine: Engine, case: Case) -> float | None:
-    """The largest error: absolute, or relative where the expected value exceeds 1."""
+def _check(engine: Engine, case: Case, usual: _Outputs) -> float | None:
+    """Returns the largest error, as a share of its output's scale."""
     try:
         found = Model(engine, raw=case.raw).infer(case.inputs)
     except RequestError as error:
@@ -141,12 +177,14 @@ def _check(engine: Engine, case: Case) -> float | None:
             shapes = f"{list(found[name].shape)}, not {list(expected.shape)}"
             raise ModelError(f"in {case.name}, output {name!r} has shape {shapes}")
         wanted, given = expected.double().flatten(), found[name].double().flatten()
-        errors = ((given - wanted).abs() / wanted.abs().clamp(min=1)).nan_to_num(torch.inf)
+        errors = ((given - wanted).abs() / scales(wanted, usual[name])).nan_to_num(torch.inf)
         worst = max(worst, float(errors.max()) if len(errors) else 0.0)
         if worst > case.tolerance:
+            at = int(errors.argmax())
             raise ModelError(
-                f"output {name!r} is off by {worst:.3g} in {case.name}, so nothing was written: "
-                + case.advice
+                f"output {name!r} is off by {abs(float(given[at] - wanted[at])):.3g} in "
+                f"{case.name}, where it is {float(given[at]):.7g} and not {float(wanted[at]):.7g}, "
+                f"so nothing was written: {case.advice}"
             )
     return worst
 

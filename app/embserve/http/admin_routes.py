@@ -1,21 +1,16 @@
 """The routes that change a model. Each stores its change in the repository's folder."""
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import Request, Response
 
 from embserve import _native
 from embserve.errors import RequestError
 from embserve.http import schemas
 from embserve.http.body import JSON_LENGTH, Bodies, json_length
-from embserve.http.protocol_routes import TheService, model_route, read_json
+from embserve.http.routing import Router, TheService, read_json
 from embserve.model.update import checked_update
 from embserve.serving.served import Served
 
-
-async def _admin_only(request: Request) -> None:
-    request.app.state.access.require_admin(request.scope)
-
-
-router = APIRouter(dependencies=[Depends(_admin_only)])
+router = Router()
 
 
 @router.post("/v2/repository/models/{name}/load")
@@ -39,14 +34,16 @@ async def unload(name: str, request: Request, service: TheService) -> dict[str, 
     return {"name": name}
 
 
-@model_route(
-    router,
+@router.of_model(
     "POST",
     "/tables/{table:path}/rows",
     openapi_extra=schemas.request_body(schemas.RowUpdate),
+    responses={
+        202: {"model": schemas.UpdateReceipt, "description": "Stored, but not applied yet."}
+    },
 )
 async def replace_rows(
-    name: str, table: str, request: Request, service: TheService
+    name: str, table: str, request: Request, response: Response, service: TheService
 ) -> schemas.UpdateReceipt:
     """Replaces rows of a table, and answers once the update is on disk and applied here."""
     bodies: Bodies = request.app.state.bodies
@@ -57,6 +54,8 @@ async def replace_rows(
         json_bytes = json_length(headers[JSON_LENGTH]) if JSON_LENGTH in headers else len(body)
         ids, rows = _native.read_row_update(body, json_bytes, service.settings.max_json_depth)
         number = served.updater.write(checked_update(served.engine.manifest, table, ids, rows))
+        if served.updater.progress.last < number:
+            response.status_code = 202
         return schemas.UpdateReceipt(name=name, version=served.engine.version, update=number)
 
     try:

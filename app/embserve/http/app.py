@@ -1,5 +1,6 @@
 """The ASGI application: inference goes straight to its handler, and all else through FastAPI."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -7,24 +8,25 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
 import embserve
 from embserve import _native
 from embserve.errors import EmbserveError, ModelError, RequestError, describe_invalid
-from embserve.http import admin_routes, protocol_routes, schemas, telemetry_routes
+from embserve.http import admin_routes, docs_routes, protocol_routes, telemetry_routes
 from embserve.http.access import Access
 from embserve.http.body import Bodies
-from embserve.http.infer import InferHandler, error_reply, infer_route
-from embserve.http.infer_docs import document_inference
+from embserve.http.infer import InferHandler, infer_route
+from embserve.http.refusals import error_reply, refusal_for
+from embserve.http.routing import access_of
 from embserve.model.files import ReadOnlyError
 from embserve.serving.served import Served
 from embserve.serving.service import Service
 
 _access_log = logging.getLogger("embserve.access")
-_HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
+# These answer while the models load, so that probes and scrapes can tell a load from an outage.
+_ANSWERED_WHILE_LOADING = ("/live", "/ready", "/metrics")
 
 
 class App:
@@ -32,36 +34,40 @@ class App:
         settings = service.settings
         self.bodies = Bodies(settings.max_body_bytes, settings.max_inflight_bytes)
         self._access = Access(settings)
-        self._repository = service.repository
+        self._service, self._repository = service, service.repository
         self._access_level = logging.INFO if settings.access_log else logging.DEBUG
         self._infer = InferHandler(service, self.bodies)
         self._api = _build_api(service, self.bodies, self._access)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "POST" and (named := infer_route(scope["path"])):
-            name, version, predicts = named
-            return await self._infer(
-                self._target(scope, name, version), predicts, scope, receive, send
-            )
         if scope["type"] != "http":
             return await self._api(scope, receive, send)
-        refusal = None if scope["path"] in _HEALTH_PATHS else self._access.refusal(scope)
-        answer = _response_to(refusal) if refusal else self._api
-        return await answer(scope, receive, self._identified(scope, send))
+        if self._service.loading and not scope["path"].endswith(_ANSWERED_WHILE_LOADING):
+            await asyncio.shield(self._service.loading)
+        if scope["method"] == "POST" and (named := infer_route(scope["path"])):
+            name, version, predicts = named
+            return await self._infer(
+                self._target(scope, name, version, predicts), predicts, scope, receive, send
+            )
+        return await self._answer_by_api(scope, receive, send)
 
-    def _target(self, scope: Scope, name: str, version: str | None) -> Served | RequestError:
-        if self._access.needs_key and (refusal := self._access.refusal(scope)):
+    def _target(
+        self, scope: Scope, name: str, version: str | None, predicts: bool
+    ) -> Served | RequestError:
+        if refusal := self._access.refusal("predict" if predicts else "infer", scope):
             return refusal
         try:
             return self._repository.find(name, version)
         except RequestError as error:
             return error
 
-    def _identified(self, scope: Scope, send: Send) -> Send:
-        request_id, started = _native.new_request_id(), time.perf_counter_ns()
+    async def _answer_by_api(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id, started, answered = _native.new_request_id(), time.perf_counter_ns(), False
 
         async def send_with_id(message: Message) -> None:
+            nonlocal answered
             if message["type"] == "http.response.start":
+                answered = True
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
                 fields = {
                     "request_id": request_id.decode(),
@@ -73,48 +79,50 @@ class App:
                 _access_log.log(self._access_level, "request", extra=fields)
             await send(message)
 
-        return send_with_id
+        # HEAD is answered as GET is. uvicorn still sees HEAD, and leaves out the body.
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        try:
+            await self._api({**scope, "method": method, "id": request_id}, receive, send_with_id)
+        except Exception:
+            if (
+                not answered
+            ):  # Otherwise `_handle_error` has logged it, and Starlette raised it again.
+                raise
 
 
 def _build_api(service: Service, bodies: Bodies, access: Access) -> FastAPI:
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
-        await service.start()
-        document_inference(api.router, next(service.repository.all_served(), None))
+        service.start()
         yield
         await service.stop()
 
     api = FastAPI(
-        title="embserve",
-        version=embserve.__version__,
-        lifespan=lifespan,
-        responses={"4XX": {"model": schemas.Error}},
+        title="embserve", version=embserve.__version__, lifespan=lifespan, openapi_url=None
     )
     api.state.service, api.state.bodies, api.state.access = service, bodies, access
-    for routes in protocol_routes, telemetry_routes, admin_routes:
+    for routes in protocol_routes, telemetry_routes, admin_routes, docs_routes:
         api.include_router(routes.router)
     for kind in EmbserveError, HTTPException, RequestValidationError, Exception:
         api.add_exception_handler(kind, _handle_error)
     return api
 
 
-def _response_to(error: RequestError) -> Response:
-    body, headers = error_reply(error)
-    return Response(body, error.status, {name.decode(): value.decode() for name, value in headers})
-
-
 async def _handle_error(request: Request, error: Exception) -> Response:
+    more_headers: dict[str, str] = {}
     match error:
-        case RequestError():
-            return _response_to(error)
+        case ReadOnlyError():
+            error = RequestError(str(error), 409, "conflict")
         case ModelError():  # The repository can't be read or written.
-            status = 409 if isinstance(error, ReadOnlyError) else 500
-            return _response_to(RequestError(str(error), status))
+            error = RequestError(str(error), 500, "storage")
         case RequestValidationError():
-            return JSONResponse({"error": describe_invalid(error.errors())}, 400)
+            error = RequestError(describe_invalid(error.errors()))
         case HTTPException(status_code=status, detail=detail, headers=headers):
-            message = (
-                f"{detail}: {request.method} {request.scope['path'][:200]}; /docs lists the routes"
-            )
-            return JSONResponse({"error": message}, status, headers)
-    return JSONResponse({"error": "the server failed; its log tells why"}, 500)
+            asked = f"{request.method} {request.scope['path'][:200]}"
+            denied = access_of(request).refusal("see_that_a_route_is_unknown", request.scope)
+            error = denied or RequestError(f"{detail}: {asked}; /docs lists the routes", status)
+            more_headers = {} if denied else dict(headers or {})
+    refusal = refusal_for(error, request.scope["id"])
+    body, own_headers = error_reply(refusal)
+    more_headers |= {name.decode(): value.decode() for name, value in own_headers}
+    return Response(body, refusal.status, more_headers)

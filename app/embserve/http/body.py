@@ -21,15 +21,15 @@ def too_large(limit: int) -> RequestError:
 
 
 class Bodies:
-    """Counts the bytes of open requests and of unsent replies. For the event loop only.
+    """Counts the bytes of bodies, outputs and unsent replies. For the event loop only.
 
     Each owner, which is a model's name or "", may hold half, so that none shuts out the others.
+    A request that is larger than that by itself is let in only while the server holds little else.
     """
 
     def __init__(self, largest: int, most_in_flight: int) -> None:
         self.largest = largest
-        self._most_in_flight = max(most_in_flight, largest)
-        self._most_for_one = max(most_in_flight // 2, largest)
+        self._most_in_flight, self._share = most_in_flight, most_in_flight // 2
         self._in_flight = 0
         self._held: dict[str, int] = defaultdict(int)
 
@@ -53,7 +53,7 @@ class Bodies:
                 chunk: bytes = message["body"]
                 if size + len(chunk) > limit:
                     raise too_large(limit)
-                self._hold(owner, len(chunk))
+                self.hold(owner, len(chunk), size)
                 size += len(chunk)
                 chunks.append(chunk)
                 if not message.get("more_body"):
@@ -63,7 +63,7 @@ class Bodies:
                 chunks.clear()
                 run_in = asyncio.get_running_loop().run_in_executor
                 body = await run_in(codec, inflate, body, encoding, limit)
-                self._hold(owner, len(body) - size)
+                self.hold(owner, len(body) - size, size)
             return body
         except BaseException:
             self.release(owner, size)
@@ -78,10 +78,15 @@ class Bodies:
         self._in_flight -= size
         self._held[owner] -= size
 
-    def _hold(self, owner: str, size: int) -> None:
+    def hold(self, owner: str, size: int, already: int) -> None:
+        """Adds `size` bytes to a request that holds `already`, or raises a 503."""
         in_flight, held = self._in_flight + size, self._held[owner] + size
-        if size > 0 and (in_flight > self._most_in_flight or held > self._most_for_one):
-            raise overloaded("the server holds too many bytes of requests and replies")
+        if (held > self._share or in_flight > self._most_in_flight) and size > 0:
+            # One owner's oversized request doesn't count against the other owners.
+            within_shares = sum(min(each, self._share) for each in self._held.values())
+            fits = held <= self._share and within_shares + size <= self._most_in_flight
+            if not fits and self._in_flight - already > self._most_in_flight // 8:
+                raise overloaded("the server holds too many bytes of requests and replies")
         self._in_flight, self._held[owner] = in_flight, held
 
 

@@ -1,6 +1,8 @@
 """One HTTP connection: uvicorn's, with limits on the time and memory that a caller can take."""
 
 import asyncio
+import math
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -12,7 +14,8 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from embserve import _native
 from embserve.errors import RequestError
 from embserve.http.body import Bodies
-from embserve.http.infer import error_reply, infer_route
+from embserve.http.infer import infer_route
+from embserve.http.refusals import error_reply
 from embserve.http.whole_request import CLOSE, WholeRequest, head
 from embserve.serving.batcher import Caller
 
@@ -24,6 +27,7 @@ class _Phase(Enum):
     RECEIVING = auto()
     WORKING = auto()
     SENDING = auto()
+    DISCARDING = auto()
 
 
 class _Flow(FlowControl):
@@ -36,6 +40,18 @@ class _Flow(FlowControl):
     def resume_reading(self) -> None:
         if self.read_paused and not self._pipeline:
             super().resume_reading()
+
+
+class _Outlet:
+    """The transport as a request's cycle sees it, which leaves closing to the connection."""
+
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
+        self.write, self.writelines = transport.write, transport.writelines
+        self.is_closing, self.close = transport.is_closing, close
+
+    def shut(self) -> None:
+        """Drops whatever is written from now on."""
+        self.write = self.writelines = lambda _: None  # type: ignore[assignment]
 
 
 class Connection(HttpToolsProtocol):
@@ -52,6 +68,8 @@ class Connection(HttpToolsProtocol):
         self._answered = 0
         # The body so far of a request that has no cycle yet, since this read may hold all of it.
         self._arriving: list[bytes] | None = None
+        self._discarding = False
+        self._left_to_discard = math.inf
         self._seen: tuple[_Phase, int] | None = None
         self._seen_since = 0.0
 
@@ -61,6 +79,8 @@ class Connection(HttpToolsProtocol):
         if self._seen != (phase, self._answered):
             self._seen, self._seen_since = (phase, self._answered), now
         patience = idle_seconds if phase is _Phase.IDLE else transfer_seconds
+        if phase is _Phase.DISCARDING:
+            patience = min(idle_seconds, transfer_seconds)
         if phase is _Phase.WORKING or now - self._seen_since < patience:
             return
         if phase is _Phase.SENDING or self.transport.is_closing():
@@ -82,21 +102,28 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
+        self._outlet: Any = _Outlet(transport, self._close_after_cycle)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._count_unsent(0)
         self._caller.leave()
+        self._outlet.close = self.transport.close  # Ends a reference cycle.
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._count_unsent(self.transport.get_write_buffer_size())
+        self._count_unsent(max(self.transport.get_write_buffer_size(), self._caller.reply_bytes))
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._count_unsent(0)
 
     def data_received(self, data: bytes) -> None:
+        if self._discarding:
+            self._left_to_discard -= len(data)
+            if self._left_to_discard < 0:
+                self.transport.close()
+            return
         earlier = self.scope
         self._head_bytes += len(data)  # Until it turns out to hold some of a body.
         while True:
@@ -116,7 +143,7 @@ class Connection(HttpToolsProtocol):
                 self.parser = httptools.HttpRequestParser(self)
         if self._arriving is not None:
             chunks, self._arriving = self._arriving, None
-            super().on_headers_complete()
+            self._start_cycle()
             if chunks:
                 super().on_body(b"".join(chunks))
         if self.scope is not earlier:
@@ -138,7 +165,7 @@ class Connection(HttpToolsProtocol):
             self.scope["method"], self.scope["path"] = "POST", path
             self._arriving = []
         else:
-            super().on_headers_complete()
+            self._start_cycle()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -153,7 +180,7 @@ class Connection(HttpToolsProtocol):
         body, self._arriving = b"".join(self._arriving), None
         scope: Any = self.scope
         headers = self.server_state.default_headers
-        request = WholeRequest(scope, body, self.transport, headers, self.on_response_complete)
+        request = WholeRequest(scope, body, self._outlet, headers, self.on_response_complete)
         self.cycle = request  # type: ignore[assignment]
         return request.start(self.app)
 
@@ -163,6 +190,36 @@ class Connection(HttpToolsProtocol):
             super().on_response_complete()
         elif not self.transport.is_closing():  # As the base class does, less its timer.
             self.flow.resume_reading()
+
+    def _start_cycle(self) -> None:
+        earlier = self.cycle
+        super().on_headers_complete()
+        if self.cycle is not earlier:
+            self.cycle.transport = self._outlet
+
+    def _close_after_cycle(self) -> None:
+        if self.cycle.more_body or self.pipeline:
+            self._close_gently()
+        else:
+            self.transport.close()
+
+    def _close_gently(self) -> None:
+        """Stops sending, and discards what arrives until the caller closes or `sweep` does.
+
+        Closing a socket with unread bytes resets it, and the caller would lose the last reply.
+        """
+        if self._discarding or self.transport.is_closing():
+            return
+        self._discarding = True
+        self._outlet.shut()
+        self.pipeline.clear()
+        if self.cycle and not self.cycle.response_complete:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        self._caller.leave()
+        self.flow.resume_reading()
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
 
     def _should_upgrade(self) -> bool:
         """Keeps the base class from starting a request whose body the parser is about to skip."""
@@ -177,6 +234,8 @@ class Connection(HttpToolsProtocol):
         cycle = self.cycle
         if self.transport.get_write_buffer_size():
             return _Phase.SENDING
+        if self._discarding:
+            return _Phase.DISCARDING
         if cycle and not cycle.response_complete:
             return _Phase.RECEIVING if cycle.more_body and not self.pipeline else _Phase.WORKING
         return _Phase.RECEIVING if self._in_head() else _Phase.IDLE
@@ -198,7 +257,8 @@ class Connection(HttpToolsProtocol):
             (b"x-request-id", _native.new_request_id()),
         ]
         self.transport.write(head(STATUS_LINE[status], headers) + body)
-        self.transport.close()
+        self._left_to_discard = self._bodies.largest  # Nothing says where this request ends.
+        self._close_gently()
 
 
 @lru_cache(maxsize=256)

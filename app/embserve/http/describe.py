@@ -8,25 +8,39 @@ from urllib.parse import quote
 import numpy as np
 
 from embserve.http.schemas import ModelMetadata, TensorMetadata
+from embserve.model import signature
 from embserve.model.engine import Engine
 from embserve.model.examples import example_row, raw_examples
-from embserve.model.manifest import Manifest, RowShape
+from embserve.model.manifest import Manifest
+from embserve.model.raw_values import Vocabulary
+from embserve.model.signature import TensorForm
 
 PLATFORM = "embserve"
 
 
-def metadata(engine: Engine) -> ModelMetadata:
+def metadata(engine: Engine, versions: list[str], quoted: bool) -> ModelMetadata:
+    """Unless `quoted`, it holds no entry of a vocabulary."""
+    manifest = engine.manifest
+
+    def described(tensor: TensorForm, parameters: dict[str, Any] | None = None) -> TensorMetadata:
+        return TensorMetadata(
+            name=tensor.name, datatype=tensor.datatype, shape=tensor.shape, parameters=parameters
+        )
+
     return ModelMetadata(
         name=engine.name,
-        versions=[engine.version],
+        versions=versions,
         platform=PLATFORM,
-        inputs=[tensor for tensor, _ in inputs(engine.manifest)],
-        outputs=outputs(engine.manifest),
+        inputs=[
+            described(tensor, _valid_values(manifest, tensor.name, quoted))
+            for tensor in signature.inputs(manifest)
+        ],
+        outputs=[described(tensor) for tensor in signature.outputs(manifest)],
     )
 
 
 def config(engine: Engine) -> dict[str, Any]:
-    def entry(tensor: TensorMetadata) -> dict[str, Any]:
+    def entry(tensor: TensorForm) -> dict[str, Any]:
         kind = "STRING" if tensor.datatype == "BYTES" else tensor.datatype
         return {"name": tensor.name, "data_type": f"TYPE_{kind}", "dims": tensor.shape}
 
@@ -35,8 +49,8 @@ def config(engine: Engine) -> dict[str, Any]:
         "platform": PLATFORM,
         # Flat ids and their lengths share no first axis, so to Triton's tools nothing is batched.
         "max_batch_size": 0,
-        "input": [entry(tensor) | {"optional": spare} for tensor, spare in inputs(engine.manifest)],
-        "output": [entry(tensor) for tensor in outputs(engine.manifest)],
+        "input": [entry(t) | {"optional": t.optional} for t in signature.inputs(engine.manifest)],
+        "output": [entry(tensor) for tensor in signature.outputs(engine.manifest)],
     }
 
 
@@ -71,42 +85,18 @@ def statistics(engine: Engine) -> dict[str, Any]:
     }
 
 
-def inputs(manifest: Manifest) -> list[tuple[TensorMetadata, bool]]:
-    """Each input's usual form, and whether a request may leave it out."""
-    listed = []
-    for spec in manifest.inputs:
-        shape = _shape(spec.shape)
-        parts = [(spec.name, spec.sent_as, spec.optional or spec.default is not None)]
-        if spec.kind == "bag":
-            parts.append((f"{spec.name}.lengths", "INT64", True))
-        if spec.weighted:
-            parts.append((f"{spec.name}.weights", "FP32", True))
-        for name, datatype, optional in parts:
-            tensor = TensorMetadata(name=name, datatype=datatype, shape=shape)
-            counts = [manifest.table_of(f).rows for f in manifest.features if f.ids == name]
-            if spec.raw and name == spec.name:
-                tensor.parameters = {"examples": raw_examples(spec)}
-            elif counts:
-                tensor.parameters = {"id_count": min(counts)}
-            listed.append((tensor, optional))
-    return listed
+def _valid_values(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any] | None:
+    if spec := next((spec for spec in manifest.inputs if spec.name == name and spec.raw), None):
+        is_hidden = isinstance(spec.raw, Vocabulary) and not quoted
+        return {"vocabulary": True} if is_hidden else {"examples": raw_examples(spec)}
+    counts = [manifest.table_of(f).rows for f in manifest.features if f.ids == name]
+    return {"id_count": min(counts)} if counts else None
 
 
-def outputs(manifest: Manifest) -> list[TensorMetadata]:
-    dims = {feature.name: manifest.table_of(feature).dim for feature in manifest.features}
-    return [
-        TensorMetadata(
-            name=output.name,
-            datatype=output.datatype,
-            shape=_shape((dims[output.name],) if output.shape is None else output.shape),
-        )
-        for output in manifest.outputs
-    ]
-
-
-def example_body(manifest: Manifest) -> dict[str, Any]:
-    datatypes = {tensor.name: tensor.datatype for tensor, _ in inputs(manifest)}
-    arrays = {name: np.array([value], object) for name, value in example_row(manifest).items()}
+def example_body(manifest: Manifest, quoted: bool) -> dict[str, Any]:
+    datatypes = {tensor.name: tensor.datatype for tensor in signature.inputs(manifest)}
+    row = example_row(manifest, quoted)
+    arrays = {name: np.array([value], object) for name, value in row.items()}
     return {
         "inputs": [
             {"name": name, "datatype": datatypes[name], "shape": a.shape, "data": [*a.flat]}
@@ -115,14 +105,10 @@ def example_body(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def example_instances(manifest: Manifest) -> dict[str, Any]:
-    return {"instances": [example_row(manifest)]}
+def example_instances(manifest: Manifest, quoted: bool) -> dict[str, Any]:
+    return {"instances": [example_row(manifest, quoted)]}
 
 
 def curl_line(server: str, name: str, manifest: Manifest) -> str:
-    body = json.dumps(example_instances(manifest), ensure_ascii=False)
+    body = json.dumps(example_instances(manifest, quoted=True), ensure_ascii=False)
     return shlex.join(["curl", f"{server}/v1/models/{quote(name)}:predict", "-d", body])
-
-
-def _shape(row: RowShape | None) -> list[int]:
-    return [-1, *(size if isinstance(size, int) else -1 for size in row or ())]

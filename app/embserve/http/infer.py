@@ -1,8 +1,6 @@
 """The inference routes, as plain ASGI: one native call in, one out, and no task or timer."""
 
 import asyncio
-import json
-import logging
 import re
 from functools import lru_cache
 
@@ -11,19 +9,15 @@ from starlette.types import Receive, Scope, Send
 from embserve import _native
 from embserve.errors import RequestError
 from embserve.http.body import JSON_LENGTH, Bodies, json_length
+from embserve.http.refusals import JSON, Headers, error_reply, refusal_for
 from embserve.serving.batcher import Caller, overloaded
 from embserve.serving.served import Served
 from embserve.serving.service import Service
 
-Headers = list[tuple[bytes, bytes]]
-
-_log = logging.getLogger("embserve.http")
 _INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
 _PREDICT_PATH = re.compile(r"/v1/models/([^/]+)(?:/versions/([^/]+))?:predict")
 _LARGEST_ON_LOOP = 256 << 10
-_JSON = (b"content-type", b"application/json")
 _BINARY = (b"content-type", b"application/octet-stream")
-_HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 
 
 @lru_cache(maxsize=256)
@@ -53,27 +47,33 @@ class InferHandler:
         headers = dict(scope["headers"])
         stats = target.engine.stats if isinstance(target, Served) else self._unrouted
         with _native.ContextGuard(self._stores, stats, headers.get(b"traceparent", b"")) as guard:
-            status, cause = 200, ""
+            status, cause, caller = 200, "", scope["state"]["caller"]
             try:
                 if not isinstance(target, Served):
                     raise target
-                caller = scope["state"]["caller"]
                 reply, reply_headers = await self._answer(
                     target, predicts, guard, headers, receive, caller
                 )
             except Exception as error:
-                refusal = error if isinstance(error, RequestError) else _unexpected(guard)
+                refusal = refusal_for(error, guard.request_id, stats.model)
                 status, cause = refusal.status, refusal.cause
                 reply, reply_headers = error_reply(refusal)
                 # A traceback would tie this frame and its body to the error, until a collection.
                 refusal.__traceback__ = None
+                if status == 422 and isinstance(target, Served):
+                    target.engine.suspect = True  # Its own weights may be what isn't finite.
             del target  # A caller that is slow to read mustn't keep an old version in memory.
-            reply_headers += (
-                (b"content-length", b"%d" % len(reply)),
-                (b"x-request-id", guard.request_id),
-            )
-            await send({"type": "http.response.start", "status": status, "headers": reply_headers})
-            await send({"type": "http.response.body", "body": reply})
+            caller.reply_bytes = size = len(reply)
+            reply_headers += (b"content-length", b"%d" % size), (b"x-request-id", guard.request_id)
+            # This waits if the caller hasn't read an earlier reply on the connection.
+            self._bodies.charge(stats.model, size)
+            try:
+                await send(
+                    {"type": "http.response.start", "status": status, "headers": reply_headers}
+                )
+                await send({"type": "http.response.body", "body": reply})
+            finally:
+                self._bodies.release(stats.model, size)
             guard.close(status, cause)
 
     async def _answer(
@@ -85,7 +85,7 @@ class InferHandler:
         receive: Receive,
         caller: Caller,
     ) -> tuple[bytes, Headers]:
-        engine, bodies, body = served.engine, self._bodies, b""
+        engine, bodies, held = served.engine, self._bodies, 0
         # Before the body is read, so that refusing takes little from what is accepted.
         if served.open and (
             served.open >= self._most_open
@@ -96,7 +96,8 @@ class InferHandler:
         served.open += 1
         try:
             body = await bodies.read(owner, headers, receive, bodies.largest, served.codec)
-            json_bytes = None if predicts else len(body)
+            held = len(body)
+            json_bytes = None if predicts else held
             if JSON_LENGTH in headers and not predicts:
                 json_bytes = json_length(headers[JSON_LENGTH])
             if len(body) <= _LARGEST_ON_LOOP:
@@ -104,6 +105,9 @@ class InferHandler:
             else:
                 run_in = asyncio.get_running_loop().run_in_executor
                 call = await run_in(served.codec, engine.decode, guard, body, json_bytes)
+            # A tiny request can ask for a large reply, so its room is taken before it runs.
+            bodies.hold(owner, expected := call.expected_bytes, held)
+            held += expected
             if call.rows:
                 await served.batcher.run(call, caller)
             if call.answer_bytes <= _LARGEST_ON_LOOP // 4:
@@ -114,15 +118,5 @@ class InferHandler:
             engine.count_labels(call)
         finally:
             served.open -= 1
-            bodies.release(owner, len(body))
-        return reply, [_BINARY, (JSON_LENGTH, b"%d" % json_bytes)] if json_bytes else [_JSON]
-
-
-def error_reply(error: RequestError) -> tuple[bytes, Headers]:
-    headers = [_JSON, *_HEADERS_BY_STATUS.get(error.status, ())]
-    return json.dumps({"error": str(error)}).encode(), headers
-
-
-def _unexpected(guard: _native.ContextGuard) -> RequestError:
-    _log.exception("a request failed", extra={"request_id": guard.request_id.decode()})
-    return RequestError("the server failed; its log tells why, by X-Request-Id", 500, "internal")
+            bodies.release(owner, held)
+        return reply, [_BINARY, (JSON_LENGTH, b"%d" % json_bytes)] if json_bytes else [JSON]

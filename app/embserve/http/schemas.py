@@ -11,6 +11,15 @@ class Error(BaseModel):
     error: str
 
 
+class Readiness(BaseModel):
+    live: bool
+    ready: bool
+
+
+class NotReady(Readiness, Error):
+    pass
+
+
 class ServerMetadata(BaseModel):
     name: str
     version: str
@@ -23,7 +32,8 @@ class TensorMetadata(BaseModel):
     shape: list[int]
     parameters: dict[str, Any] | None = Field(
         None,
-        description="Which values are valid: ids below `id_count`, or raw ones like `examples`.",
+        description="Which values are valid: ids below `id_count`, raw values like `examples`, or "
+        "the entries of a `vocabulary`, which only the admin token is shown examples of.",
     )
 
 
@@ -83,7 +93,7 @@ class Feedback(BaseModel):
 
 
 class FeedbackReceipt(BaseModel):
-    counted: bool = Field(description="False for a repeat, or if the queue of updates was full.")
+    counted: bool = Field(description="False for a repeat.")
 
 
 class Tensor(BaseModel):
@@ -137,7 +147,7 @@ class PredictReply(BaseModel):
     trace: dict[str, Any] | None = None
 
 
-def request_body(model: type[BaseModel], example: Any = None) -> dict[str, Any]:
+def request_body(model: type[BaseModel]) -> dict[str, Any]:
     """OpenAPI for a body that a route reads by itself, as it must to ignore the Content-Type."""
     schema = model.model_json_schema()
     definitions = schema.pop("$defs", {})
@@ -149,5 +159,5 @@ def request_body(model: type[BaseModel], example: Any = None) -> dict[str, Any]:
             return {key: inlined(value) for key, value in part.items()}
         return [inlined(item) for item in part] if isinstance(part, list) else part
 
-    content = {"schema": inlined(schema)} | ({"example": example} if example else {})
-    return {"requestBody": {"content": {"application/json": content}}}
+    content = {"application/json": {"schema": inlined(schema)}}
+    return {"requestBody": {"required": "required" in schema, "content": content}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ipaddress
 import logging
 import math
 import os
@@ -19,7 +20,6 @@ import uvicorn
 from embserve.cluster.fleet import fleet_of
 from embserve.cluster.shard import Shard
 from embserve.errors import EmbserveError
-from embserve.http import compatibility
 from embserve.http.app import App
 from embserve.http.connection import Connection
 from embserve.http.shard_app import ShardApp
@@ -46,15 +46,19 @@ class _Server(uvicorn.Server):
         self._service, self._on_start = service, on_start
         self._most_connections = raise_open_files_limit() // 2
         self._stop_at = math.inf
+        self._has_loaded = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._sweep()
+        if isinstance(self._service, Service) and self._service.loading:
+            await self._service.loading
+        self._has_loaded = True
         self._on_start()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Only a first SIGTERM drains. A second SIGINT doesn't even wait for requests."""
-        if not self.started:  # Nothing has been accepted, and a load can't be interrupted.
+        if not self._has_loaded:  # No request has begun, and a load can't be interrupted.
             log.flush()
             os._exit(0)
         self.force_exit = self.should_exit and sig == signal.SIGINT
@@ -90,9 +94,9 @@ class _Server(uvicorn.Server):
 def serve(settings: Settings, on_ready: Callable[[str, Service], None]) -> None:
     """Returns after SIGTERM or SIGINT. `on_ready` gets the server's URL once it answers."""
     _check_tls(settings)
-    # Before the models load, so that a port in use is reported at once.
-    with _bind(settings.host, settings.port) as listener, fleet_of(settings, serve_shard) as fleet:
-        service = Service(settings, compatibility.breaks, fleet.distribute if fleet else None)
+    # Before the models load, so that no other process can take the port meanwhile.
+    with _listen(settings) as listener, fleet_of(settings, serve_shard) as fleet:
+        service = Service(settings, fleet.distribute if fleet else None)
         if fleet:
             service.metrics.register(fleet)
         app = App(service)
@@ -159,13 +163,24 @@ def _check_tls(settings: Settings) -> None:
         ) from error
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+def _listen(settings: Settings) -> socket.socket:
+    host, port = settings.host, settings.port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener.bind((host, port))
+        address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4]
+        _require_key_beyond_loopback(settings, str(address[0]))
+        is_dual = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, dualstack_ipv6=is_dual)
     except OSError as error:
-        listener.close()
-        message = f"can't listen on {host}:{port}: {error.strerror}; change --host or --port"
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        message = f"can't listen on {host}:{port}: {reason}; change --host or --port"
         raise EmbserveError(message) from error
-    return listener
+
+
+def _require_key_beyond_loopback(settings: Settings, address: str) -> None:
+    is_open = not (settings.api_key or settings.allow_anonymous or settings.serves_only_demo)
+    if is_open and not ipaddress.ip_address(address).is_loopback:
+        raise EmbserveError(
+            f"anyone who reaches {address} could read the models' rows: set --api-key "
+            "(EMBSERVE_API_KEY), or --allow-anonymous (EMBSERVE_ALLOW_ANONYMOUS) if they may"
+        )

@@ -14,7 +14,7 @@ from embserve.cluster.shard import Shard
 from embserve.errors import RequestError
 from embserve.http.access import Access
 from embserve.http.body import JSON_LENGTH, Bodies, json_length
-from embserve.http.infer import Headers, error_reply
+from embserve.http.refusals import Headers, error_reply, refusal_for
 
 _PATH = re.compile(r"/v2/models/([^/]+)/infer")
 _UPDATE = UPDATE_HEADER.encode()
@@ -35,7 +35,8 @@ class ShardApp:
             status, cause = 200, ""
             try:
                 reply, headers = await self._answer(guard, scope, receive)
-            except RequestError as refusal:
+            except Exception as error:
+                refusal = refusal_for(error, guard.request_id)
                 status, cause = refusal.status, refusal.cause
                 reply, headers = error_reply(refusal)
             headers += (b"content-length", b"%d" % len(reply)), (b"x-request-id", guard.request_id)
@@ -46,7 +47,7 @@ class ShardApp:
     async def _answer(
         self, guard: _native.ContextGuard, scope: Scope, receive: Receive
     ) -> tuple[bytes, Headers]:
-        if self._access.refusal(scope):
+        if self._access.refusal("infer", scope):
             raise RequestError("a shard answers only its own front end", 401, "unauthorized")
         headers = dict(scope["headers"])
         named, update = _PATH.fullmatch(scope["path"]), headers.get(_UPDATE, b"")

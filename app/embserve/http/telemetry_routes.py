@@ -2,17 +2,18 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
 from embserve.errors import RequestError
 from embserve.http import schemas
-from embserve.http.protocol_routes import TheEngine, TheService, model_route, read_json
+from embserve.http.routing import Router, TheService, read_json
 
-router = APIRouter()
+router = Router()
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: TheService) -> Response:
     return Response(generate_latest(service.metrics), media_type="text/plain; version=0.0.4")
 
@@ -37,33 +38,41 @@ async def trace(request_id: str, service: TheService) -> Response:
     return Response(found, media_type="application/json")
 
 
-@model_route(router, "POST", "/feedback", openapi_extra=schemas.request_body(schemas.Feedback))
-async def feedback(
-    request: Request, engine: TheEngine, service: TheService
-) -> schemas.FeedbackReceipt:
-    """Gives the labels for an earlier reply."""
-    given = await read_json(request, schemas.Feedback)
+@router.of_model("POST", "/feedback", openapi_extra=schemas.request_body(schemas.Feedback))
+async def feedback(name: str, request: Request, service: TheService) -> schemas.FeedbackReceipt:
+    """Gives the labels for an earlier reply. They count for the version that answered."""
+    given, version = await read_json(request, schemas.Feedback), request.path_params.get("version")
     if given.weights is not None and len(given.weights) != len(given.labels):
         raise RequestError(
             f"there are {len(given.labels)} labels, but {len(given.weights)} weights"
         )
-    scores = service.stores.claim_scores(given.request_id, engine.stats, len(given.labels))
-    counted = scores is not None and engine.quality.update(scores, given.labels, given.weights)
+    if not service.scoreboard.has_scores(name):
+        service.repository.find(name)  # Raises if there is no such model.
+        message = f"model {name!r} takes no feedback: import it with a `score` in its spec"
+        raise RequestError(message, 404, "not_found")
+    counted = service.scoreboard.count(name, version, given.request_id, given.labels, given.weights)
     return schemas.FeedbackReceipt(counted=counted)
 
 
-@model_route(router, "GET", "/quality")
-def quality(engine: TheEngine, counts: bool = False) -> dict[str, Any]:
+@router.of_model("GET", "/quality")
+def quality(
+    name: str, request: Request, service: TheService, counts: bool = False
+) -> dict[str, Any]:
     """With `counts`, also the sums behind each span, which add up across replicas."""
+    version = request.path_params.get("version")
+    # A version that is no longer served may still be getting feedback.
+    judged = (version and service.scoreboard.find(name, version)) or (
+        service.repository.find(name, version).engine
+    )
 
     def span(window: bool) -> dict[str, Any]:
-        sums = {"counts": engine.quality.counts(window=window)} if counts else {}
-        return engine.quality.compute(window=window) | sums
+        sums = {"counts": judged.quality.counts(window=window)} if counts else {}
+        return judged.quality.compute(window=window) | sums
 
     return {
-        "name": engine.name,
-        "version": engine.version,
+        "name": judged.name,
+        "version": judged.version,
         "total": span(window=False),
-        "window": span(window=True) | {"seconds": engine.quality.window_seconds},
-        "dropped_updates": engine.quality.dropped,
+        "window": span(window=True) | {"seconds": judged.quality.window_seconds},
+        "dropped_updates": judged.quality.dropped,
     }

@@ -12,7 +12,7 @@ from typing import Any, cast
 from starlette.types import ASGIApp, Message, Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
-from embserve.http.infer import Headers
+from embserve.http.refusals import Headers
 
 CLOSE = (b"connection", b"close")
 

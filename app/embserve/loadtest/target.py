@@ -5,8 +5,8 @@ import json
 import re
 import ssl
 from collections.abc import Iterable, Mapping
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -28,6 +28,9 @@ class Target:
     tls: ssl.SSLContext | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     timeout: float = 10
+    # Where the entries of vocabularies come from. The token is sent only to ask for those.
+    admin_token: str | None = field(default=None, repr=False)
+    examples: Mapping[str, list[Any]] = field(default_factory=dict)
 
     @property
     def url(self) -> str:
@@ -63,6 +66,20 @@ class Target:
             raise EmbserveError(f"can't reach {self.url}: {self._explain(error)}") from error
 
     def metadata(self) -> Any:
+        """With examples for each input that has a vocabulary, if they can be had."""
+        described = self._read_metadata()
+        with suppress(LookupError, TypeError, AttributeError):  # `Workload` says what is wrong.
+            hidden = [
+                t for t in described["inputs"] if (t.get("parameters") or {}).get("vocabulary")
+            ]
+            for tensor in hidden:
+                tensor["parameters"]["examples"] = self.examples.get(tensor["name"], [])
+            if self.admin_token and hidden and not self.examples:
+                name, value = _header(f"Authorization: Bearer {self.admin_token}")
+                return replace(self, headers={**self.headers, name: value})._read_metadata()
+        return described
+
+    def _read_metadata(self) -> Any:
         status, content = self.ask(self.model_path)
         if status != 200:
             raise self.refusal(self.model_path, status, content)

@@ -26,6 +26,7 @@ _DRAWN_AT_ONCE = 4096
 class _Hints(BaseModel):
     id_count: int | None = Field(None, ge=1)
     examples: list[Any] = []
+    vocabulary: bool = False  # The server has kept its examples back.
 
 
 class _Tensor(BaseModel):
@@ -47,6 +48,11 @@ class _Values:
         self._datatype, self._scenario, self._random = tensor.datatype, scenario, random
         hints = tensor.parameters or _Hints()
         chosen = _for_input(scenario.id_count, tensor.name)
+        if hints.vocabulary and not (chosen or hints.examples):
+            raise EmbserveError(
+                f"input {tensor.name!r} takes the entries of a vocabulary, which the server shows "
+                "only to its admin token: give --admin-token, --model-folder or --requests"
+            )
         self._examples = np.array([] if chosen else hints.examples, dtype=object)
         self._count = chosen or len(self._examples) or hints.id_count
         self._is_float = self._datatype.startswith(("FP", "BF"))

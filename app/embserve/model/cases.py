@@ -1,6 +1,5 @@
-"""`cases.json`: what a version answered at its import, and checksums of its weights."""
+"""`cases.json`: what a version answered at its import."""
 
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,13 @@ from pydantic import BaseModel, ValidationError
 
 from embserve.errors import ModelError, RequestError, describe_invalid
 from embserve.model import folder
-from embserve.model.engine import Engine, require_close
+from embserve.model.engine import Engine
 from embserve.model.model import Model
 from embserve.model.samples import sample_request
+from embserve.model.tolerance import require_close
 
 _MOST_CASES = 16
 _MOST_NUMBERS_IN_A_CASE = 50_000
-_CHUNK_BYTES = 1 << 20
 
 
 class _Case(BaseModel):
@@ -27,7 +26,7 @@ class _Case(BaseModel):
 
 class _Record(BaseModel):
     cases: list[_Case]
-    crc32: dict[str, int]
+    crc32: dict[str, int] = {}  # Format 1 keeps its checksums here, and not in the manifest.
 
 
 def record_cases(
@@ -40,8 +39,8 @@ def record_cases(
     """
     candidates = [(sample_request(stored.manifest, rows=4), False), *requests]
     cases = [case for request in candidates[:_MOST_CASES] if (case := _answered(stored, *request))]
-    sums = {path.name: _checksum(path) for path in sorted(version.glob("*.safetensors"))}
-    folder.write_json(version / folder.CASES, _Record(cases=cases, crc32=sums).model_dump())
+    folder.write_json(version / folder.CASES, {"cases": [case.model_dump() for case in cases]})
+    folder.write_manifest(version, stored.manifest)
 
 
 def check_cases(version: Path, engine: Engine) -> None:
@@ -51,19 +50,15 @@ def check_cases(version: Path, engine: Engine) -> None:
         try:
             found = Model(engine, raw=case.raw).infer(case.inputs)
         except RequestError as error:
-            raise ModelError(f"{about}, the request is refused: {error}") from error
+            # Anyone may read this reason, and a refusal's own message can quote a user's values.
+            why = error if error.status >= 500 else f"the request is refused ({error.cause})"
+            raise ModelError(f"{about}, {why}") from error
         expected = {n: torch.tensor(v, dtype=torch.float64) for n, v in case.outputs.items()}
         require_close(expected, found, about, engine.dense_dtype)
 
 
-def check_weights(version: Path) -> None:
-    """Cases read only a few rows. This reads them all."""
-    sums = _read(version).crc32
-    for path in version.glob("*.safetensors"):
-        if path.name in sums and _checksum(path) != sums[path.name]:
-            raise ModelError(
-                f"{path.name} is corrupt or half copied: its checksum has changed since import"
-            )
+def checksums_in_cases(version: Path) -> dict[str, int]:
+    return _read(version).crc32
 
 
 def _answered(stored: Engine, request: Mapping[str, Any], raw: bool) -> _Case | None:
@@ -86,17 +81,9 @@ def _count(value: Any) -> int:
 
 def _read(version: Path) -> _Record:
     if not (version / folder.CASES).exists():
-        return _Record(cases=[], crc32={})
+        return _Record(cases=[])
     try:
         return _Record.model_validate(folder.read_json(version / folder.CASES))
     except ValidationError as error:
         problems = describe_invalid(error.errors())
         raise ModelError(f"{folder.CASES} is invalid: {problems}") from error
-
-
-def _checksum(path: Path) -> int:
-    total, chunk = 0, memoryview(bytearray(_CHUNK_BYTES))
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(chunk):
-            total = zlib.crc32(chunk[:count], total)
-    return total

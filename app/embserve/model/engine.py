@@ -1,27 +1,29 @@
 """A loaded model version, as the server and `Model.infer` both use it."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from embserve import _native
-from embserve.errors import ModelError, RequestError, first_line
+from embserve.errors import ModelError, RequestError, failure_of, first_line
 from embserve.limits import Limits
+from embserve.model.blame import indexed_by_weights
 from embserve.model.cpu_runner import CpuRunner
 from embserve.model.cuda_runner import CudaRunner
 from embserve.model.decoder import Decoder
 from embserve.model.dense_dtype import DenseDtype, usable_dense_dtype
+from embserve.model.interpreter import BadIndexError
 from embserve.model.parts import Parts
 from embserve.model.remote import Distribute
 from embserve.model.runner import Runner
 from embserve.model.samples import sample_request
+from embserve.model.tolerance import require_close
+from embserve.telemetry.failures import FailureLog
 from embserve.telemetry.quality import QualityMetrics
 
-_log = logging.getLogger("embserve.model")
+_failures = FailureLog("embserve.model")
 _CHECK_ROWS = 5
-_CHECK_TOLERANCES = {"fp32": 2e-3, "bf16": 5e-2}
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Engine:
         # Set by a failed batch. `check_health` then finds whether the model itself has failed.
         self.suspect = False
         self._failure = ""
+        self._own_indexing = indexed_by_weights(parts.graph.dense) if parts.graph else frozenset()
         places = dict.fromkeys(on_gpu, str(options.device))
         places |= dict.fromkeys(parts.remote.names if parts.remote else (), "shards")
         self.table_devices = [places.get(table.name, "cpu") for table in self.manifest.tables]
@@ -99,7 +102,8 @@ class Engine:
             return self._runner.run(batch)
         except Exception as error:
             if batch.piece_count == 1:
-                return batch.fail(*self._explain(error))
+                refusal = self._explain(error)
+                return batch.fail(str(refusal), refusal.status)
         # So that only the request at fault fails.
         return [ticket for i in range(batch.piece_count) for ticket in self.run(batch.piece(i))]
 
@@ -120,26 +124,33 @@ class Engine:
         try:
             if self._one_row:
                 self.run_here(self.accept(self._one_row))
-        except RequestError as error:
-            failure = str(error) if error.status >= 500 else ""
+        except Exception as error:
+            # The server's limits may be too tight even for one row, which is no failure.
+            is_too_large = isinstance(error, RequestError) and error.status == 413
+            failure = "" if is_too_large else first_line(error)
+        if failure and not failure.startswith(f"model {self.name!r}"):
+            failure = f"model {self.name!r} fails on a request that it answered at load: {failure}"
         self._failure, self.suspect = failure, bool(failure)
 
     def count_labels(self, call: _native.Call) -> None:
-        """Once the call's outputs are taken."""
+        """Call it once the outputs are taken. Dropped labels may come again as feedback."""
         if labelled := call.labelled_scores():
             scores, labels, weights = labelled
-            self.quality.update(scores, labels, weights or None)
+            if self.quality.update(scores, labels, weights or None):
+                call.mark_labelled()
 
-    def _explain(self, error: Exception) -> tuple[str, int]:
-        """The message and the status for a request that has failed by itself."""
-        problem = first_line(error)
-        if isinstance(error, IndexError) or "is out of bounds for dimension" in problem:
-            return f"an input is too long or too large for what it indexes: {problem}", 400
-        self.suspect = True
-        _log.exception("a batch failed", extra={"model": self.name, "version": self.version})
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
-            return f"model {self.name!r} failed: memory ran out", 503
-        return f"model {self.name!r} failed: {problem}", 500
+    def _explain(self, error: Exception) -> RequestError:
+        """The refusal for a request that has failed by itself."""
+        self.suspect, problem = True, first_line(error)
+        if (
+            isinstance(error, BadIndexError)
+            and error.node not in self._own_indexing
+            and not self._failure
+        ):
+            return RequestError(f"an input is too long or too large for what it indexes: {problem}")
+        refusal = failure_of(error, f"model {self.name!r} failed: {problem}")
+        _failures.write("a batch failed", refusal, error, model=self.name, version=self.version)
+        return refusal
 
     def _build_request_checks(self, parts: Parts, limits: Limits) -> None:
         """With new statistics, which the schema counts into."""
@@ -183,22 +194,3 @@ class Engine:
         runner = CudaRunner(replace(parts, tables=self.tables), options.device, options.threads)
         runner.prepare(sample_batch, options.limits, options.workers)
         self._runner = runner
-
-
-def require_close(
-    expected: Mapping[str, torch.Tensor],
-    found: Mapping[str, torch.Tensor],
-    about: str,
-    dense_dtype: DenseDtype = "fp32",
-) -> None:
-    """Allows for another processor's rounding."""
-    for name, wanted in expected.items():
-        if name not in found or found[name].numel() != wanted.numel():
-            raise ModelError(f"{about}, output {name!r} is missing or has another shape")
-        if not wanted.numel():
-            continue
-        error = float((found[name].double().flatten() - wanted.double().flatten()).abs().max())
-        if not error <= _CHECK_TOLERANCES[dense_dtype] * max(
-            1.0, float(wanted.double().abs().max())
-        ):
-            raise ModelError(f"{about}, output {name!r} is off by {error:.3g}")

@@ -7,9 +7,11 @@ from embserve.model.raw_values import Buckets, Hash, Modulus, Vocabulary
 from embserve.model.samples import sample_request
 
 
-def raw_examples(spec: Input) -> list[str | int | float]:
-    """Empty unless it takes raw values in place of ids."""
+def raw_examples(spec: Input, quoted: bool = True) -> list[str | int | float]:
+    """Empty unless the input takes raw values. Unless `quoted`, it reveals no vocabulary entry."""
     match spec.raw:
+        case Vocabulary(whole_numbers=whole_numbers) if not quoted:
+            return [0 if whole_numbers else spec.name.upper()]
         case Vocabulary(examples=examples, whole_numbers=whole_numbers):
             return [int(example) if whole_numbers else example for example in examples]
         case Hash():
@@ -21,10 +23,10 @@ def raw_examples(spec: Input) -> list[str | int | float]:
     return []
 
 
-def example_row(manifest: Manifest) -> dict[str, Any]:
+def example_row(manifest: Manifest, quoted: bool = True) -> dict[str, Any]:
     """Each input's nested lists, for one row. A bag or a free size is one long."""
     row = {}
-    raw = {spec.name: raw_examples(spec) for spec in manifest.inputs}
+    raw = {spec.name: raw_examples(spec, quoted) for spec in manifest.inputs}
     for name, tensor in sample_request(manifest, rows=1, length=1).items():
         row[name] = _filled(tensor[0].tolist(), raw.get(name, []))
     return row

@@ -1,6 +1,7 @@
 """Reading and writing a repository's files while other processes do the same."""
 
 import errno
+import logging
 import os
 import secrets
 import stat
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from embserve.errors import ModelError
+
+_log = logging.getLogger("embserve.storage")
 
 
 class ReadOnlyError(ModelError):
@@ -50,7 +53,20 @@ def put(path: Path, text: str | None) -> None:
             path.unlink(missing_ok=True)
         else:
             return
+    with after_commit(path):
         sync_folder(path.parent)
+
+
+@contextmanager
+def after_commit(path: Path) -> Iterator[None]:
+    """For the steps that follow a change which other processes can see already.
+
+    The change stands whatever happens here, so its caller must not be told that it failed.
+    """
+    try:
+        yield
+    except OSError as error:
+        _log.error(f"{path} is in place, but the disk then failed: {error.strerror}")
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,8 +1,9 @@
 """A model's folder: its versions, and the files of each. Nothing read here can run code."""
 
 import json
+import secrets
 from collections.abc import Collection, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
 from embserve.errors import ModelError, describe_invalid
+from embserve.model.checksums import describe_file
 from embserve.model.files import confine
 from embserve.model.graph import Graph
 from embserve.model.manifest import FORMAT_VERSION, Manifest
 from embserve.model.parts import Parts
+from embserve.model.raw_values import Vocabulary
 from embserve.model.table_file import read_tables, write_tables
 from embserve.model.trial import try_out
 from embserve.model.vocabulary import read_vocabularies
@@ -34,6 +37,8 @@ _MANIFESTS = TypeAdapter(Manifest)
 
 # Changes whenever one of the files that a version is loaded from does.
 Stamp = frozenset[tuple[str, int, int, int]]
+# As a stamp, but the same on every host, and after a change of owner or mode.
+Fingerprint = frozenset[tuple[str, int, int]]
 
 
 def versions(model: Path) -> list[int]:
@@ -79,6 +84,10 @@ def stamp(version: Path) -> Stamp:
     return frozenset((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found)
 
 
+def fingerprint(version: Path) -> Fingerprint:
+    return frozenset((name, size, modified) for name, size, modified, _ in stamp(version))
+
+
 def read_manifest(version: Path) -> Manifest:
     """Also makes sure that no file of the version leads anywhere but to its model's own."""
     try:
@@ -88,15 +97,25 @@ def read_manifest(version: Path) -> Manifest:
         raise ModelError(f"{version} can't be read: {error.strerror}") from error
     stored = read_json(version / MANIFEST)
     found = stored.get("format_version") if isinstance(stored, dict) else None
-    if found != FORMAT_VERSION:
+    if found not in range(1, FORMAT_VERSION + 1):
         raise ModelError(
-            f"{MANIFEST} has format_version {found!r}, and this release reads {FORMAT_VERSION}"
+            f"{MANIFEST} has format_version {found!r}, and this release reads 1 to "
+            f"{FORMAT_VERSION}"
             + (": upgrade embserve" if isinstance(found, int) and found > FORMAT_VERSION else "")
         )
     try:
         return _MANIFESTS.validate_python(stored)
     except ValidationError as error:
         raise ModelError(f"{MANIFEST} is invalid: {describe_invalid(error.errors())}") from error
+
+
+def require_listed(version: Path, manifest: Manifest) -> None:
+    """From format 2 on, nothing is read from a file that the manifest has no checksum for."""
+    needed = {table.file for table in manifest.tables}
+    needed |= {spec.raw.file for spec in manifest.inputs if isinstance(spec.raw, Vocabulary)}
+    needed |= {name for name in (_GRAPH, CONSTANTS, CASES) if (version / name).exists()}
+    if manifest.format_version > 1 and (unlisted := needed - {f.name for f in manifest.files}):
+        raise ModelError(f"{min(unlisted)} is not among the files that {MANIFEST} lists")
 
 
 def read_graph(version: Path) -> Graph | None:
@@ -120,13 +139,23 @@ def read_parts(version: Path, manifest: Manifest, mapped: Collection[str]) -> Pa
 
 def write_version(
     version: Path, manifest: Manifest, graph: Graph | None, table_chunks: Iterable[torch.Tensor]
-) -> None:
+) -> Manifest:
+    """Returns the manifest as it was stored. Any vocabularies must be in the folder already."""
     write_tables(version / manifest.tables[0].file, manifest.tables, table_chunks)
     if graph:
         constants = {name: tensor.contiguous().clone() for name, tensor in graph.constants.items()}
         (version / CONSTANTS).write_bytes(safetensors.torch.save(constants))
         write_json(version / _GRAPH, graph.to_json())
+    return write_manifest(version, replace(manifest, id=secrets.token_hex(16), files=()))
+
+
+def write_manifest(version: Path, manifest: Manifest) -> Manifest:
+    """Adds to the manifest's list the files that have joined the folder, and returns the result."""
+    listed = {MANIFEST, *(file.name for file in manifest.files)}
+    joined = [describe_file(p) for p in sorted(_model_files(version)) if p.name not in listed]
+    manifest = replace(manifest, files=(*manifest.files, *joined))
     write_json(version / MANIFEST, asdict(manifest))
+    return manifest
 
 
 def _model_files(version: Path) -> list[Path]:

@@ -1,13 +1,15 @@
 """The host memory that loading a version takes."""
 
+import gc
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+import torch
 from pydantic import ByteSize
 
 from embserve.errors import ModelError
-from embserve.machine import available_memory
+from embserve.machine import available_memory, return_free_memory
 from embserve.model import folder
 from embserve.model.manifest import Manifest
 from embserve.model.raw_values import Vocabulary
@@ -41,13 +43,21 @@ def load_bytes(version: Path, manifest: Manifest, mapped: Collection[str]) -> in
     )
 
 
-def require_room(needed: int) -> None:
+def require_room(needed: int, free: int | None = None) -> None:
     """Memory is granted lazily, so without this the kernel would end the process instead."""
-    if needed > (free := available_memory()):
+    free = available_memory() if free is None else free
+    if needed > free:
         raise TooLargeError(
             f"it is too large: it needs {size_text(needed)} of memory, and {size_text(free)} is "
             "free; add memory, import it with a smaller --dtype, or use --table-memory mmap"
         )
+
+
+def release_memory() -> None:
+    """Gives back to the system what a version held, once nothing refers to it but itself."""
+    gc.collect()
+    torch.cuda.empty_cache()  # Does nothing unless a GPU is in use.
+    return_free_memory()
 
 
 def size_text(count: int) -> str:

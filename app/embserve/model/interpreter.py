@@ -1,11 +1,13 @@
 """Runs a stage step by step: torch's own operations, and fused native programs between them."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from embserve.errors import first_line
 from embserve.model import operations
 from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
 
@@ -13,6 +15,13 @@ Values = dict[Ref, Any]
 
 _SHORT_NAMES = {"float32": "fp32", "float64": "fp64", "float16": "fp16", "bfloat16": "bf16"}
 _CPU_ISA = torch.backends.cpu.get_cpu_capability().lower()
+_BAD_INDEX = re.compile("is out of bounds for dimension|out of DATA bounds|Class values must be")
+
+
+class BadIndexError(IndexError):
+    def __init__(self, node: str, problem: str) -> None:
+        super().__init__(problem)
+        self.node = node
 
 
 def one_row(ref: Ref) -> Ref:
@@ -50,7 +59,13 @@ class TorchStep:
     def run(self, values: Values, ran: list[Kernel]) -> None:
         fetch = values.__getitem__
         kwargs = {key: substitute(value, fetch) for key, value in self.node.kwargs.items()}
-        result = values[self._result] = self._function(*substitute(self.node.args, fetch), **kwargs)
+        try:
+            result = self._function(*substitute(self.node.args, fetch), **kwargs)
+        except (IndexError, RuntimeError) as error:
+            if isinstance(error, IndexError) or _BAD_INDEX.search(str(error)):
+                raise BadIndexError(self.node.name, first_line(error)) from error
+            raise
+        values[self._result] = result
         first = result[0] if isinstance(result, tuple | list) else result
         if self._computes and isinstance(first, torch.Tensor):
             dtype = str(first.dtype).removeprefix("torch.")

@@ -1,20 +1,46 @@
-from collections.abc import Collection
+"""Opens a stored version. The server, `load`, `pin` and `update_rows` all make these checks."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
 
 import torch
 
-from embserve.errors import ModelError, first_line
+from embserve.errors import ModelError, first_line, is_out_of_memory
 from embserve.machine import usable_cpus
-from embserve.model import folder, footprint, placement
-from embserve.model.cases import check_cases
+from embserve.model import checksums, folder, footprint, placement
+from embserve.model.cases import check_cases, checksums_in_cases
 from embserve.model.dense_dtype import DenseDtype
 from embserve.model.engine import Engine, Options
 from embserve.model.manifest import Manifest
 from embserve.model.model import Model
 from embserve.model.parts import Parts
 from embserve.model.updating import Updater
+
+# Equal for two folders, or for one at two moments, if they hold the same model.
+Identity = tuple[Manifest, dict[str, int] | folder.Fingerprint]
+
+
+class MachineError(ModelError):
+    """The machine failed the load, so that it says nothing of the version."""
+
+
+class UpdatesMissingError(ModelError):
+    """The version is sound, but it can't be brought up to date until `is_mended()`."""
+
+    def __init__(self, message: str, is_mended: Callable[[], bool]) -> None:
+        super().__init__(message)
+        self.is_mended = is_mended
+
+
+@dataclass(frozen=True)
+class Opened:
+    engine: Engine
+    updater: Updater
+    stamp: folder.Stamp
+    identity: Identity
 
 
 def load(
@@ -46,41 +72,63 @@ def load(
         gpu_table_bytes=gpu_table_bytes,
     )
     version = folder.served_version(Path(path))
-    engine = load_engine(version, version.parent.name, version.name, options)
-    updater = Updater(version, engine)
-    updater.catch_up()
-    if stalled := updater.progress.stalled:
-        raise ModelError(refusal(engine.name, engine.version, stalled))
-    return Model(engine)
+    return Model(open_version(version, version.parent.name, options).engine)
 
 
-def load_engine(path: Path, name: str, version: str, options: Options) -> Engine:
-    """Checked against its cases, and without its updates.
+def open_version(path: Path, name: str, options: Options, with_updates: bool = True) -> Opened:
+    """Returns the version once its files and its cases are verified, and its updates applied.
 
     Whatever goes wrong is a ModelError that names the model.
     """
-    kind = ModelError
+    kind: Callable[[str], ModelError] = ModelError
     try:
-        manifest = folder.read_manifest(path)
-        on_gpu: frozenset[str] = frozenset()
-        if options.device.type == "cuda":
-            budget = options.gpu_table_bytes
-            free = placement.free_table_bytes(options.device) if budget is None else budget
-            on_gpu = placement.tables_on_gpu(manifest, free)
-        # Tables bound for the GPU are only passing through the host.
-        mapped = {table.name for table in manifest.tables} if options.map_tables else on_gpu
-        check = partial(check_cases, path)
-        return Engine(
-            _read_parts(path, manifest, mapped, options), name, version, options, on_gpu, check
-        )
+        return _open(path, name, options, with_updates)
+    except UpdatesMissingError as error:
+        kind, problem = partial(UpdatesMissingError, is_mended=error.is_mended), str(error)
     except footprint.TooLargeError as error:
         kind, problem = footprint.TooLargeError, str(error)
     except torch.OutOfMemoryError:
         problem = "it doesn't fit in the GPU's memory: lower --gpu-table-bytes or --max-batch-rows"
     except Exception as error:
-        problem = first_line(error)
+        if is_out_of_memory(error) or isinstance(error, OSError):
+            kind = MachineError
+        problem = "memory ran out" if is_out_of_memory(error) else first_line(error)
     # Outside the handlers, so that no traceback keeps a half-loaded model's memory.
-    raise kind(refusal(name, version, problem))
+    raise kind(refusal(name, path.name, problem))
+
+
+def identity_of(path: Path, manifest: Manifest) -> Identity:
+    """A version of format 1 with no checksums is known only by its files' sizes and times."""
+    return manifest, _checksums(path, manifest) or folder.fingerprint(path)
+
+
+def _open(path: Path, name: str, options: Options, with_updates: bool) -> Opened:
+    stamp = folder.stamp(path)
+    manifest = folder.read_manifest(path)
+    identity = identity_of(path, manifest)
+    folder.require_listed(path, manifest)
+    checksums.require_present(path, manifest.files)
+    on_gpu: frozenset[str] = frozenset()
+    if options.device.type == "cuda":
+        budget = options.gpu_table_bytes
+        free = placement.free_table_bytes(options.device) if budget is None else budget
+        on_gpu = placement.tables_on_gpu(manifest, free)
+    # Tables bound for the GPU are only passing through the host.
+    mapped = {table.name for table in manifest.tables} if options.map_tables else on_gpu
+    parts = _read_parts(path, manifest, mapped, options)
+    engine = Engine(parts, name, path.name, options, on_gpu, partial(check_cases, path))
+    if folder.stamp(path) != stamp:
+        raise ModelError("its files changed while they were read")
+    updater = Updater(path, engine)
+    if with_updates:
+        updater.catch_up()
+        if stalled := updater.progress.stalled:
+            raise UpdatesMissingError(stalled, updater.log_check())
+    return Opened(engine, updater, stamp, identity)
+
+
+def _checksums(path: Path, manifest: Manifest) -> dict[str, int]:
+    return {file.name: file.crc32 for file in manifest.files} or checksums_in_cases(path)
 
 
 def _read_parts(path: Path, manifest: Manifest, mapped: Collection[str], options: Options) -> Parts:
@@ -88,6 +136,7 @@ def _read_parts(path: Path, manifest: Manifest, mapped: Collection[str], options
     if remote:  # Mapping a table checks its file, and reads no row.
         mapped = {*mapped, *remote.names}
     footprint.require_room(footprint.load_bytes(path, manifest, mapped))
+    checksums.require_checksums(path, _checksums(path, manifest))
     parts = folder.read_parts(path, manifest, mapped)
     return parts.with_remote(remote) if remote else parts
 

@@ -16,7 +16,7 @@ from embserve.model.raw_values import Buckets, Hash, Length, RawIds, Scaling, St
 from embserve.tables.lookup import Pooling
 from embserve.tables.rows import RowType
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Datatype = Literal["FP32", "FP64", "INT32", "INT64", "BOOL"]
 TORCH_TYPES: dict[Datatype, torch.dtype] = {
@@ -122,9 +122,21 @@ class Score(Strict):
     kind: Literal["probability", "logit"] = "probability"
 
 
+@dataclass(frozen=True)
+class StoredFile(Strict):
+    name: str
+    bytes: int
+    crc32: int
+
+    def __post_init__(self) -> None:
+        if "/" in self.name:
+            raise ValueError(f"the file {self.name!r} must be in this folder")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest(Strict):
     format_version: int = FORMAT_VERSION
+    id: str = ""  # Random, and given when the version is written. Format 1 has none.
     description: str = ""
     imported_at: float = 0.0
     inputs: tuple[Input, ...]
@@ -132,6 +144,8 @@ class Manifest(Strict):
     tables: tuple[TableInfo, ...]
     outputs: tuple[Output, ...]
     score: Score | None = None
+    breaks: str = ""  # Why its import found that it would break the callers of an older version.
+    files: tuple[StoredFile, ...] = ()  # All its other files. Format 1 lists none.
 
     def __post_init__(self) -> None:
         for kind in ("inputs", "features", "tables", "outputs"):

@@ -5,6 +5,7 @@ import torch
 
 from embserve.errors import RequestError
 from embserve.model.engine import Engine
+from embserve.model.plain_values import typed
 from embserve.model.staging import staged
 from embserve.telemetry.quality import QualityMetrics
 
@@ -45,7 +46,7 @@ class Model:
         """
         if unknown := set(extras or ()) - {"label", "label.weights"}:
             raise RequestError(f"extras may hold 'label' and 'label.weights', not {min(unknown)!r}")
-        with staged(inputs, extras) as tensors:
+        with staged(typed(self._engine.manifest, inputs), extras) as tensors:
             call = self._engine.accept(tensors, raw=self._raw)
         return self._engine.run_here(call)
 

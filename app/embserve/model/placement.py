@@ -5,24 +5,14 @@ import logging
 import torch
 
 from embserve.errors import ModelError
-from embserve.model.graph import Ref, Stage
+from embserve.model.blame import indices_of
+from embserve.model.graph import Stage
 from embserve.model.manifest import Manifest
 from embserve.tables import cuda
 
 _log = logging.getLogger("embserve.model")
 # For activations, CUDA graphs and cuBLAS.
 _RESERVED_BYTES = 2 << 30
-# Which argument holds the indices, for each operation that asserts on the device if one is bad.
-_INDEX_ARGUMENT = {
-    "one_hot": 0,
-    "embedding": 1,
-    "index": 1,
-    "index_put": 1,
-    "gather": 2,
-    "index_select": 2,
-    "scatter": 2,
-    "scatter_add": 2,
-}
 # Their results are in range whatever a request holds.
 _BOUNDED = ("argmax", "argmin", "sym_numel", "sym_size")
 
@@ -64,14 +54,12 @@ def refuse_unchecked_indices(dense: Stage) -> None:
     """On the CPU a bad index fails one request. On a GPU it would end every model's service."""
     origins = {ref: ref.name for ref in dense.reads("input")}
     for node in dense.nodes:
-        if node.family in _INDEX_ARGUMENT:
-            indices = node.args[_INDEX_ARGUMENT[node.family]]
-            for ref in indices if isinstance(indices, list) else [indices]:
-                if isinstance(ref, Ref) and ref in origins:
-                    raise ModelError(
-                        f"{node.op} takes its indices from input {origins[ref]!r}, which can't be "
-                        "checked before it runs on a GPU: serve this model with --device cpu"
-                    )
+        for ref in indices_of(node):
+            if ref in origins:
+                raise ModelError(
+                    f"{node.op} takes its indices from input {origins[ref]!r}, which can't be "
+                    "checked before it runs on a GPU: serve this model with --device cpu"
+                )
         behind = [origins[ref] for ref in node.reads() if ref in origins]
         if behind and node.family not in _BOUNDED:
             origins[node.ref] = behind[0]

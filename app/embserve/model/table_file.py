@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +20,7 @@ _FLOAT_CODES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 _LENGTH = struct.Struct("<Q")
 _LARGEST_HEADER = 100 << 20
 _ALIGNMENT = 64
+_READ_BYTES = 16 << 20
 
 
 def write_tables(path: Path, tables: Sequence[TableInfo], chunks: Iterable[torch.Tensor]) -> None:
@@ -41,14 +42,13 @@ def read_tables(
     tables: Sequence[TableInfo],
     mapped: Collection[str],
     only: Mapping[str, range] | None = None,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> dict[str, Table]:
     """Those named in `mapped` are mapped privately, and the rest are read into huge pages.
 
     `only` gives for each table the rows to take, instead of all.
     """
-    starts: dict[str, int] = {}
-    for name in {table.file for table in tables}:
-        starts |= _locate(folder / name, [table for table in tables if table.file == name])
+    starts = table_starts(folder, tables)
     if only:
         starts = {t.name: starts[t.name] + only[t.name].start * t.row_bytes for t in tables}
         tables = [replace(table, rows=len(only[table.name])) for table in tables]
@@ -58,9 +58,20 @@ def read_tables(
     for table in tables:
         with (folder / table.file).open("rb", buffering=0) as file:
             start = starts[table.name]
-            data = _fill(homes[table], file, start) if table in homes else _map(table, file, start)
+            if table in homes:
+                data = _fill(homes[table], file, start, on_progress)
+            else:
+                data = _map(table, file, start)
         loaded[table.name] = Table(data, table.dim, table.dtype)
     return loaded
+
+
+def table_starts(folder: Path, tables: Sequence[TableInfo]) -> dict[str, int]:
+    """Where in its file each table's first row is."""
+    starts: dict[str, int] = {}
+    for name in {table.file for table in tables}:
+        starts |= _locate(folder / name, [table for table in tables if table.file == name])
+    return starts
 
 
 def _entry(table: TableInfo) -> dict[str, Any]:
@@ -90,13 +101,16 @@ def _locate(path: Path, tables: Sequence[TableInfo]) -> dict[str, int]:
     return starts
 
 
-def _fill(data: torch.Tensor, file: BinaryIO, start: int) -> torch.Tensor:
+def _fill(
+    data: torch.Tensor, file: BinaryIO, start: int, on_progress: Callable[[], None]
+) -> torch.Tensor:
     rest = data.view(-1).numpy().data
     while rest:
-        count = os.preadv(file.fileno(), [rest], start)
+        count = os.preadv(file.fileno(), [rest[:_READ_BYTES]], start)
         if count == 0:
             raise ModelError(f"{Path(file.name).name} shrank while it was read")
         rest, start = rest[count:], start + count
+        on_progress()
     return data
 
 

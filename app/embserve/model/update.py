@@ -17,7 +17,7 @@ from embserve.tables.rows import RowType, Table, encode_rows
 
 @dataclass(frozen=True)
 class Rows:
-    """One table's part of an update. Its ids are distinct and in range."""
+    """One table's part of an update. Its ids are distinct and in range, and in no order."""
 
     ids: NDArray[np.int64]
     values: NDArray[np.float32]

@@ -2,49 +2,46 @@
 
 Files count from 1, appear whole, and leave no gap. A merged file stands for every update up to its
 own number. Only files below a merged one are removed, lowest first. Readers take no lock.
+
+Writers record the last number that they acknowledged, so the loss of the newest file shows too.
+One copy of that record lies outside `updates/`, where it outlasts a restore of the folder.
 """
 
 import fcntl
-import json
 import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-import safetensors.numpy
-import safetensors.torch
-import torch
-from numpy.typing import NDArray
-from safetensors import SafetensorError
-
-from embserve.errors import ModelError, RequestError, first_line
-from embserve.model import files
+from embserve.errors import ModelError
+from embserve.model import files, update_file
 from embserve.model.folder import UPDATES
-from embserve.model.manifest import Manifest
-from embserve.model.update import Update, checked_update
+from embserve.model.update import Update
+from embserve.model.update_file import Header
 
 _NAME = re.compile(r"([1-9][0-9]{0,17})\.safetensors")
-_MERGED = {"merged": "true"}
-_LARGEST_HEADER = 100 << 20
-# Listing a long log is slow, and while its files are in order only finds that nothing is amiss.
-_SECONDS_BETWEEN_LISTINGS = 5
 
 
 class StalledError(ModelError):
     """An update is missing or unreadable. It may yet arrive, so later ones must wait for it."""
 
-    def __init__(self, number: int, problem: str) -> None:
-        super().__init__(f"update {number} {problem}")
-        self.number = number
+    def __init__(self, log: "UpdateLog", number: int, problem: str) -> None:
+        self.number, self.problem = number, f"update {number} {problem}"
+        super().__init__(
+            f"{self.problem}: put {log.path(number)} back, or give it up with "
+            f"`embserve compact {log.folder.parent} --skip-broken`"
+        )
 
 
 class UpdateLog:
-    def __init__(self, version: Path) -> None:
-        self._version = version
+    def __init__(self, version: Path, version_id: str = "") -> None:
+        """`version_id` is the manifest's id, which ties the files written here to their version."""
+        self._version, self._version_id = version, version_id
         self.folder = version / UPDATES
+        self._records = self.folder / ".last", version / ".last-update"
 
     def path(self, number: int) -> Path:
         return self.folder / f"{number}.safetensors"
@@ -57,137 +54,85 @@ class UpdateLog:
             return []
         return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
 
-    def append(self, update: Update, after: int = 0) -> int:
-        """Returns its number, which is above `after`, once it would outlast a power cut."""
-        content, draft = _to_safetensors(update), self.folder / ".appending"
-        with self._locked(".last") as last:
-            number = max(after, _read_number(last))
+    def acknowledged(self) -> int:
+        """The highest number that a writer has recorded. Its file was in place before that."""
+        return max(map(_read_number, self._records))
+
+    def append(self, update: Update, after: int = 0) -> tuple[int, Header]:
+        """Returns a number above `after` once the update is synced, or raises and stores none."""
+        header = Header(time.time_ns(), self._version_id)
+        content, draft = update_file.encode(update, header), self.folder / ".appending"
+        with self._locked(".last"):
+            number = max(after, self.acknowledged())
             if not self.path(number).exists():
-                number = max([number, *self.numbers()])
+                highest = max(self.numbers(), default=0)
+                if highest < number:
+                    raise StalledError(self, number, "is missing")
+                number = highest
             files.write_synced(draft, content)
             number += 1
             while not _link(draft, self.path(number)):
                 number += 1
-            draft.unlink()
-            files.sync_folder(self.folder)
-            _write_number(last, number)
-        return number
+            with files.after_commit(self.path(number)):
+                files.sync_folder(self.folder)
+                self._record(number)
+                draft.unlink()
+        return number, header
 
     @contextmanager
     def compacting(self) -> Iterator[None]:
         with self._locked(".compaction"):
             yield
 
-    def replace_up_to(self, number: int, merged: Update) -> None:
-        """While `compacting`."""
-        draft = self.folder / ".merging"
-        files.write_synced(draft, _to_safetensors(merged, _MERGED))
+    def replace_up_to(self, number: int, merged: Update, written_at: int) -> None:
+        """Call it while `compacting`. `written_at` is that of the update which had the number."""
+        draft, header = self.folder / ".merging", Header(written_at, self._version_id, merged=True)
+        files.write_synced(draft, update_file.encode(merged, header))
         draft.replace(self.path(number))
         files.sync_folder(self.folder)
         # From here on, no writer looks for a free number among those about to be removed.
-        with self._locked(".last") as last:
-            _write_number(last, max(number, _read_number(last)))
-            os.fsync(last)
+        with self._locked(".last"):
+            self._record(max(number, self.acknowledged()), synced=True)
         for older in self.numbers():
             if older < number:
                 self.path(older).unlink(missing_ok=True)
 
-    def read(self, number: int) -> bytes:
-        return self._confined(number).read_bytes()
-
-    def is_merged(self, number: int) -> bool:
-        try:
-            with self._confined(number).open("rb") as file:
-                length = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(min(length, _LARGEST_HEADER)))
-            return bool(_MERGED.items() <= header["__metadata__"].items())
-        except (ModelError, OSError, ValueError, LookupError, TypeError, AttributeError):
-            return False
-
-    def _confined(self, number: int) -> Path:
+    def open(self, number: int) -> BinaryIO:
         files.confine(self.folder, self._version)
-        return files.confine(self.path(number), self._version)
+        return files.confine(self.path(number), self._version).open("rb")
+
+    def header(self, number: int) -> Header | None:
+        """Returns None if the file is gone or unreadable."""
+        with suppress(ModelError, OSError), self.open(number) as file:
+            return update_file.read_header(file)
+        return None
+
+    def _record(self, number: int, synced: bool = False) -> None:
+        for path in self._records:
+            with _opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+                os.pwrite(descriptor, b"%018d\n" % number, 0)
+                if synced:
+                    os.fsync(descriptor)
 
     @contextmanager
-    def _locked(self, name: str) -> Iterator[int]:
-        """Yields an open file, whose lock the kernel lets go of however this process ends."""
+    def _locked(self, name: str) -> Iterator[None]:
+        """The kernel lets go of the lock however this process ends."""
         with files.writing_in(self._version):
             if not files.confine(self.folder, self._version).is_dir():
                 self.folder.mkdir(exist_ok=True)
                 files.sync_folder(self._version)
-            descriptor = os.open(self.folder / name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            try:
+            with _opened(self.folder / name, os.O_RDWR | os.O_CREAT) as descriptor:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-                yield descriptor
-            finally:
-                os.close(descriptor)
+                yield
 
 
-class UpdateReader:
-    """A place in a log. For one thread at a time."""
-
-    def __init__(self, log: UpdateLog, manifest: Manifest) -> None:
-        self._log, self._manifest = log, manifest
-        self._next_listing = 0.0
-        self.last = 0
-
-    def __iter__(self) -> Iterator[tuple[int, Update | RequestError]]:
-        """Each update after `last`, or why every reader rejects it. May raise `StalledError`.
-
-        `last` passes an update only when the next is asked for, so one that failed comes again.
-        """
-        while (number := self._next_number()) is not None:
-            try:
-                tensors = safetensors.torch.load(self._log.read(number))
-            except FileNotFoundError:
-                continue  # It has just been merged into a later one.
-            except (OSError, SafetensorError, ModelError, KeyError) as error:
-                raise StalledError(number, f"can't be read: {first_line(error)}") from error
-            update: Update | RequestError
-            try:
-                update = _from_tensors(self._manifest, tensors)
-            except RequestError as error:
-                update = error
-            yield number, update
-            self.last = number
-
-    def _next_number(self) -> int | None:
-        log, following = self._log, self.last + 1
-        while not log.path(following).exists():
-            # Since files go lowest first, `following` wasn't merged away if the last is there.
-            if log.path(self.last).exists() and time.monotonic() < self._next_listing:
-                return None
-            later = [number for number in log.numbers() if number >= self.last]
-            if not later and self.last:
-                raise StalledError(self.last, "was applied, but its file is gone")
-            later = [number for number in later if number > self.last]
-            if not later:
-                self._next_listing = time.monotonic() + _SECONDS_BETWEEN_LISTINGS
-                return None
-            if merged := next(filter(log.is_merged, later), None):
-                return merged
-            # Unless the folder changed while it was listed.
-            if os.path.lexists(log.path(later[0])) and not log.path(following).exists():
-                raise StalledError(following, f"is missing, though update {later[-1]} is there")
-        return following
-
-
-def _to_safetensors(update: Update, metadata: dict[str, str] | None = None) -> bytes:
-    arrays: dict[str, NDArray[Any]] = {}
-    for table, rows in update.items():
-        arrays |= {f"{table}.ids": rows.ids, f"{table}.rows": rows.values}
-    return safetensors.numpy.save(arrays, metadata)
-
-
-def _from_tensors(manifest: Manifest, tensors: dict[str, torch.Tensor]) -> Update:
-    """What a file of an update holds, checked as a request would be."""
-    tables = sorted({name.rpartition(".")[0] for name in tensors})
-    if set(tensors) != {f"{table}.{part}" for table in tables for part in ("ids", "rows")}:
-        raise RequestError("its tensors must be pairs, named TABLE.ids and TABLE.rows")
-    update: Update = {}
-    for table in tables:
-        update |= checked_update(manifest, table, tensors[f"{table}.ids"], tensors[f"{table}.rows"])
-    return update
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _link(draft: Path, path: Path) -> bool:
@@ -199,10 +144,8 @@ def _link(draft: Path, path: Path) -> bool:
     return True
 
 
-def _read_number(descriptor: int) -> int:
-    text = os.pread(descriptor, 18, 0)
-    return int(text) if text.isdigit() else 0
-
-
-def _write_number(descriptor: int, number: int) -> None:
-    os.pwrite(descriptor, b"%018d\n" % number, 0)
+def _read_number(path: Path) -> int:
+    with suppress(OSError), _opened(path, os.O_RDONLY) as descriptor:
+        text = os.pread(descriptor, 18, 0)
+        return int(text) if text.isdigit() else 0
+    return 0

@@ -1,7 +1,6 @@
 """Hands requests from the event loop to a model's workers, and their endings back."""
 
 import asyncio
-import logging
 import math
 import threading
 import time
@@ -9,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from embserve import _native
-from embserve.errors import RequestError
+from embserve.errors import RequestError, failure_of
 from embserve.model.engine import Engine
+from embserve.telemetry.failures import FailureLog
 
-_log = logging.getLogger("embserve.serving")
+_failures = FailureLog("embserve.serving")
 # uvloop counts whole milliseconds, and would otherwise fire a timer up to one early.
 _TIMER_SLACK_SECONDS = 0.0015
 _SECONDS_BETWEEN_SWEEPS = 0.004
@@ -21,11 +21,12 @@ _SECONDS_BETWEEN_SWEEPS = 0.004
 class Caller:
     """One connection, which has one request under way at a time. For the event loop only."""
 
-    __slots__ = ("gone", "model", "waiting")
+    __slots__ = ("gone", "model", "reply_bytes", "waiting")
 
     def __init__(self) -> None:
         self.gone = False
         self.model = ""  # The last that it asked, whose share of memory its replies count against.
+        self.reply_bytes = 0  # Of its last reply, which stays in memory until all of it is sent.
         self.waiting: asyncio.Future[None] | None = None
 
     def leave(self) -> None:
@@ -141,8 +142,8 @@ class Batcher:
         try:
             if batch := self._queue.take_if_within(*self._most_on_loop):
                 self._end(self._run(batch))
-        except Exception:
-            self._lose_batch()
+        except Exception as error:
+            self._lose_batch(error)
 
     def _end(self, tickets: list[int]) -> None:
         for ticket in tickets:
@@ -150,9 +151,9 @@ class Batcher:
             if ended and not ended.done():
                 ended.set_result(None)
 
-    def _fail_all(self) -> None:
+    def _fail_all(self, refusal: RequestError) -> None:
         for ended in self._waiting.values():
-            _fail(ended, RequestError("a worker failed: try again", 500, "internal"))
+            _fail(ended, RequestError(str(refusal), refusal.status, refusal.cause))
 
     def _work(self) -> None:
         while True:
@@ -164,8 +165,8 @@ class Batcher:
                 del batch  # Or its requests would stay in memory until the next one comes.
                 if tickets:
                     self._loop.call_soon_threadsafe(self._end, tickets)
-            except Exception:
-                self._lose_batch()
+            except Exception as error:
+                self._lose_batch(error)
 
     def _run(self, batch: _native.Batch) -> list[int]:
         try:
@@ -176,10 +177,11 @@ class Batcher:
             self._queue.done()
         return tickets
 
-    def _lose_batch(self) -> None:
+    def _lose_batch(self, error: Exception) -> None:
         """With the batch, it is lost which requests it held."""
-        _log.exception("a worker failed", extra={"model": self._engine.name})
-        self._loop.call_soon_threadsafe(self._fail_all)
+        refusal = failure_of(error, "a worker failed: try again")
+        _failures.write("a worker failed", refusal, error, self._engine.name)
+        self._loop.call_soon_threadsafe(self._fail_all, refusal)
 
 
 def _fail(ended: asyncio.Future[None], error: RequestError) -> None:

@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
 
 from embserve.errors import ModelError, first_line
 from embserve.model import files, folder
 from embserve.model.engine import Options
-from embserve.model.footprint import TooLargeError
-from embserve.model.loader import refusal
+from embserve.model.footprint import TooLargeError, release_memory
+from embserve.model.loader import UpdatesMissingError, identity_of, refusal
+from embserve.model.survey import Numbered, Survey, as_utf8
 from embserve.serving.served import Served
-from embserve.serving.survey import Breaks, Survey, as_utf8
 
 _log = logging.getLogger("embserve.serving")
+_HOW_TO_ACCEPT = "to serve it all the same, pin it or use the load route"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,16 @@ class Refused:
     reason: str
     stamp: folder.Stamp | None = None  # Of the files that failed, which needn't be tried again.
     too_large: bool = False
+    # Set if it lacks an update. Returns whether the update has arrived, or has been given up.
+    is_mended: Callable[[], bool] | None = field(default=None, compare=False)
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the version is sound, so that it could load with no change to its files."""
+        return self.too_large or self.is_mended is not None
+
+    def is_worth_retrying(self) -> bool:
+        return self.is_mended() if self.is_mended else self.too_large
 
 
 @dataclass(frozen=True)
@@ -42,7 +54,17 @@ class Holding:
         """Why the model isn't ready, though it should be."""
         if self.default:
             return self.default.engine.failure
-        return next((refused.reason for refused in self.refused.values()), "")
+        return "; ".join(refused.reason for refused in list(self.refused.values())[:3])
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the log of a served version has been rewritten, so that it must be reloaded."""
+        return any(served.updater.progress.rewritten for served in self.served.values())
+
+    @property
+    def serving(self) -> Numbered | None:
+        engine = self.default.engine if self.default else None
+        return (int(engine.version), engine.manifest) if engine else None
 
 
 @dataclass(frozen=True)
@@ -51,93 +73,112 @@ class Policy:
 
     options: Options
     all_versions: bool
-    guard_callers: bool
-    breaks: Breaks
+    watches: bool
 
-    def accept_best(self, survey: Survey) -> None:
-        """Records that an operator wants the best version, so that --watch doesn't refuse it."""
+    def accept_best(self, survey: Survey, old: Holding) -> None:
+        """Records that an operator wants the best version, so that no server refuses it."""
+        breaking = partial(survey.breaking, lambda _: True, serving=old.serving)
         for best in survey.candidates()[:1]:
-            if best in survey.breaking(self.breaks, {}):
+            if best in breaking(guard_format_1=True):
                 try:
                     files.put(survey.path / str(best) / folder.ACCEPTED, "")
                 except files.ReadOnlyError:
-                    if self.guard_callers:
+                    if survey.pinned is None and best in breaking(guard_format_1=self.watches):
                         raise
 
     def follow(self, name: str, survey: Survey, old: Holding, asked: bool) -> Holding:
         """If `asked`, it also retries refused versions, and reloads changed or troubled ones."""
-        waits_for_room = any(refused.too_large for refused in old.refused.values())
-        if survey == old.survey and not (asked or waits_for_room):
+        retried = {v for v, refused in old.refused.items() if asked or refused.is_worth_retrying()}
+        if survey == old.survey and not (asked or retried or old.is_outdated):
             return old
-        obtain = cache(lambda number: self._obtain(name, survey, number, old, asked))
-        served: dict[str, Served] = {}
-        refused = {"": Refused(as_utf8(survey.problem))} if survey.problem else {}
-        breaking = self._breaking(survey, old, asked, obtain)
-        candidates, default = survey.candidates(), None
-        others = [n for n in survey.stamps if n not in candidates] if self.all_versions else []
-        for number in candidates + others:
-            version = str(number)
-            if number in breaking:
-                refused[version] = Refused(refusal(name, version, breaking[number]))
-                if not self.all_versions:
-                    continue
-            outcome = obtain(number)
-            if isinstance(outcome, Refused):
-                refused[version] = outcome
-            if found := outcome if isinstance(outcome, Served) else old.served.get(version):
-                served[version] = found
-                if not default and number in candidates and number not in breaking:
-                    default = found
-            if default and not self.all_versions:
-                break
-        if not default and old.default and not survey.unloaded:
+        if survey.unloaded:
+            return Holding(survey, load_failures=old.load_failures)
+
+        @cache
+        def obtain(number: int) -> Served | Refused:
+            version, stamp = str(number), survey.stamps[number]
+            held, refused = old.served.get(version), old.refused.get(version)
+            if held and not _needs_reload(held, survey.path / version, stamp, asked):
+                return held
+            if refused and refused.stamp == stamp and version not in retried:
+                return refused
+            outcome = self._load(name, survey.path / version, stamp, held)
+            if isinstance(outcome, Refused) and not outcome.too_large:
+                release_memory()
+            return outcome
+
+        default, served, refused = self._choose(name, survey, old, obtain)
+        if not default and old.default:
             default = old.default
             served = {**old.served, **served, default.engine.version: default}
-
         news = {v: r for v, r in refused.items() if asked or _is_news(r, old.refused.get(v))}
         for version, each in news.items():
             _log.error(each.reason, extra={"model": name, "version": version})
         return Holding(survey, default, served, refused, old.load_failures + len(news))
 
-    def _breaking(
-        self, survey: Survey, old: Holding, asked: bool, obtain: Callable[[int], Served | Refused]
-    ) -> dict[int, str]:
-        if not self.guard_callers:
-            return {}
-        engines = [old.default.engine] if old.default and not asked else []
-        served = {int(engine.version): engine.manifest for engine in engines}
-        stamps = dict(survey.stamps)
-        while True:
-            breaking = replace(survey, stamps=stamps).breaking(self.breaks, served)
-            # A version that can't be loaded never had callers, so it holds back no later one.
-            best = max(stamps.keys() - breaking.keys(), default=0)
-            if (
-                best >= max(breaking, default=0)
-                or best not in stamps
-                or isinstance(obtain(best), Served)
-            ):
-                return breaking
-            del stamps[best]
+    def _choose(
+        self, name: str, survey: Survey, old: Holding, obtain: Callable[[int], Served | Refused]
+    ) -> tuple[Served | None, dict[str, Served], dict[str, Refused]]:
+        """Returns the default version, all that are served, and those that are refused."""
 
-    def _obtain(
-        self, name: str, survey: Survey, number: int, old: Holding, asked: bool
+        def is_sound(number: int) -> bool:
+            outcome = obtain(number)
+            return isinstance(outcome, Served) or outcome.may_pass
+
+        breaking: dict[int, str] = {}
+        if survey.pinned is None:
+            breaking = survey.breaking(is_sound, serving=old.serving, guard_format_1=self.watches)
+        served: dict[str, Served] = {}
+        refused = {"": Refused(as_utf8(survey.problem))} if survey.problem else {}
+        candidates, default, is_settled = survey.candidates(), None, False
+        others = [n for n in survey.stamps if n not in candidates] if self.all_versions else []
+        for number in candidates + others:
+            version, may_lead = str(number), number in candidates and not is_settled
+            outcome: Served | Refused | None = old.served.get(version)
+            if number in breaking:
+                why = f"{breaking[number]}; {_HOW_TO_ACCEPT}"
+                refused[version] = Refused(refusal(name, version, why))
+            if number not in breaking or (self.all_versions and outcome is not old.default):
+                outcome = obtain(number)
+            if isinstance(outcome, Refused):
+                refused[version] = outcome
+                # An older version in its place would hide that acknowledged updates are lost.
+                is_settled |= may_lead and outcome.is_mended is not None
+                outcome = old.served.get(version)
+            if outcome:
+                served[version] = outcome
+                if may_lead and (number not in breaking or outcome is old.default):
+                    default, is_settled = outcome, True
+            if is_settled and not self.all_versions:
+                break
+        return default, served, refused
+
+    def _load(
+        self, name: str, path: Path, stamp: folder.Stamp, held: Served | None
     ) -> Served | Refused:
-        stamp = survey.stamps[number]
-        held, refused = old.served.get(str(number)), old.refused.get(str(number))
-        if held and not (asked and (held.stamp != stamp or held.trouble)):
-            return held
-        if refused and refused.stamp == stamp and not (asked or refused.too_large):
-            return refused
         try:
-            loaded = Served(name, survey.path / str(number), self.options)
+            loaded = Served(name, path, self.options)
         except ModelError as error:
-            return Refused(as_utf8(first_line(error)), stamp, isinstance(error, TooLargeError))
-        progress = loaded.updater.progress
-        same = held and held.engine.manifest == loaded.engine.manifest
-        if held and same and progress.last < held.updater.progress.last:
-            lost = f"it would lose the updates after {progress.last}: put their files back"
-            return Refused(refusal(name, str(number), lost), stamp)
+            is_mended = error.is_mended if isinstance(error, UpdatesMissingError) else None
+            too_large = isinstance(error, TooLargeError)
+            return Refused(as_utf8(first_line(error)), stamp, too_large, is_mended)
+        if held and held.identity == loaded.identity:
+            applied, found = held.updater.progress, loaded.updater.progress
+            if found.last < applied.last and not applied.rewritten:
+                lost = f"it would lose the updates after {found.last}: put their files back"
+                return Refused(refusal(name, path.name, lost))
         return loaded
+
+
+def _needs_reload(held: Served, path: Path, stamp: folder.Stamp, asked: bool) -> bool:
+    if held.updater.progress.rewritten or (asked and (held.stamp != stamp or held.trouble)):
+        return True
+    try:
+        return held.stamp != stamp and held.identity != identity_of(
+            path, folder.read_manifest(path)
+        )
+    except ModelError:
+        return False
 
 
 def _is_news(refused: Refused, before: Refused | None) -> bool:

@@ -1,7 +1,6 @@
 """The models that one server holds, and their swaps."""
 
 import asyncio
-import gc
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -9,27 +8,30 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-
 from embserve.errors import RequestError, first_line, suggest
-from embserve.machine import return_free_memory
 from embserve.model import files, folder
+from embserve.model.footprint import release_memory
+from embserve.model.survey import Survey, find_models
 from embserve.serving.holding import Holding, Policy
+from embserve.serving.scoreboard import Scoreboard
 from embserve.serving.served import Served
-from embserve.serving.survey import Survey, find_models
 
 Result = TypeVar("Result")
 
 _log = logging.getLogger("embserve.serving")
 _RETIRE_POLL_SECONDS = 0.02
+_LOADING = "the models are still loading"
 
 
 class Repository:
     """For the event loop's thread. `models` is replaced and never changed, so any may read it."""
 
-    def __init__(self, root: Path | None, built_in: dict[str, Path], policy: Policy) -> None:
+    def __init__(
+        self, root: Path | None, built_in: dict[str, Path], policy: Policy, scoreboard: Scoreboard
+    ) -> None:
         self.models: Mapping[str, Holding] = {}
         self._root, self._built_in, self._policy = root, built_in, policy
+        self._scoreboard = scoreboard
         # One load at a time, so that one spare model's worth of memory is enough for all swaps.
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="embserve-loader")
         self._changing = asyncio.Lock()
@@ -37,14 +39,13 @@ class Repository:
         self._writing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._retiring: set[asyncio.Task[None]] = set()
         self._watching: asyncio.Task[None] | None = None
-        self._expected: frozenset[str] = frozenset()
+        self._expected: frozenset[str] | None = None  # The models at the start, once they load.
 
-    async def start(self, watch_seconds: float | None) -> None:
+    async def start(self, watch_seconds: float) -> None:
         """A model that can't be loaded is noted, and doesn't stop the others."""
         await self._scan()
         self._expected = frozenset(self.models)
-        if watch_seconds:
-            self._watching = asyncio.create_task(self._watch(watch_seconds))
+        self._watching = asyncio.create_task(self._watch(watch_seconds))
 
     async def stop(self) -> None:
         if self._watching:
@@ -57,6 +58,8 @@ class Repository:
     def find(self, name: str, version: str | None = None) -> Served:
         holding = self.models.get(name)
         if holding is None:
+            if self._expected is None:
+                raise RequestError(_LOADING, 503, "unavailable")
             raise self._no_such_model(name)
         if served := holding.default if version is None else holding.served.get(version):
             return served
@@ -70,6 +73,10 @@ class Repository:
     def versions(self, name: str) -> list[str]:
         return sorted(self.models[name].served, key=int)
 
+    def is_built_in(self, name: str) -> bool:
+        survey = self.models.get(name, Holding()).survey
+        return survey is not None and survey.path == self._built_in.get(name)
+
     def all_served(self) -> Iterator[Served]:
         return (served for holding in self.models.values() for served in holding.served.values())
 
@@ -78,6 +85,8 @@ class Repository:
 
         A model that arrives broken later doesn't count: it would fail every replica at once.
         """
+        if self._expected is None:
+            return [_LOADING]
         found = [
             holding.problem
             for name, holding in self.models.items()
@@ -92,7 +101,8 @@ class Repository:
         async with self._changing:
             path = await self._folder_of(name)
             await self._aside(files.put, path / folder.UNLOADED, None)
-            await self._aside(lambda: self._policy.accept_best(Survey.of(path)))
+            old = self.models.get(name, Holding())
+            await self._aside(lambda: self._policy.accept_best(Survey.of(path), old))
             holding = await self._follow(name, path, asked=True)
         assert holding.survey
         for version in "", *map(str, holding.survey.candidates()[:1]):
@@ -121,7 +131,7 @@ class Repository:
         while True:
             await asyncio.sleep(seconds)
             try:
-                await self._scan()
+                await (self._scan() if self._policy.watches else self._recover())
                 reported = ""
             except Exception as error:
                 if reported != (reported := first_line(error)):
@@ -137,9 +147,23 @@ class Repository:
                 for name in self.models.keys() - folders.keys():
                     await self._swap(name, None)
 
-    async def _follow(self, name: str, path: Path, asked: bool = False) -> Holding:
+    async def _recover(self) -> None:
+        """Without --watch, the versions stay those of the last look at the folder.
+
+        A version is still loaded again if its log is rewritten, or if a missing update arrives.
+        """
+        async with self._changing:
+            for name, held in self.models.items():
+                if held.survey and (held.is_outdated or not held.default):
+                    await self._follow(name, held.survey.path, survey=held.survey)
+
+    async def _follow(
+        self, name: str, path: Path, asked: bool = False, survey: Survey | None = None
+    ) -> Holding:
         old = self.models.get(name, Holding())
-        new = await self._aside(lambda: self._policy.follow(name, Survey.of(path), old, asked))
+        new = await self._aside(
+            lambda: self._policy.follow(name, survey or Survey.of(path), old, asked)
+        )
         if new is not old:
             await self._swap(name, new)
         return new
@@ -150,6 +174,7 @@ class Repository:
         async with self._writing[name]:
             for served in after - before:
                 await self._aside(served.updater.catch_up)
+                self._scoreboard.enter(served.engine)
                 served.start()
             self.models = {key: held for key, held in {**self.models, name: new}.items() if held}
         for served in after - before:
@@ -164,6 +189,7 @@ class Repository:
         while last[0].open:
             await asyncio.sleep(_RETIRE_POLL_SECONDS)
         last[0].batcher.cancel_sweep()
+        self._scoreboard.retire(last[0].engine)
         await asyncio.to_thread(lambda: last[0].stop())
         _log.info("unloaded", extra=_about(last[0]))
         # On the loader's thread, since a CUDA graph mustn't be destroyed while one is captured.
@@ -191,6 +217,4 @@ def _about(served: Served) -> dict[str, object]:
 
 def _release(last: list[Served]) -> None:
     last.clear()
-    gc.collect()
-    torch.cuda.empty_cache()  # Does nothing unless a GPU is in use.
-    return_free_memory()
+    release_memory()

@@ -5,13 +5,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from embserve.errors import ModelError, first_line
 from embserve.machine import available_memory
-from embserve.model import folder
-from embserve.model.cases import check_weights
 from embserve.model.engine import Engine, Options
-from embserve.model.loader import load_engine, refusal
-from embserve.model.updating import Updater
+from embserve.model.loader import open_version
 from embserve.serving.batcher import Batcher
 
 _POLL_SECONDS = 0.1
@@ -23,17 +19,14 @@ _CODEC_THREADS = 2
 class Served:
     def __init__(self, name: str, path: Path, options: Options) -> None:
         """Loads, checks, warms and updates the version, or raises a ModelError."""
-        self.stamp = folder.stamp(path)
-        self.engine = load_engine(path, name, path.name, options)
-        try:
-            _read_through(path, self.engine)
-            if folder.stamp(path) != self.stamp:
-                raise ModelError("its files changed while they were read")
-        except (ModelError, OSError) as error:
-            raise ModelError(refusal(name, path.name, first_line(error))) from None
+        opened = open_version(path, name, options)
+        self.engine, self.updater = opened.engine, opened.updater
+        self.stamp, self.identity = opened.stamp, opened.identity
+        _touch_mapped_pages(self.engine)
+        if self.updater.progress.last:  # The load tried the rows that the updates have replaced.
+            self.engine.check_health()
         self.batcher = Batcher(self.engine)
-        self.updater = Updater(path, self.engine, self.batcher.paused)
-        self.updater.catch_up()
+        self.updater.alone = self.batcher.paused
         # Its own, so that one model's large bodies don't hold up another's.
         self.codec = ThreadPoolExecutor(_CODEC_THREADS, thread_name_prefix="embserve-codec")
         # Requests that have been routed here and haven't ended. For the event loop only.
@@ -61,16 +54,13 @@ class Served:
         while not self._stopping.wait(_TROUBLED_POLL_SECONDS if self.trouble else _POLL_SECONDS):
             self.updater.catch_up()
             # A model that isn't ready gets no traffic that could show it has recovered.
-            if self.engine.failure:
+            if self.engine.failure or self.engine.suspect:
                 self.engine.check_health()
 
 
-def _read_through(path: Path, engine: Engine) -> None:
-    """Checks every byte and touches every page, unless mapped tables exceed the memory."""
+def _touch_mapped_pages(engine: Engine) -> None:
+    """Spares the first requests their page faults, unless the tables exceed the free memory."""
     on_host = [table.data for table in engine.tables.values() if table.data.is_cpu]
-    mapped = on_host if engine.options.map_tables else []
-    if sum(data.numel() for data in mapped) > available_memory():
-        return
-    check_weights(path)
-    for data in mapped:
-        data.view(-1).numpy()[:: mmap.PAGESIZE].max()
+    if engine.options.map_tables and sum(data.numel() for data in on_host) <= available_memory():
+        for data in on_host:
+            data.view(-1).numpy()[:: mmap.PAGESIZE].max()

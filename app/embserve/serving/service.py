@@ -1,5 +1,6 @@
 """All that a running server holds, apart from HTTP."""
 
+import asyncio
 import shutil
 import threading
 import time
@@ -16,10 +17,11 @@ from embserve.machine import usable_cpus
 from embserve.model.engine import Options
 from embserve.model.placement import choose_device
 from embserve.model.remote import Distribute
+from embserve.model.survey import find_models
 from embserve.serving.holding import Policy
 from embserve.serving.repository import Repository
+from embserve.serving.scoreboard import Scoreboard
 from embserve.serving.served import Served
-from embserve.serving.survey import Breaks, find_models
 from embserve.settings import Settings
 from embserve.telemetry import metrics
 
@@ -28,13 +30,14 @@ _MOST_WORKERS = 4
 # One prepares a batch while the GPU runs another's.
 _LEAST_GPU_WORKERS = 2
 
+DRAINING = "the server is shutting down"
+
 
 class Service:
-    def __init__(
-        self, settings: Settings, breaks: Breaks, distribute: Distribute | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, distribute: Distribute | None = None) -> None:
         self.settings = settings
         self.draining = False
+        self.loading: asyncio.Task[None] | None = None  # The first load, until it has succeeded.
         root, may_fill_later = settings.repository, settings.watch or settings.admin_token
         if root is None and not settings.demo:
             raise ModelError("name a folder of models to serve, or pass --demo")
@@ -57,10 +60,9 @@ class Service:
             quality_window_seconds=settings.quality_window_seconds,
             distribute=distribute,
         )
-        policy = Policy(options, settings.versions == "all", settings.watch, breaks)
+        policy = Policy(options, settings.versions == "all", settings.watch)
         self._scratch = ExitStack()
         built_in = {"demo": self._demo_folder()} if settings.demo else {}
-        self.repository = Repository(root, built_in, policy)
         self.unrouted = _native.ModelStats("", "", [])
         self.stores = _native.Stores(
             traces=settings.trace_count,
@@ -70,17 +72,29 @@ class Service:
             prediction_seconds=settings.feedback_seconds,
             access_log=settings.access_log,
         )
+        self.scoreboard = Scoreboard(self.stores, settings.feedback_seconds)
+        self.repository = Repository(root, built_in, policy, self.scoreboard)
         self.metrics = metrics.registry(self._read)
 
-    async def start(self) -> None:
-        """Loads every model."""
-        await self.repository.start(self.settings.watch_seconds if self.settings.watch else None)
+    def start(self) -> None:
+        """Begins to load every model. Call it on the event loop."""
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._loop_seconds_at_start = time.clock_gettime(self._loop_clock)
+        self.loading = asyncio.create_task(self._load())
 
     async def stop(self) -> None:
         with self._scratch:
+            if self.loading:
+                await asyncio.wait([self.loading])
             await self.repository.stop()
+
+    def problems(self) -> list[str]:
+        """Why the server isn't ready."""
+        return [DRAINING] if self.draining else self.repository.problems()
+
+    async def _load(self) -> None:
+        await self.repository.start(self.settings.watch_seconds)
+        self.loading = None
 
     def _demo_folder(self) -> Path:
         installed = Path(str(files("embserve") / "demo_repository" / "demo"))
@@ -92,8 +106,13 @@ class Service:
 
     def _read(self) -> metrics.ServerReading:
         repository = self.repository
+        models = [_read_model(served) for served in repository.all_served()]
+        quality = {(s.name, s.version): s.quality for s in self.scoreboard.with_feedback()}
         return metrics.ServerReading(
-            models=[_read_model(served) for served in repository.all_served()],
+            models=models,
+            quality=quality | {(m.stats.model, m.stats.version): m.quality for m in models},
+            loading=self.loading is not None,
+            ready=not self.problems(),
             load_failures={name: held.load_failures for name, held in repository.models.items()},
             unrouted=self.unrouted,
             stores=self.stores,

@@ -44,7 +44,7 @@ class Lookup:
         self.on_gpu = device.type == "cuda"
         self._pools_on_cpu = bool(features) and not (self.on_gpu or self._unpooled)
         if self.on_gpu:
-            if reason := cuda.why_unusable():
+            if reason := cuda.why_unusable(device.index):
                 raise RuntimeError(f"the tables can't move to {device}: {reason}")
             from embserve import _cuda
 

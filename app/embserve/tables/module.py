@@ -117,7 +117,7 @@ class EmbeddingTables(torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         old = self._data()
         device = fn(old[0].new_empty(0)).device
-        if device.type == "cuda" and (reason := cuda.why_unusable()):
+        if device.type == "cuda" and (reason := cuda.why_unusable(device.index)):
             raise RuntimeError(f"the tables can't move to {device}: {reason}")
         # All move before any is replaced, so running out of memory leaves the module as it was.
         if device.type == "cpu" and old[0].is_cuda:

@@ -15,6 +15,8 @@ from embserve.telemetry.quality import QualityMetrics
 _FAMILIES = {
     "requests": ("counter", "Inference requests, by HTTP status; 499 is a caller that left."),
     "request_duration_seconds": ("histogram", "Time that answered requests spent in each stage."),
+    "loading": ("gauge", "1 while the server loads its first models."),
+    "ready": ("gauge", "1 while the server passes its readiness check."),
     "request_contexts_open": ("gauge", "Inference requests that have begun and not ended."),
     "batch_rows": ("histogram", "Rows in each batch."),
     "score": ("histogram", "The probabilities that replies gave."),
@@ -62,6 +64,10 @@ class ModelReading:
 @dataclass(frozen=True)
 class ServerReading:
     models: list[ModelReading]
+    # By model and version. A version that is no longer served may still be getting feedback.
+    quality: dict[tuple[str, str], QualityMetrics]
+    loading: bool
+    ready: bool
     load_failures: dict[str, int]
     unrouted: _native.ModelStats  # Requests that named no served model.
     stores: _native.Stores
@@ -103,6 +109,8 @@ class _StoresCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         server, scrape = self._read(), _Scrape()
+        scrape.add("loading", int(server.loading))
+        scrape.add("ready", int(server.ready))
         scrape.add("request_contexts_open", server.stores.open_contexts())
         scrape.add("feedback_waiting_bytes", server.stores.prediction_bytes())
         scrape.add("event_loop_busy_seconds", server.event_loop_seconds)
@@ -112,9 +120,11 @@ class _StoresCollector(Collector):
         for name, count in server.load_failures.items():
             scrape.add("model_load_failures", count, model=name)
         for model in server.models:
-            own = {"model": model.stats.model, "version": model.stats.version}
-            _add_serving(scrape, model, own)
-            _add_quality(scrape, model.quality, own)
+            _add_serving(
+                scrape, model, {"model": model.stats.model, "version": model.stats.version}
+            )
+        for (name, version), quality in server.quality.items():
+            _add_quality(scrape, quality, {"model": name, "version": version})
         yield from scrape.families.values()
 
 

@@ -1,7 +1,6 @@
 import queue
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from embserve.synchronized import Synchronized
 from embserve.telemetry.tally import Floats, Tally
 
 _WINDOW_SLICES = 10
+_IDLE_SECONDS = 2
 
 
 class _History:
@@ -21,7 +21,7 @@ class _History:
     def __init__(self, window_seconds: float) -> None:
         self._slice_seconds = window_seconds / _WINDOW_SLICES
         self._slices: dict[int, Tally] = {}
-        self._earlier = Tally()
+        self._earlier: list[Tally] = []  # At most one, made when it is first needed.
 
     def add(self, columns: Floats, at: float) -> None:
         current = self._advance(at)
@@ -31,13 +31,16 @@ class _History:
 
     def tally(self, window: bool, at: float) -> Tally:
         self._advance(at)
-        return sum(self._slices.values(), Tally() if window else Tally() + self._earlier)
+        return sum([*self._slices.values(), *([] if window else self._earlier)], Tally())
 
     def _advance(self, at: float) -> int:
         current = int(at / self._slice_seconds)
         for index in [index for index in self._slices if index < current - _WINDOW_SLICES]:
-            self._earlier += self._slices.pop(index)
+            self._earlier = [sum(self._earlier, self._slices.pop(index))]
         return current
+
+
+_Job = tuple[Floats, float] | threading.Event
 
 
 class _Backlog:
@@ -45,23 +48,21 @@ class _Backlog:
 
     def __init__(self, most_updates: int, most_rows: int) -> None:
         self._most_updates, self._most_rows = most_updates, most_rows
-        self._updates = self._rows = self.dropped = 0
+        self.updates = self._rows = self.dropped = 0
+        self.has_thread = False
 
     def admit(self, rows: int) -> bool:
-        full = self._updates >= self._most_updates or self._rows + rows > self._most_rows
-        if full and self._updates:
+        full = self.updates >= self._most_updates or self._rows + rows > self._most_rows
+        if full and self.updates:
             self.dropped += 1
             return False
-        self._updates += 1
+        self.updates += 1
         self._rows += rows
         return True
 
     def release(self, rows: int) -> None:
-        self._updates -= 1
+        self.updates -= 1
         self._rows -= rows
-
-
-_Job = tuple[Floats, float] | threading.Event | None
 
 
 class QualityMetrics:
@@ -85,10 +86,6 @@ class QualityMetrics:
         self._history = Synchronized(_History(window_seconds))
         self._backlog = Synchronized(_Backlog(max_queued_updates, max_queued_rows))
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        # The thread holds the parts and not the whole, so it ends when the whole is let go.
-        parts = (self._jobs, self._history, self._backlog)
-        threading.Thread(target=_work, args=parts, name="embserve-quality", daemon=True).start()
-        weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def update(
         self,
@@ -100,11 +97,7 @@ class QualityMetrics:
 
         Returns False if the queue was full: the update is then dropped, and counted in `dropped`.
         """
-        columns = _clone(predictions, labels, weights)
-        if not self._backlog.with_lock(_Backlog.admit, columns.shape[1]):
-            return False
-        self._jobs.put((columns, self._clock()))
-        return True
+        return self._backlog.with_lock(self._queue, _clone(predictions, labels, weights))
 
     def compute(self, *, window: bool = False) -> dict[str, Any]:
         """The metrics of all updates so far, or of the sliding window's. Waits for queued ones."""
@@ -120,20 +113,42 @@ class QualityMetrics:
 
     def _tally(self, window: bool) -> Tally:
         caught_up = threading.Event()
-        self._jobs.put(caught_up)
+        self._backlog.with_lock(self._set_when_idle, caught_up)
         caught_up.wait()
         return self._history.with_lock(_History.tally, window, self._clock())
 
+    def _queue(self, backlog: _Backlog, columns: Floats) -> bool:
+        # The thread runs only while labels come, since a server keeps the metrics of old versions.
+        if not backlog.has_thread:
+            threading.Thread(target=self._work, name="embserve-quality", daemon=True).start()
+            backlog.has_thread = True
+        if admitted := backlog.admit(columns.shape[1]):
+            self._jobs.put((columns, self._clock()))
+        return admitted
 
-def _work(
-    jobs: queue.SimpleQueue[_Job], history: Synchronized[_History], backlog: Synchronized[_Backlog]
-) -> None:
-    while (job := jobs.get()) is not None:
-        if isinstance(job, threading.Event):
-            job.set()
+    def _set_when_idle(self, backlog: _Backlog, caught_up: threading.Event) -> None:
+        if backlog.updates:
+            self._jobs.put(caught_up)
         else:
-            history.with_lock(_History.add, *job)
-            backlog.with_lock(_Backlog.release, job[0].shape[1])
+            caught_up.set()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                job = self._jobs.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                if self._backlog.with_lock(self._retire_if_idle):
+                    return
+                continue
+            if isinstance(job, threading.Event):
+                job.set()
+            else:
+                self._history.with_lock(_History.add, *job)
+                self._backlog.with_lock(_Backlog.release, job[0].shape[1])
+
+    def _retire_if_idle(self, backlog: _Backlog) -> bool:
+        backlog.has_thread = not self._jobs.empty()
+        return not backlog.has_thread
 
 
 def _clone(*arguments: ArrayLike | torch.Tensor | None) -> Floats:

@@ -1,0 +1,32 @@
+"""Turns an exception into an error reply, and logs it if the fault is the server's."""
+
+import json
+
+from embserve.errors import RequestError, failure_of
+from embserve.telemetry.failures import FailureLog
+
+Headers = list[tuple[bytes, bytes]]
+
+JSON = (b"content-type", b"application/json")
+
+_failures = FailureLog("embserve.http")
+_HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+
+
+def refusal_for(error: Exception, request_id: bytes, model: str = "") -> RequestError:
+    """Returns what the caller is told. Every reply with a 5xx status must pass through here."""
+    if isinstance(error, RequestError):
+        refusal, unexpected = error, None
+    else:
+        message = "the server failed; its log tells why, by X-Request-Id"
+        refusal, unexpected = failure_of(error, message), error
+    if refusal.status >= 500:
+        _failures.write(
+            "a request failed", refusal, unexpected, model, request_id=request_id.decode()
+        )
+    return refusal
+
+
+def error_reply(error: RequestError) -> tuple[bytes, Headers]:
+    headers = [JSON, *_HEADERS_BY_STATUS.get(error.status, ())]
+    return json.dumps({"error": str(error)}).encode(), headers

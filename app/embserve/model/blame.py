@@ -1,0 +1,42 @@
+"""Tells whether an index that is out of range came from a request or from the model itself."""
+
+from embserve.model.graph import Node, Ref, Stage
+
+# Which argument holds the indices, for each operation that takes some.
+_INDEX_ARGUMENT = {
+    "one_hot": 0,
+    "embedding": 1,
+    "index": 1,
+    "index_put": 1,
+    "gather": 2,
+    "index_select": 2,
+    "scatter": 2,
+    "scatter_add": 2,
+}
+_SIZES = ("sym_size", "sym_numel")
+
+
+def indices_of(node: Node) -> list[Ref]:
+    if node.family not in _INDEX_ARGUMENT:
+        return []
+    indices = node.args[_INDEX_ARGUMENT[node.family]]
+    listed = indices if isinstance(indices, list) else [indices]
+    return [ref for ref in listed if isinstance(ref, Ref)]
+
+
+def indexed_by_weights(dense: Stage) -> frozenset[str]:
+    """The names of the nodes whose indices come from the tables' rows, and from no input."""
+    from_rows, from_request = set(dense.reads("feature")), set(dense.reads("input"))
+    blamed = set()
+    for node in dense.nodes:
+        indices, reads = set(indices_of(node)), set(node.reads())
+        if indices & from_rows and not indices & from_request:
+            blamed.add(node.name)
+        if node.family in _SIZES:
+            if node.args[1:] != [0]:  # A caller chooses a sequence's length.
+                from_request.add(node.ref)
+            continue
+        for origin in from_rows, from_request:
+            if reads & origin:
+                origin.add(node.ref)
+    return frozenset(blamed)

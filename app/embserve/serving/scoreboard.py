@@ -1,0 +1,95 @@
+"""The live quality of each version, kept for as long as feedback on its replies can still come."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from embserve import _native
+from embserve.errors import RequestError
+from embserve.model.engine import Engine
+from embserve.telemetry.quality import QualityMetrics
+
+# After its last feedback could have come, so that the result can still be read and scraped.
+_SECONDS_ON_SHOW = 600
+
+
+@dataclass
+class Scored:
+    """One load of one version. It holds none of the model's memory."""
+
+    name: str
+    version: str
+    identity: tuple[str, float]
+    has_score: bool
+    quality: QualityMetrics
+    expires: float = math.inf  # It is finite once the version is no longer served.
+    has_feedback: bool = False
+
+
+class Scoreboard:
+    """For the event loop's thread. `_by_serial` is replaced and never changed, so any may read."""
+
+    def __init__(self, stores: _native.Stores, feedback_seconds: float) -> None:
+        self._stores, self._seconds = stores, feedback_seconds + _SECONDS_ON_SHOW
+        self._by_serial: Mapping[int, Scored] = {}
+
+    def enter(self, engine: Engine) -> None:
+        """Call it before the engine answers. A version that returns carries on with its metrics."""
+        identity = engine.manifest.id, engine.manifest.imported_at
+        if (earlier := self.find(engine.name, engine.version)) and earlier.identity == identity:
+            engine.quality = earlier.quality
+        own = Scored(
+            engine.name, engine.version, identity, bool(engine.manifest.score), engine.quality
+        )
+        self._by_serial = self._current() | {engine.stats.serial: own}
+
+    def retire(self, engine: Engine) -> None:
+        """Call it once the engine has answered its last request."""
+        seconds = self._seconds if any(engine.stats.totals().scores.counts) else 0
+        self._by_serial[engine.stats.serial].expires = time.monotonic() + seconds
+
+    def find(self, name: str, version: str) -> Scored | None:
+        """Returns the latest load under that number."""
+        loads = reversed(self._current().values())
+        return next((each for each in loads if (each.name, each.version) == (name, version)), None)
+
+    def has_scores(self, name: str) -> bool:
+        return any(each.name == name and each.has_score for each in self._by_serial.values())
+
+    def with_feedback(self) -> list[Scored]:
+        """The latest load under each number that has had feedback."""
+        loads = [each for each in self._current().values() if each.has_feedback]
+        return list({(each.name, each.version): each for each in loads}.values())
+
+    def count(
+        self,
+        name: str,
+        version: str | None,
+        request_id: str,
+        labels: list[float],
+        weights: list[float] | None,
+    ) -> bool:
+        """Counts the labels for the version that answered. Returns False for a repeat."""
+        prediction = self._stores.prediction(request_id)
+        if prediction.model != name or version not in (None, prediction.version):
+            answered = f"model {prediction.model!r}, version {prediction.version}"
+            message = f"that request was answered by {answered}, not by {name!r}"
+            raise RequestError(message + f", version {version}" * bool(version), 404, "not_found")
+        if len(scores := prediction.scores) != len(labels):
+            raise RequestError(
+                f"that reply had {len(scores)} rows, but the feedback has {len(labels)} labels"
+            )
+        if prediction.labelled:
+            return False
+        scored = self._by_serial[prediction.serial]
+        if not scored.quality.update(scores, labels, weights):
+            message = "too many labels wait to be counted: send this feedback again shortly"
+            raise RequestError(message, 503, "overloaded")
+        self._stores.mark_labelled(request_id)
+        scored.has_feedback = True
+        return True
+
+    def _current(self) -> dict[int, Scored]:
+        now = time.monotonic()
+        return {serial: each for serial, each in self._by_serial.items() if each.expires > now}
