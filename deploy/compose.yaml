@@ -11,7 +11,11 @@ services:
     volumes: ["${MODELS:-../models}:/models:ro"]
     environment:
       EMBSERVE_WATCH: "true"
-      EMBSERVE_ADMIN_TOKEN: ${EMBSERVE_ADMIN_TOKEN:-}
+      # A variable with no value is passed on only if it is set.
+      EMBSERVE_ADMIN_TOKEN:
+      EMBSERVE_API_KEY:
+      # This applies only without a key, and the port above is published on loopback alone.
+      EMBSERVE_ALLOW_ANONYMOUS: "true"
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
@@ -21,6 +25,10 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
+    entrypoint: [sh, /etc/prometheus/start.sh]
+    command: [--storage.tsdb.path=/prometheus]
+    environment:
+      EMBSERVE_API_KEY:
     ports: ["127.0.0.1:9090:9090"]
     volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
     restart: unless-stopped

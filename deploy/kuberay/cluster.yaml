@@ -59,7 +59,8 @@ spec:
             - name: ray
               image: registry.example.com/embserve
               env: *env
-              # For 100 GB of tables: a quarter of them, twice over during a swap.
+              # For 100 GB of tables: a quarter of them, twice over during a swap, in the 94%
+              # of the limit that the shards leave themselves under Ray's threshold.
               resources:
                 requests: {cpu: "4", memory: 56Gi}
                 limits: {cpu: "4", memory: 56Gi}

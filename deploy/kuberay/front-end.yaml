@@ -20,6 +20,9 @@ spec:
               && exec embserve serve /models "$@"
             - embserve
           env:
+            - name: EMBSERVE_API_KEY
+              valueFrom:
+                secretKeyRef: {name: embserve, key: api-key}
             - {name: EMBSERVE_RAY, value: "embserve-ray-head-svc:6379"}
             - {name: EMBSERVE_SHARDS, value: "4"}
             - {name: EMBSERVE_REPLICAS, value: "2"}

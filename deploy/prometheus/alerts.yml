@@ -2,12 +2,20 @@
 groups:
   - name: embserve-traffic
     rules:
+      # A server answers scrapes while it loads. Before that, Ray may take four minutes to start shards.
       - alert: EmbserveDown
         expr: up{job="embserve"} == 0 or absent(up{job="embserve"})
-        for: 2m
+        for: 5m
         labels: {severity: critical}
         annotations:
           summary: '{{ or $labels.instance "Every replica" }} is down, or refuses the scrape.'
+
+      - alert: EmbserveNotReady
+        expr: embserve_ready == 0 unless embserve_loading == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $labels.instance }} is not ready. /v2/health/ready says why.'
 
       - alert: EmbserveFailing
         expr: >

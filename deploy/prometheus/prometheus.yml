@@ -8,5 +8,4 @@ scrape_configs:
   - job_name: embserve
     static_configs:
       - targets: ["embserve:8000"]
-    # A server with an API key wants it here too:
-    # authorization: {credentials_file: /run/secrets/embserve-api-key}
+    # If the server has an API key, start.sh adds `authorization` here.

@@ -8,17 +8,34 @@ tests:
       - {series: 'up{job="embserve", instance="a"}', values: 1x4 0x9}
       - {series: 'up{job="embserve", instance="b"}', values: 1x14}
     alert_rule_test:
-      - {alertname: EmbserveDown, eval_time: 6m}
+      - {alertname: EmbserveDown, eval_time: 9m}
       - alertname: EmbserveDown
-        eval_time: 8m
+        eval_time: 11m
         exp_alerts:
           - exp_labels: {severity: critical, job: embserve, instance: a}
             exp_annotations: {summary: "a is down, or refuses the scrape."}
       - alertname: EmbserveDown
-        eval_time: 25m
+        eval_time: 28m
         exp_alerts:
           - exp_labels: {severity: critical, job: embserve}
             exp_annotations: {summary: "Every replica is down, or refuses the scrape."}
+
+  - name: one replica can't serve a model, and another takes half an hour to load
+    interval: 1m
+    input_series:
+      - {series: 'up{job="embserve", instance="b"}', values: 0 0 0 0 1x26}
+      - {series: 'embserve_ready{instance="a"}', values: 0x30}
+      - {series: 'embserve_loading{instance="a"}', values: 1 0x29}
+      - {series: 'embserve_ready{instance="b"}', values: _x4 0x26}
+      - {series: 'embserve_loading{instance="b"}', values: _x4 1x26}
+    alert_rule_test:
+      - {alertname: EmbserveDown, eval_time: 3m}
+      - {alertname: EmbserveDown, eval_time: 30m}
+      - alertname: EmbserveNotReady
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: a is not ready. /v2/health/ready says why.}
 
   - name: failures and shedding are told apart, and callers' faults are neither
     interval: 1m

@@ -72,3 +72,14 @@ def test_compose_mounts_files_that_exist():
     services = read("compose.yaml")["services"].values()
     sources = [v.split(":")[0] for service in services for v in service["volumes"] if v[0] == "."]
     assert sources and all((DEPLOY / source).exists() for source in sources)
+
+
+def test_no_deployment_is_open_beyond_loopback():
+    server = read("compose.yaml")["services"]["embserve"]
+    assert server["environment"]["EMBSERVE_API_KEY"] is None  # So it is passed only if it is set.
+    assert all(port.startswith("127.0.0.1:") for port in server["ports"])
+    for path in "kubernetes/base/deployment.yaml", "kuberay/front-end.yaml":
+        names = [variable["name"] for variable in pod(path)["containers"][0]["env"]]
+        assert "EMBSERVE_API_KEY" in names
+    anonymous = [p.name for p in PLACES if p.is_file() and b"ALLOW_ANONYMOUS" in p.read_bytes()]
+    assert sorted(anonymous) == ["compose.yaml", "deploying.md"]

@@ -123,3 +123,18 @@ def test_updates_versions_and_pins_come_from_the_bucket(server, bucket, models):
     wait_until(lambda: serves("1", [1, 2]))
     shutil.rmtree(bucket / "rows" / "2")
     wait_until(lambda: not (models / "rows" / "2").exists())
+
+
+@pytest.mark.parametrize("key", [None, SECRETS["EMBSERVE_API_KEY"]])
+def test_composes_prometheus_scrapes_with_the_key_if_there_is_one(tmp_path, key):
+    """Its `prometheus` is a script that checks the configuration, and prints it."""
+    (tmp_path / "prometheus").write_text(
+        f'#!/bin/sh\n{tool("promtool")} check config "$2" >&2 && cat "$2" "${{2%/*}}"/api-key'
+    )
+    (tmp_path / "prometheus").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{PATH}", "TMPDIR": str(tmp_path)}
+    env |= {"EMBSERVE_API_KEY": key} if key else {}
+    script = DEPLOY / "prometheus" / "start.sh"
+    printed = subprocess.run(["sh", script], env=env, capture_output=True, text=True).stdout
+    assert "job_name: embserve" in printed
+    assert ("credentials_file" in printed, printed.endswith(str(key))) == (bool(key), bool(key))

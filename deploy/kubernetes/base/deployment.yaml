@@ -49,7 +49,7 @@ spec:
           resources:
             requests: {cpu: "4", memory: 8Gi}
             limits: {cpu: "4", memory: 8Gi}
-          # Ten minutes for the first load.
+          # The server is live while its models load. This waits for Python, and for any shards.
           startupProbe:
             httpGet: {path: /v2/health/live, port: http}
             periodSeconds: 2
