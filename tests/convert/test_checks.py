@@ -13,6 +13,7 @@ import embserve
 from embserve import ModelError
 from embserve.convert.importer import import_checkpoint
 from embserve.convert.publish import draft_in
+from embserve.model.tolerance import scales
 from tests.helpers.operating import InProcess, command
 from tests.helpers.server import tensor
 
@@ -103,6 +104,11 @@ def test_a_rare_click_beside_common_ones_is_checked_but_a_logit_near_zero_may_ro
         check(ids.tolist(), probability=(clicks * torch.tensor([2, 1, 1, 1])).tolist())
 
 
+def test_a_masked_probability_loosens_the_check_of_no_other():
+    expected = torch.tensor([5e-5, 0, 0.5, 0.6])
+    assert 2e-4 * scales(expected, expected)[0] < 5e-6
+
+
 def test_buckets_are_pytorchs_however_an_fp32_value_arrives(check, tmp_path):
     check({"inputs": {"item": [0]}, "outputs": {"item": [1]}})
     edges = torch.tensor([0.1, 0.3])
@@ -140,3 +146,19 @@ def test_a_running_import_is_known_by_a_lock_that_nfs_shares(tmp_path, monkeypat
             os.utime(holder, (0, 0))
         with draft_in(out, 0):
             assert running.exists() and not abandoned.exists()
+
+
+class Uplift(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.t, self.head = nn.Embedding(50, 8), nn.Sequential(nn.Linear(8, 9), nn.Linear(9, 1))
+
+    def forward(self, item):
+        logit = self.head(self.t(item))
+        return (0.1 * logit).sigmoid() - (0.11 * logit).sigmoid()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_small_difference_of_large_values_may_round(tmp_path, dtype):
+    torch.manual_seed(1)
+    assert embserve.save(Uplift().to(dtype), tmp_path / "m", torch.arange(50)).name == "1"

@@ -38,6 +38,7 @@ def job():
     arrays = [np.ones((2, 3), name) for name in types]
     extras = {"tags": {"a"}, "kept": frozenset("b"), "bytes": [b"", b"x"], "out": Path("runs")}
     extras |= {"day": datetime.datetime(2020, 1, 2), "empty": np.ones(0), "seed": 2**70}
+    extras |= {"torch": torch.__version__, "epochs": range(3)}
     return {"arrays": arrays, "scalars": [a[0, 0] for a in arrays], "model": STATE} | extras
 
 

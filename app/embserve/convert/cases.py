@@ -23,6 +23,7 @@ class Case:
     outputs: Mapping[str, torch.Tensor]
     advice: str  # What to look at, if the outputs differ.
     tolerance: float = TOLERANCE
+    least_scale: float = 0.0  # Of every output, however small its values are.
     made_up: bool = False  # So its inputs may be ones that the model is right to refuse.
     raw: bool = False  # As a request holds them, and not as the original model took them.
 
@@ -31,7 +32,7 @@ def read_cases(path: Path, manifest: Manifest) -> list[Case]:
     try:
         stored = json.loads(path.read_bytes())["cases"]
         cases = [_read_case(index, case, manifest) for index, case in enumerate(stored)]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ModelError(f"{path} is not a file of cases: {error!r}") from error
     if not cases or not all(case.outputs for case in cases):
         raise ModelError(f"{path} needs at least one case, and outputs in each")

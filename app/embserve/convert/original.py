@@ -16,6 +16,8 @@ _Batch = dict[str, list[torch.Tensor]]
 
 # An original in half precision is itself this far from exact.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# A difference of two probabilities has their rounding error, however small it is itself.
+_LEAST_SCALE = 2.5e-3
 _BATCH_SIZES = (2, 7, 33)
 # Loading tries a model on sequences up to this long.
 _LONGEST_PROBE = 6
@@ -27,6 +29,7 @@ class Original:
         self._cut, self._call = cut, call
         self._random = torch.Generator().manual_seed(0)
         self._tolerance = max(_TOLERANCES.get(t, TOLERANCE) for t in cut.float_types)
+        self._least_scale = 1.0 if self._tolerance > TOLERANCE else _LEAST_SCALE
         given = {ref: t.detach().cpu() for ref, t in cut.example.items() if torch.is_tensor(t)}
         self._example: _Batch = {ref.name: list(given[ref]) for ref in cut.tensors}
         for jagged in cut.jagged:
@@ -115,7 +118,9 @@ class Original:
         def case(title: str, chosen: list[int], advice: str) -> Case:
             expected = {output: result[chosen] for output, result in outputs.items()}
             request = _request(_pick(batch, chosen), manifest)
-            return Case(title, request, expected, advice, self._tolerance, made_up)
+            return Case(
+                title, request, expected, advice, self._tolerance, self._least_scale, made_up
+            )
 
         yield case(name, rows, "the model does something that its exported graph doesn't")
         for row in {rows[0], rows[-1]}:

@@ -53,6 +53,7 @@ _SKIPPED = [
         for name in ("multiarray.scalar", "multiarray._reconstruct", "numeric._frombuffer")
     ),
     *("numpy.dtype", "numpy.ndarray", "builtins.bytes", "builtins.frozenset"),
+    *("builtins.range", "torch.torch_version.TorchVersion"),
     *(f"datetime.{name}" for name in ("date", "datetime", "timedelta", "timezone")),
     *(f"pathlib{home}.{kind}Path" for home in ("", "._local") for kind in ("Posix", "Windows")),
 ]

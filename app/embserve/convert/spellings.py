@@ -8,32 +8,37 @@ from decimal import Decimal
 SPECIAL = re.compile(
     r"\W.*\W|_.*_|pad(ding)?|unk(nown)?|oov|other|none|null|nan|mask|default|", re.I
 )
-# A whole number with dots between its thousands, or one that a spreadsheet has rounded.
-DOUBTFUL = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+|-?\d(\.\d{1,9})?[eE]\+(1[1-9]|[2-9]\d)")
-
-_GROUPED = r"[1-9]\d{0,2}(?:[, '\u00a0\u202f\u2019]\d{3}){1,6}"
-_WHOLE = re.compile(rf"(0|-?(?:[1-9]\d{{0,19}}|{_GROUPED}))(?:\.0*|,00?)?", re.ASCII)
-_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d?", re.ASCII)
+_MARK = "[,.' \u00a0\u202f\u2019]"  # Between thousands.
+_WHOLE = re.compile(
+    rf"(-?\d{{1,20}}|-?\d{{1,3}}(?:{_MARK}\d\d\d?){{0,6}}{_MARK}\d\d\d)(?:\.0*|,00?)?"
+)
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+\d\d?")
 
 
 def whole_number(text: str) -> int | None:
-    """Reads `1001`, `1001.0`, `1,001` and `1.001e+03`. `0123` is a code, and no number."""
+    """Reads `1001`, `01001`, `1001.0`, `1,001`, `1.001` and `1.001e+03`."""
+    if text.isdecimal() and len(text) <= 20:
+        return int(text)
     if found := _WHOLE.fullmatch(text := text.strip()):
         return int(re.sub(r"[^-\d]", "", found[1]))
-    return int(Decimal(text)) if _EXPONENT.fullmatch(text) and _is_whole(Decimal(text)) else None
+    number = Decimal(text) if _EXPONENT.fullmatch(text) else None
+    return int(number) if number is not None and number == int(number) else None
+
+
+def is_doubtful(text: str) -> bool:
+    """Whether a number has been rounded to its first digits, or may be either 1 or 1000."""
+    if not _EXPONENT.fullmatch(text := text.strip()):
+        return bool(re.fullmatch(r"[1-9]\d{0,2}\.000", text))
+    number = abs(Decimal(text))
+    is_cut = int(number.as_tuple().exponent) > 0 and ("." in text or number >= 10**11)
+    return is_cut or number >= 2**53
 
 
 def with_spellings(ids: dict[str, int]) -> dict[str, int]:
-    """Accents may be composed or not, spaces around an entry can't be seen, and 17.0 is 17."""
-    for value, row in [
-        item for item in ids.items() if not (item[0].isascii() and item[0].isalnum())
-    ]:
+    """Accents may be composed or not, spaces around an entry can't be seen, and 1,001 is 1001."""
+    for value in [value for value in ids if not (value.isascii() and value.isalnum())]:
         for form in "NFC", "NFD":
-            ids.setdefault(unicodedata.normalize(form, value.strip()), row)
-        if (number := whole_number(value)) is not None:
-            ids.setdefault(str(number), row)
+            ids.setdefault(unicodedata.normalize(form, value.strip()), ids[value])
+        if (number := whole_number(value)) is not None and not re.match(r"\s*0\d", value):
+            ids.setdefault(str(number), ids[value])
     return ids
-
-
-def _is_whole(number: Decimal) -> bool:
-    return number == int(number)

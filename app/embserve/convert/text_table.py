@@ -1,51 +1,69 @@
-"""Splits a text file into rows of cells, as people and spreadsheets save it. Raises ValueError."""
+"""Splits a text file into cells, as people and spreadsheets save it. Raises ValueError."""
 
 import csv
-import io
+import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
 
 from charset_normalizer import from_bytes
 
-# Each row's cells, by the number of its line. A blank row has none.
-Rows = dict[int, list[str]]
+# Each row's cells, by the number of its line. Blank rows are left out.
+Rows = dict[int, tuple[str, ...]]
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_SEPARATOR_LINE = re.compile(r'\s*"?sep=(.)"?[,;\t]*(?=\n)', re.I)
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # A file that is valid in several is the first of them.
 
 
 def read_text(path: Path) -> str:
     data = path.read_bytes()
     if data.startswith(b"version https://git-lfs"):
         raise ValueError("this is a Git LFS pointer: fetch the file with `git lfs pull`")
-    found = from_bytes(data, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    # A file that is partly UTF-8 is damaged, though Windows-1252 can read any byte.
-    if found is None or (found.encoding == "cp1252" and not data.decode(errors="ignore").isascii()):
+    # Ids look nothing like prose, so no encoding is ruled out for its looks.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
+    found = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    is_legacy = found is not None and found.encoding == "cp1252"
+    # A file that is partly UTF-8 is damaged, though Windows-1252 can read it.
+    if (
+        not found
+        or "\0" in str(found)
+        or (is_legacy and not data.decode(errors="ignore").isascii())
+    ):
         raise ValueError("this is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", str(found))
+    if is_legacy:
+        logging.getLogger("embserve.import").warning("%s is read as Windows-1252", path)
+    return str(found).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def split(text: str, separator: str | None, quoted: bool) -> Rows:
-    """With no `separator`, it takes the one that the file states, or that most lines hold."""
-    skipped = 0
-    if stated := _SEPARATOR_LINE.match(text):
-        separator, skipped, text = stated[1], stated[0].count("\n") + 1, text[stated.end() + 1 :]
+def split(text: str, separator: str | None, titles: Collection[str], quoted: bool) -> Rows:
+    """Starts at the line that holds all `titles`, if there are any. It shows the separator too."""
+    lines = text.split("\n")
+    top = [number for number, line in enumerate(lines[:100]) if line.strip(",;\t ")] or [0]
+    if stated := re.fullmatch(r'"?sep=(.)"?[,;\t]*', lines[top[0]], re.I):
+        separator, top = stated[1], top[1:] or [0]
+    cells = {n: set(map(plain, re.split(r"[,;\t|]", lines[n]))) for n in top}
+    headers = [n for n in top if titles and set(map(plain, titles)) <= cells[n]]
+    start = max(headers, key=lambda n: len(cells[n]), default=top[0])
     if separator is None:
-        lines = re.sub(r'"[^"]*"', "", text[: 1 << 16]).split("\n")
-        counts = {mark: sum(mark in line for line in lines) for mark in ",;\t|"}
-        separator, rival = sorted(counts, key=counts.__getitem__, reverse=True)[:2]
-        if counts[separator] == counts[rival] > 0:
-            raise ValueError(f"{separator!r} or {rival!r} may divide its columns: set `separator`")
-        separator = separator if 2 * counts[separator] >= sum(map(bool, lines)) else ","
-    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True)
-    rows = {}
+        first = re.sub(r'"[^"]*"', "", lines[start])
+        marks = [mark for mark in ",;\t" + "|" * bool(titles) if mark in first] or [","]
+        if len(marks) > 1 and "\t" not in marks:
+            raise ValueError(
+                f"{marks[0]!r} or {marks[1]!r} may divide its columns: set `separator`"
+            )
+        separator = marks[-1]
+    reader = csv.reader(
+        (line + "\n" for line in lines[start:]),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=separator == " ",
+        strict=True,
+    )
     try:
-        for row in reader:
-            while row and not row[-1].strip():
-                row.pop()
-            rows[reader.line_num + skipped] = row
+        return dict((start + reader.line_num, tuple(r)) for r in reader if "".join(r).strip())  # noqa: C402 (The key moves with the reader.)
     except csv.Error as error:
-        raise ValueError(f"line {reader.line_num + skipped} is not valid CSV: {error}") from error
-    return rows
+        raise ValueError(f"line {start + reader.line_num} is not valid CSV: {error}") from error
+
+
+def plain(title: str) -> str:
+    """A title as it is compared: without its case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", title).casefold()

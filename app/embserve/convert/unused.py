@@ -76,7 +76,7 @@ def in_lookups(
     own_stems = {key_names.stem(name) for name in (*served, *features)}
     other_stems = {key_names.stem(key) for key in others}
     modules = tuple(k.removesuffix("weight") for k in served if k.split(".")[-1] == "weight")
-    rows = {weights.state[key].shape[0] for key in served}
+    rows = {tuple(weights.state[key].shape[:1]) for key in served}
 
     def is_in_lookup(key: str) -> bool:
         if key.startswith(modules):
@@ -101,7 +101,9 @@ def in_lookups(
         if own or other:
             return max(own, default=0) >= max(other, default=0)
         is_nearest = all(_shared_depth(key, table) <= depth for table in others if table != key)
-        return is_nearest and (is_map or (len(tensor.shape) == 1 and tensor.shape[0] in rows))
+        return is_nearest and (
+            is_map or (tensor.shape[1:] in ((), (1,)) and tuple(tensor.shape[:1]) in rows)
+        )
 
     return list(filter(is_in_lookup, keys))
 

@@ -177,7 +177,8 @@ def _check(engine: Engine, case: Case, usual: _Outputs) -> float | None:
             shapes = f"{list(found[name].shape)}, not {list(expected.shape)}"
             raise ModelError(f"in {case.name}, output {name!r} has shape {shapes}")
         wanted, given = expected.double().flatten(), found[name].double().flatten()
-        errors = ((given - wanted).abs() / scales(wanted, usual[name])).nan_to_num(torch.inf)
+        scale = scales(wanted, usual[name]).clamp(min=case.least_scale)
+        errors = ((given - wanted).abs() / scale).nan_to_num(torch.inf)
         worst = max(worst, float(errors.max()) if len(errors) else 0.0)
         if worst > case.tolerance:
             at = int(errors.argmax())

@@ -11,7 +11,8 @@ from embserve.model.dense_dtype import DenseDtype
 _ACROSS_PROCESSORS = {"fp32": 2e-3, "bf16": 5e-2}
 _LEAST_SCALE = {"fp32": 1e-3, "bf16": 1.0}
 # A small value that comes from subtracting large ones, as `1 - p` does, has their rounding error.
-_LEAST_SHARE_OF_LARGEST = 2e-3
+# That error is larger where zeros suggest a ReLU, since it follows a sum of many terms.
+_LEAST_SHARE_OF_LARGEST, _LEAST_SHARE_BESIDE_ZEROS = 2e-3, 2e-2
 
 
 def scales(expected: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
@@ -22,9 +23,10 @@ def scales(expected: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
     size, usual = expected.double().abs(), usual.double()
     if not usual.any():
         return size.clamp(min=1)
-    if (usual > 0).all():
+    if (usual >= 0).all():
         # A probability is as exact as its logit, so its relative error grows with its logarithm.
-        least = _LEAST_SHARE_OF_LARGEST * min(1.0, float(usual.max()))
+        share = _LEAST_SHARE_OF_LARGEST if usual.all() else _LEAST_SHARE_BESIDE_ZEROS
+        least = min(1.0, share * float(usual.max()))
         return (size * (-size.log()).clamp(min=1)).nan_to_num().clamp(min=least)
     # A sum that happens to lie near zero has the rounding error of the output's usual values.
     return size.clamp(min=min(1.0, float(usual[usual != 0].abs().median())))
