@@ -3,6 +3,8 @@
 import json
 import re
 import socket
+import ssl
+import sys
 import time
 from contextlib import ExitStack, closing
 from urllib.error import HTTPError
@@ -14,6 +16,7 @@ from embserve.http.server import _listen
 from embserve.settings import Settings
 from tests.helpers.busy import open_contexts, read_reply
 from tests.helpers.server import Server, body, raw_request, wait_until
+from tests.helpers.tools import make_certificate
 
 
 def asking(id_, headers=""):
@@ -95,18 +98,47 @@ def test_a_caller_that_sends_its_whole_body_first_reads_the_refusal(
     assert (refusal.value.code, list(json.load(refusal.value))) == (status, ["error"])
 
 
-def test_callers_that_read_nothing_hold_no_more_than_the_limit(repository):
-    limit = 48 << 20
-    wide = raw_request("slow", body({"f": [0] * 16, "ballast": [0] * 16}, binary_data_output=True))
-    with Server(repository / "slow", "--max-inflight-bytes", limit) as server, ExitStack() as stack:
-        assert len(read_reply(server.send_raw(wide)).body) > 8 << 20
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_callers_that_read_nothing_hold_no_more_than_the_limit(repository, tmp_path, scheme):
+    limit, tls = 48 << 20, scheme == "https"
+    wide = body({"f": [0] * 16, "ballast": [0] * 16}, binary_data_output=True)
+    flags = ["--max-inflight-bytes", limit]
+    if tls:
+        cert, key = make_certificate(tmp_path)
+        flags += ["--tls-cert", cert, "--tls-key", key]
+
+    def ask(headers=""):
+        connection = server.send_raw(b"")
+        if tls:
+            trust = ssl.create_default_context(cafile=cert)
+            connection = trust.wrap_socket(connection, server_hostname="127.0.0.1")
+        connection.sendall(raw_request("slow", wide, headers))
+        return connection
+
+    with Server(repository / "slow", *flags) as server, ExitStack() as stack:
+        for headers in "", "Connection: close\r\n":
+            assert read_reply(ask(headers)).body.endswith(b"\0\0\x80?" * (2 << 20))
         before = server.memory("VmHWM")
-        deaf = [stack.enter_context(server.send_raw(wide)) for _ in range(40)]
-        statuses = [connection.recv(12, socket.MSG_WAITALL)[-3:] for connection in deaf]
-        assert set(statuses) == {b"200", b"503"}
+        deaf = [stack.enter_context(ask()) for _ in range(40)]
+        assert {connection.recv(12)[-3:] for connection in deaf} == {b"200", b"503"}
         assert server.memory("VmHWM") - before < limit
         stack.close()
-        wait_until(lambda: read_reply(server.send_raw(wide)).status == 200)
+        wait_until(lambda: read_reply(ask()).status == 200)
+
+
+def test_no_memory_for_a_body_is_a_503(repository):
+    """Under a real limit, it would be a matter of chance which allocation fails first."""
+    script = """if True:
+        from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+        from embserve.cli.main import main
+        HttpToolsProtocol.on_body = lambda *_: bytes(1 << 60)
+        main()
+    """
+    with Server(repository / "sum", command=(sys.executable, "-c", script)) as server:
+        reply = server.post("sum", b" " * (16 << 20))
+        reply.assert_refused(503, "memory ran out")
+        wait_until(lambda: reply.id in [record.get("request_id") for record in server.log()])
+        wait_until(lambda: open_contexts(server) == 0)
 
 
 def test_the_port_is_held_before_any_model_loads():

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import ssl
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from tests.helpers.busy import open_contexts, queued, read_reply, slow_body, wor
 from tests.helpers.models import bare_tables
 from tests.helpers.operating import publish, value_of
 from tests.helpers.server import ADMIN, ADMIN_TOKEN, Server, body, raw_request, wait_until
-from tests.helpers.tools import tool
+from tests.helpers.tools import make_certificate
 
 ONE = body({"f": [1]})
 
@@ -227,10 +226,7 @@ def test_shutdown_fails_readiness_then_drains_then_finishes_and_flushes(reposito
 
 
 def test_tls_a_drain_that_ends_by_itself_and_a_log_without_secrets(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    make += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([tool("openssl"), *make.split(), "-out", cert, "-keyout", key], check=True)
+    cert, key = make_certificate(tmp_path)
     flags = f"--demo --log-level debug --drain-seconds 0.3 --admin-token {ADMIN_TOKEN}".split()
     secret = {"EMBSERVE_API_KEY": "caller-secret"}
     with Server(*flags, "--tls-cert", cert, "--tls-key", key, env=secret) as server:

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,3 +21,12 @@ def missing(reason):
 
 def tool(name):
     return shutil.which(name, path=PATH) or missing(f"needs {name}, which is not installed")
+
+
+def make_certificate(folder):
+    """Returns the files of a certificate for 127.0.0.1, and of its key."""
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([tool("openssl"), *make.split(), "-out", cert, "-keyout", key], check=True)
+    return cert, key

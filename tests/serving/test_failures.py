@@ -104,6 +104,11 @@ def test_a_model_whose_own_weights_index_out_of_range_fails_readiness(clustered)
     with InProcess(clustered.parent) as server:
         server.infer("m", {"item": [1], "slot": [2]}).assert_refused(400, "too large")
         assert server.get("/v2/health/ready").status == 200
+        for item in range(4):  # One bad row fails only its own requests.
+            server.put_rows("m", [item], [[9]])
+            server.infer("m", {"item": [item], "slot": [0]}).assert_refused(500, "out of bounds")
+            assert server.get("/v2/health/ready").status == 200
+            server.put_rows("m", [item], [[1]])
         assert server.put_rows("m", [0, 1, 2, 3], [[9]] * 4).status == 200
         server.infer("m", {"item": [1], "slot": [0]}).assert_refused(500, "out of bounds")
         assert "out of bounds" in server.get("/v2/health/ready").json()["error"]

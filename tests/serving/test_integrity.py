@@ -170,12 +170,13 @@ def test_every_server_refuses_swapped_outputs_until_they_are_accepted(tmp_path, 
         with InProcess(tmp_path, **settings) as server:
             assert best_of(server) == ("1", 1)
             assert "outputs are in another order" in server.index("m")["2"][1]
-    shutil.rmtree(model / "1")  # Pruning the old version accepts nothing.
+    shutil.rmtree(model / "1")  # Pruning the old version accepts nothing, nor does a new import.
+    embserve.save(TwoHeads(("skip", "click")), model, IDS)
     with InProcess(tmp_path) as server:
         server.infer("m", {"item": [0]}).assert_refused(503, "another order")
-        command("pin", model, 2) if accept == "pin" else server.control("m", "load")
+        command("pin", model, 3) if accept == "pin" else server.control("m", "load")
     with InProcess(tmp_path) as server:
-        assert best_of(server) == ("2", 0)
+        assert best_of(server) == ("3", 0)
 
 
 def test_a_version_that_follows_an_accepted_one_is_served(tmp_path):
@@ -184,6 +185,8 @@ def test_a_version_that_follows_an_accepted_one_is_served(tmp_path):
         embserve.save(TwoHeads(("skip", "click")), model, IDS)
     command("pin", model, 2)
     command("pin", model, "--clear")
+    for pruned in "12":
+        shutil.rmtree(model / pruned)
     with InProcess(tmp_path) as server:
         assert best_of(server)[0] == "3"
 
@@ -239,3 +242,18 @@ def test_a_refusal_quotes_no_stored_case(tmp_path):
     (version / "cases.json").write_text(json.dumps(cases))
     with InProcess(tmp_path) as server:
         assert "case 0" in (reason := server.index("m")["1"][1]) and "dense" not in reason
+
+
+def test_a_load_that_the_machine_failed_is_tried_again(tmp_path, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    model = publish(tmp_path / "m", 1).parent
+    draft = publish(tmp_path / ".draft-2", 2)
+    monkeypatch.setattr("embserve.serving.holding._SECONDS_BETWEEN_TRIES", 0.1)
+    with InProcess(tmp_path, watch=True) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(loader, "Engine", no_memory)
+            draft.rename(model / "2")
+            wait_until(lambda: "memory ran out" in server.index("m").get("2", "  ")[1])
+        wait_until(lambda: value_of(server, "m") == 2)

@@ -4,12 +4,15 @@ import errno
 import os
 import shutil
 
+import numpy as np
 import pytest
+import torch
 
 import embserve
 from embserve.model import checksums, files
 from embserve.model.update import Rows
 from embserve.model.update_log import UpdateLog
+from tests.helpers.models import Attender
 from tests.helpers.operating import InProcess, command, flip_last_byte, publish, value_of
 from tests.helpers.server import wait_until
 
@@ -68,7 +71,7 @@ def test_an_operator_can_give_up_the_newest_updates(version, lost, rows):
     with serve(version) as running:
         for number in lost:
             UpdateLog(version).path(number).unlink()
-        with pytest.raises(embserve.ModelError, match="update 2"):
+        with pytest.raises(embserve.ModelError, match=f"update {lost[0]} is missing"):
             write(version, 3, 9)
         running.put_rows("m", [3], [[9, 9]]).assert_refused(409, "update 2")
         with serve(version) as restarted:
@@ -77,6 +80,27 @@ def test_an_operator_can_give_up_the_newest_updates(version, lost, rows):
                 wait_until(lambda server=server: column(server) == rows)
             assert write(version, 3, 9) == 3
             wait_until(lambda: value_of(running, "m", 3) == value_of(restarted, "m", 3) == 9)
+
+
+def test_replicas_agree_once_an_older_update_is_given_up(version):
+    with serve(version) as server:
+        UpdateLog(version).path(1).unlink()
+        command("compact", version, "--skip-broken")
+        wait_until(lambda: column(server) == [2, 6, 2, 2])
+
+
+def test_a_writer_carries_on_after_a_restore_of_the_whole_version(version):
+    record = (version / ".last-update").read_bytes()
+    with serve(version) as server:
+        assert write(version, 2, 7) == 3
+        wait_until(lambda: value_of(server, "m", 2) == 7)
+        for path in version / ".last-update", version / "updates" / ".last":
+            path.write_bytes(record)
+        UpdateLog(version).path(3).unlink()
+        wait_until(lambda: "update 3" in server.index("m")["2"][1])
+        server.put_rows("m", [3], [[8, 8]]).assert_refused(409, "restart the server")
+        assert write(version, 3, 8) == 3
+        wait_until(lambda: column(server) == [5, 6, 2, 8])
 
 
 def test_a_restored_folder_of_updates_gives_no_number_twice(version):
@@ -143,6 +167,12 @@ def test_update_rows_raises_for_a_version_that_waits_to_be_accepted(version):
     assert write(waiting, 2, 7) == 1
     command("pin", version.parent, 3)
     assert write(version.parent, 2, 7) == 2
+
+
+def test_update_rows_works_under_a_trainers_own_modes(tmp_path):
+    version = embserve.save(Attender(), tmp_path / "m", tuple(Attender.inputs(5).values()))
+    with torch.autocast("cpu"), torch.device("meta"):
+        assert embserve.update_rows(version, "item", [0], np.ones((1, 8), np.float32)) == 1
 
 
 def test_update_rows_verifies_a_version_once(tmp_path, monkeypatch):

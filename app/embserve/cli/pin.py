@@ -16,6 +16,7 @@ def pin(
     """Serve one version of a model whatever else arrives: to roll back, or to hold a release."""
     from embserve.model import files, folder
     from embserve.model.loader import load
+    from embserve.model.survey import Survey
 
     if clear == (version is not None):
         raise ModelError("name a version to pin, or else pass --clear")
@@ -28,7 +29,7 @@ def pin(
     else:
         # A server that starts while a broken version is pinned would have nothing to serve.
         load(model / str(version), table_memory="mmap")
-        files.put(model / str(version) / folder.ACCEPTED, "")
+        Survey.of(model).accept(version)
         files.put(model / folder.PINNED, f"{version}\n")
         print(f"{model} is pinned to version {version}")
     print("Servers with --watch follow by themselves; others at their next load or start.")

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -12,10 +11,11 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from embserve import _native
-from embserve.errors import RequestError
+from embserve.errors import RequestError, is_out_of_memory
 from embserve.http.body import Bodies
 from embserve.http.infer import infer_route
-from embserve.http.refusals import error_reply
+from embserve.http.outlet import Outlet, TlsOutlet
+from embserve.http.refusals import error_reply, refusal_for
 from embserve.http.whole_request import CLOSE, WholeRequest, head
 from embserve.serving.batcher import Caller
 
@@ -40,18 +40,6 @@ class _Flow(FlowControl):
     def resume_reading(self) -> None:
         if self.read_paused and not self._pipeline:
             super().resume_reading()
-
-
-class _Outlet:
-    """The transport as a request's cycle sees it, which leaves closing to the connection."""
-
-    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
-        self.write, self.writelines = transport.write, transport.writelines
-        self.is_closing, self.close = transport.is_closing, close
-
-    def shut(self) -> None:
-        """Drops whatever is written from now on."""
-        self.write = self.writelines = lambda _: None  # type: ignore[assignment]
 
 
 class Connection(HttpToolsProtocol):
@@ -86,7 +74,7 @@ class Connection(HttpToolsProtocol):
         if phase is _Phase.SENDING or self.transport.is_closing():
             self.transport.abort()
         elif phase is _Phase.RECEIVING:
-            self._refuse(408, f"the request took over {patience:g} seconds to arrive")
+            self._refuse(RequestError(f"the request took over {patience:g} seconds to arrive", 408))
         else:
             self.transport.close()
 
@@ -101,14 +89,18 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.flow = _Flow(transport, self.pipeline)
-        self._outlet: Any = _Outlet(transport, self._close_after_cycle)
+        flow = self.flow = _Flow(transport, self.pipeline)
+        self._outlet: Any = (
+            TlsOutlet(transport, self._close_after_cycle, lambda: flow.write_paused)
+            if self.scheme == "https"
+            else Outlet(transport, self._close_after_cycle)
+        )
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._count_unsent(0)
         self._caller.leave()
-        self._outlet.close = self.transport.close  # Ends a reference cycle.
+        self._outlet.release()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -117,6 +109,7 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self._count_unsent(0)
+        self._outlet.resume()
 
     def data_received(self, data: bytes) -> None:
         if self._discarding:
@@ -130,13 +123,17 @@ class Connection(HttpToolsProtocol):
             try:
                 self.parser.feed_data(data)
                 break
-            except httptools.HttpParserError:
+            except httptools.HttpParserError as error:
+                # The parser wraps whatever one of this class's callbacks has raised.
+                if isinstance(cause := error.__context__, Exception) and is_out_of_memory(cause):
+                    self._refuse(cause)
+                    return
                 self.logger.warning("a request was not valid HTTP")
-                self._refuse(400, "this is not valid HTTP/1.1")
+                self._refuse(RequestError("this is not valid HTTP/1.1", 400))
                 return
             except httptools.HttpParserUpgrade as upgrade:
                 if self.parser.get_method() == b"CONNECT":
-                    self._refuse(400, "the server is not a proxy")
+                    self._refuse(RequestError("the server is not a proxy", 400))
                     return
                 # HTTP lets a server ignore the offer, but the parser must then start afresh.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
@@ -144,12 +141,19 @@ class Connection(HttpToolsProtocol):
         if self._arriving is not None:
             chunks, self._arriving = self._arriving, None
             self._start_cycle()
-            if chunks:
-                super().on_body(b"".join(chunks))
+            try:
+                if chunks:
+                    super().on_body(b"".join(chunks))
+            except MemoryError as error:
+                self._refuse(error)
         if self.scope is not earlier:
             self._head_bytes = 0
         elif self._head_bytes > _LARGEST_HEAD:
-            self._refuse(431, f"the request's headers or trailers are over {_LARGEST_HEAD} bytes")
+            self._refuse(
+                RequestError(
+                    f"the request's headers or trailers are over {_LARGEST_HEAD} bytes", 431
+                )
+            )
 
     def on_headers_complete(self) -> None:
         parser, cycle = self.parser, self.cycle
@@ -188,7 +192,11 @@ class Connection(HttpToolsProtocol):
         self._answered += 1
         if self.pipeline:
             super().on_response_complete()
-        elif not self.transport.is_closing():  # As the base class does, less its timer.
+        else:  # As the base class does, less its timer.
+            self._resume_reading()
+
+    def _resume_reading(self) -> None:
+        if not self.transport.is_closing():
             self.flow.resume_reading()
 
     def _start_cycle(self) -> None:
@@ -201,7 +209,7 @@ class Connection(HttpToolsProtocol):
         if self.cycle.more_body or self.pipeline:
             self._close_gently()
         else:
-            self.transport.close()
+            self._outlet.close_when_sent()
 
     def _close_gently(self) -> None:
         """Stops sending, and discards what arrives until the caller closes or `sweep` does.
@@ -217,7 +225,9 @@ class Connection(HttpToolsProtocol):
             self.cycle.disconnected = True
             self.cycle.message_event.set()
         self._caller.leave()
-        self.flow.resume_reading()
+        # The request gets a turn to free its body first, in case memory is what has run out.
+        self.flow.pause_reading()
+        self.loop.call_soon(self._resume_reading)
         if self.transport.can_write_eof():
             self.transport.write_eof()
 
@@ -248,15 +258,12 @@ class Connection(HttpToolsProtocol):
         self._unsent = self._caller.model, size
         self._bodies.charge(*self._unsent)
 
-    def _refuse(self, status: int, message: str) -> None:
+    def _refuse(self, error: Exception) -> None:
         """In the form of every other error, for what never reaches the application whole."""
-        body, headers = error_reply(RequestError(message, status))
-        headers += [
-            CLOSE,
-            (b"content-length", b"%d" % len(body)),
-            (b"x-request-id", _native.new_request_id()),
-        ]
-        self.transport.write(head(STATUS_LINE[status], headers) + body)
+        refusal = refusal_for(error, request_id := _native.new_request_id())
+        body, headers = error_reply(refusal)
+        headers += [CLOSE, (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id)]
+        self._outlet.write(head(STATUS_LINE[refusal.status], headers) + body)
         self._left_to_discard = self._bodies.largest  # Nothing says where this request ends.
         self._close_gently()
 

@@ -31,7 +31,7 @@ def compact(version: Path, skip_broken: bool = False) -> Compacted | None:
         acknowledged, numbers = log.acknowledged(), log.numbers()
         newest, reader = max([acknowledged, *numbers]), UpdateReader(log, manifest)
         parts: dict[str, list[Rows]] = defaultdict(list)
-        left_out = []
+        left_out, gave_up = [], False
         while reader.last < newest:
             try:
                 entry = reader.peek()
@@ -39,6 +39,7 @@ def compact(version: Path, skip_broken: bool = False) -> Compacted | None:
                 if not skip_broken:
                     raise
                 left_out.append(error.problem)
+                gave_up = True
                 following = min((n for n in numbers if n > reader.last), default=newest + 1)
                 reader.move_to(max(error.number, following - 1))
                 continue
@@ -50,7 +51,9 @@ def compact(version: Path, skip_broken: bool = False) -> Compacted | None:
                 _gather(parts, entry.rows)
             reader.move_to(entry.number, entry.written_at)
         merged = {table: Rows.merged(rows) for table, rows in parts.items()}
-        log.replace_up_to(reader.last, merged, reader.written_at or time.time_ns())
+        # A new time has servers reload, so those that applied a lost update agree with the rest.
+        written_at = time.time_ns() if gave_up else reader.written_at or 0
+        log.replace_up_to(reader.last, merged, written_at)
     rows = sum(len(part.ids) for part in merged.values())
     return Compacted(log.path(reader.last), len(numbers), rows, left_out)
 

@@ -51,8 +51,12 @@ def _changes_of_meaning(old: Manifest, new: Manifest) -> Iterator[str]:
             )
         elif _kind(was_out) != _kind(now_out) or _is_single(was_out) != _is_single(now_out):
             yield f"the output {was_out.name!r} is now {_form(now_out)}, not {_form(was_out)}"
-    if old.score and new.score and old.score.output == new.score.output and old.score != new.score:
+    if not (old.score and new.score) or old.score == new.score:
+        return
+    if old.score.output == new.score.output:
         yield f"the output {new.score.output!r} is now a {new.score.kind}, not a {old.score.kind}"
+    elif old.score.output.startswith("output_"):  # Such a name gives only a place in a tuple.
+        yield f"the score has moved from {old.score.output!r} to {new.score.output!r}"
 
 
 def _fits(sent: TensorForm, wanted: TensorForm) -> bool:

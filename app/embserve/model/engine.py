@@ -24,6 +24,7 @@ from embserve.telemetry.quality import QualityMetrics
 
 _failures = FailureLog("embserve.model")
 _CHECK_ROWS = 5
+_HEALTH_PROBES = 4
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Engine:
         # Warming up is not traffic: it has its own counts, and isn't held to the users' limits.
         self._build_request_checks(parts, Limits())
         sample, self._one_row = self._warm_up(_CHECK_ROWS), self._warm_up(1)
+        others = (self._warm_up(1, seed) for seed in range(1, _HEALTH_PROBES))
+        self._probes = [probe for probe in (self._one_row, *others) if probe]
         if options.device.type == "cuda":
             if not sample:
                 raise ModelError("no made-up input suits the model, so the GPU can't be checked")
@@ -119,15 +122,21 @@ class Engine:
         return {output.name: torch.from_numpy(array) for output, array in outputs}
 
     def check_health(self) -> None:
-        """Runs a request that passed at load, so that no caller's own input can fail readiness."""
+        """Runs requests that passed at load, so that no caller's own input can fail readiness.
+
+        One that still passes is enough, since a few bad rows don't make a broken model.
+        """
         failure = ""
-        try:
-            if self._one_row:
-                self.run_here(self.accept(self._one_row))
-        except Exception as error:
-            # The server's limits may be too tight even for one row, which is no failure.
-            is_too_large = isinstance(error, RequestError) and error.status == 413
-            failure = "" if is_too_large else first_line(error)
+        for probe in self._probes:
+            try:
+                self.run_here(self.accept(probe))
+                failure = ""
+            except Exception as error:
+                # The server's limits may be too tight even for one row, which is no failure.
+                is_too_large = isinstance(error, RequestError) and error.status == 413
+                failure = "" if is_too_large else first_line(error)
+            if not failure:
+                break
         if failure and not failure.startswith(f"model {self.name!r}"):
             failure = f"model {self.name!r} fails on a request that it answered at load: {failure}"
         self._failure, self.suspect = failure, bool(failure)
@@ -159,10 +168,10 @@ class Engine:
         decoder = Decoder(parts, limits, self.stats)
         self.decode, self.accept = decoder.decode, decoder.accept
 
-    def _warm_up(self, rows: int) -> dict[str, torch.Tensor] | None:
+    def _warm_up(self, rows: int, seed: int = 0) -> dict[str, torch.Tensor] | None:
         """Returns the made-up request that ran, unless the model refused them all."""
         for filler in 1, 0:
-            sample = sample_request(self.manifest, rows, filler=filler)
+            sample = sample_request(self.manifest, rows, filler=filler, seed=seed)
             try:
                 self.run_here(self.accept(sample))
             except RequestError as error:

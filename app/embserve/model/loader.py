@@ -52,7 +52,7 @@ def load(
     table_memory: str = "copy",
     gpu_table_bytes: int | None = None,
 ) -> Model:
-    """Loads the served version in a model's folder, or one version by its own folder.
+    """Loads the pinned or highest version in a model's folder, or a version's own folder.
 
     It has the row updates that are stored by now, and doesn't follow later ones.
 

@@ -9,13 +9,13 @@ from embserve.model.parts import Parts
 
 
 def sample_request(
-    manifest: Manifest, rows: int, length: int = 2, filler: int = 1
+    manifest: Manifest, rows: int, length: int = 2, filler: int = 1, seed: int = 0
 ) -> dict[str, torch.Tensor]:
     """Seeded. Free sizes and bags are `length` long. What ids may be computed from is `filler`.
 
     Where a model computes its ids, nothing says which inputs are valid, so it may refuse this.
     """
-    generator = torch.Generator().manual_seed(rows)
+    generator = torch.Generator().manual_seed(rows + seed)
     request = {}
     computes_ids = not {f.ids for f in manifest.features} <= {i.name for i in manifest.inputs}
     for spec in manifest.inputs:

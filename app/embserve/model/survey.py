@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from embserve.errors import ModelError, first_line
-from embserve.model import folder
+from embserve.model import files, folder
 from embserve.model.compatibility import breaks
 from embserve.model.manifest import Manifest
 
@@ -109,12 +109,34 @@ class Survey:
                     standard = entry
                 elif why := _why_breaking(standard, manifest):
                     reasons[number] = why
+                elif entry == upcoming and not standard and reasons:
+                    # Only refused versions are left, so nothing shows that it suits the callers.
+                    reasons[number] = reasons[max(reasons)]
                 else:
                     standard = entry
             # A version that can't be loaded never had callers, so it holds back no later one.
             if not standard or standard in (line[-1], serving) or is_sound(standard[0]):
                 return reasons
             line.remove(standard)
+
+    def accept(self, number: int) -> None:
+        """Records that an operator wants a version, whatever that means for older callers.
+
+        The later versions that only this one held back are marked too. Their manifests still name
+        the change, and would have them refused again once this version is deleted.
+        """
+        files.put(self.path / str(number) / folder.ACCEPTED, "")
+        breaking = replace(self, accepted=self.accepted | {number}).breaking(lambda _: True)
+        for later in self.stamps.keys() - breaking.keys():
+            if later > number and self.names_a_break(later):
+                files.put(self.path / str(later) / folder.ACCEPTED, "")
+
+    def names_a_break(self, number: int) -> bool:
+        """Whether the version's import found a change that nobody has accepted yet."""
+        with suppress(ModelError):
+            manifest = folder.read_manifest(self.path / str(number))
+            return bool(manifest.breaks) and number not in self.accepted
+        return False
 
 
 def _why_breaking(standard: Numbered | None, manifest: Manifest) -> str:

@@ -28,12 +28,12 @@ _NAME = re.compile(r"([1-9][0-9]{0,17})\.safetensors")
 class StalledError(ModelError):
     """An update is missing or unreadable. It may yet arrive, so later ones must wait for it."""
 
-    def __init__(self, log: "UpdateLog", number: int, problem: str) -> None:
+    def __init__(
+        self, log: "UpdateLog", number: int, problem: str, cure: str | None = None
+    ) -> None:
         self.number, self.problem = number, f"update {number} {problem}"
-        super().__init__(
-            f"{self.problem}: put {log.path(number)} back, or give it up with "
-            f"`embserve compact {log.folder.parent} --skip-broken`"
-        )
+        cure = cure or f"give it up with `embserve compact {log.folder.parent} --skip-broken`"
+        super().__init__(f"{self.problem}: put {log.path(number)} back, or {cure}")
 
 
 class UpdateLog:
@@ -85,7 +85,7 @@ class UpdateLog:
             yield
 
     def replace_up_to(self, number: int, merged: Update, written_at: int) -> None:
-        """Call it while `compacting`. `written_at` is that of the update which had the number."""
+        """Call it while `compacting`."""
         draft, header = self.folder / ".merging", Header(written_at, self._version_id, merged=True)
         files.write_synced(draft, update_file.encode(merged, header))
         draft.replace(self.path(number))

@@ -64,8 +64,10 @@ class UpdateReader:
         try:
             for _ in self:
                 pass
-        except RewrittenError:
-            self.move_to(0)
+        except (RewrittenError, StalledError) as error:
+            if isinstance(error, StalledError) and error.number > self.last:
+                raise
+            self.move_to(0)  # What it has read is gone, so it judges the log as it now stands.
             self.require_whole()
 
     def _next_number(self) -> int | None:
@@ -108,6 +110,8 @@ class UpdateReader:
             header = log.header(newest)
             if header and self.written_at and header.written_at > self.written_at:
                 raise RewrittenError(f"update {newest} has been replaced by another")
-            raise StalledError(log, self.last, "was applied, but its file is gone")
+            # Compaction can give up only an update that the folder has a record of.
+            cure = None if acknowledged >= self.last else "restart the server to do without it"
+            raise StalledError(log, self.last, "was applied, but its file is gone", cure)
         if acknowledged > self.last and not log.path(acknowledged).exists():
             raise StalledError(log, self.last + 1, "is missing")

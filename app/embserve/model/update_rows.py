@@ -1,10 +1,11 @@
 """`embserve.update_rows`, which stores an update only where servers will apply it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from embserve.errors import ModelError
 from embserve.model import folder
@@ -84,13 +85,12 @@ class _Writer:
 @lru_cache(_VERSIONS_REMEMBERED)
 def _verified(version: Path, stamp: folder.Stamp) -> _Writer | str:
     """Returns a writer, or why the version is refused. Either holds until its `stamp` changes."""
-    check = partial(
-        open_version, version, version.parent.name, Options(map_tables=True), with_updates=False
-    )
+    options = Options(map_tables=True)
     try:
-        # A new thread has none of the trainer's autocast or default device.
-        with ThreadPoolExecutor(1) as thread:
-            return _Writer(version, thread.submit(check).result().engine.manifest)
+        # The trainer may have an autocast or a default device of its own.
+        with torch.autocast("cpu", enabled=False), torch.device("cpu"):
+            opened = open_version(version, version.parent.name, options, with_updates=False)
+        return _Writer(version, opened.engine.manifest)
     except (MachineError, TooLargeError):
         raise
     except ModelError as error:

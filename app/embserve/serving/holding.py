@@ -1,8 +1,10 @@
 """What a server holds of one model, and how that is brought in line with the model's folder."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -10,11 +12,12 @@ from embserve.errors import ModelError, first_line
 from embserve.model import files, folder
 from embserve.model.engine import Options
 from embserve.model.footprint import TooLargeError, release_memory
-from embserve.model.loader import UpdatesMissingError, identity_of, refusal
+from embserve.model.loader import MachineError, UpdatesMissingError, identity_of, refusal
 from embserve.model.survey import Numbered, Survey, as_utf8
 from embserve.serving.served import Served
 
 _log = logging.getLogger("embserve.serving")
+_SECONDS_BETWEEN_TRIES = 10
 _HOW_TO_ACCEPT = "to serve it all the same, pin it or use the load route"
 
 
@@ -25,14 +28,17 @@ class Refused:
     too_large: bool = False
     # Set if it lacks an update. Returns whether the update has arrived, or has been given up.
     is_mended: Callable[[], bool] | None = field(default=None, compare=False)
+    retry_at: float = field(default=math.inf, compare=False)  # Set if the machine was at fault.
 
     @property
     def may_pass(self) -> bool:
         """Whether the version is sound, so that it could load with no change to its files."""
-        return self.too_large or self.is_mended is not None
+        return self.too_large or self.is_mended is not None or self.retry_at < math.inf
 
     def is_worth_retrying(self) -> bool:
-        return self.is_mended() if self.is_mended else self.too_large
+        if self.is_mended:
+            return self.is_mended()
+        return self.too_large or time.monotonic() >= self.retry_at
 
 
 @dataclass(frozen=True)
@@ -79,9 +85,9 @@ class Policy:
         """Records that an operator wants the best version, so that no server refuses it."""
         breaking = partial(survey.breaking, lambda _: True, serving=old.serving)
         for best in survey.candidates()[:1]:
-            if best in breaking(guard_format_1=True):
+            if best in breaking(guard_format_1=True) or survey.names_a_break(best):
                 try:
-                    files.put(survey.path / str(best) / folder.ACCEPTED, "")
+                    survey.accept(best)
                 except files.ReadOnlyError:
                     if survey.pinned is None and best in breaking(guard_format_1=self.watches):
                         raise
@@ -159,9 +165,12 @@ class Policy:
         try:
             loaded = Served(name, path, self.options)
         except ModelError as error:
-            is_mended = error.is_mended if isinstance(error, UpdatesMissingError) else None
-            too_large = isinstance(error, TooLargeError)
-            return Refused(as_utf8(first_line(error)), stamp, too_large, is_mended)
+            refused = Refused(as_utf8(first_line(error)), stamp, isinstance(error, TooLargeError))
+            if isinstance(error, UpdatesMissingError):
+                return replace(refused, is_mended=error.is_mended)
+            if isinstance(error, MachineError):
+                return replace(refused, retry_at=time.monotonic() + _SECONDS_BETWEEN_TRIES)
+            return refused
         if held and held.identity == loaded.identity:
             applied, found = held.updater.progress, loaded.updater.progress
             if found.last < applied.last and not applied.rewritten:

@@ -67,6 +67,8 @@ class Repository:
             raise RequestError(f"model {name!r} is unloaded: load it first", 404, "not_found")
         if not holding.default:
             raise RequestError(holding.problem, 503, "unavailable")
+        if (refused := holding.refused.get(version or "")) and refused.may_pass:
+            raise RequestError(refused.reason, 503, "unavailable")
         message = f"model {name!r} is served only at version {', '.join(self.versions(name))}"
         raise RequestError(message, 404, "not_found")
 
