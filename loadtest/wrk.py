@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,9 +76,15 @@ class Server:
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def running(arguments: Iterable[object], path: str) -> AbstractContextManager[Server]:
-    """Starts `python ARGUMENTS PORT`, and waits until it listens."""
-    return launched([sys.executable, *arguments], path)
+@contextmanager
+def running(arguments: Iterable[object], path: str) -> Iterator[Server]:
+    """Starts embserve as `python ARGUMENTS PORT`, and waits until its models have loaded."""
+    with launched([sys.executable, *arguments], path) as server:
+        # The port opens first, and a request for metadata waits there for the load to end.
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request("GET", "/v2")
+            connection.getresponse()
+        yield server
 
 
 @contextmanager

@@ -124,11 +124,13 @@ def _read_table(text: str, source: Source) -> _Listing:
         rows = {n: (line,) for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     else:
         rows = text_table.split(text, separator, source.titles, quoted=is_csv or separator != "\t")
-    width = max(map(len, rows.values()), default=1)
+    if not rows:
+        raise ValueError("it holds no entry")
+    width = max(map(len, rows.values()))
     columns = [[row[i] if i < len(row) else "" for row in rows.values()] for i in range(width)]
     if source.separator is None:
         _refuse_other_cuts(list(islice(rows.values(), _SAMPLE)), source, is_csv)
-    has_header = bool(rows) and (bool(source.titles) or _has_header(columns, source, is_csv))
+    has_header = bool(source.titles) or _has_header(columns, source, is_csv)
     titles = [column[0].strip() if has_header else "" for column in columns]
     columns, lines = [column[has_header:] for column in columns], list(rows)[has_header:]
     values, ids = _choose_columns(columns, titles, source)
@@ -164,8 +166,10 @@ def _refuse_other_cuts(rows: list[tuple[str, ...]], source: Source, is_csv: bool
 
 def _has_header(columns: Sequence[Column], source: Source, is_csv: bool) -> bool:
     count, tops = len(columns[0]), [column[0].strip() for column in columns]
-    if source.header is not None or count < 2 or any(map(_counts_rows, columns[1:])):
+    if source.header is not None or any(map(_counts_rows, columns[1:])):
         return bool(source.header)
+    if count == 1:
+        return source.room != 1 and any(map(source.is_named, tops))
     fills_table = count in (source.room, source.rows and source.rows - source.first_id)
     stands_out = any(map(_stands_out, columns))
     is_named = any(source.is_named(top) for top in tops)
@@ -231,7 +235,7 @@ def _choose_columns(
 
     source = replace(source, names=(*source.names, titles[values]))
     others, order = [i for i in used if i != values], tuple(range(len(columns[values])))
-    chosen = [i for i in others if source.heads_rows(titles[i])]
+    chosen = [i for i, title in enumerate(titles) if i != values and source.heads_rows(title)]
     rows = {i: tuple(map(whole_number, columns[i])) for i in {*numbered, *chosen} - {values}}
     if chosen:  # Beside such a title, pandas' index, the order and repeating numbers are no rivals.
         rows = {
