@@ -182,14 +182,14 @@ def test_update_rows_verifies_a_version_once(tmp_path, monkeypatch):
     assert read.count(version / "tables.safetensors") == 1
 
 
-@pytest.mark.parametrize("step", ["fsync", "link", "sync_folder", "pwrite"])
+@pytest.mark.parametrize("step", ["fsync", "link", "sync", "pwrite"])
 def test_the_reply_and_the_outcome_agree_when_the_disk_fills(version, monkeypatch, step):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with serve(version) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(files if step == "sync_folder" else os, step, full)
+            patch.setattr(files if step == "sync" else os, step, full)
             reply = server.put_rows("m", [2], [[7, 7]])
         assert reply.status == (500 if step in ("fsync", "link") else 200)
         assert server.put_rows("m", [3], [[8, 8]]).status == 200

@@ -84,11 +84,13 @@ class ShardedTables:
             return [held.reads for shard in self._assignments for held in self._held(shard)]
 
         with self._changed:
-            before = None
-            while before != (before := reads()) and not self._wait(
-                lambda held: held.loaded or bool(held.problem), _DISK_PATIENCE_SECONDS
-            ):
-                pass
+            while True:
+                before = reads()
+                has_ended = self._wait(
+                    lambda held: held.loaded or bool(held.problem), _DISK_PATIENCE_SECONDS
+                )
+                if has_ended or reads() == before:
+                    break
             for shard in self._assignments:
                 replicas = zip(self._replicas[shard], self._held(shard), strict=True)
                 up = [held for replica, held in replicas if replica.report]

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import os
 import shutil
 import tempfile
 import time
@@ -68,7 +67,7 @@ def draft_in(out: Path, needed_bytes: int) -> Iterator[Path]:
 def publish(draft: Path, out: Path) -> Path:
     """Makes the draft the next version, durably, and returns its folder."""
     for path in [*draft.rglob("*"), draft]:
-        _sync(path)
+        files.sync(path)
     while True:
         version = out / str(max(folder.versions(out), default=0) + 1)
         try:
@@ -79,7 +78,7 @@ def publish(draft: Path, out: Path) -> Path:
                 raise
         else:
             with files.after_commit(version):
-                _sync(out)
+                files.sync(out)
             return version
 
 
@@ -96,11 +95,3 @@ def _remove_abandoned(out: Path) -> None:
 def _lock_of(holder: str | Path) -> BinaryIO:
     """NFS shares a lock between hosts only if it is on a file that is open for writing."""
     return Path(holder, "lock").open("ab")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -84,9 +84,8 @@ class App:
         try:
             await self._api({**scope, "method": method, "id": request_id}, receive, send_with_id)
         except Exception:
-            if (
-                not answered
-            ):  # Otherwise `_handle_error` has logged it, and Starlette raised it again.
+            # Starlette raises again an error that `_handle_error` has logged and answered.
+            if not answered:
                 raise
 
 

@@ -54,7 +54,7 @@ def put(path: Path, text: str | None) -> None:
         else:
             return
     with after_commit(path):
-        sync_folder(path.parent)
+        sync(path.parent)
 
 
 @contextmanager
@@ -69,8 +69,9 @@ def after_commit(path: Path) -> Iterator[None]:
         _log.error(f"{path} is in place, but the disk then failed: {error.strerror}")
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def sync(path: Path) -> None:
+    """Makes a file's contents, or a folder's entries, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

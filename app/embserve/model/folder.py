@@ -139,23 +139,22 @@ def read_parts(version: Path, manifest: Manifest, mapped: Collection[str]) -> Pa
 
 def write_version(
     version: Path, manifest: Manifest, graph: Graph | None, table_chunks: Iterable[torch.Tensor]
-) -> Manifest:
-    """Returns the manifest as it was stored. Any vocabularies must be in the folder already."""
+) -> None:
+    """Gives the version its id. Any vocabularies must be in the folder already."""
     write_tables(version / manifest.tables[0].file, manifest.tables, table_chunks)
     if graph:
         constants = {name: tensor.contiguous().clone() for name, tensor in graph.constants.items()}
         (version / CONSTANTS).write_bytes(safetensors.torch.save(constants))
         write_json(version / _GRAPH, graph.to_json())
-    return write_manifest(version, replace(manifest, id=secrets.token_hex(16), files=()))
+    write_manifest(version, replace(manifest, id=secrets.token_hex(16), files=()))
 
 
-def write_manifest(version: Path, manifest: Manifest) -> Manifest:
-    """Adds to the manifest's list the files that have joined the folder, and returns the result."""
+def write_manifest(version: Path, manifest: Manifest) -> None:
+    """Adds to the manifest's list the files that have joined the folder."""
     listed = {MANIFEST, *(file.name for file in manifest.files)}
     joined = [describe_file(p) for p in sorted(_model_files(version)) if p.name not in listed]
     manifest = replace(manifest, files=(*manifest.files, *joined))
     write_json(version / MANIFEST, asdict(manifest))
-    return manifest
 
 
 def _model_files(version: Path) -> list[Path]:

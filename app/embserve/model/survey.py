@@ -27,9 +27,9 @@ def find_models(repository: Path) -> dict[str, Path]:
     if is_model := holds_versions(repository):
         name = Path(os.path.normpath(repository.absolute())).name  # A link keeps its own name.
         found[as_utf8(name)] = repository
+    has_versions = holds_versions if is_model else folder.versions
     for path in sorted(repository.iterdir()):
         try:
-            has_versions = holds_versions if is_model else folder.versions
             if not path.name.startswith(".") and has_versions(path):
                 found[as_utf8(path.name)] = path
         except PermissionError:

@@ -74,7 +74,7 @@ class UpdateLog:
             while not _link(draft, self.path(number)):
                 number += 1
             with files.after_commit(self.path(number)):
-                files.sync_folder(self.folder)
+                files.sync(self.folder)
                 self._record(number)
                 draft.unlink()
         return number, header
@@ -89,7 +89,7 @@ class UpdateLog:
         draft, header = self.folder / ".merging", Header(written_at, self._version_id, merged=True)
         files.write_synced(draft, update_file.encode(merged, header))
         draft.replace(self.path(number))
-        files.sync_folder(self.folder)
+        files.sync(self.folder)
         # From here on, no writer looks for a free number among those about to be removed.
         with self._locked(".last"):
             self._record(max(number, self.acknowledged()), synced=True)
@@ -120,7 +120,7 @@ class UpdateLog:
         with files.writing_in(self._version):
             if not files.confine(self.folder, self._version).is_dir():
                 self.folder.mkdir(exist_ok=True)
-                files.sync_folder(self._version)
+                files.sync(self._version)
             with _opened(self.folder / name, os.O_RDWR | os.O_CREAT) as descriptor:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
                 yield
