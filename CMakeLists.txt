@@ -31,8 +31,8 @@ target_compile_options(options INTERFACE
 
 # Everything that needs neither Python nor CUDA.
 file(GLOB core_sources CONFIGURE_DEPENDS
-  csrc/base/*.cpp csrc/batch/*.cpp csrc/protocol/*.cpp csrc/telemetry/*.cpp csrc/tables/*.cpp
-  csrc/dense/*.cpp csrc/cluster/*.cpp)
+  csrc/base/*.cpp csrc/telemetry/*.cpp csrc/tables/*.cpp csrc/dense/*.cpp csrc/schema/*.cpp
+  csrc/request/*.cpp csrc/batch/*.cpp csrc/wire/*.cpp csrc/cluster/*.cpp csrc/runtime/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/dense/kernel[^/]*$")
 add_library(core STATIC ${core_sources} csrc/tables/cpu/lookup.cpp)
 target_link_libraries(core PUBLIC options)

@@ -2,7 +2,7 @@
 
 #include "base/isa.h"
 #include "batch/remote_lookup.h"
-#include "batch/request.h"
+#include "request/request.h"
 #include "tables/plan.h"
 
 namespace embserve {

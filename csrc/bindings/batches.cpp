@@ -1,7 +1,7 @@
-#include "batch/pipeline.h"
 #include "batch/queue.h"
 #include "bindings/bindings.h"
-#include "protocol/call.h"
+#include "runtime/pipeline.h"
+#include "wire/call.h"
 
 namespace embserve::bindings {
 namespace {

@@ -1,8 +1,8 @@
 #include <nanobind/ndarray.h>
 
 #include "bindings/bindings.h"
-#include "protocol/call.h"
 #include "telemetry/stores.h"
+#include "wire/call.h"
 
 namespace embserve::bindings {
 namespace {

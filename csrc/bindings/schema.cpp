@@ -1,5 +1,5 @@
 // The specs here are the named tuples of `embserve.model.schema`, and the manifest's own parts.
-#include "batch/schema.h"
+#include "schema/schema.h"
 
 #include "bindings/bindings.h"
 

@@ -1,7 +1,7 @@
 #include <nanobind/ndarray.h>
 
 #include "bindings/bindings.h"
-#include "protocol/row_update.h"
+#include "wire/row_update.h"
 
 namespace embserve::bindings {
 namespace {

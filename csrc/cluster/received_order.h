@@ -1,9 +1,9 @@
 #pragma once
 
 #include "base/isa.h"
-#include "protocol/message.h"
 #include "tables/plan.h"
 #include "telemetry/context.h"
+#include "wire/message.h"
 
 namespace embserve {
 

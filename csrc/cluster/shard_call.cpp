@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "protocol/json_reader.h"
+#include "wire/json_reader.h"
 
 namespace embserve {
 namespace {

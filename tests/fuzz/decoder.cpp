@@ -3,11 +3,11 @@
 // tensors. Each is tried on every route that reads one, and on a model that takes raw values.
 #include <cstdlib>
 
-#include "batch/pipeline.h"
 #include "batch/queue.h"
-#include "protocol/call.h"
-#include "protocol/row_update.h"
+#include "runtime/pipeline.h"
 #include "telemetry/stores.h"
+#include "wire/call.h"
+#include "wire/row_update.h"
 
 namespace embserve {
 namespace {

@@ -3,11 +3,11 @@
 #include <random>
 
 #include "base/thread_pool.h"
-#include "batch/pipeline.h"
 #include "batch/queue.h"
 #include "check.h"
-#include "protocol/call.h"
+#include "runtime/pipeline.h"
 #include "telemetry/stores.h"
+#include "wire/call.h"
 
 namespace embserve::testing {
 namespace {

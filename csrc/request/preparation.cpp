@@ -1,4 +1,4 @@
-#include "batch/preparation.h"
+#include "request/preparation.h"
 
 #include <cfloat>
 #include <cmath>

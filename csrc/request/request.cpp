@@ -1,4 +1,4 @@
-#include "batch/request.h"
+#include "request/request.h"
 
 #include <algorithm>
 #include <cmath>

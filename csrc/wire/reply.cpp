@@ -1,4 +1,4 @@
-#include "protocol/reply.h"
+#include "wire/reply.h"
 
 #include <algorithm>
 #include <numeric>

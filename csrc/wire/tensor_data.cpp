@@ -1,4 +1,4 @@
-#include "protocol/tensor_data.h"
+#include "wire/tensor_data.h"
 
 #include <limits>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/message.h"
+#include "wire/message.h"
 
 namespace embserve {
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "batch/preparation.h"
+#include "request/preparation.h"
 
 namespace embserve {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "base/tensor.h"
-#include "batch/vocabulary.h"
+#include "schema/vocabulary.h"
 
 namespace embserve {
 

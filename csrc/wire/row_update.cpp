@@ -1,11 +1,11 @@
-#include "protocol/row_update.h"
+#include "wire/row_update.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "base/error.h"
-#include "protocol/json_reader.h"
-#include "protocol/message.h"
+#include "wire/json_reader.h"
+#include "wire/message.h"
 
 namespace embserve {
 namespace {

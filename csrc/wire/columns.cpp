@@ -1,4 +1,4 @@
-#include "protocol/columns.h"
+#include "wire/columns.h"
 
 #include <cmath>
 

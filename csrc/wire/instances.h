@@ -1,7 +1,7 @@
 #pragma once
 
-#include "batch/schema.h"
-#include "protocol/message.h"
+#include "schema/schema.h"
+#include "wire/message.h"
 
 namespace embserve {
 

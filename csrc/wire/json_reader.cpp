@@ -1,4 +1,4 @@
-#include "protocol/json_reader.h"
+#include "wire/json_reader.h"
 
 #include <algorithm>
 #include <bit>

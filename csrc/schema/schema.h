@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/tensor.h"
-#include "batch/id_mapping.h"
-#include "batch/id_recipe.h"
+#include "schema/id_mapping.h"
+#include "schema/id_recipe.h"
 #include "tables/lookup.h"
 #include "telemetry/model_stats.h"
 

@@ -1,4 +1,4 @@
-#include "batch/id_recipe.h"
+#include "schema/id_recipe.h"
 
 #include <algorithm>
 

@@ -1,9 +1,9 @@
-#include "protocol/message.h"
+#include "wire/message.h"
 
 #include <algorithm>
 
 #include "base/error.h"
-#include "protocol/tensor_data.h"
+#include "wire/tensor_data.h"
 
 namespace embserve {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "batch/request.h"
-#include "protocol/message.h"
+#include "request/request.h"
+#include "wire/message.h"
 
 namespace embserve {
 

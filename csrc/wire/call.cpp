@@ -1,7 +1,7 @@
-#include "protocol/call.h"
+#include "wire/call.h"
 
-#include "protocol/columns.h"
-#include "protocol/instances.h"
+#include "wire/columns.h"
+#include "wire/instances.h"
 
 namespace embserve {
 namespace {

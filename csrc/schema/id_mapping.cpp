@@ -1,4 +1,4 @@
-#include "batch/id_mapping.h"
+#include "schema/id_mapping.h"
 
 #include <algorithm>
 #include <cmath>

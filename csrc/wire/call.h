@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/reply.h"
+#include "wire/reply.h"
 
 namespace embserve {
 

@@ -1,4 +1,4 @@
-#include "batch/pipeline.h"
+#include "runtime/pipeline.h"
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "batch/inputs.h"
+#include "request/inputs.h"
 #include "telemetry/context.h"
 
 namespace embserve {

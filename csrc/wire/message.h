@@ -8,7 +8,7 @@
 
 #include "base/buffer.h"
 #include "base/tensor.h"
-#include "protocol/json_reader.h"
+#include "wire/json_reader.h"
 
 namespace embserve {
 

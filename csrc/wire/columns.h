@@ -1,8 +1,8 @@
 #pragma once
 
-#include "batch/schema.h"
-#include "protocol/json_reader.h"
-#include "protocol/message.h"
+#include "schema/schema.h"
+#include "wire/json_reader.h"
+#include "wire/message.h"
 
 namespace embserve {
 

@@ -1,4 +1,4 @@
-#include "batch/schema.h"
+#include "schema/schema.h"
 
 #include <stdexcept>
 

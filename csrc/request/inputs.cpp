@@ -1,4 +1,4 @@
-#include "batch/inputs.h"
+#include "request/inputs.h"
 
 #include <algorithm>
 

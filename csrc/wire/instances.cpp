@@ -1,10 +1,10 @@
-#include "protocol/instances.h"
+#include "wire/instances.h"
 
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/suggest.h"
-#include "protocol/columns.h"
+#include "wire/columns.h"
 
 namespace embserve {
 namespace {

@@ -1,4 +1,4 @@
-#include "batch/vocabulary.h"
+#include "schema/vocabulary.h"
 
 #include <sys/mman.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "batch/schema.h"
+#include "schema/schema.h"
 
 namespace embserve {
 
