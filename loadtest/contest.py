@@ -12,11 +12,11 @@ from typing import Literal
 
 import torch
 
-from embserve.loadtest.bodies import Body
-from embserve.loadtest.measure import measure
-from embserve.loadtest.results import Load
-from embserve.loadtest.scenario import Scenario
-from embserve.loadtest.search import RateSearch
+from embserve.loadgen.bodies import Body
+from embserve.loadgen.measure import measure
+from embserve.loadgen.results import Load
+from embserve.loadgen.scenario import Scenario
+from embserve.loadgen.search import RateSearch
 from loadtest import wrk
 from loadtest.deployments import Deployment, Sample
 from loadtest.peers.launch import Contender

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from embserve import _native
-from embserve.model import folder
-from embserve.model.cpu_runner import CpuRunner
 from embserve.model.graph import Ref
+from embserve.runtime.runners.cpu import CpuRunner
+from embserve.storage import version_folder
 from loadtest import dlrm_small
 from loadtest.build import build_native
 from loadtest.timing import describe_cpu, interleaved, print_header, print_row, require_equal
@@ -106,8 +106,8 @@ def main(scratch: Path) -> None:
     torch.set_num_threads(1)
     model = dlrm_small.build(rows=10)
     half = DenseHalf(model).eval()
-    version = folder.served_version(dlrm_small.store(model, scratch))
-    parts = folder.read_parts(version, folder.read_manifest(version), ())
+    version = version_folder.served_version(dlrm_small.store(model, scratch))
+    parts = version_folder.read_parts(version, version_folder.read_manifest(version), ())
     runners = {"fp32": CpuRunner(parts, 1)}
     if _native.has_bf16_instructions():
         runners["bf16"] = CpuRunner(parts, 1, "bf16")

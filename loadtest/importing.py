@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from embserve.model.manifest import TableInfo
-from embserve.model.table_file import write_tables
+from embserve.storage.table_file import write_tables
 from loadtest.timing import describe_cpu, print_header, print_row
 
 TABLES, DIM, CHUNK_ROWS = 4, 128, 32_768

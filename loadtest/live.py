@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from embserve.convert.importer import import_checkpoint
-from embserve.http import server
+from embserve.http.transport import server
 from embserve.settings import Settings
 from embserve.telemetry import log
 
@@ -26,7 +26,7 @@ ADMIN = {"Authorization": f"Bearer {TOKEN}"}
 _SPEC = 'architecture = "tables"\n[[features]]\nname = "f"\ntable = "t"\npooling = "sum"\n'
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["embserve.http.server", "embserve.convert.importer"])
+_FORKS.set_forkserver_preload(["embserve.http.transport.server", "embserve.convert.importer"])
 
 
 def import_table(table: torch.Tensor, model: Path) -> Path:

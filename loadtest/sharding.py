@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 
 from embserve.cluster.plan import bytes_of, plan_shards
-from embserve.model.folder import write_version
 from embserve.model.manifest import Feature, Input, Manifest, Output, TableInfo
+from embserve.storage.version_folder import write_version
 from loadtest import dlrm_small
 from loadtest.ray_nodes import Nodes, ray_nodes
 from loadtest.timing import describe_cpu, interleaved, print_header, print_row

@@ -22,7 +22,7 @@ from statistics import median
 import numpy as np
 import torch
 
-from embserve.model.compaction import compact
+from embserve.updates.compaction import compact
 from loadtest import live
 
 ROWS, WIDTH = 100_000, 16

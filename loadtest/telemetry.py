@@ -15,8 +15,8 @@ from urllib.request import ProxyHandler, build_opener
 import torch
 
 from embserve._native import ContextGuard
-from embserve.model.engine import Options
-from embserve.model.loader import open_version
+from embserve.runtime.engine import Options
+from embserve.runtime.loader import open_version
 from embserve.serving.service import Service
 from embserve.settings import Settings
 from loadtest import dlrm_small, wrk

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 import embserve
-from embserve.model.compaction import compact
+from embserve.updates.compaction import compact
 from loadtest import dlrm_small, live, wrk
 from loadtest.timing import describe_cpu, interleaved, print_header, print_row
 

@@ -10,9 +10,9 @@ from statistics import median
 import numpy as np
 
 from embserve import _native
-from embserve.model.raw_values import Vocabulary
+from embserve.model.preprocessing import Vocabulary
 from embserve.model.tensors import Strings, describe
-from embserve.model.vocabulary import read_vocabulary, write_vocabulary
+from embserve.storage.vocabulary_file import read_vocabulary, write_vocabulary
 from loadtest.timing import describe_cpu
 
 BATCH, ROUNDS = 500, 4000

@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from embserve.convert.importer import save
     from embserve.errors import EmbserveError, ModelError, RequestError
     from embserve.model.hashing import hash_ids
-    from embserve.model.loader import load
-    from embserve.model.model import Model
     from embserve.model.staging import TensorList
-    from embserve.model.update_rows import update_rows
+    from embserve.runtime.in_process import Model
+    from embserve.runtime.loader import load
+    from embserve.runtime.update_rows import update_rows
     from embserve.tables.module import EmbeddingTables
     from embserve.telemetry.quality import QualityMetrics
 
@@ -34,15 +34,15 @@ __all__ = [
 _HOMES = {
     "EmbeddingTables": "tables.module",
     "EmbserveError": "errors",
-    "Model": "model.model",
+    "Model": "runtime.in_process",
     "ModelError": "errors",
     "QualityMetrics": "telemetry.quality",
     "RequestError": "errors",
     "TensorList": "model.staging",
     "hash_ids": "model.hashing",
-    "load": "model.loader",
+    "load": "runtime.loader",
     "save": "convert.importer",
-    "update_rows": "model.update_rows",
+    "update_rows": "runtime.update_rows",
 }
 
 

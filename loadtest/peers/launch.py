@@ -10,7 +10,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from embserve.loadtest.target import Target
+from embserve.loadgen.target import Target
 from loadtest import wrk
 from loadtest.deployments import Sample
 from loadtest.peers import environments

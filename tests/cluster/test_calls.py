@@ -11,7 +11,7 @@ import pytest
 
 from embserve import _native
 from embserve.errors import RequestError
-from embserve.model.engine import Engine, Options
+from embserve.runtime.engine import Engine, Options
 from tests.helpers.models import T, bare_tables, parts_of
 from tests.helpers.server import body
 

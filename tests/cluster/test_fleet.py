@@ -10,8 +10,8 @@ import pytest
 from embserve.cluster import part, shard, tables
 from embserve.cluster.fleet import Fleet, settings_for_shards
 from embserve.errors import ModelError
-from embserve.model.folder import read_manifest
 from embserve.settings import Settings
+from embserve.storage.version_folder import read_manifest
 from tests.helpers.operating import publish
 
 SETTINGS = settings_for_shards(Settings(shard_min_bytes=0))

@@ -18,8 +18,8 @@ from embserve.cluster.messages import Assignment
 from embserve.cluster.part import Part
 from embserve.cluster.plan import Slice, checksums_of
 from embserve.errors import ModelError, RequestError
-from embserve.model import folder
-from embserve.model.compaction import compact
+from embserve.storage import version_folder
+from embserve.updates.compaction import compact
 from tests.helpers.models import T, bare_tables, store
 from tests.helpers.operating import flip_last_byte
 from tests.helpers.server import body
@@ -33,10 +33,14 @@ def version(tmp_path):
 
 
 def assignment_of(version, rows=range(1, 3)):
-    manifest = folder.read_manifest(version)
+    manifest = version_folder.read_manifest(version)
     slices = [Slice(manifest.tables[0], rows)]
     return Assignment(
-        version, folder.fingerprint(version), manifest, slices, checksums_of(version, slices)
+        version,
+        version_folder.fingerprint(version),
+        manifest,
+        slices,
+        checksums_of(version, slices),
     )
 
 

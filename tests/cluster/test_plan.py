@@ -97,7 +97,7 @@ def test_a_single_machine_never_imports_ray():
     code = """
 import os, sys
 from embserve.cli import main
-from embserve.http.server import Settings, serve
+from embserve.http.transport.server import Settings, serve
 serve(Settings(demo=True, port=0), lambda *_: os._exit(7 + ("ray" in sys.modules)))
 """
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 7

@@ -12,8 +12,8 @@ from torch import nn
 import embserve
 from embserve import ModelError
 from embserve.convert.importer import import_checkpoint
-from embserve.convert.publish import draft_in
-from embserve.model.tolerance import scales
+from embserve.runtime.tolerance import scales
+from embserve.storage.publish import draft_in
 from tests.helpers.operating import InProcess, command
 from tests.helpers.server import tensor
 

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from embserve.http.server import _listen
+from embserve.http.transport.server import _listen
 from embserve.settings import Settings
 from tests.helpers.busy import open_contexts, read_reply
 from tests.helpers.server import Server, body, raw_request, wait_until

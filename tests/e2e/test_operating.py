@@ -14,8 +14,8 @@ import torch
 import tritonclient.http as triton
 
 from embserve.machine import available_memory
-from embserve.model.folder import write_manifest
-from embserve.model.table_file import write_tables
+from embserve.storage.table_file import write_tables
+from embserve.storage.version_folder import write_manifest
 from tests.helpers.busy import open_contexts, queued, read_reply, slow_body, worker_busy
 from tests.helpers.models import bare_tables
 from tests.helpers.operating import publish, value_of

@@ -26,7 +26,7 @@ def use_extension(path):
 def main(program, extension, versions, *flags):
     use_extension(extension)
     from embserve.errors import ModelError
-    from embserve.model.loader import load
+    from embserve.runtime.loader import load
     from tests.fuzz.mutations import Choices, write_mutant
 
     instrument("embserve.")

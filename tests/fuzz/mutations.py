@@ -8,7 +8,7 @@ import struct
 import safetensors.torch
 import torch
 
-from embserve.model import operations
+from embserve.model import allowed_ops
 
 INTEGERS = [*range(-3, 10), 16, 64, 100, 255, 4096, 2**16, 2**20, 2**31 - 1, 2**31, 2**32, 2**40]
 INTEGERS += [2**62, 2**63 - 1, 2**63, 2**64, -(2**31), -(2**63)]
@@ -20,7 +20,7 @@ OTHERS = [None, True, False, 0.5, float("nan"), [], {}, [[]], [None], ["n", 2]]
 OTHERS += [{"rows": ""}, {"device": ""}, {"float": "-inf"}]
 OTHERS += [{"torch": name} for name in [*DTYPE_NAMES, "sparse_coo", "channels_last"]]
 DTYPES = [torch.float16, torch.float64, torch.int64, torch.uint8, torch.bool]
-FAMILIES = sorted(operations._ATEN) + sorted(operations._PYTHON)
+FAMILIES = sorted(allowed_ops._ATEN) + sorted(allowed_ops._PYTHON)
 _LENGTH = struct.Struct("<Q")
 
 
@@ -124,12 +124,12 @@ EDITS = {
 
 def _signatures(family):
     """Each allowed overload, with the types of its required arguments or of all."""
-    if family in operations._PYTHON:
+    if family in allowed_ops._PYTHON:
         return [(family, ["Any", "Any"])]
     packet, found = getattr(torch.ops.aten, family), []
     for overload in (getattr(packet, name) for name in packet.overloads()):
         schema = overload._schema
-        if operations._is_pure_kernel(overload):
+        if allowed_ops._is_pure_kernel(overload):
             positional = [a for a in schema.arguments if not a.kwarg_only]
             required = [a for a in positional if not a.has_default_value()]
             found += [

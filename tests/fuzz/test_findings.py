@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import embserve
-from embserve.model import operations
-from embserve.model.growth import estimate
+from embserve.compiler.result_sizes import estimate
+from embserve.model import allowed_ops
 from embserve.model.tensors import describe_rows
 from tests.fuzz.mutations import Choices, write_mutant
 from tests.fuzz.versions import write_plain
@@ -124,7 +124,7 @@ def ids(*shape):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_estimates_are_close_enough_to_refuse_no_sound_model(op, args):
-    function = operations.resolve(f"aten.{op}")
+    function = allowed_ops.resolve(f"aten.{op}")
     names = [argument.name for argument in function._schema.arguments]
     guess = estimate(op.split(".")[0], dict(zip(names, args, strict=False)))
     assert 1 <= guess / function(*args).numel() < 1.1

@@ -4,12 +4,12 @@ import torch
 from torch import nn
 
 from embserve.convert.converted import Converted
-from embserve.convert.cut import Cut
-from embserve.convert.exported import export
-from embserve.model.engine import Engine, Options
+from embserve.convert.export.cut import Cut
+from embserve.convert.export.lowering import export
 from embserve.model.manifest import Feature, Input, Manifest, Output, TableInfo
 from embserve.model.parts import Parts
-from embserve.model.placement import choose_device
+from embserve.runtime.engine import Engine, Options
+from embserve.runtime.runners.placement import choose_device
 from embserve.tables.memory import build_tables
 from embserve.tables.rows import encode_rows
 
@@ -55,7 +55,7 @@ def engine_of(model, device="cpu", on_host=(), **options):
 
 
 def store(model, path):
-    from embserve.model.folder import write_version
+    from embserve.storage.version_folder import write_version
 
     (path / "1").mkdir(parents=True)
     chunks = (c for t in model.manifest.tables for c in encode_rows(model.weights[t.name], t.dtype))

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from embserve.cli.main import app
 from embserve.http.app import App
-from embserve.model.cases import record_cases
-from embserve.model.engine import Options
-from embserve.model.loader import open_version
+from embserve.runtime.engine import Options
+from embserve.runtime.loader import open_version
+from embserve.runtime.recorded_cases import record_cases
 from embserve.serving.batcher import Caller
 from embserve.serving.service import Service
 from embserve.settings import Settings

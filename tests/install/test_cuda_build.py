@@ -11,7 +11,7 @@ import pytest
 
 from embserve import ModelError, _native
 from embserve.cli.info import info
-from embserve.model.placement import choose_device
+from embserve.runtime.runners.placement import choose_device
 from embserve.tables import cuda
 from tests.helpers.tools import ROOT, tool
 

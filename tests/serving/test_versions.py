@@ -11,10 +11,10 @@ import torch
 
 import embserve
 from embserve.machine import available_memory
-from embserve.model import folder, footprint
-from embserve.model.compatibility import breaks
 from embserve.model.manifest import Input, Output
-from embserve.model.raw_values import Modulus
+from embserve.model.preprocessing import Modulus
+from embserve.protocol.compatibility import breaks
+from embserve.storage import version_folder
 from tests.helpers.models import Ranker, T, bare_tables
 from tests.helpers.operating import InProcess, as_format_1, command, publish, value_of
 from tests.helpers.server import wait_until
@@ -164,7 +164,7 @@ def test_a_bad_version_is_refused_and_the_old_one_serves_even_after_a_restart(mo
 
 def test_a_version_that_was_too_large_loads_once_there_is_room(model, monkeypatch):
     with InProcess(model.parent, watch=True) as server:
-        monkeypatch.setattr(footprint, "available_memory", lambda: 1 << 20)
+        monkeypatch.setattr("embserve.runtime.memory.available_memory", lambda: 1 << 20)
         shutil.copytree(model / "1", model.parent / ".copy")
         (model.parent / ".copy").rename(model / "2")
         wait_until(lambda: "1.0 MiB is free" in server.index("m").get("2", ("", ""))[1])
@@ -320,7 +320,7 @@ def test_files_that_are_replaced_while_served_change_no_answer(model, memory):
 
         def still_answers():
             survey = lambda: server.service.repository.models["m"].survey  # noqa: E731
-            wait_until(lambda: survey().stamps[1] == folder.stamp(model / "1"))
+            wait_until(lambda: survey().stamps[1] == version_folder.stamp(model / "1"))
             assert value_of(server, "m") == 1
 
         if memory == "copy":

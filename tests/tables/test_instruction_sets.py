@@ -28,7 +28,7 @@ print(_native.isa(), out == rows[16:32])
 def test_the_slower_builds_pass_the_same_tests(isa):
     # The other fusion tests are about which patterns are found, and no build differs in that.
     dense = "a_dlrm or random_mlps or low_rank or arithmetic or bf16_rounds"
-    tests = ["tests/tables/test_lookup.py", "tests/model/test_fusion.py", "-m", "not gpu"]
+    tests = ["tests/tables/test_lookup.py", "tests/compiler/dense/test_fusion.py", "-m", "not gpu"]
     tests += ["-k", f"(test_lookup and not wide_rows) or {dense}"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(

@@ -12,9 +12,10 @@ def compact(
     ] = False,
 ) -> None:
     """Merge a version's row updates into one file. Servers and writers may keep running."""
-    from embserve.model import compaction, folder
+    from embserve.storage import version_folder
+    from embserve.updates import compaction
 
-    version = folder.served_version(model)
+    version = version_folder.served_version(model)
     compacted = compaction.compact(version, skip_broken)
     if compacted is None:
         print(f"{version} has no updates")

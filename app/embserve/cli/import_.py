@@ -63,8 +63,8 @@ def _import(
     check: Path | None,
     max_drift: float | None,
 ) -> "Imported":
-    from embserve.convert.draft import SpecNeeded
     from embserve.convert.importer import import_checkpoint
+    from embserve.convert.state_dict.draft_spec import SpecNeeded
 
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), DownloadColumn()

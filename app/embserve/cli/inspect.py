@@ -27,14 +27,16 @@ def inspect(
     """Describe a model: its inputs, outputs, features and tables, and a request that fits it."""
     from embserve.cli import shard_plan
     from embserve.cluster.plan import plan_shards
-    from embserve.http import describe
-    from embserve.model import folder, footprint, placement, signature
-    from embserve.model.footprint import size_text
-    from embserve.model.update_log import UpdateLog
+    from embserve.protocol import metadata, signature
+    from embserve.runtime import memory
+    from embserve.runtime.memory import size_text
+    from embserve.runtime.runners import placement
     from embserve.settings import Settings
+    from embserve.storage import version_folder
+    from embserve.updates.log import UpdateLog
 
-    version = folder.served_version(model)
-    manifest, graph = folder.read_manifest(version), folder.read_graph(version)
+    version = version_folder.served_version(model)
+    manifest, graph = version_folder.read_manifest(version), version_folder.read_graph(version)
     budget = 0
     if gpu_table_bytes is not None:
         budget = _bytes(gpu_table_bytes)
@@ -47,7 +49,7 @@ def inspect(
     plan = plan_shards(manifest, shards, least) if shards else []
 
     name = version.parent.name
-    known = ", ".join(map(str, folder.versions(version.parent)))
+    known = ", ".join(map(str, version_folder.versions(version.parent)))
     print(f"{name}, version {version.name} (of {known}), format {manifest.format_version}")
     if manifest.description:
         print(manifest.description)
@@ -91,14 +93,14 @@ def inspect(
     if updates := UpdateLog(version).numbers():
         print(f"Updates: up to {updates[-1]}, in {len(updates):,} files")
     copied, mapped = (
-        size_text(footprint.load_bytes(version, manifest, names))
+        size_text(memory.load_bytes(version, manifest, names))
         for names in (places, [table.name for table in manifest.tables])
     )
     print(f"A swap to this version needs {copied} of free memory, or {mapped} with mapped tables")
     if on_gpu:
         moved = sum(table.bytes for table in manifest.tables if table.name in on_gpu)
         print(f"It also needs {size_text(moved)} free on the GPU, for tables")
-    print("\n" + describe.curl_line("http://127.0.0.1:8000", name, manifest))
+    print("\n" + metadata.curl_line("http://127.0.0.1:8000", name, manifest))
 
 
 def _bytes(text: str) -> int:

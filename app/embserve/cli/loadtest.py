@@ -11,8 +11,8 @@ from typing import Annotated, Any, get_origin
 import typer
 
 from embserve.errors import EmbserveError
-from embserve.loadtest import scenario as scenarios
-from embserve.loadtest.scenario import USUAL_BAG, Scenario, flag
+from embserve.loadgen import scenario as scenarios
+from embserve.loadgen.scenario import USUAL_BAG, Scenario, flag
 
 _THRESHOLD_MISSED, _INTERRUPTED = 3, 130
 _STANDARD_OUTPUT = Path("-")
@@ -81,8 +81,8 @@ def loadtest(
     **flags: Any,
 ) -> None:
     """Measure a server's latency and throughput. Exits with 3 if a threshold is missed."""
-    from embserve.loadtest import bodies, console, run
-    from embserve.loadtest.target import locate
+    from embserve.loadgen import bodies, console, run
+    from embserve.loadgen.target import locate
 
     given = {name: value for name, value in flags.items() if value not in (None, [], ())}
     scenario = scenarios.build(scenario_file, given)
@@ -107,7 +107,7 @@ def loadtest(
     if json_file:
         _write(json_file, results.as_json())
     if report_file:
-        from embserve.loadtest.report import page
+        from embserve.loadgen.report import page
 
         _write(report_file, page(results))
     if results.interrupted or results.failures:
@@ -115,10 +115,10 @@ def loadtest(
 
 
 def _examples_in(model: Path) -> dict[str, list[Any]]:
-    from embserve.model import folder
-    from embserve.model.examples import raw_examples
+    from embserve.model.sample_requests import raw_examples
+    from embserve.storage import version_folder
 
-    inputs = folder.read_manifest(folder.served_version(model)).inputs
+    inputs = version_folder.read_manifest(version_folder.served_version(model)).inputs
     return {spec.name: raw_examples(spec) for spec in inputs if spec.raw}
 
 

@@ -14,15 +14,15 @@ def pin(
     ] = False,
 ) -> None:
     """Serve one version of a model whatever else arrives: to roll back, or to hold a release."""
-    from embserve.model import files, folder
-    from embserve.model.loader import load
-    from embserve.model.survey import Survey
+    from embserve.runtime.loader import load
+    from embserve.storage import atomic_files, version_folder
+    from embserve.storage.survey import Survey
 
     if clear == (version is not None):
         raise ModelError("name a version to pin, or else pass --clear")
-    known = folder.require_versions(model)
+    known = version_folder.require_versions(model)
     if version is None:
-        files.put(model / folder.PINNED, None)
+        atomic_files.put(model / version_folder.PINNED, None)
         print(f"{model} is not pinned; its highest version is {known[-1]}")
     elif version not in known:
         raise ModelError(f"{model} has no version {version}, only {', '.join(map(str, known))}")
@@ -30,6 +30,6 @@ def pin(
         # A server that starts while a broken version is pinned would have nothing to serve.
         load(model / str(version), table_memory="mmap")
         Survey.of(model).accept(version)
-        files.put(model / folder.PINNED, f"{version}\n")
+        atomic_files.put(model / version_folder.PINNED, f"{version}\n")
         print(f"{model} is pinned to version {version}")
     print("Servers with --watch follow by themselves; others at their next load or start.")

@@ -37,7 +37,7 @@ def serve(**flags: Any) -> None:
         )
         raise EmbserveError("; ".join(problems)) from error
 
-    from embserve.http import server
+    from embserve.http.transport import server
     from embserve.telemetry import log
 
     log.start(settings.log_level, settings.log_format)
@@ -48,7 +48,7 @@ def serve(**flags: Any) -> None:
 
 
 def _announce(url: str, service: "Service") -> None:
-    from embserve.http.describe import curl_line
+    from embserve.protocol.metadata import curl_line
 
     served = {name: m.default for name, m in service.repository.models.items() if m.default}
     lines = [f"Serving {', '.join(served) or 'no model'} at {url}"]

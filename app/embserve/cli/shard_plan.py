@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from embserve.cluster.plan import Plan, bytes_of, expected_lookups
-from embserve.model.footprint import size_text
 from embserve.model.manifest import Manifest
+from embserve.runtime.memory import size_text
 
 HEADER = ["Holder", "Table", "Rows", "Size", "Ids a row, expected"]
 

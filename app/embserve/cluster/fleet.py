@@ -20,8 +20,8 @@ from embserve.cluster.replica import Actor, DownError, Replica
 from embserve.cluster.shard import ServeShard
 from embserve.cluster.tables import ShardedTables
 from embserve.errors import EmbserveError, first_line
-from embserve.model.footprint import TooLargeError, size_text
 from embserve.model.manifest import Manifest
+from embserve.runtime.memory import TooLargeError, size_text
 from embserve.settings import Settings
 
 _HEARTBEAT_SECONDS = 0.5

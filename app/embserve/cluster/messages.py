@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from embserve.cluster.plan import Slice
-from embserve.model import folder
 from embserve.model.manifest import Manifest
+from embserve.storage import version_folder
 
 # Of a lookup: the update whose rows it must see.
 UPDATE_HEADER = "embserve-update"
@@ -20,7 +20,7 @@ class Assignment:
     """One shard's part of one version."""
 
     version: Path
-    fingerprint: folder.Fingerprint
+    fingerprint: version_folder.Fingerprint
     manifest: Manifest
     slices: list[Slice]
     checksums: list[int]  # Of each slice, as the front end read it.

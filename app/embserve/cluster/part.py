@@ -10,12 +10,12 @@ from embserve import _native
 from embserve.cluster.messages import Assignment
 from embserve.cluster.plan import checksums_of
 from embserve.errors import ModelError, RequestError
-from embserve.model.folder import fingerprint
-from embserve.model.table_file import read_tables
-from embserve.model.update import Rows, Update
-from embserve.model.update_log import UpdateLog
-from embserve.model.update_reader import UpdateReader
+from embserve.storage.table_file import read_tables
+from embserve.storage.version_folder import fingerprint
 from embserve.tables.lookup import Feature, Lookup
+from embserve.updates.log import UpdateLog
+from embserve.updates.reader import UpdateReader
+from embserve.updates.rows import Rows, Update
 
 
 class Part:

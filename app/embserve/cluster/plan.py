@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from embserve.model.checksums import crc32_of
 from embserve.model.manifest import Feature, Manifest, TableInfo
-from embserve.model.table_file import table_starts
+from embserve.storage.checksums import crc32_of
+from embserve.storage.table_file import table_starts
 
 # A table stays whole unless it is this many even shares, or puts a shard this far over its share.
 _MOST_SHARES = 1.25

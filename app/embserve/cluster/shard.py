@@ -14,7 +14,7 @@ from embserve.cluster.part import Part
 from embserve.cluster.plan import bytes_of
 from embserve.errors import RequestError, first_line
 from embserve.machine import available_memory, total_memory, usable_cpus
-from embserve.model.footprint import require_room
+from embserve.runtime.memory import require_room
 from embserve.settings import Settings
 
 _log = logging.getLogger("embserve.cluster")

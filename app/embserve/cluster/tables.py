@@ -11,10 +11,10 @@ from embserve.cluster.messages import UPDATE_HEADER, Assignment, Held, Wanted
 from embserve.cluster.plan import Plan, checksums_of
 from embserve.cluster.replica import Replica
 from embserve.errors import ModelError
-from embserve.model.folder import fingerprint
-from embserve.model.footprint import TooLargeError
 from embserve.model.manifest import Manifest
+from embserve.runtime.memory import TooLargeError
 from embserve.settings import Settings
+from embserve.storage.version_folder import fingerprint
 
 # Timeout for a shard that still sends heartbeats, but hangs while it reads rows or an update.
 _DISK_PATIENCE_SECONDS = 30

@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 
-from embserve.convert.matrices import Matrix
+from embserve.convert.checkpoints.matrices import Matrix
 from embserve.errors import ModelError
 from embserve.model.graph import Graph
 from embserve.model.manifest import Manifest

@@ -15,29 +15,29 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from embserve.convert import checkpoint
-from embserve.convert.architectures import convert_state_dict
-from embserve.convert.binding import Section
-from embserve.convert.cases import Case, read_cases
+from embserve.convert.checkpoints import read
+from embserve.convert.checkpoints.matrices import served_chunks
 from embserve.convert.converted import Converted
-from embserve.convert.cut import Cut
-from embserve.convert.draft import SpecNeeded
-from embserve.convert.exported import as_function, export, in_eval_mode
-from embserve.convert.matrices import served_chunks
-from embserve.convert.naming import apply_names, renamed_case
-from embserve.convert.original import Original
-from embserve.convert.publish import draft_in, publish, require_model_folder
-from embserve.convert.raw_inputs import with_raw_inputs
-from embserve.convert.spec import Spec, apply_spec, read_spec
-from embserve.convert.unused import not_ignored
+from embserve.convert.expected_outputs import Case, read_cases
+from embserve.convert.export.cut import Cut
+from embserve.convert.export.feature_names import Section
+from embserve.convert.export.lowering import as_function, export, in_eval_mode
+from embserve.convert.export.reference import Original
+from embserve.convert.spec.preprocessing import with_raw_inputs
+from embserve.convert.spec.rename import apply_names, renamed_case
+from embserve.convert.spec.schema import Spec, apply_spec, read_spec
+from embserve.convert.state_dict.architectures import convert_state_dict
+from embserve.convert.state_dict.draft_spec import SpecNeeded
+from embserve.convert.state_dict.unused import not_ignored
+from embserve.convert.state_dict.weights import Weights
 from embserve.convert.verify import Drift, Rounding, verify
-from embserve.convert.weights import Weights
 from embserve.errors import ModelError
-from embserve.model import folder
 from embserve.model.manifest import Manifest
-from embserve.model.survey import Survey
-from embserve.model.update_rows import is_sound
-from embserve.model.vocabulary import write_vocabulary
+from embserve.runtime.update_rows import is_sound
+from embserve.storage import version_folder
+from embserve.storage.publish import draft_in, publish, require_model_folder
+from embserve.storage.survey import Survey
+from embserve.storage.vocabulary_file import write_vocabulary
 from embserve.tables.rows import ROW_TYPES, RowType
 
 # Told the bytes written so far, and their total.
@@ -114,10 +114,10 @@ def import_checkpoint(
     """Raises `SpecNeeded`, with a draft, if `source` is a state dict and there is no `spec`."""
     settings = read_spec(spec) if spec else Spec()
     order = _Order(out, settings, _row_type(dtype), max_drift, check, progress)
-    if checkpoint.is_exported(source):
-        exported = checkpoint.read_exported(source)
+    if read.is_exported(source):
+        exported = read.read_exported(source)
         return _import(*_cut(exported, as_function(exported), settings), order)
-    weights = Weights(checkpoint.read_state_dict(source), settings.tables)
+    weights = Weights(read.read_state_dict(source), settings.tables)
     if not spec:
         raise SpecNeeded(weights)
     with _as_model_error():
@@ -178,7 +178,9 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:
         for file, ids in model.vocabularies.items():
             write_vocabulary(draft / file, ids)
-        folder.write_version(draft, manifest, model.graph, _table_chunks(model, order.progress))
+        version_folder.write_version(
+            draft, manifest, model.graph, _table_chunks(model, order.progress)
+        )
         verdict = verify(draft, model, cases)
         if order.max_drift is not None and verdict.rounding:
             _bound_drift(verdict.drift, order.max_drift)

@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from embserve.convert.cases import Case
+from embserve.compiler.sample_values import sample_request
+from embserve.convert.checkpoints.mapped import map_file, tensor_at
+from embserve.convert.checkpoints.matrices import Matrix, own_row_type, served_chunks
 from embserve.convert.converted import Converted
-from embserve.convert.files import map_file, tensor_at
-from embserve.convert.matrices import Matrix, own_row_type, served_chunks
-from embserve.convert.raw_inputs import check_defaults
+from embserve.convert.expected_outputs import Case
+from embserve.convert.spec.preprocessing import check_defaults
 from embserve.errors import ModelError, RequestError, first_line
-from embserve.model import folder
-from embserve.model.cases import record_cases
-from embserve.model.engine import Engine, Options
 from embserve.model.manifest import Input, Manifest, TableInfo
-from embserve.model.model import Model
 from embserve.model.parts import Parts
-from embserve.model.samples import sample_request
-from embserve.model.tolerance import scales
+from embserve.runtime.engine import Engine, Options
+from embserve.runtime.in_process import Model
+from embserve.runtime.recorded_cases import record_cases
+from embserve.runtime.tolerance import scales
+from embserve.storage import version_folder
 from embserve.tables.rows import FLOAT_TYPES, Table
 
 _Outputs = Mapping[str, torch.Tensor]
@@ -64,8 +64,8 @@ class Verdict:
 
 def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
     """Cases are held to the checkpoint's own rows, so that rounding can't hide a wrong spec."""
-    manifest = folder.read_manifest(draft)
-    parts = folder.read_parts(draft, manifest, mapped=model.weights)
+    manifest = version_folder.read_manifest(draft)
+    parts = version_folder.read_parts(draft, manifest, mapped=model.weights)
     unrounded = {
         table.name: replace(table, dtype=own)
         for table in manifest.tables

@@ -14,15 +14,15 @@ from starlette.types import Message, Receive, Scope, Send
 import embserve
 from embserve import _native
 from embserve.errors import EmbserveError, ModelError, RequestError, describe_invalid
-from embserve.http import admin_routes, docs_routes, protocol_routes, telemetry_routes
 from embserve.http.access import Access
-from embserve.http.body import Bodies
-from embserve.http.infer import InferHandler, infer_route
-from embserve.http.refusals import error_reply, refusal_for
-from embserve.http.routing import access_of
-from embserve.model.files import ReadOnlyError
+from embserve.http.routes import admin, docs, metadata, telemetry
+from embserve.http.routes.infer import InferHandler, infer_route
+from embserve.http.routes.router import access_of
+from embserve.http.transport.body import Bodies
+from embserve.http.transport.refusals import error_reply, refusal_for
 from embserve.serving.served import Served
 from embserve.serving.service import Service
+from embserve.storage.atomic_files import ReadOnlyError
 
 _access_log = logging.getLogger("embserve.access")
 # These answer while the models load, so that probes and scrapes can tell a load from an outage.
@@ -100,7 +100,7 @@ def _build_api(service: Service, bodies: Bodies, access: Access) -> FastAPI:
         title="embserve", version=embserve.__version__, lifespan=lifespan, openapi_url=None
     )
     api.state.service, api.state.bodies, api.state.access = service, bodies, access
-    for routes in protocol_routes, telemetry_routes, admin_routes, docs_routes:
+    for routes in metadata, telemetry, admin, docs:
         api.include_router(routes.router)
     for kind in EmbserveError, HTTPException, RequestValidationError, Exception:
         api.add_exception_handler(kind, _handle_error)

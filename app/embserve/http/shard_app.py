@@ -13,8 +13,8 @@ from embserve.cluster.messages import UPDATE_HEADER
 from embserve.cluster.shard import Shard
 from embserve.errors import RequestError
 from embserve.http.access import Access
-from embserve.http.body import JSON_LENGTH, Bodies, json_length
-from embserve.http.refusals import Headers, error_reply, refusal_for
+from embserve.http.transport.body import JSON_LENGTH, Bodies, json_length
+from embserve.http.transport.refusals import Headers, error_reply, refusal_for
 
 _PATH = re.compile(r"/v2/models/([^/]+)/infer")
 _UPDATE = UPDATE_HEADER.encode()

@@ -1,1 +1,1 @@
-"""A model: its stored form, and how it runs."""
+"""What a model is: its manifest, its graph, and the inputs that it takes."""

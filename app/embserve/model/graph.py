@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from embserve.errors import ModelError
-from embserve.model import operations
+from embserve.model import allowed_ops
 
 # `weights` is a bag input's weights, `rows` the batch's size, and `device` where the stage runs.
 Kind = Literal["node", "constant", "input", "weights", "feature", "rows", "device"]
@@ -38,7 +38,7 @@ class Node:
 
     @property
     def family(self) -> str:
-        return operations.family(self.op)
+        return allowed_ops.family(self.op)
 
     def reads(self) -> list[Ref]:
         return list(_refs_in([self.args, list(self.kwargs.values())]))
@@ -103,7 +103,7 @@ class Graph:
         given = {ROWS, DEVICE, *inputs, *(Ref("constant", name) for name in self.constants)}
         for stage, known in (self.ids, given), (self.dense, given | set(features)):
             for node in stage.nodes:
-                operations.resolve(node.op)
+                allowed_ops.resolve(node.op)
                 _require_known(node.reads(), known)
                 known = known | {node.ref}
             _require_known(stage.outputs.values(), known)

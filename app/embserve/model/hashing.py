@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embserve import _native
-from embserve.model.raw_values import Hash, HashFunction
+from embserve.model.preprocessing import Hash, HashFunction
 from embserve.model.staging import stage
 from embserve.model.tensors import describe
 

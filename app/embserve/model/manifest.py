@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 
 from embserve import _native
-from embserve.model.raw_values import Buckets, Hash, Length, RawIds, Scaling, Strict, Vocabulary
+from embserve.model.preprocessing import Buckets, Hash, Length, RawIds, Scaling, Strict, Vocabulary
 from embserve.tables.lookup import Pooling
 from embserve.tables.rows import RowType
 

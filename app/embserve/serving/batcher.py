@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from embserve import _native
 from embserve.errors import RequestError, failure_of
-from embserve.model.engine import Engine
+from embserve.runtime.engine import Engine
 from embserve.telemetry.failures import FailureLog
 
 _failures = FailureLog("embserve.serving")

@@ -9,12 +9,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from embserve.errors import ModelError, first_line
-from embserve.model import files, folder
-from embserve.model.engine import Options
-from embserve.model.footprint import TooLargeError, release_memory
-from embserve.model.loader import MachineError, UpdatesMissingError, identity_of, refusal
-from embserve.model.survey import Numbered, Survey, as_utf8
+from embserve.runtime.engine import Options
+from embserve.runtime.loader import MachineError, UpdatesMissingError, identity_of, refusal
+from embserve.runtime.memory import TooLargeError, release_memory
 from embserve.serving.served import Served
+from embserve.storage import atomic_files, version_folder
+from embserve.storage.survey import Numbered, Survey, as_utf8
 
 _log = logging.getLogger("embserve.serving")
 _SECONDS_BETWEEN_TRIES = 10
@@ -24,7 +24,9 @@ _HOW_TO_ACCEPT = "to serve it all the same, pin it or use the load route"
 @dataclass(frozen=True)
 class Refused:
     reason: str
-    stamp: folder.Stamp | None = None  # Of the files that failed, which needn't be tried again.
+    stamp: version_folder.Stamp | None = (
+        None  # Of the files that failed, which needn't be tried again.
+    )
     too_large: bool = False
     # Set if it lacks an update. Returns whether the update has arrived, or has been given up.
     is_mended: Callable[[], bool] | None = field(default=None, compare=False)
@@ -88,7 +90,7 @@ class Policy:
             if best in breaking(guard_format_1=True) or survey.names_a_break(best):
                 try:
                     survey.accept(best)
-                except files.ReadOnlyError:
+                except atomic_files.ReadOnlyError:
                     if survey.pinned is None and best in breaking(guard_format_1=self.watches):
                         raise
 
@@ -160,7 +162,7 @@ class Policy:
         return default, served, refused
 
     def _load(
-        self, name: str, path: Path, stamp: folder.Stamp, held: Served | None
+        self, name: str, path: Path, stamp: version_folder.Stamp, held: Served | None
     ) -> Served | Refused:
         try:
             loaded = Served(name, path, self.options)
@@ -179,12 +181,12 @@ class Policy:
         return loaded
 
 
-def _needs_reload(held: Served, path: Path, stamp: folder.Stamp, asked: bool) -> bool:
+def _needs_reload(held: Served, path: Path, stamp: version_folder.Stamp, asked: bool) -> bool:
     if held.updater.progress.rewritten or (asked and (held.stamp != stamp or held.trouble)):
         return True
     try:
         return held.stamp != stamp and held.identity != identity_of(
-            path, folder.read_manifest(path)
+            path, version_folder.read_manifest(path)
         )
     except ModelError:
         return False

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from embserve.errors import RequestError, first_line, suggest
-from embserve.model import files, folder
-from embserve.model.footprint import release_memory
-from embserve.model.survey import Survey, find_models
+from embserve.runtime.memory import release_memory
 from embserve.serving.holding import Holding, Policy
 from embserve.serving.scoreboard import Scoreboard
 from embserve.serving.served import Served
+from embserve.storage import atomic_files, version_folder
+from embserve.storage.survey import Survey, find_models
 
 Result = TypeVar("Result")
 
@@ -102,7 +102,7 @@ class Repository:
         """Returns once the version that the folder calls for is served."""
         async with self._changing:
             path = await self._folder_of(name)
-            await self._aside(files.put, path / folder.UNLOADED, None)
+            await self._aside(atomic_files.put, path / version_folder.UNLOADED, None)
             old = self.models.get(name, Holding())
             await self._aside(lambda: self._policy.accept_best(Survey.of(path), old))
             holding = await self._follow(name, path, asked=True)
@@ -117,7 +117,7 @@ class Repository:
                 await self._swap(name, None)  # Its folder is gone already.
                 return
             path = await self._folder_of(name)
-            await self._aside(files.put, path / folder.UNLOADED, "")
+            await self._aside(atomic_files.put, path / version_folder.UNLOADED, "")
             await self._follow(name, path)
 
     async def write(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from embserve import _native
 from embserve.errors import RequestError
-from embserve.model.engine import Engine
+from embserve.runtime.engine import Engine
 from embserve.telemetry.quality import QualityMetrics
 
 # After its last feedback could have come, so that the result can still be read and scraped.

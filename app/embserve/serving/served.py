@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from embserve.machine import available_memory
-from embserve.model.engine import Engine, Options
-from embserve.model.loader import open_version
+from embserve.runtime.engine import Engine, Options
+from embserve.runtime.loader import open_version
 from embserve.serving.batcher import Batcher
 
 _POLL_SECONDS = 0.1

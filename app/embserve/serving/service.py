@@ -14,15 +14,15 @@ import torch
 from embserve import _native
 from embserve.errors import ModelError
 from embserve.machine import usable_cpus
-from embserve.model.engine import Options
-from embserve.model.placement import choose_device
 from embserve.model.remote import Distribute
-from embserve.model.survey import find_models
+from embserve.runtime.engine import Options
+from embserve.runtime.runners.placement import choose_device
 from embserve.serving.holding import Policy
 from embserve.serving.repository import Repository
 from embserve.serving.scoreboard import Scoreboard
 from embserve.serving.served import Served
 from embserve.settings import Settings
+from embserve.storage.survey import find_models
 from embserve.telemetry import metrics
 
 # More workers than this only contend for the GIL. Large batches use all threads through the pool.

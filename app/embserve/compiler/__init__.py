@@ -1,0 +1,1 @@
+"""Checks a stored graph, rewrites it for speed at load, and interprets it."""

@@ -1,0 +1,1 @@
+"""Fuses the dense stage into native programs."""

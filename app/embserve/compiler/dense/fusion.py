@@ -1,0 +1,88 @@
+"""Gathers the nodes that `patterns` recognizes into as few native steps as can be."""
+
+from collections import defaultdict
+
+import torch
+
+from embserve.compiler.dense.native_step import Fused, NativeStep
+from embserve.compiler.dense.patterns import Match, find_matches
+from embserve.compiler.dense.precision import DenseDtype
+from embserve.compiler.interpreter import Interpreter, Step, TorchStep
+from embserve.compiler.shapes import Shapes
+from embserve.compiler.simplify import Constants
+from embserve.model.graph import ROWS, Node, Ref, Stage
+
+
+def fuse(
+    stage: Stage, constants: Constants, shapes: Shapes, dtype: DenseDtype, threads: int
+) -> Interpreter:
+    stage = _use_known_rows(stage, shapes)
+    matches = find_matches(stage, constants, shapes.fixed_rows)
+    if len(matches) < len(stage.nodes):  # Otherwise a batch needs no torch at all.
+        matches = _worth_fusing(matches)
+    steps = _schedule(stage, matches, shapes, dtype, threads)
+    needed = [ref for step in steps if isinstance(step, TorchStep) for ref in step.node.reads()]
+    used = {
+        r: constants[r.name] for r in [*needed, *stage.outputs.values()] if r.kind == "constant"
+    }
+    return Interpreter(steps, stage.outputs, used, torch.device("cpu"))
+
+
+def _use_known_rows(stage: Stage, shapes: Shapes) -> Stage:
+    """Asking a tensor for its rows would force it out of a native step, and would make the work on
+    a shared row seem to depend on that tensor."""
+    counts = {
+        node.ref
+        for node in stage.nodes
+        if node.family == "sym_size" and node.args[1:] == [shapes.row_axes.get(node.args[0])]
+    }
+    nodes = [node.with_refs(lambda ref: ROWS if ref in counts else ref) for node in stage.nodes]
+    return Stage(nodes, stage.outputs).pruned()
+
+
+def _worth_fusing(matches: dict[Ref, Match]) -> dict[Ref, Match]:
+    """What computes, and what is joined to that through other matches."""
+    neighbours = defaultdict(list)
+    for ref, match in matches.items():
+        for read in filter(matches.__contains__, match.reads):
+            neighbours[ref].append(read)
+            neighbours[read].append(ref)
+    kept = {}
+    waiting = [ref for ref, match in matches.items() if match.computes]
+    while waiting:
+        if (ref := waiting.pop()) not in kept:
+            kept[ref] = matches[ref]
+            waiting += neighbours[ref]
+    return kept
+
+
+def _schedule(
+    stage: Stage, matches: dict[Ref, Match], shapes: Shapes, dtype: DenseDtype, threads: int
+) -> list[Step]:
+    """Grows one native graph until a torch node needs something from it, then starts another."""
+
+    def reads(node: Node) -> list[Ref]:
+        return matches[node.ref].reads if node.ref in matches else node.reads()
+
+    nodes: list[Node] = []
+    last_use = dict.fromkeys(stage.outputs.values(), -1)  # Counted from the end.
+    for node in reversed(stage.nodes):
+        if node.ref in last_use:
+            last_use = dict.fromkeys(reads(node), len(nodes)) | last_use
+            nodes.append(node)
+
+    steps: list[Step] = []
+    growing = Fused(shapes.fixed_rows, dtype)
+    for from_end, node in reversed(list(enumerate(nodes))):
+        if node.ref in matches:
+            growing.made[node.ref] = matches[node.ref].emit(growing)
+            continue
+        if any(ref in growing.made for ref in node.reads()):
+            growing.seal([ref for ref in growing.made if last_use[ref] <= from_end])
+            steps.append(NativeStep(growing, threads))
+            growing = Fused(shapes.fixed_rows, dtype)
+        steps.append(TorchStep(node))
+    if growing.made:
+        growing.seal([ref for ref in stage.outputs.values() if ref in growing.made])
+        steps.append(NativeStep(growing, threads))
+    return steps

@@ -1,0 +1,95 @@
+"""Runs a stored model on a few rows, and looks at each operation before torch does.
+
+Torch trusts its arguments. One wrong number in a manifest or a graph could ask it for any amount of
+memory, or crash it, and that would end the server with every other model in it.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from embserve.compiler.interpreter import TorchStep, Values
+from embserve.compiler.result_sizes import count, estimate, tensors_in
+from embserve.compiler.sample_values import feature_shapes, sample_inputs, sample_shape
+from embserve.errors import ModelError
+from embserve.model import allowed_ops
+from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
+from embserve.model.parts import Parts
+
+# No smaller than any batch that is made up at load.
+_ROWS, _LENGTH = 7, 6
+# Besides those that follow from the constants. At this rate, a batch of 512 takes over 30 GiB.
+_MOST_ELEMENTS = 1 << 27
+# Torch also takes a number for these, and indexes by it unchecked.
+_ENUMS = {
+    "ScalarType": torch.dtype,
+    "Layout": torch.layout,
+    "MemoryFormat": torch.memory_format,
+    "Device": torch.device,
+}
+
+
+class _Budget:
+    def __init__(self, elements: int) -> None:
+        self._left = elements
+
+    def require(self, what: str, elements: float) -> None:
+        if not elements <= self._left:
+            raise ModelError(f"{what} takes too much memory for {_ROWS} rows: check its sizes")
+
+    def spend(self, what: str, elements: int) -> None:
+        self.require(what, elements)
+        self._left -= elements
+
+
+def try_out(parts: Parts) -> None:
+    manifest, graph = parts.manifest, parts.graph
+    constants = graph.constants if graph else {}
+    budget = _Budget(_MOST_ELEMENTS + 4 * sum(tensor.numel() for tensor in constants.values()))
+    for spec in manifest.inputs:
+        budget.spend(f"input {spec.name!r}", count(sample_shape(spec, _ROWS, _LENGTH)))
+    if not graph:
+        return
+    values = sample_inputs(manifest, _ROWS, _LENGTH)
+    values |= {Ref("constant", name): tensor for name, tensor in constants.items()}
+    values[DEVICE] = torch.device("cpu")
+    features = feature_shapes(manifest, values, _run(graph.ids, values, budget))
+    for ref, shape in features.items():
+        budget.spend(f"feature {ref.name!r}", count(shape))
+        values[ref] = torch.ones(shape, dtype=torch.float32)
+    _run(graph.dense, values, budget)
+
+
+def _run(stage: Stage, inputs: Values, budget: _Budget) -> dict[str, torch.Tensor]:
+    values = dict(inputs)
+    for node in stage.nodes:
+        what = f"node {node.name!r}"
+        if node.op.startswith("aten."):
+            budget.require(what, estimate(node.family, _checked_arguments(what, node, values)))
+        elif node.op != "operator.getitem":
+            _require_numbers(what, substitute(node.args, values.__getitem__))
+        with torch.inference_mode():
+            TorchStep(node).run(values, [])
+        charge = budget.require if node.family in allowed_ops.VIEWS else budget.spend
+        charge(what, sum(count(tensor.shape) for tensor in tensors_in(values[node.ref])))
+    return {name: values[ref] for name, ref in stage.outputs.items()}
+
+
+def _require_numbers(what: str, operands: Iterable[Any]) -> None:
+    """Python would also multiply text and lists, and square an integer without end."""
+    if not all(isinstance(n, int | float) and abs(n) < 2**63 for n in operands):
+        raise ModelError(f"{what} is arithmetic on sizes, and so takes only numbers of 64 bits")
+
+
+def _checked_arguments(what: str, node: Node, values: Values) -> dict[str, Any]:
+    """By their names in torch's schema."""
+    function: Any = allowed_ops.resolve(node.op)
+    kinds = {argument.name: str(argument.real_type) for argument in function._schema.arguments}
+    given = dict(zip(kinds, node.args, strict=False)) | node.kwargs
+    arguments = {name: substitute(value, values.__getitem__) for name, value in given.items()}
+    for name, value in arguments.items():
+        wanted = _ENUMS.get(kinds.get(name, "").removeprefix("Optional[").removesuffix("]"))
+        if wanted and value is not None and not isinstance(value, wanted):
+            raise ModelError(f"{what} needs a torch.{wanted.__name__} as its {name}")
+    return arguments

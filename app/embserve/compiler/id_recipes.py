@@ -1,0 +1,218 @@
+"""Folds the usual end of the `ids` stage into recipes that the native request checker runs.
+
+A chain of nodes is folded by what it does to two sample batches, not by how it is spelt: a tensor
+of the source's own positions goes through its views, and shows where each id comes from.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from embserve.compiler.interpreter import TorchStep, Values
+from embserve.compiler.simplify import is_whole_slice
+from embserve.model import allowed_ops
+from embserve.model.graph import ROWS, Node, Ref, Stage
+from embserve.model.manifest import Manifest
+
+_PICKS = allowed_ops.VIEWS | {"clone", "index", "index_select", "operator.getitem"}
+_SLICES = ("diagonal", "narrow", "slice", "split", "split_with_sizes", "unfold")
+_ARITHMETIC = ("add", "sub", "mul", "remainder")
+_MOST_RESERVED_ROWS = 5
+_INTEGERS = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`csrc/batch/id_recipe.h` describes each field."""
+
+    columns: list[int] = field(default_factory=list)
+    row_shape: list[int] = field(default_factory=list)
+    steps: list[tuple[str, list[int]]] = field(default_factory=list)
+    field_starts: list[int] = field(default_factory=list)
+    field_sizes: list[int] = field(default_factory=list)
+
+
+class Folded(NamedTuple):
+    source: Ref  # An input, or a node that torch must still compute.
+    recipe: Recipe | None
+
+
+class _Link(NamedTuple):
+    node: Node
+    before: Ref  # Its one argument that depends on a request's values.
+
+
+def fold_ids(manifest: Manifest, stage: Stage, samples: Sequence[Values]) -> dict[str, Folded]:
+    """For each feature. `samples` hold all the stage's values, for batches of different sizes."""
+    nodes = {node.ref: node for node in stage.nodes}
+    varying = set(stage.reads("input", "weights"))
+    for node in stage.nodes:
+        if node.family not in ("sym_size", "sym_numel") and varying.intersection(node.reads()):
+            varying.add(node.ref)
+
+    folded = {}
+    for feature in manifest.features:
+        end = stage.outputs.get(feature.ids, Ref("input", feature.ids))
+        chain: list[_Link] = []
+        while link := _link(nodes.get(chain[0].before if chain else end), varying, samples[0]):
+            chain.insert(0, link)
+        sources = [link.before for link in chain] + [end]
+        offsets = [_offsets_in(sources[0], nodes, varying, sample) for sample in samples]
+        tails = (
+            _fold(source, chain[start:], samples, offsets if start == 0 else ())
+            for start, source in enumerate(sources)
+        )
+        folded[feature.name] = next(filter(None, tails), Folded(end, None))
+    return _with_fields(manifest, folded)
+
+
+def cast_inputs(stage: Stage) -> list[tuple[Ref, Ref]]:
+    """Each input of which some columns are cast to integers as they are, with those columns."""
+    origins = {ref: ref for ref in stage.reads("input")}
+    found = []
+    for node in stage.nodes:
+        first = node.args[0] if node.args else None
+        if isinstance(first, Ref) and first in origins:
+            if node.family in _PICKS:
+                origins[node.ref] = origins[first]
+            elif _is_cast(node):
+                found.append((origins[first], first))
+    return found
+
+
+def _is_cast(node: Node) -> bool:
+    return node.family == "_to_copy" and node.kwargs.get("dtype") in _INTEGERS
+
+
+def _link(node: Node | None, varying: set[Ref], sample: Values) -> _Link | None:
+    reads = [ref for ref in node.reads() if ref in varying] if node else []
+    if not node or len(reads) != 1:
+        return None
+    (before,), is_first = reads, node.args[0] == reads[0]
+    if node.family in _ARITHMETIC:
+        plain = len(node.args) == 2 and not node.kwargs and sample[before].dtype in _INTEGERS
+        fits = plain and sample[node.ref].dtype == torch.int64
+        return _Link(node, before) if fits and (is_first or node.family in ("add", "mul")) else None
+    if _is_cast(node):
+        narrows = (sample[before].dtype, node.kwargs["dtype"]) == (torch.int64, torch.int32)
+        return None if narrows or sample[before].dtype == torch.bool else _Link(node, before)
+    return _Link(node, before) if node.family in _PICKS and is_first else None
+
+
+def _offsets_in(ref: Ref, nodes: dict[Ref, Node], varying: set[Ref], sample: Values) -> Any:
+    """What was last added to each element of a tensor, as in `cat([user, item + 10], 1)`."""
+    node, value = nodes.get(ref), sample[ref]
+    link = _link(node, varying, sample)
+    if node and link and node.family == "add":
+        return _constant(link, sample).expand(value.shape)
+    if node and (node.family in ("cat", "stack") or (link and node.family in _PICKS)):
+        parts = [link.before] if link else node.args[0]
+        return _run(node, sample | {p: _offsets_in(p, nodes, varying, sample) for p in parts})
+    return torch.zeros_like(value, dtype=torch.int64) if isinstance(value, torch.Tensor) else value
+
+
+def _constant(link: _Link, sample: Values) -> torch.Tensor:
+    other = link.node.args[link.node.args[0] == link.before]
+    return torch.as_tensor(sample[other] if isinstance(other, Ref) else other)
+
+
+def _fold(
+    source: Ref, chain: Sequence[_Link], samples: Sequence[Values], offsets: Sequence[Any]
+) -> Folded | None:
+    """None if nothing can be folded. `offsets` are those in the source, for each sample."""
+    value = samples[0][source]
+    # A computed float may be meant to be cut off by its cast, but an input's must be whole.
+    if not isinstance(value, torch.Tensor) or (
+        value.is_floating_point() and source.kind != "input"
+    ):
+        return None
+    # What a slice keeps of a free length can't be told from a few lengths.
+    is_free = len({sample[source].shape[1:] for sample in samples}) > 1 or value.shape[:1] != (
+        samples[0][ROWS],
+    )
+    if is_free and any(node.family in _SLICES and not is_whole_slice(node) for node, _ in chain):
+        return None
+    added = offsets if offsets and offsets[0].any() else [None] * len(samples)
+    if not chain and added[0] is None:
+        return None
+    first, *others = (_trace(source, chain, *pair) for pair in zip(samples, added, strict=True))
+    return Folded(source, first) if first and all(other == first for other in others) else None
+
+
+def _trace(
+    start: Ref, chain: Sequence[_Link], sample: Values, offsets: torch.Tensor | None
+) -> Recipe | None:
+    source, rows = sample[start], sample[ROWS]
+    positions = torch.arange(source.numel()).view(source.shape)
+    tracks, names = [positions], []  # For each id, its position and then each step's constant.
+    if offsets is not None:  # Taken off and put back, so that fields are checked in between.
+        tracks, names = [positions, -offsets, offsets], ["add", "add"]
+    for node, before in chain:
+        if node.family in _ARITHMETIC:
+            constant = _constant(_Link(node, before), sample)
+            tracks.append(-constant if node.family == "sub" else constant)
+            tracks = [track.expand(sample[node.ref].shape) for track in tracks]
+            names.append("add" if node.family == "sub" else node.family)
+        elif not _is_cast(node):
+            tracks = [_run(node, sample | {before: track}) for track in tracks]
+
+    def row_of(track: torch.Tensor) -> list[int]:
+        """Empty unless all rows are alike."""
+        alike = track.shape[:1] == (rows,) and bool((track == track[0]).all())
+        return track[0].flatten().tolist() if alike else []
+
+    picked, *constants = tracks
+    lists = [c.unique().tolist() if len(c.unique()) == 1 else row_of(c) for c in constants]
+    steps = list(zip(names, lists, strict=True))
+    if not all(own and (name != "remainder" or min(own) > 0) for name, own in steps):
+        return None
+    if torch.equal(picked, positions):
+        return Recipe(steps=steps)
+    if source.shape[:1] != (rows,) or picked.shape[:1] != (rows,):
+        return None
+    width = source[0].numel()
+    columns = row_of(picked - width * torch.arange(rows).view(-1, *[1] * (picked.dim() - 1)))
+    return Recipe(columns, list(picked.shape[1:]), steps) if columns else None
+
+
+def _run(node: Node, values: Values) -> torch.Tensor:
+    TorchStep(node).run(values, [])
+    result: torch.Tensor = values[node.ref]
+    return result
+
+
+def _with_fields(manifest: Manifest, folded: dict[str, Folded]) -> dict[str, Folded]:
+    """Where a table is entered at several offsets, an id must stay below the next offset."""
+    split = {name: _without_offsets(own.recipe or Recipe()) for name, own in folded.items()}
+    starts: dict[str, set[int]] = defaultdict(set)
+    by_column = {f.table for f in manifest.features if len(split[f.name][1]) > 1}
+    for feature in manifest.features:
+        starts[feature.table].update(split[feature.name][1])
+
+    for feature in manifest.features:
+        bounds = [*sorted(starts[feature.table]), manifest.table_of(feature).rows]
+        sizes = {start: end - start for start, end in pairwise(bounds)}
+        # Offsets one apart are positions, and a small one for a whole input passes reserved rows.
+        has_fields = any(sizes[start] > 1 for start in bounds[:-2]) and (
+            feature.table in by_column or bounds[-2] > _MOST_RESERVED_ROWS
+        )
+        if (
+            has_fields
+            and manifest.table_of(feature).fields
+            and 0 <= bounds[0] <= bounds[-2] < bounds[-1]
+        ):
+            recipe, own = split[feature.name]
+            recipe = replace(recipe, field_starts=own, field_sizes=[sizes[start] for start in own])
+            folded[feature.name] = Folded(folded[feature.name].source, recipe)
+    return folded
+
+
+def _without_offsets(recipe: Recipe) -> tuple[Recipe, list[int]]:
+    match recipe.steps:
+        case [*steps, ("add", offsets)]:
+            return replace(recipe, steps=steps), offsets
+    return recipe, [0]

@@ -1,0 +1,117 @@
+"""Runs a stage step by step: torch's own operations, and fused native programs between them."""
+
+import copy
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from embserve.errors import first_line
+from embserve.model import allowed_ops
+from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
+
+Values = dict[Ref, Any]
+
+_SHORT_NAMES = {"float32": "fp32", "float64": "fp64", "float16": "fp16", "bfloat16": "bf16"}
+_CPU_ISA = torch.backends.cpu.get_cpu_capability().lower()
+_BAD_INDEX = re.compile("is out of bounds for dimension|out of DATA bounds|Class values must be")
+
+
+class BadIndexError(IndexError):
+    def __init__(self, node: str, problem: str) -> None:
+        super().__init__(problem)
+        self.node = node
+
+
+def one_row(ref: Ref) -> Ref:
+    """The name of a value that all rows share, while it is held as a batch of one row."""
+    return Ref("node", f"one row of {ref.kind} {ref.name}")
+
+
+class Kernel(NamedTuple):
+    """One entry of a dtype trace."""
+
+    op: str
+    device: str
+    isa: str
+    ids: str
+    rows: str
+    accumulator: str
+    output: str
+
+
+class Step(Protocol):
+    def run(self, values: Values, ran: list[Kernel]) -> None:
+        """Adds its results to `values`, and what it did to `ran`."""
+
+
+class TorchStep:
+    def __init__(self, node: Node, *, shared: bool = False) -> None:
+        self.node = node
+        self._result = node.ref
+        # Strides here needn't be those at export, so a view might have to copy.
+        op = "aten.reshape.default" if node.op in _STRICT_VIEWS else node.op
+        self._function = allowed_ops.resolve(op)
+        self._name = f"aten.{node.family}{'_shared' if shared else ''}"
+        self._computes = op.startswith("aten.") and node.family not in _NO_KERNEL
+
+    def run(self, values: Values, ran: list[Kernel]) -> None:
+        fetch = values.__getitem__
+        kwargs = {key: substitute(value, fetch) for key, value in self.node.kwargs.items()}
+        try:
+            result = self._function(*substitute(self.node.args, fetch), **kwargs)
+        except (IndexError, RuntimeError) as error:
+            if isinstance(error, IndexError) or _BAD_INDEX.search(str(error)):
+                raise BadIndexError(self.node.name, first_line(error)) from error
+            raise
+        values[self._result] = result
+        first = result[0] if isinstance(result, tuple | list) else result
+        if self._computes and isinstance(first, torch.Tensor):
+            dtype = str(first.dtype).removeprefix("torch.")
+            device, isa = ("cpu", _CPU_ISA) if first.is_cpu else (str(first.device), "")
+            ran.append(Kernel(self._name, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
+
+
+_STRICT_VIEWS = {"aten.view.default", "aten._unsafe_view.default"}
+_NO_KERNEL = allowed_ops.VIEWS | {"sym_size", "sym_numel"}
+
+
+class Interpreter:
+    """Immutable, and safe to run from many threads."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        outputs: Mapping[str, Ref],
+        constants: Mapping[Ref, torch.Tensor],
+        device: torch.device,
+    ) -> None:
+        self.steps = list(steps)
+        self.outputs = dict(outputs)
+        self._given: Values = {ref: tensor.to(device) for ref, tensor in constants.items()}
+        self._given[DEVICE] = device
+
+    @staticmethod
+    def unfused(
+        stage: Stage, constants: Mapping[str, torch.Tensor], device: torch.device
+    ) -> "Interpreter":
+        used = {ref: constants[ref.name] for ref in stage.reads("constant")}
+        return Interpreter([TorchStep(node) for node in stage.nodes], stage.outputs, used, device)
+
+    def with_steps(self, steps: Sequence[Step]) -> "Interpreter":
+        other = copy.copy(self)
+        other.steps = list(steps)
+        return other
+
+    def evaluate(self, inputs: Values, ran: list[Kernel]) -> Values:
+        """Every value, the intermediate ones too."""
+        values = self._given | inputs
+        with torch.inference_mode():
+            for step in self.steps:
+                step.run(values, ran)
+        return values
+
+    def __call__(self, inputs: Values, ran: list[Kernel]) -> dict[str, torch.Tensor]:
+        values = self.evaluate(inputs, ran)
+        return {name: values[ref] for name, ref in self.outputs.items()}

@@ -1,0 +1,1 @@
+"""Reads the tensors of a checkpoint, in each format that training jobs save."""

@@ -1,0 +1,79 @@
+"""Refuses a graph whose answers would change with the batch, or that can't be stored."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from embserve.convert.export.lowering import DATA_DEPENDENT
+from embserve.convert.export.symbolic_sizes import Sizes, symbols_in, tensors_in
+from embserve.errors import ModelError
+from embserve.model import allowed_ops
+from embserve.model.graph import Node, Ref
+
+# These keep a tensor's shape, but each element depends on the others along an axis. For each, the
+# position and name of the argument that gives the axis, and its default.
+_ALONG_AN_AXIS: dict[str, tuple[int, str, Any]] = {
+    **dict.fromkeys(["softmax", "_softmax", "log_softmax", "_log_softmax"], (1, "dim", -1)),
+    **dict.fromkeys(["cumsum", "cumprod", "sort", "argsort"], (1, "dim", -1)),
+    "flip": (1, "dims", []),
+    "roll": (2, "dims", [0]),
+}
+_READ_NO_VALUES = ("new_full", "new_ones", "new_zeros")
+
+
+def refuse_unservable(nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: Sizes) -> None:
+    given = set().union(*(symbols_in(value) for ref, value in traced.items() if ref.kind != "node"))
+    # First, since whatever reads the data is rarely a storable operation either.
+    if any(symbols_in(traced.get(node.ref)) - given for node in nodes):
+        raise ModelError(DATA_DEPENDENT)
+    from_request = {ref for ref in traced if ref.kind == "input"}
+    for node in nodes:
+        if node.family not in ("sym_size", "sym_numel") and from_request.intersection(node.reads()):
+            from_request.add(node.ref)
+        if any(axis in _row_axes(node, traced, sizes) for axis in _picked_axes(node, from_request)):
+            raise ModelError(
+                f"{node.op} lets a request pick among the rows of a batch, which may be another's: "
+                "index within each row, as in `h[torch.arange(len(h)), last]`"
+            )
+        attention = node.family == "scaled_dot_product_attention"
+        if "dropout" in node.family or (attention and node.argument(4, "dropout_p")):
+            raise ModelError(
+                "a dropout is active: call `.eval()` before exporting, and pass `F.dropout` "
+                "`training=self.training`"
+            )
+        if _mixes_rows(node, traced, sizes):
+            raise ModelError(
+                f"{node.op} mixes the rows of a batch, so batching requests would change answers"
+                + (": give it running statistics, in eval mode" if "batch_norm" in node.op else "")
+            )
+        allowed_ops.resolve(node.op)
+
+
+def _picked_axes(node: Node, from_request: set[Ref]) -> list[int]:
+    """The axes of its first argument that it indexes by a request's values."""
+    if node.family == "index":
+        return [axis for axis, index in enumerate(node.args[1]) if index in from_request]
+    picks = node.family in ("gather", "index_select") and node.args[2] in from_request
+    return [node.args[1]] if picks else []
+
+
+def _row_axes(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> list[int]:
+    """Those of its first argument, counted from either end."""
+    source = traced[node.args[0]]
+    return [axis - back for axis in sizes.row_axes(source) for back in (0, source.dim())]
+
+
+def _mixes_rows(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> bool:
+    """What shapes alone can show. Checking rows alone against their batch finds the rest."""
+    read = [sizes.row_axes(t) for ref in node.reads() for t in tensors_in(traced.get(ref))]
+    made = [sizes.row_axes(tensor) for tensor in tensors_in(traced.get(node.ref))]
+    if not any(read) or not made or node.family in _READ_NO_VALUES:
+        return False
+    if "batch_norm" in node.family:
+        return not node.family.endswith("no_training") and made[0] != [1]
+    if node.family in _ALONG_AN_AXIS:
+        axes = node.argument(*_ALONG_AN_AXIS[node.family])
+        rank = next(tensors_in(traced[node.ref])).dim()
+        return any(axis % rank in made[0] for axis in (axes if isinstance(axes, list) else [axes]))
+    if node.family == "scaled_dot_product_attention":
+        return traced[node.ref].dim() - 2 in read[1]
+    return not any(made) or any(len(axes) > 1 for axes in made)

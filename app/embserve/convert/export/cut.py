@@ -1,0 +1,293 @@
+"""Cuts an exported model into `dense(inputs, lookup(ids(inputs)))`."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from embserve.convert.converted import Converted
+from embserve.convert.export.bags import Jagged, find_jagged
+from embserve.convert.export.batch_safety import refuse_unservable
+from embserve.convert.export.feature_names import Key, Section, bind
+from embserve.convert.export.lookups import Site, SiteFinder, restoring
+from embserve.convert.export.lowering import (
+    HALF_TYPES,
+    as_function,
+    input_names,
+    is_fixed,
+    lower,
+    output_names,
+)
+from embserve.convert.export.symbolic_sizes import Sizes, tensors_in
+from embserve.errors import ModelError, first_line
+from embserve.model.graph import ROWS, Graph, Node, Ref, Stage
+from embserve.model.manifest import (
+    TORCH_TYPES,
+    Datatype,
+    Feature,
+    Input,
+    Manifest,
+    Output,
+    RowShape,
+    TableInfo,
+)
+from embserve.tables.rows import row_type_of
+
+_DATATYPES: dict[torch.dtype, Datatype] = {dtype: name for name, dtype in TORCH_TYPES.items()}
+_DATATYPES |= dict.fromkeys(HALF_TYPES, "FP32")
+
+
+class Cut:
+    def __init__(self, exported: ExportedProgram, sections: Sequence[Section] = ()) -> None:
+        """`sections` name the keys of a KeyedJaggedTensor, which its graph no longer holds."""
+        if exported.example_inputs is None:
+            raise ModelError("the exported program has no example inputs to check the import with")
+        inputs = [Ref("input", name) for name in input_names(exported)]
+        self._output_names = output_names(exported)
+        self._ranges = {str(symbol): span for symbol, span in exported.range_constraints.items()}
+        program = self._program = lower(exported, inputs)
+        traced = [t for value in program.traced.values() for t in tensors_in(value)]
+        self.float_types = {tensor.dtype for tensor in traced if tensor.is_floating_point()}
+
+        # Every argument, by name. Those that aren't tensors are constants of the graph.
+        self.example = dict(zip(inputs, pytree.tree_leaves(exported.example_inputs), strict=True))
+        self._results = _run_example(exported, list(self.example.values()))
+        on_host = {r: t.cpu() for r, t in self.example.items() if isinstance(t, torch.Tensor)}
+        for name, ref in zip(self._output_names, program.outputs, strict=True):
+            if not program.traced[ref].shape or is_fixed(program.traced[ref].shape[0]):
+                raise _not_batch_first(f"output {name!r}")
+        self.rows = len(self._results[0])
+        self.jagged = find_jagged(program, on_host, self.rows)
+        in_bags = {ref for jagged in self.jagged for ref in jagged.inputs}
+        self.tensors = [
+            ref for ref, t in on_host.items() if ref not in in_bags and t.shape[:1] == (self.rows,)
+        ]
+        # The length of each of these inputs is so many times the rows, plus so many.
+        self._lengths = dict.fromkeys(self.tensors, (1, 0))
+        self._lengths |= {j.divider: (j.features, int(j.form == "offsets")) for j in self.jagged}
+        self._sizes = Sizes(
+            [(program.traced[ref].shape[0], *rule) for ref, rule in self._lengths.items()],
+            {
+                str(size): seen
+                for ref in self.tensors
+                for size, seen in zip(program.traced[ref].shape, on_host[ref].shape, strict=True)
+            },
+        )
+
+        self._table_names = _name_tables(program.constants)
+        # For each input of flat ids, what the bag inputs that it holds are called.
+        self.bag_names = self._name_bags(sections)
+        bags = {c: self.bag_names[j.values][i] for j in self.jagged for c, i in j.calls.items()}
+        finder = SiteFinder(program, self._sizes, bags)
+        self._sites = [site for node in program.nodes if (site := finder.find(node))]
+        if not self._sites:
+            raise ModelError("the model has no embedding or embedding_bag that its inputs feed")
+        self.behind_ids = {r.name for site in self._sites for r in program.inputs_behind(site.ids)}
+
+    def converted(self, free_sizes: bool = True) -> Converted:
+        """Without `free_sizes`, every size but the rows is held to the example's."""
+        program = self._program
+        renamed: dict[Ref, Ref] = {}
+        for jagged in self.jagged:
+            names = self.bag_names[jagged.values]
+            renamed |= {ref: Ref("input", names[i]) for ref, i in jagged.own_values.items()}
+            renamed |= {ref: Ref("weights", names[i]) for ref, i in jagged.own_weights.items()}
+
+        features: list[Feature] = []
+        computed: dict[str, Ref] = {}
+        rewritten: dict[Ref, list[Node]] = {}
+        for site in self._sites:
+            features.append(self._feature(site, renamed, computed, {f.name for f in features}))
+            looked_up = Ref("feature", features[-1].name)
+            rewritten[site.result] = restoring(site, looked_up, program)
+            if not rewritten[site.result]:
+                renamed[site.result] = looked_up
+
+        nodes = [
+            new.with_refs(lambda ref: renamed.get(ref, ref))
+            for node in program.nodes
+            for new in rewritten.get(node.ref) or self._count_rows_directly(node)
+        ]
+        results = [renamed.get(ref, ref) for ref in program.outputs]
+        ids = Stage(nodes, computed).pruned()
+        dense = Stage(nodes, dict(zip(self._output_names, results, strict=True))).pruned()
+        self._check_stages(ids, dense, renamed)
+
+        used = {ref.name for stage in (ids, dense) for ref in stage.reads("input")}
+        used |= {name for f in features for name in (f.ids, f.weights, f.bag) if name}
+        tables = {s.table.name: program.constants[s.table.name] for s in self._sites}
+        weights = {self._table_names[key]: table for key, table in tables.items()}
+        read_whole = {r.name for stage in (ids, dense) for r in stage.reads("constant")}
+        copied = {self._table_names[key] for key in tables if key in read_whole}
+        free = self._free_symbols() if free_sizes else set()
+        manifest = Manifest(
+            inputs=tuple(self._inputs(used, free)),
+            features=tuple(features),
+            tables=tuple(
+                TableInfo(n, len(w), w.shape[1], row_type_of(w), copied_in_graph=n in copied)
+                for n, w in weights.items()
+            ),
+            outputs=tuple(
+                Output(name, *self._describe(ref, result, free, f"output {name!r}"))
+                for name, ref, result in zip(
+                    self._output_names, program.outputs, self._results, strict=True
+                )
+            ),
+        )
+        constants = {
+            ref.name: _widened(program.constants[ref.name])
+            for ref in ids.reads("constant") + dense.reads("constant")
+        }
+        unused = tuple(
+            key
+            for key, weight in program.constants.items()
+            if weight.is_floating_point() and key not in constants and key not in tables
+        )
+        return Converted(manifest, Graph(ids, dense, constants), dict(weights), unused)
+
+    def _name_bags(self, sections: Sequence[Section]) -> dict[Ref, list[str]]:
+        lone = [jagged.values for jagged in self.jagged if jagged.features == 1]
+        names = {ref: [ref.name.removesuffix("_values")] for ref in lone}
+        inputs = [ref.name for ref in self.tensors] + [name for (name,) in names.values()]
+        places = [(j, i) for j in self.jagged if j.features > 1 for i in range(j.features)]
+        keys: list[Key] = []
+        for jagged, index in places:
+            tables = self._tables_pooled(jagged, index)
+            stem = tables[-1] if tables else jagged.values.name
+            keys.append(Key(_unlike(stem, [key.default for key in keys]), tables))
+        bound = bind(keys, sections, inputs, self._table_names.values())
+        for position, (jagged, _) in enumerate(places):
+            if position not in bound:
+                bound[position] = _unlike(keys[position].default, bound.values())
+            names.setdefault(jagged.values, []).append(bound[position])
+        return names
+
+    def _tables_pooled(self, jagged: Jagged, index: int) -> tuple[str, ...]:
+        calls = [node for node in self._program.nodes if jagged.calls.get(node.ref) == index]
+        return tuple(name for call in calls if (name := self._table_names.get(call.args[0].name)))
+
+    def _count_rows_directly(self, node: Node) -> list[Node]:
+        """So that an input isn't needed just for its length."""
+        if node.family != "sym_size" or node.args[0] not in self._lengths or node.args[1] != 0:
+            return [node]
+        per_row, extra = self._lengths[node.args[0]]
+        if per_row == 1:
+            return [Node(node.name, "operator.add", [ROWS, extra])]
+        product = Node(f"{node.name}:bags", "operator.mul", [ROWS, per_row])
+        return [product, Node(node.name, "operator.add", [product.ref, extra])]
+
+    def _feature(
+        self, site: Site, renamed: dict[Ref, Ref], computed: dict[str, Ref], taken: set[str]
+    ) -> Feature:
+        table = self._table_names[site.table.name]
+        name = _unlike(site.bag or (site.ids.name if site.ids.kind == "input" else table), taken)
+
+        def source(ref: Ref, part: str) -> str:
+            ref = renamed.get(ref, ref)
+            if ref.kind in ("input", "weights"):
+                return ref.name + ".weights" * (ref.kind == "weights")
+            computed[f"{name}:{part}"] = ref
+            return f"{name}:{part}"
+
+        return Feature(
+            name,
+            table,
+            site.pooling,
+            ids=source(site.ids, "ids"),
+            weights=source(site.weights, "weights") if site.weights else None,
+            bag=site.bag,
+            padding_id=site.padding_id,
+        )
+
+    def _check_stages(self, ids: Stage, dense: Stage, renamed: dict[Ref, Ref]) -> None:
+        if ids.reads("feature"):
+            raise ModelError("the model computes ids from the result of another lookup")
+        bags = {Ref("input", name) for names in self.bag_names.values() for name in names}
+        in_bags = bags | {ref for jagged in self.jagged for ref in jagged.inputs}
+        read = dense.reads("input", "weights") + [r for r in ids.reads("input") if r not in bags]
+        for ref in read:
+            if ref in in_bags or ref.kind == "weights":
+                raise ModelError(f"the model reads the bag input {ref.name!r} outside its lookup")
+            if ref not in self.tensors:
+                raise _not_batch_first(f"input {ref.name!r}")
+        traced = self._program.traced
+        traced = traced | {new: traced[old] for old, new in renamed.items()}
+        refuse_unservable(ids.nodes + dense.nodes, traced, self._sizes)
+
+    def _inputs(self, used: set[str], free: set[str]) -> Iterator[Input]:
+        jagged = {known.values: known for known in self.jagged}
+        for ref, example in self.example.items():
+            if ref in jagged:
+                weighted = jagged[ref].weights is not None
+                for name in self.bag_names[ref]:
+                    yield Input(name, "bag", weighted=weighted, optional=name not in used)
+            elif ref in self.tensors:
+                optional = ref.name not in used
+                if optional and not self._sizes.has_rows_first(self._program.traced[ref]):
+                    continue
+                datatype, shape = self._describe(ref, example, free, f"input {ref.name!r}")
+                yield Input(ref.name, "tensor", datatype, shape, optional=optional)
+
+    def _free_symbols(self) -> set[str]:
+        """The sizes that each request may choose."""
+        traced = self._program.traced
+        sizes = [s for ref in self.tensors + self._program.outputs for s in traced[ref].shape]
+        given = {str(size) for ref in self.tensors for size in traced[ref].shape[1:]}
+        # A manifest can say that two sizes are equal, but not that one follows from another.
+        tied = {
+            str(symbol)
+            for size in sizes
+            for symbol in self._sizes.free_symbols(size)
+            if str(symbol) != str(size)
+        }
+        # A size that must be large is a matrix of fields, which the model reads column by column.
+        return {
+            name
+            for name in given - tied
+            if name in self._ranges and self._ranges[name].lower <= 2 and name.isidentifier()
+        }
+
+    def _describe(
+        self, ref: Ref, example: torch.Tensor, free: set[str], what: str
+    ) -> tuple[Datatype, RowShape]:
+        traced = self._program.traced[ref]
+        if traced.dtype not in _DATATYPES:
+            raise ModelError(f"{what} must be a tensor of floats, int32, int64 or bool")
+        if not self._sizes.has_rows_first(traced):
+            raise _not_batch_first(what)
+        sizes = zip(map(str, traced.shape[1:]), example.shape[1:], strict=True)
+        return _DATATYPES[traced.dtype], tuple(s if s in free else seen for s, seen in sizes)
+
+
+def _run_example(exported: ExportedProgram, leaves: list[Any]) -> list[torch.Tensor]:
+    try:
+        with torch.no_grad():
+            return as_function(exported)(pytree.tree_map_only(torch.Tensor, torch.clone, leaves))
+    except Exception as error:
+        raise ModelError(f"the model fails on its own example: {first_line(error)}") from error
+
+
+def _name_tables(keys: Collection[str]) -> dict[str, str]:
+    """Each is its module's path, or its name in a TorchRec collection if no other has that."""
+    paths = {key: key.removesuffix(".weight") for key in keys}
+    short = {key: re.sub(r"^(.*\.)?embedding_bags\.", "", path) for key, path in paths.items()}
+    counts = Counter(short.values())
+    return {key: name if counts[name] == 1 else paths[key] for key, name in short.items()}
+
+
+def _unlike(stem: str, taken: Collection[str]) -> str:
+    names = (f"{stem}_{index}" if index > 1 else stem for index in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def _widened(constant: torch.Tensor) -> torch.Tensor:
+    return constant.float() if constant.dtype in HALF_TYPES else constant
+
+
+def _not_batch_first(what: str) -> ModelError:
+    return ModelError(f"{what} must have the batch first: export it with that axis dynamic")

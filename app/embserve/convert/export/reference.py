@@ -1,0 +1,161 @@
+"""Makes cases by running the original model: on its example, and on batches varied from that."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from embserve.convert.expected_outputs import TOLERANCE, Case
+from embserve.convert.export.bags import to_divider, to_lengths
+from embserve.convert.export.cut import Cut
+from embserve.errors import ModelError
+from embserve.model.manifest import Input, Manifest
+
+# For each input of a request, its rows.
+_Batch = dict[str, list[torch.Tensor]]
+
+# An original in half precision is itself this far from exact.
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# A difference of two probabilities has their rounding error, however small it is itself.
+_LEAST_SCALE = 2.5e-3
+_BATCH_SIZES = (2, 7, 33)
+# Loading tries a model on sequences up to this long.
+_LONGEST_PROBE = 6
+
+
+class Original:
+    def __init__(self, cut: Cut, call: Callable[[Sequence[Any]], list[Any]]) -> None:
+        """`call` runs the model, from flattened inputs to flattened outputs."""
+        self._cut, self._call = cut, call
+        self._random = torch.Generator().manual_seed(0)
+        self._tolerance = max(_TOLERANCES.get(t, TOLERANCE) for t in cut.float_types)
+        self._least_scale = 1.0 if self._tolerance > TOLERANCE else _LEAST_SCALE
+        given = {ref: t.detach().cpu() for ref, t in cut.example.items() if torch.is_tensor(t)}
+        self._example: _Batch = {ref.name: list(given[ref]) for ref in cut.tensors}
+        for jagged in cut.jagged:
+            lengths = to_lengths(given[jagged.divider], jagged.form, len(given[jagged.values]))
+            for ref, suffix in (jagged.values, ""), (jagged.weights, ".weights"):
+                bags = given[ref][: lengths.sum()].split(lengths.tolist()) if ref else ()
+                for index, name in enumerate(cut.bag_names[jagged.values] if ref else ()):
+                    self._example[name + suffix] = list(bags[index * cut.rows :][: cut.rows])
+
+    def takes_longer_sequences(self, manifest: Manifest) -> bool:
+        """Export can leave free a length that a table of positions, say, holds to the example's."""
+        longer = self._resized(self._example, manifest, lambda size: max(size, _LONGEST_PROBE))
+        return self._outputs(longer) is not None
+
+    def cases(self, manifest: Manifest) -> list[Case]:
+        """For each batch that the original answers, that batch, and then some rows of it alone."""
+        example = list(self._cases("the example batch", self._example, manifest, made_up=False))
+        varied = [
+            case
+            for name, batch in self._varied(manifest)
+            for case in self._cases(name, batch, manifest, made_up=True)
+        ]
+        if not example:
+            raise ModelError("the model gives no finite outputs for its example: is a weight NaN?")
+        return example + varied
+
+    def _varied(self, manifest: Manifest) -> Iterator[tuple[str, _Batch]]:
+        for rows in _BATCH_SIZES:
+            order = torch.randint(self._cut.rows, (rows,), generator=self._random).tolist()
+            batch = _pick(self._example, order)
+            yield f"a batch of {rows}", batch
+            yield f"a random batch of {rows}", self._randomized(batch, manifest)
+        batch = self._randomized(_pick(batch, range(9)), manifest)
+        yield "a batch with short and empty histories", self._shortened(batch, manifest)
+        if any(isinstance(size, str) for spec in manifest.inputs for size in spec.shape or ()):
+            yield "a batch of short sequences", self._resized(batch, manifest, lambda _: 1)
+            yield "a batch of long sequences", self._resized(batch, manifest, lambda n: n + 1)
+
+    def _randomized(self, batch: _Batch, manifest: Manifest) -> _Batch:
+        """An example of zeros or of equal rows would prove little."""
+
+        def vary(name: str, row: torch.Tensor) -> torch.Tensor:
+            noise = torch.rand(row.shape, generator=self._random)
+            if limits := [manifest.table_of(f).rows for f in manifest.features if f.ids == name]:
+                return torch.randint(min(limits), row.shape, generator=self._random).to(row.dtype)
+            if row.is_floating_point() and name not in self._cut.behind_ids:
+                return (row + noise).to(row.dtype)
+            # It may be an id, a length or a mask, and 1 is the likeliest to suit them all.
+            return torch.where(noise < 0.5, row, torch.ones_like(row))
+
+        return {name: [vary(name, row) for row in rows] for name, rows in batch.items()}
+
+    def _shortened(self, batch: _Batch, manifest: Manifest) -> _Batch:
+        """Row i keeps i ids of each bag, and of each padded sequence, whose padding is id 0."""
+        shortened = dict(batch)
+        for spec in manifest.inputs:
+            if spec.kind == "bag":
+                for name in {spec.name, f"{spec.name}.weights"} & batch.keys():
+                    shortened[name] = [row[:i] for i, row in enumerate(batch[name])]
+            elif len(spec.shape or ()) == 1 and not batch[spec.name][0].is_floating_point():
+                rows = enumerate(batch[spec.name])
+                shortened[spec.name] = [row * (torch.arange(len(row)) < i) for i, row in rows]
+        return shortened
+
+    def _resized(self, batch: _Batch, manifest: Manifest, size: Callable[[int], int]) -> _Batch:
+        def resize(row: torch.Tensor, spec: Input) -> torch.Tensor:
+            for axis, described in enumerate(spec.shape or ()):
+                if isinstance(described, str):
+                    row = row.index_select(
+                        axis, torch.arange(size(row.shape[axis])) % row.shape[axis]
+                    )
+            return row
+
+        return batch | {s.name: [resize(row, s) for row in batch[s.name]] for s in manifest.inputs}
+
+    def _cases(self, name: str, batch: _Batch, manifest: Manifest, made_up: bool) -> Iterator[Case]:
+        if (results := self._outputs(batch)) is None:
+            return
+        outputs = dict(zip((output.name for output in manifest.outputs), results, strict=True))
+        # A NaN, as from a history that is all padding, is an error to the server and no answer.
+        finite = torch.stack([t.isfinite().reshape(len(t), -1).all(1) for t in results]).all(0)
+        rows = finite.nonzero().flatten().tolist()
+        if not rows:
+            return
+
+        def case(title: str, chosen: list[int], advice: str) -> Case:
+            expected = {output: result[chosen] for output, result in outputs.items()}
+            request = _request(_pick(batch, chosen), manifest)
+            return Case(
+                title, request, expected, advice, self._tolerance, self._least_scale, made_up
+            )
+
+        yield case(name, rows, "the model does something that its exported graph doesn't")
+        for row in {rows[0], rows[-1]}:
+            yield case(f"row {row} of {name}, alone", [row], "the model mixes the rows of a batch")
+
+    def _outputs(self, batch: _Batch) -> list[torch.Tensor] | None:
+        """None if the original refuses the batch."""
+        cut = self._cut
+        given = {ref: torch.stack(batch[ref.name]) for ref in cut.tensors}
+        for jagged in cut.jagged:
+            names = cut.bag_names[jagged.values]
+            bags = [bag for name in names for bag in batch[name]]
+            given[jagged.values] = torch.cat(bags)
+            given[jagged.divider] = to_divider(torch.tensor([len(b) for b in bags]), jagged.form)
+            if jagged.weights:
+                given[jagged.weights] = torch.cat([w for n in names for w in batch[f"{n}.weights"]])
+        leaves = [given[ref].to(own) if ref in given else own for ref, own in cut.example.items()]
+        try:
+            with torch.no_grad():
+                return [result.cpu() for result in self._call(leaves)]
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            return None
+
+
+def _pick(batch: _Batch, rows: Sequence[int]) -> _Batch:
+    return {name: [own[row] for row in rows] for name, own in batch.items()}
+
+
+def _request(batch: _Batch, manifest: Manifest) -> dict[str, torch.Tensor]:
+    request = {}
+    for spec in manifest.inputs:
+        rows = batch[spec.name]
+        request[spec.name] = torch.cat(rows) if spec.kind == "bag" else torch.stack(rows)
+        if spec.kind == "bag":
+            request[f"{spec.name}.lengths"] = torch.tensor([len(row) for row in rows])
+        if spec.weighted:
+            request[f"{spec.name}.weights"] = torch.cat(batch[f"{spec.name}.weights"])
+    return request

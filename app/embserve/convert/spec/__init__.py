@@ -1,0 +1,1 @@
+"""Reads an import's spec, and applies it to a converted model."""

@@ -1,0 +1,1 @@
+"""Rebuilds a model of a known architecture from its state dict."""

@@ -1,0 +1,64 @@
+"""The routes that change a model. Each stores its change in the repository's folder."""
+
+from fastapi import Request, Response
+
+from embserve import _native
+from embserve.errors import RequestError
+from embserve.http.routes import schemas
+from embserve.http.routes.router import Router, TheService, read_json
+from embserve.http.transport.body import JSON_LENGTH, Bodies, json_length
+from embserve.serving.served import Served
+from embserve.updates.rows import checked_update
+
+router = Router()
+
+
+@router.post("/v2/repository/models/{name}/load")
+async def load(name: str, request: Request, service: TheService) -> dict[str, str]:
+    """Serves the model's pinned or highest version, and answers once it does."""
+    for key in (await read_json(request, schemas.RepositoryRequest)).parameters:
+        if key == "config" or key.startswith("file:"):
+            raise RequestError(
+                f"the parameter {key[:100]!r} is not supported: a model comes only from the "
+                "repository, where `embserve import` writes it"
+            )
+    await service.repository.load(name)
+    return {"name": name, "version": service.repository.find(name).engine.version}
+
+
+@router.post("/v2/repository/models/{name}/unload")
+async def unload(name: str, request: Request, service: TheService) -> dict[str, str]:
+    """Stops serving the model until it is loaded again, even after a restart."""
+    await read_json(request, schemas.RepositoryRequest)
+    await service.repository.unload(name)
+    return {"name": name}
+
+
+@router.of_model(
+    "POST",
+    "/tables/{table:path}/rows",
+    openapi_extra=schemas.request_body(schemas.RowUpdate),
+    responses={
+        202: {"model": schemas.UpdateReceipt, "description": "Stored, but not applied yet."}
+    },
+)
+async def replace_rows(
+    name: str, table: str, request: Request, response: Response, service: TheService
+) -> schemas.UpdateReceipt:
+    """Replaces rows of a table, and answers once the update is on disk and applied here."""
+    bodies: Bodies = request.app.state.bodies
+    headers = dict(request.scope["headers"])
+    body = await bodies.read("", headers, request.receive, bodies.largest)
+
+    def change(served: Served) -> schemas.UpdateReceipt:
+        json_bytes = json_length(headers[JSON_LENGTH]) if JSON_LENGTH in headers else len(body)
+        ids, rows = _native.read_row_update(body, json_bytes, service.settings.max_json_depth)
+        number = served.updater.write(checked_update(served.engine.manifest, table, ids, rows))
+        if served.updater.progress.last < number:
+            response.status_code = 202
+        return schemas.UpdateReceipt(name=name, version=served.engine.version, update=number)
+
+    try:
+        return await service.repository.write(name, request.path_params.get("version"), change)
+    finally:
+        bodies.release("", len(body))

@@ -1,0 +1,120 @@
+"""What all FastAPI routes share: the check of their role, their errors, and their dependencies."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Request
+from pydantic import BaseModel, ValidationError
+
+from embserve.errors import RequestError, describe_invalid
+from embserve.http.access import ROLES, Access, Role
+from embserve.http.routes import schemas
+from embserve.http.transport.body import Bodies
+from embserve.runtime.engine import Engine
+from embserve.serving.service import Service
+
+Body = TypeVar("Body", bound=BaseModel)
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+# Listed one by one, since generators of clients pass over a range such as 5XX.
+_ERRORS = {
+    400: "The body or an input is wrong.",
+    401: "A token is missing or wrong.",
+    403: "The route needs the admin token.",
+    404: "There is no such model, version, table or request.",
+    408: "The request was too slow to arrive.",
+    409: "The repository is read-only, or its updates are stalled.",
+    413: "The request is over a limit.",
+    415: "The Content-Encoding is unknown.",
+    422: "An output isn't finite for these inputs.",
+    431: "The headers are too long.",
+    500: "The model or the server failed.",
+    503: "The server is full or not ready, or memory ran out.",
+    504: "The request's timeout passed.",
+}
+SECURITY_SCHEMES = {
+    "api_key": {"type": "http", "scheme": "bearer", "description": "The server's --api-key."},
+    "admin_token": {"type": "http", "scheme": "bearer", "description": "Its --admin-token."},
+}
+_VERSION = {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}
+
+
+class Router(APIRouter):
+    """Each of its routes checks the role that `ROLES` gives its handler, and documents it."""
+
+    def add_api_route(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        operation = endpoint.__name__
+
+        async def require_role(request: Request) -> None:
+            if refusal := access_of(request).refusal(operation, request.scope):
+                raise refusal
+
+        errors = {code: {"model": schemas.Error, "description": _ERRORS[code]} for code in _ERRORS}
+        extra = {"security": _security(ROLES.get(operation))} | (options.get("openapi_extra") or {})
+        if "{version}" in path:
+            extra["parameters"] = [_VERSION]
+        options |= {
+            "dependencies": [Depends(require_role)],
+            "responses": errors | (options.get("responses") or {}),
+            "openapi_extra": extra,
+        }
+        super().add_api_route(path, endpoint, **options)
+
+    def of_model(self, method: str, suffix: str, **options: Any) -> Callable[[Handler], Handler]:
+        """Adds a route under a model, with and without its version."""
+
+        def register(handler: Handler) -> Handler:
+            for model in "/v2/models/{name}", "/v2/models/{name}/versions/{version}":
+                self.add_api_route(model + suffix, handler, methods=[method], **options)
+            return handler
+
+        return register
+
+
+def _security(role: Role | None) -> list[dict[str, list[str]]]:
+    """In OpenAPI, an empty requirement stands for no token, which a server with no key accepts."""
+    if role is Role.ANYONE:
+        return []
+    if role is Role.CALLER:
+        return [{"api_key": []}, {"admin_token": []}, {}]
+    return [{"admin_token": []}]
+
+
+def access_of(request: Request) -> Access:
+    access: Access = request.app.state.access
+    return access
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_service)]
+
+
+async def _engine(name: str, request: Request, service: TheService) -> Engine:
+    return service.repository.find(name, request.path_params.get("version")).engine
+
+
+TheEngine = Annotated[Engine, Depends(_engine)]
+
+
+def may_quote(request: Request, service: Service, engine: Engine) -> bool:
+    """Whether the caller may see entries of the model's vocabularies, which can be users' ids."""
+    of_demo = service.repository.is_built_in(engine.name)
+    return not access_of(request).refusal("see_vocabulary_entries", request.scope, of_demo)
+
+
+async def read_json(request: Request, model: type[Body]) -> Body:
+    """Whatever the Content-Type says: stock clients send none, and curl a form's."""
+    bodies: Bodies = request.app.state.bodies
+    # These are parsed on the event loop, so they get only the room that labels and weights need.
+    limit = min(bodies.largest, 1024 + 64 * request.app.state.service.settings.max_rows)
+    body = await bodies.read("", dict(request.scope["headers"]), request.receive, limit)
+    try:
+        return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
+    except ValidationError as error:
+        raise RequestError(describe_invalid(error.errors())) from error
+    finally:
+        bodies.release("", len(body))

@@ -1,0 +1,78 @@
+"""Metrics, traces, feedback and live quality. Routes that may wait run on FastAPI's threads."""
+
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
+
+from embserve.errors import RequestError
+from embserve.http.routes import schemas
+from embserve.http.routes.router import Router, TheService, read_json
+
+router = Router()
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(service: TheService) -> Response:
+    return Response(generate_latest(service.metrics), media_type="text/plain; version=0.0.4")
+
+
+@router.get("/v2/traces")
+def list_traces(
+    service: TheService, limit: Annotated[int, Query(ge=1, le=100_000)] = 20
+) -> Response:
+    """The most recent, the slowest and the latest failed of the traces that are kept."""
+    return Response(service.stores.list_traces(limit), media_type="application/json")
+
+
+@router.get("/v2/traces/{request_id}")
+async def trace(request_id: str, service: TheService) -> Response:
+    found = service.stores.trace(request_id)
+    if found is None:
+        raise RequestError(
+            "no trace is kept under that id: use the reply's X-Request-Id, on the replica that "
+            "answered, before it expires",
+            404,
+        )
+    return Response(found, media_type="application/json")
+
+
+@router.of_model("POST", "/feedback", openapi_extra=schemas.request_body(schemas.Feedback))
+async def feedback(name: str, request: Request, service: TheService) -> schemas.FeedbackReceipt:
+    """Gives the labels for an earlier reply. They count for the version that answered."""
+    given, version = await read_json(request, schemas.Feedback), request.path_params.get("version")
+    if given.weights is not None and len(given.weights) != len(given.labels):
+        raise RequestError(
+            f"there are {len(given.labels)} labels, but {len(given.weights)} weights"
+        )
+    if not service.scoreboard.has_scores(name):
+        service.repository.find(name)  # Raises if there is no such model.
+        message = f"model {name!r} takes no feedback: import it with a `score` in its spec"
+        raise RequestError(message, 404, "not_found")
+    counted = service.scoreboard.count(name, version, given.request_id, given.labels, given.weights)
+    return schemas.FeedbackReceipt(counted=counted)
+
+
+@router.of_model("GET", "/quality")
+def quality(
+    name: str, request: Request, service: TheService, counts: bool = False
+) -> dict[str, Any]:
+    """With `counts`, also the sums behind each span, which add up across replicas."""
+    version = request.path_params.get("version")
+    # A version that is no longer served may still be getting feedback.
+    judged = (version and service.scoreboard.find(name, version)) or (
+        service.repository.find(name, version).engine
+    )
+
+    def span(window: bool) -> dict[str, Any]:
+        sums = {"counts": judged.quality.counts(window=window)} if counts else {}
+        return judged.quality.compute(window=window) | sums
+
+    return {
+        "name": judged.name,
+        "version": judged.version,
+        "total": span(window=False),
+        "window": span(window=True) | {"seconds": judged.quality.window_seconds},
+        "dropped_updates": judged.quality.dropped,
+    }

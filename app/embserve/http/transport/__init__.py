@@ -1,0 +1,1 @@
+"""Sockets, connections and bodies: all that touches uvicorn. It imports without torch."""

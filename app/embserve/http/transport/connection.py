@@ -1,0 +1,275 @@
+"""One HTTP connection: uvicorn's, with limits on the time and memory that a caller can take."""
+
+import asyncio
+import math
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from embserve import _native
+from embserve.errors import RequestError, is_out_of_memory
+from embserve.http.routes.infer import infer_route
+from embserve.http.transport.body import Bodies
+from embserve.http.transport.outlet import Outlet, TlsOutlet
+from embserve.http.transport.refusals import error_reply, refusal_for
+from embserve.http.transport.whole_request import CLOSE, WholeRequest, head
+from embserve.serving.batcher import Caller
+
+_LARGEST_HEAD = 64 << 10
+
+
+class _Phase(Enum):
+    IDLE = auto()
+    RECEIVING = auto()
+    WORKING = auto()
+    SENDING = auto()
+    DISCARDING = auto()
+
+
+class _Flow(FlowControl):
+    """Reads no further while pipelined requests wait, since each read may bring thousands more."""
+
+    def __init__(self, transport: asyncio.Transport, pipeline: object) -> None:
+        super().__init__(transport)
+        self._pipeline = pipeline
+
+    def resume_reading(self) -> None:
+        if self.read_paused and not self._pipeline:
+            super().resume_reading()
+
+
+class Connection(HttpToolsProtocol):
+    """It has no timer: the server calls `sweep` on all of its connections."""
+
+    def __init__(self, *args: Any, bodies: Bodies, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Tells a waiting request that its caller has left. In ASGI that would take a task for each.
+        self._caller = Caller()
+        self.app_state = {"caller": self._caller}
+        self._bodies = bodies
+        self._unsent = "", 0
+        self._head_bytes = 0
+        self._answered = 0
+        # The body so far of a request that has no cycle yet, since this read may hold all of it.
+        self._arriving: list[bytes] | None = None
+        self._discarding = False
+        self._left_to_discard = math.inf
+        self._seen: tuple[_Phase, int] | None = None
+        self._seen_since = 0.0
+
+    def sweep(self, now: float, idle_seconds: float, transfer_seconds: float) -> None:
+        """Ends the connection if it has been at one and the same step for too long."""
+        phase = self._phase()
+        if self._seen != (phase, self._answered):
+            self._seen, self._seen_since = (phase, self._answered), now
+        patience = idle_seconds if phase is _Phase.IDLE else transfer_seconds
+        if phase is _Phase.DISCARDING:
+            patience = min(idle_seconds, transfer_seconds)
+        if phase is _Phase.WORKING or now - self._seen_since < patience:
+            return
+        if phase is _Phase.SENDING or self.transport.is_closing():
+            self.transport.abort()
+        elif phase is _Phase.RECEIVING:
+            self._refuse(RequestError(f"the request took over {patience:g} seconds to arrive", 408))
+        else:
+            self.transport.close()
+
+    def close_after_reply(self) -> None:
+        if self.cycle and not self.cycle.response_started:
+            self.cycle.keep_alive = False
+
+    def shutdown(self) -> None:
+        """Leaves to `sweep` a connection whose request is arriving, or whose first is still due."""
+        if self._answered and self._phase() is _Phase.IDLE:
+            self.transport.close()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        flow = self.flow = _Flow(transport, self.pipeline)
+        self._outlet: Any = (
+            TlsOutlet(transport, self._close_after_cycle, lambda: flow.write_paused)
+            if self.scheme == "https"
+            else Outlet(transport, self._close_after_cycle)
+        )
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._count_unsent(0)
+        self._caller.leave()
+        self._outlet.release()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._count_unsent(max(self.transport.get_write_buffer_size(), self._caller.reply_bytes))
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._count_unsent(0)
+        self._outlet.resume()
+
+    def data_received(self, data: bytes) -> None:
+        if self._discarding:
+            self._left_to_discard -= len(data)
+            if self._left_to_discard < 0:
+                self.transport.close()
+            return
+        earlier = self.scope
+        self._head_bytes += len(data)  # Until it turns out to hold some of a body.
+        while True:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserError as error:
+                # The parser wraps whatever one of this class's callbacks has raised.
+                if isinstance(cause := error.__context__, Exception) and is_out_of_memory(cause):
+                    self._refuse(cause)
+                    return
+                self.logger.warning("a request was not valid HTTP")
+                self._refuse(RequestError("this is not valid HTTP/1.1", 400))
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                if self.parser.get_method() == b"CONNECT":
+                    self._refuse(RequestError("the server is not a proxy", 400))
+                    return
+                # HTTP lets a server ignore the offer, but the parser must then start afresh.
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+                self.parser = httptools.HttpRequestParser(self)
+        if self._arriving is not None:
+            chunks, self._arriving = self._arriving, None
+            self._start_cycle()
+            try:
+                if chunks:
+                    super().on_body(b"".join(chunks))
+            except MemoryError as error:
+                self._refuse(error)
+        if self.scope is not earlier:
+            self._head_bytes = 0
+        elif self._head_bytes > _LARGEST_HEAD:
+            self._refuse(
+                RequestError(
+                    f"the request's headers or trailers are over {_LARGEST_HEAD} bytes", 431
+                )
+            )
+
+    def on_headers_complete(self) -> None:
+        parser, cycle = self.parser, self.cycle
+        if (
+            (path := _plain_inference_path(self.url))
+            and (cycle is None or cycle.response_complete)
+            and parser.get_method() == b"POST"
+            and parser.get_http_version() == "1.1"
+            and parser.should_keep_alive()
+            and not (parser.should_upgrade() or self.flow.write_paused)
+            and CLOSE not in self.server_state.default_headers
+        ):
+            self.scope["method"], self.scope["path"] = "POST", path
+            self._arriving = []
+        else:
+            self._start_cycle()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        if self._arriving is None:
+            super().on_body(body)
+        else:
+            self._arriving.append(body)
+
+    def on_message_complete(self) -> None:
+        if self._arriving is None:
+            return super().on_message_complete()
+        body, self._arriving = b"".join(self._arriving), None
+        scope: Any = self.scope
+        headers = self.server_state.default_headers
+        request = WholeRequest(scope, body, self._outlet, headers, self.on_response_complete)
+        self.cycle = request  # type: ignore[assignment]
+        return request.start(self.app)
+
+    def on_response_complete(self) -> None:
+        self._answered += 1
+        if self.pipeline:
+            super().on_response_complete()
+        else:  # As the base class does, less its timer.
+            self._resume_reading()
+
+    def _resume_reading(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+
+    def _start_cycle(self) -> None:
+        earlier = self.cycle
+        super().on_headers_complete()
+        if self.cycle is not earlier:
+            self.cycle.transport = self._outlet
+
+    def _close_after_cycle(self) -> None:
+        if self.cycle.more_body or self.pipeline:
+            self._close_gently()
+        else:
+            self._outlet.close_when_sent()
+
+    def _close_gently(self) -> None:
+        """Stops sending, and discards what arrives until the caller closes or `sweep` does.
+
+        Closing a socket with unread bytes resets it, and the caller would lose the last reply.
+        """
+        if self._discarding or self.transport.is_closing():
+            return
+        self._discarding = True
+        self._outlet.shut()
+        self.pipeline.clear()
+        if self.cycle and not self.cycle.response_complete:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        self._caller.leave()
+        # The request gets a turn to free its body first, in case memory is what has run out.
+        self.flow.pause_reading()
+        self.loop.call_soon(self._resume_reading)
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+
+    def _should_upgrade(self) -> bool:
+        """Keeps the base class from starting a request whose body the parser is about to skip."""
+        return True
+
+    def _head_without_upgrade(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        start = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, version)
+        return head(start, [header for header in self.headers if header[0] != b"upgrade"])
+
+    def _phase(self) -> _Phase:
+        cycle = self.cycle
+        if self.transport.get_write_buffer_size():
+            return _Phase.SENDING
+        if self._discarding:
+            return _Phase.DISCARDING
+        if cycle and not cycle.response_complete:
+            return _Phase.RECEIVING if cycle.more_body and not self.pipeline else _Phase.WORKING
+        return _Phase.RECEIVING if self._in_head() else _Phase.IDLE
+
+    def _in_head(self) -> bool:
+        return self.scope is not (self.cycle.scope if self.cycle else None)
+
+    def _count_unsent(self, size: int) -> None:
+        self._bodies.release(*self._unsent)
+        self._unsent = self._caller.model, size
+        self._bodies.charge(*self._unsent)
+
+    def _refuse(self, error: Exception) -> None:
+        """In the form of every other error, for what never reaches the application whole."""
+        refusal = refusal_for(error, request_id := _native.new_request_id())
+        body, headers = error_reply(refusal)
+        headers += [CLOSE, (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id)]
+        self._outlet.write(head(STATUS_LINE[refusal.status], headers) + body)
+        self._left_to_discard = self._bodies.largest  # Nothing says where this request ends.
+        self._close_gently()
+
+
+@lru_cache(maxsize=256)
+def _plain_inference_path(url: bytes) -> str | None:
+    """The path of a URL that is an inference route, with nothing to split off or decode."""
+    path = url.decode("latin-1")
+    return path if path.isascii() and set(path).isdisjoint("%?#") and infer_route(path) else None

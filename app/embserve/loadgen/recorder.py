@@ -1,0 +1,107 @@
+"""Counts and latencies of one step, in memory that doesn't grow with its rate or its length."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from hdrh.histogram import HdrHistogram
+
+from embserve.loadgen.results import GeneratorHealth, Interval, Load, Step
+
+PERCENTILES = (50, 75, 90, 95, 99, 99.9, 99.99)
+_MOST_INTERVALS, _SHORTEST_INTERVAL = 60, 0.25
+_LONGEST_MICROSECONDS = 3_600_000_000
+
+
+class Latencies:
+    """An HDR histogram, exact to three significant digits."""
+
+    def __init__(self) -> None:
+        self._histogram = HdrHistogram(1, _LONGEST_MICROSECONDS, 3)
+        self._seconds = 0.0
+
+    def record(self, seconds: float, count: int = 1) -> None:
+        self._histogram.record_value(min(int(seconds * 1e6), _LONGEST_MICROSECONDS), count)
+        self._seconds += seconds * count
+
+    def add(self, other: "Latencies") -> None:
+        if other._histogram.total_count:
+            self._histogram.add(other._histogram)
+            self._seconds += other._seconds
+
+    def milliseconds(self, percentiles: Iterable[float]) -> dict[str, float]:
+        histogram = self._histogram
+        if not histogram.total_count:
+            return {}
+        found = histogram.get_percentile_to_value_dict(list(percentiles))
+        microseconds = {
+            "min": histogram.get_min_value(),
+            "mean": round(self._seconds / histogram.total_count * 1e6),
+            **{f"p{percentile:g}": value for percentile, value in found.items()},
+            "max": histogram.get_max_value(),
+        }
+        return {name: value / 1e3 for name, value in microseconds.items()}
+
+
+class Recorder:
+    """Requests that were due before `start` are the warm-up, and leave no latency or error."""
+
+    def __init__(self, duration: float) -> None:
+        count = min(_MOST_INTERVALS, math.ceil(duration / _SHORTEST_INTERVAL))
+        self.start = self.end = math.inf
+        self.answered = 0
+        self.errors: Counter[str] = Counter()
+        self._messages: dict[str, str] = {}
+        self._width = duration / count
+        # A moment just short of the end can round to it, so there is one interval to spare.
+        self._latencies = [Latencies() for _ in range(count + 1)]
+        self._arrived, self._failed = [0] * (count + 1), [0] * (count + 1)
+
+    def answer(self, due: float, now: float) -> None:
+        if self.start <= now < self.end:
+            self._arrived[int((now - self.start) / self._width)] += 1
+        if due >= self.start:
+            self.answered += 1
+            self._latencies[int((due - self.start) / self._width)].record(now - due)
+
+    def error(
+        self, due: float, kind: str, message: str, waited: float | None = None, count: int = 1
+    ) -> None:
+        """A request that was given up on has `waited`, and belongs in the tail. One that was
+        refused has no latency, or a server would look faster the more it refused."""
+        if due >= self.start:
+            interval = int((due - self.start) / self._width)
+            self.errors[kind] += count
+            self._messages.setdefault(kind, message)
+            self._failed[interval] += count
+            if waited is not None:
+                self._latencies[interval].record(waited, count)
+
+    def step(self, load: Load, generator: GeneratorHealth, warnings: list[str]) -> Step:
+        seconds, overall = max(0, self.end - self.start), Latencies()
+        for latencies in self._latencies:
+            overall.add(latencies)
+        requests = self.answered + self.errors.total()
+        return Step(
+            load=load,
+            seconds=round(seconds, 3),
+            requests=requests,
+            answered=self.answered,
+            throughput=round(sum(self._arrived) / seconds, 3) if seconds else 0,
+            error_rate=self.errors.total() / requests if requests else 0,
+            errors=dict(self.errors.most_common()),
+            error_messages=self._messages,
+            latency_ms=overall.milliseconds(PERCENTILES),
+            generator=generator,
+            warnings=warnings,
+            timeline=[self._interval(n, seconds) for n in range(round(seconds / self._width))],
+        )
+
+    def _interval(self, index: int, seconds: float) -> Interval:
+        start = index * self._width
+        return Interval(
+            start=round(start, 3),
+            throughput=round(self._arrived[index] / min(self._width, seconds - start), 3),
+            errors=self._failed[index],
+            latency_ms=self._latencies[index].milliseconds((50, 99)),
+        )

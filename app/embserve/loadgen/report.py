@@ -1,0 +1,203 @@
+"""The results as one HTML page, which needs no script, network or other file."""
+
+import io
+import math
+from collections.abc import Callable, Iterable
+from html import escape
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from embserve.loadgen.console import findings, table
+from embserve.loadgen.recorder import PERCENTILES
+from embserve.loadgen.results import Results, Step, figure
+
+_COLOURS = {"p50": "#2563eb", "p99": "#d97706", "max": "#9ca3af"}
+_RED, _GREEN = "#dc2626", "#059669"
+_PLOT_STYLE: dict[Any, Any] = {
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 9,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # Stages are named by the server.
+}
+_PAGE_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
+       max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1, h2 { margin: 0 } h2 { font-size: 1.05rem }
+.note { color: #4b5563; font-size: .875rem; margin: .1rem 0 .5rem }
+.tiles { display: flex; flex-wrap: wrap; gap: .75rem; margin: 1.25rem 0 }
+.tiles div { flex: 1 1 9rem; padding: .6rem 1rem; background: #f3f4f6; border-radius: .5rem }
+.tiles b { display: block; font-size: 1.6rem }
+.finding { margin: .4rem 0; padding: .4rem .8rem; border-left: 4px solid #dc2626;
+           background: #fef2f2 }
+.warning { border-color: #d97706; background: #fffbeb }
+.result { border-color: #059669; background: #ecfdf5 }
+.charts { display: grid; gap: 1.5rem 2rem; margin: 1.5rem 0;
+          grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)) }
+svg { width: 100%; height: auto }
+.scroll { overflow-x: auto; margin: .5rem 0 1.5rem }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem .6rem; text-align: right; white-space: nowrap;
+         border-bottom: 1px solid #e5e7eb }
+th:first-child, td:first-child { text-align: left }
+"""
+
+
+def page(results: Results) -> str:
+    step, title = results.headline, escape(f"Load test of {results.model}")
+    charts = [
+        _chart("Latency against throughput", *_against_throughput(results)),
+        _chart("Percentiles", f"At {step.load}.", lambda axes: _percentiles(axes, step)),
+        _chart(
+            "Timeline of latency",
+            "By when requests were due.",
+            lambda axes: _latency_timeline(axes, step),
+        ),
+        _chart(
+            "Timeline of throughput",
+            "By when answers came.",
+            lambda axes: _throughput_timeline(axes, step),
+        ),
+        _chart(
+            "The server's own stage times",
+            "Means over all its callers, with the warm-up.",
+            lambda axes: _stages(axes, step),
+        )
+        if step.server_stages_ms
+        else _section("The server's own stage times", "The server reports none.", ""),
+    ]
+    notices = (f'<p class="finding {k}">{k.title()}: {escape(t)}</p>' for k, t in findings(results))
+    settings = [[k, str(v)] for k, v in results.scenario.items() if v not in (None, [], {})]
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>{_PAGE_STYLE}</style>
+<h1>{title}</h1>
+<p class="note">{escape(results.url)} · {results.started_at} ·
+{step.load} for {step.seconds:g} s</p>
+<div class="tiles">{_tiles(step)}</div>
+{"".join(notices)}
+<div class="charts">{"".join(charts)}</div>
+<h2>Steps</h2>
+{_table(table(results.steps))}
+<details><summary>Scenario</summary>{_table([["Key", "Value"], *settings])}</details>
+</html>
+"""
+
+
+def _tiles(step: Step) -> str:
+    tiles = {"answers a second": figure(step.throughput)}
+    for name in ("p50", "p99", "max") if step.latency_ms else ():
+        tiles[name] = f"{figure(step.latency_ms[name])} ms"
+    tiles[f"errors in {step.requests:,}"] = f"{step.requests - step.answered:,}"
+    return "".join(f"<div><b>{value}</b>{name}</div>" for name, value in tiles.items())
+
+
+def _table(rows: list[list[str]]) -> str:
+    def line(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(line(row, "td") for row in rows[1:])
+    return f'<div class="scroll"><table>{line(rows[0], "th")}{body}</table></div>'
+
+
+def _section(title: str, note: str, content: str) -> str:
+    return f'<section><h2>{title}</h2><p class="note">{note}</p>{content}</section>'
+
+
+def _chart(title: str, note: str, draw: Callable[[Axes], None]) -> str:
+    # The salt keeps each chart's element ids apart from the others'.
+    with matplotlib.rc_context(_PLOT_STYLE | {"svg.hashsalt": title}):
+        canvas, text = Figure(figsize=(5.4, 2.9), layout="constrained"), io.StringIO()
+        axes = canvas.subplots()
+        draw(axes)
+        if axes.get_legend_handles_labels()[0]:
+            canvas.legend(loc="outside upper right", ncols=5)
+        unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        canvas.savefig(text, format="svg", metadata=unsigned)
+    drawing = text.getvalue().partition("<svg")[2]
+    return _section(title, note, f'<svg role="img" aria-label="{title}"{drawing}')
+
+
+def _against_throughput(results: Results) -> tuple[str, Callable[[Axes], None]]:
+    steps = [step for step in results.steps if step.load.rate or not results.sla]
+    steps.sort(key=lambda step: step.load.rate or step.load.concurrency or 0)
+    is_sweep = len(steps) > 1
+
+    def draw(axes: Axes) -> None:
+        points = steps if is_sweep else results.headline.timeline
+        throughputs, latencies = [p.throughput for p in points], [p.latency_ms for p in points]
+        _plot_latencies(axes, throughputs, latencies, ("p50", "p99"), "o-" if is_sweep else "o")
+        if results.sla:
+            axes.axhline(results.sla.p99_ms, color=_RED, linestyle="--", linewidth=1, label="SLA")
+        axes.set(xlabel="answers a second", xlim=(0, max([1, *throughputs]) * 1.05))
+
+    alone = "A point for each interval. Several rates give the whole curve."
+    return "A point for each step." if is_sweep else alone, draw
+
+
+def _percentiles(axes: Axes, step: Step) -> None:
+    names = [name for name in ("min", *(f"p{p:g}" for p in PERCENTILES), "max") if step.latency_ms]
+    bars = axes.bar(names, [step.latency_ms[name] for name in names], color=_COLOURS["p50"])
+    axes.bar_label(bars, fmt=figure)
+    axes.set(ylabel="ms", ymargin=0.1)
+    axes.grid(axis="x", visible=False)
+
+
+def _latency_timeline(axes: Axes, step: Step) -> None:
+    starts, latencies = [i.start for i in step.timeline], [i.latency_ms for i in step.timeline]
+    _plot_latencies(axes, starts, latencies, ("max", "p99", "p50"), ".-")
+    axes.set(xlabel="seconds")
+
+
+def _throughput_timeline(axes: Axes, step: Step) -> None:
+    starts, width = [i.start for i in step.timeline], step.seconds / max(1, len(step.timeline))
+    axes.plot(starts, [i.throughput for i in step.timeline], ".-", color=_GREEN, label="answers")
+    if step.errors:
+        axes.plot(starts, [i.errors / width for i in step.timeline], color=_RED, label="errors")
+    if step.load.rate:
+        axes.axhline(step.load.rate, color=_COLOURS["max"], linestyle="--", label="asked for")
+    axes.set(xlabel="seconds", ylabel="requests a second", ylim=(0, axes.get_ylim()[1] * 1.1))
+
+
+def _stages(axes: Axes, step: Step) -> None:
+    stages = step.server_stages_ms
+    colours = [_COLOURS["max" if stage == "total" else "p50"] for stage in stages]
+    axes.bar_label(
+        axes.barh(list(stages), list(stages.values()), color=colours), fmt=figure, padding=3
+    )
+    axes.set(xlabel="ms", xmargin=0.12)
+    axes.grid(axis="y", visible=False)
+    axes.invert_yaxis()
+
+
+def _plot_latencies(
+    axes: Axes,
+    places: list[float],
+    latencies: list[dict[str, float]],
+    names: Iterable[str],
+    style: str,
+) -> None:
+    for name in names:
+        values = [latency.get(name, math.nan) for latency in latencies]
+        axes.plot(places, values, style, color=_COLOURS[name], label=name, markersize=4)
+    axes.set(ylabel="ms")
+    low, high = axes.dataLim.intervaly
+    if 0 < low * 20 < high:
+        axes.set(yscale="log")
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: figure(value)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.update_datalim([(0, 0)], updatex=False)
+        axes.autoscale_view()

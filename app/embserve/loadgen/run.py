@@ -1,0 +1,115 @@
+"""A whole load test: its requests, its steps, and its thresholds."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import cycle
+from threading import Event
+
+from embserve.loadgen import bodies, stages
+from embserve.loadgen.bodies import Body, Request
+from embserve.loadgen.measure import Watcher, measure
+from embserve.loadgen.results import Load, Results, Step, figure
+from embserve.loadgen.scenario import Scenario
+from embserve.loadgen.search import PROBE, RateSearch
+from embserve.loadgen.target import Target
+from embserve.loadgen.workload import Workload
+
+_USUAL_LOAD = Load(concurrency=8)
+_WRONG_PLACE_OR_KEY = (401, 403, 404, 405)
+
+
+def requests_for(target: Target, scenario: Scenario) -> Iterator[Request]:
+    if scenario.requests:
+        return bodies.read_requests(scenario.requests)
+    return Workload(target.metadata(), scenario).requests()
+
+
+class LoadTest:
+    def __init__(self, target: Target, scenario: Scenario) -> None:
+        """Prepares the requests and tries one, so that a mistake is found before any load."""
+        self._target, self._scenario = target, scenario
+        self._warnings: list[str] = []
+        if scenario.requests:
+            encoded = bodies.read(scenario.requests, scenario.binary)
+        else:
+            workload = Workload(target.metadata(), scenario)
+            encoded = [bodies.encode(request, scenario.binary) for request in workload.requests()]
+            self._warnings += workload.warnings()
+        self._try(encoded[0])
+        self._requests = cycle([target.as_bytes(body) for body in encoded])
+
+    def run(self, stop: Event, watch: Watcher) -> Results:
+        """Once `stop` is set, returns what has been measured so far."""
+        scenario, started_at = self._scenario, datetime.now(UTC)
+        loads = [Load(rate=rate) for rate in scenario.rate]
+        loads += [Load(concurrency=count) for count in scenario.concurrency]
+        search = None
+        if scenario.sla_p99:
+            first = loads[0] if loads else PROBE
+            search = RateSearch(scenario.sla_p99, scenario.max_error_rate or 0, first)
+        steps = []
+        for load in iter(lambda: search.next, None) if search else loads or [_USUAL_LOAD]:
+            steps.append(self._step(load, stop, watch))
+            if stop.is_set():
+                break
+            if search:
+                search.record(steps[-1])
+        if len(steps) > 1 and not steps[-1].seconds:  # It was stopped in its warm-up.
+            steps.pop()
+        return Results(
+            url=self._target.url,
+            model=scenario.model,
+            started_at=started_at.isoformat(timespec="seconds"),
+            scenario=scenario.model_dump(mode="json"),
+            steps=steps,
+            headline=(search and search.best) or steps[-1],
+            sla=search.outcome() if search else None,
+            interrupted=stop.is_set(),
+            warnings=self._warnings + (_doubts(search) if search else []),
+            failures=_failures(scenario, steps, search),
+        )
+
+    def _try(self, body: Body) -> None:
+        path = f"{self._target.model_path}/infer"
+        status, content = self._target.ask(path, body)
+        # A file may hold bad requests on purpose, and a server's failures are for counting.
+        is_our_mistake = status in (400, 413, 415) and not self._scenario.requests
+        if is_our_mistake or status in _WRONG_PLACE_OR_KEY or 300 <= status < 400:
+            raise self._target.refusal(path, status, content)
+
+    def _step(self, load: Load, stop: Event, watch: Watcher) -> Step:
+        # These are read around the warm-up too, since a scrape under load would show in the tail.
+        asked = replace(self._target, timeout=min(self._target.timeout, 2))
+        before = stages.read_totals(asked)
+        step = measure(self._target, self._requests, load, self._scenario, stop, watch)
+        after = stages.read_totals(asked) if before else {}
+        return replace(step, server_stages_ms=stages.mean_milliseconds(before, after))
+
+
+def _doubts(search: RateSearch) -> list[str]:
+    if search.outcome().limited:
+        return ["The generator was the limit of the search: the server may hold a higher rate."]
+    if search.best and not search.found_ceiling():
+        return ["Every rate that was tried held: start the search from a higher --rate."]
+    return []
+
+
+def _failures(scenario: Scenario, steps: list[Step], search: RateSearch | None) -> list[str]:
+    if search and not search.best:
+        return [f"no rate that was tried held a p99 of {scenario.sla_p99:g} ms"]
+    judged = [search.best] if search and search.best else steps
+    return [f"at {step.load}, {miss}" for step in judged for miss in _misses(scenario, step)]
+
+
+def _misses(scenario: Scenario, step: Step) -> Iterator[str]:
+    if not step.answered:
+        yield "no request was answered"
+        return
+    for name, most in ("p50", scenario.max_p50), ("p99", scenario.max_p99):
+        if most and step.latency_ms[name] > most:
+            yield f"the {name} of {figure(step.latency_ms[name])} ms is over --max-{name} {most:g}"
+    if (most := scenario.max_error_rate) is not None and step.error_rate > most:
+        yield f"the error rate of {step.error_rate:.3g} is over --max-error-rate {most:g}"
+    if (least := scenario.min_throughput) and step.throughput < least:
+        yield f"{figure(step.throughput)} answers a second are under --min-throughput {least:g}"

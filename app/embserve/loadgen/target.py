@@ -1,0 +1,172 @@
+"""The server under test: where it is, and the few questions that it is asked outside the load."""
+
+import http.client
+import json
+import re
+import ssl
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from embserve.errors import EmbserveError, first_line
+from embserve.loadgen.bodies import Body
+
+_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~\t]*)", re.ASCII)
+_OWN_HEADERS = ("Content-Length", "Transfer-Encoding")
+
+
+@dataclass(frozen=True)
+class Target:
+    host: str
+    port: int
+    model: str
+    version: str | None = None
+    prefix: str = ""  # Where a proxy mounts the server.
+    tls: ssl.SSLContext | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    timeout: float = 10
+    # Where the entries of vocabularies come from. The token is sent only to ask for those.
+    admin_token: str | None = field(default=None, repr=False)
+    examples: Mapping[str, list[Any]] = field(default_factory=dict)
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self._authority}{self.prefix}"
+
+    @property
+    def model_path(self) -> str:
+        version = f"/versions/{quote(self.version, safe='')}" if self.version else ""
+        return f"/v2/models/{quote(self.model, safe='')}{version}"
+
+    def as_bytes(self, body: Body) -> bytes:
+        """A whole HTTP request for inference."""
+        lines = [f"POST {self.prefix}{self.model_path}/infer HTTP/1.1"]
+        lines += [f"{name}: {value}" for name, value in self._headers(body).items()]
+        return "\r\n".join([*lines, "", ""]).encode() + body.content
+
+    def ask(self, path: str, body: Body | None = None) -> tuple[int, bytes]:
+        """The status and content of the reply to a GET, or to a POST of `body`."""
+        connection = (
+            http.client.HTTPSConnection(
+                self.host, self.port, timeout=self.timeout, context=self.tls
+            )
+            if self.tls
+            else http.client.HTTPConnection(self.host, self.port, timeout=self.timeout)
+        )
+        method, content = ("POST", body.content) if body else ("GET", None)
+        try:
+            with closing(connection):
+                connection.request(method, self.prefix + path, content, self._headers(body))
+                reply = connection.getresponse()
+                return reply.status, reply.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise EmbserveError(f"can't reach {self.url}: {self._explain(error)}") from error
+
+    def metadata(self) -> Any:
+        """With examples for each input that has a vocabulary, if they can be had."""
+        described = self._read_metadata()
+        with suppress(LookupError, TypeError, AttributeError):  # `Workload` says what is wrong.
+            hidden = [
+                t for t in described["inputs"] if (t.get("parameters") or {}).get("vocabulary")
+            ]
+            for tensor in hidden:
+                tensor["parameters"]["examples"] = self.examples.get(tensor["name"], [])
+            if self.admin_token and hidden and not self.examples:
+                name, value = _header(f"Authorization: Bearer {self.admin_token}")
+                return replace(self, headers={**self.headers, name: value})._read_metadata()
+        return described
+
+    def _read_metadata(self) -> Any:
+        status, content = self.ask(self.model_path)
+        if status != 200:
+            raise self.refusal(self.model_path, status, content)
+        try:
+            return json.loads(content)
+        except ValueError as error:
+            raise EmbserveError(
+                f"{self.url}{self.model_path} gave no JSON: is that an inference server's URL?"
+            ) from error
+
+    def refusal(self, path: str, status: int, content: bytes) -> EmbserveError:
+        advice = {401: " (give --api-key or --header)", 404: " (check the URL and --model)"}
+        return EmbserveError(
+            f"{self.url}{path} answered {status}{advice.get(status, '')}: {error_text(content)}"
+        )
+
+    @property
+    def _authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def _headers(self, body: Body | None) -> dict[str, str]:
+        headers: dict[str, object] = {"Host": self._authority}
+        if body:
+            headers |= {"Content-Type": "application/json", "Content-Length": len(body.content)}
+            headers |= body.headers
+        return {name: str(value) for name, value in headers.items()} | dict(self.headers)
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return f"its certificate isn't trusted ({error.verify_message}); give --ca-file"
+        if isinstance(error, ssl.SSLError):
+            return f"TLS failed ({error.reason}); is it http://?"
+        if isinstance(error, TimeoutError):
+            return f"no answer within --timeout, {self.timeout:g} s"
+        if isinstance(error, http.client.HTTPException | ConnectionResetError):
+            return "it gave no HTTP reply" + ("" if self.tls else "; is it https://?")
+        return getattr(error, "strerror", None) or first_line(error)
+
+
+def locate(
+    url: str,
+    model: str,
+    version: str | None,
+    timeout: float,
+    headers: Iterable[str] = (),
+    ca_file: Path | None = None,
+    insecure: bool = False,
+) -> Target:
+    """`url` may lack its scheme, and may go on into the protocol's own routes."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        port, host = parts.port, (parts.hostname or "").encode("idna").decode()
+    except ValueError as error:
+        raise EmbserveError(f"{url!r} is not a URL: {first_line(error)}") from error
+    if parts.username is not None or parts.query:
+        raise EmbserveError("the URL can hold no credentials or query: give --api-key or --header")
+    if parts.scheme not in ("http", "https") or not re.fullmatch(r"[!-~]+", host):
+        raise EmbserveError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
+    prefix = quote(re.sub(r"(/v2(/models(/.*)?)?)?/*$", "", parts.path, count=1), safe="/%")
+    tls = _tls(ca_file, insecure) if parts.scheme == "https" else None
+    port = (443 if tls else 80) if port is None else port
+    return Target(host, port, model, version, prefix, tls, dict(map(_header, headers)), timeout)
+
+
+def error_text(content: bytes) -> str:
+    """What an error's body says, as one short line that is safe to print."""
+    try:
+        text = str(json.loads(content)["error"])
+    except (ValueError, KeyError, TypeError):
+        text = content[:1000].decode(errors="replace")
+    return " ".join("".join(c if c.isprintable() else " " for c in text[:300]).split())
+
+
+def _header(line: str) -> tuple[str, str]:
+    # The message doesn't quote the line, which may hold a secret.
+    if not (found := _HEADER.fullmatch(line.strip())):
+        raise EmbserveError("--header must be 'Name: value', and it and --api-key plain ASCII")
+    if (name := found[1].title()) in _OWN_HEADERS:
+        raise EmbserveError(f"--header can't set {name}, which follows from each request")
+    return name, found[2]
+
+
+def _tls(ca_file: Path | None, insecure: bool) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise EmbserveError(f"--ca-file {ca_file} is not a file of PEM certificates") from error
+    if insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context

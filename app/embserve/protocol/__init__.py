@@ -1,0 +1,1 @@
+"""What every transport tells callers about a model, and which role may do what."""

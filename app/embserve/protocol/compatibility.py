@@ -1,0 +1,89 @@
+"""Whether a new version would refuse or misread what an older version's callers send."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from embserve.model.manifest import Input, Manifest
+from embserve.model.preprocessing import Buckets, Hash, Vocabulary
+from embserve.protocol import signature
+from embserve.protocol.signature import TensorForm
+
+
+def breaks(old: Manifest, new: Manifest) -> str | None:
+    """Returns the first change that would break existing callers, or None."""
+    # Servers have been serving format 1 without comparing meanings, and must go on serving it.
+    meanings = _changes_of_meaning(old, new) if new.format_version > 1 else ()
+    return next(chain(_changes_of_form(old, new), meanings), None)
+
+
+def _changes_of_form(old: Manifest, new: Manifest) -> Iterator[str]:
+    before = {tensor.name: tensor for tensor in signature.inputs(old)}
+    after = {tensor.name: tensor for tensor in signature.inputs(new)}
+    # A vocabulary or a hash takes strings and whole numbers alike.
+    any_type = {spec.name for spec in new.inputs if isinstance(spec.raw, Vocabulary | Hash)}
+    for name, sent in before.items():
+        if not (wanted := after.get(name)):
+            yield f"the input {name!r} is gone"
+        elif not (_fits(sent, wanted) and (name in any_type or _kind(sent) == _kind(wanted))):
+            yield f"the input {name!r} is now {_form(wanted)}, not {_form(sent)}"
+    for name, wanted in after.items():
+        if not wanted.optional and (name not in before or before[name].optional):
+            yield f"the input {name!r} is now required"
+    if _sparse_order(old, new) != _sparse_order(new, old):
+        yield "the features are in another order, which changes the meaning of 'sparse.values'"
+    given = {output.name for output in new.outputs}
+    yield from (f"the output {out.name!r} is gone" for out in old.outputs if out.name not in given)
+
+
+def _changes_of_meaning(old: Manifest, new: Manifest) -> Iterator[str]:
+    """Assumes that every old input and output is still there."""
+    inputs = {spec.name: spec for spec in new.inputs}
+    for spec in old.inputs:
+        if (was := _meaning(spec)) != (now := _meaning(inputs[spec.name])):
+            yield f"the input {spec.name!r} now takes {now}, not {was}"
+    for place, (was_out, now_out) in enumerate(
+        zip(signature.outputs(old), signature.outputs(new), strict=False)
+    ):
+        if was_out.name != now_out.name:
+            yield (
+                f"the outputs are in another order: output {place} is now {now_out.name!r}, not "
+                f"{was_out.name!r}, and top_k ranks by the first"
+            )
+        elif _kind(was_out) != _kind(now_out) or _is_single(was_out) != _is_single(now_out):
+            yield f"the output {was_out.name!r} is now {_form(now_out)}, not {_form(was_out)}"
+    if not (old.score and new.score) or old.score == new.score:
+        return
+    if old.score.output == new.score.output:
+        yield f"the output {new.score.output!r} is now a {new.score.kind}, not a {old.score.kind}"
+    elif old.score.output.startswith("output_"):  # Such a name gives only a place in a tuple.
+        yield f"the score has moved from {old.score.output!r} to {new.score.output!r}"
+
+
+def _fits(sent: TensorForm, wanted: TensorForm) -> bool:
+    return len(wanted.shape) == len(sent.shape) and all(
+        size in (-1, given) for size, given in zip(wanted.shape, sent.shape, strict=True)
+    )
+
+
+def _kind(tensor: TensorForm) -> str:
+    """An integer or a float may be sent in any width."""
+    return tensor.datatype.rstrip("0123456789")
+
+
+def _is_single(tensor: TensorForm) -> bool:
+    return all(size == 1 for size in tensor.shape[1:])
+
+
+def _meaning(spec: Input) -> str:
+    if isinstance(spec.raw, Buckets):
+        return "numbers to be bucketed"
+    return "raw values" if spec.raw else "ids or numbers as they are"
+
+
+def _form(tensor: TensorForm) -> str:
+    return f"{tensor.datatype} {tensor.shape}"
+
+
+def _sparse_order(manifest: Manifest, other: Manifest) -> list[str]:
+    shared = {spec.name for spec in other.inputs if other.holds_ids(spec)}
+    return [s.name for s in manifest.inputs if s.name in shared and manifest.holds_ids(s)]

@@ -1,0 +1,114 @@
+"""A model as the Open Inference Protocol and Triton's extensions describe one."""
+
+import json
+import shlex
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from embserve.http.routes.schemas import ModelMetadata, TensorMetadata
+from embserve.model.manifest import Manifest
+from embserve.model.preprocessing import Vocabulary
+from embserve.model.sample_requests import example_row, raw_examples
+from embserve.protocol import signature
+from embserve.protocol.signature import TensorForm
+from embserve.runtime.engine import Engine
+
+PLATFORM = "embserve"
+
+
+def metadata(engine: Engine, versions: list[str], quoted: bool) -> ModelMetadata:
+    """Unless `quoted`, it holds no entry of a vocabulary."""
+    manifest = engine.manifest
+
+    def described(tensor: TensorForm, parameters: dict[str, Any] | None = None) -> TensorMetadata:
+        return TensorMetadata(
+            name=tensor.name, datatype=tensor.datatype, shape=tensor.shape, parameters=parameters
+        )
+
+    return ModelMetadata(
+        name=engine.name,
+        versions=versions,
+        platform=PLATFORM,
+        inputs=[
+            described(tensor, _valid_values(manifest, tensor.name, quoted))
+            for tensor in signature.inputs(manifest)
+        ],
+        outputs=[described(tensor) for tensor in signature.outputs(manifest)],
+    )
+
+
+def config(engine: Engine) -> dict[str, Any]:
+    def entry(tensor: TensorForm) -> dict[str, Any]:
+        kind = "STRING" if tensor.datatype == "BYTES" else tensor.datatype
+        return {"name": tensor.name, "data_type": f"TYPE_{kind}", "dims": tensor.shape}
+
+    return {
+        "name": engine.name,
+        "platform": PLATFORM,
+        # Flat ids and their lengths share no first axis, so to Triton's tools nothing is batched.
+        "max_batch_size": 0,
+        "input": [entry(t) | {"optional": t.optional} for t in signature.inputs(engine.manifest)],
+        "output": [entry(tensor) for tensor in signature.outputs(engine.manifest)],
+    }
+
+
+def statistics(engine: Engine) -> dict[str, Any]:
+    totals = engine.stats.totals()
+    answered = totals.requests_by_status.get(200, 0)
+    stages = totals.stage_seconds
+
+    def spent(*names: str) -> dict[str, int]:
+        return {"count": answered, "ns": round(sum(stages[name].sum for name in names) * 1e9)}
+
+    return {
+        "name": engine.name,
+        "version": engine.version,
+        "last_inference": totals.last_answer_ns // 1_000_000,
+        "inference_count": totals.rows_answered,
+        "execution_count": sum(totals.batch_rows.counts),
+        "inference_stats": {
+            "success": spent("total"),
+            "fail": {
+                "count": sum(totals.requests_by_status.values()) - answered,
+                "ns": totals.failed_ns,
+            },
+            "queue": spent("queue"),
+            "compute_input": spent("decode", "merge"),
+            "compute_infer": spent("lookup", "dense"),
+            "compute_output": spent("encode"),
+            "cache_hit": {"count": 0, "ns": 0},
+            "cache_miss": {"count": 0, "ns": 0},
+        },
+        "batch_stats": [],
+    }
+
+
+def _valid_values(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any] | None:
+    if spec := next((spec for spec in manifest.inputs if spec.name == name and spec.raw), None):
+        is_hidden = isinstance(spec.raw, Vocabulary) and not quoted
+        return {"vocabulary": True} if is_hidden else {"examples": raw_examples(spec)}
+    counts = [manifest.table_of(f).rows for f in manifest.features if f.ids == name]
+    return {"id_count": min(counts)} if counts else None
+
+
+def example_body(manifest: Manifest, quoted: bool) -> dict[str, Any]:
+    datatypes = {tensor.name: tensor.datatype for tensor in signature.inputs(manifest)}
+    row = example_row(manifest, quoted)
+    arrays = {name: np.array([value], object) for name, value in row.items()}
+    return {
+        "inputs": [
+            {"name": name, "datatype": datatypes[name], "shape": a.shape, "data": [*a.flat]}
+            for name, a in arrays.items()
+        ]
+    }
+
+
+def example_instances(manifest: Manifest, quoted: bool) -> dict[str, Any]:
+    return {"instances": [example_row(manifest, quoted)]}
+
+
+def curl_line(server: str, name: str, manifest: Manifest) -> str:
+    body = json.dumps(example_instances(manifest, quoted=True), ensure_ascii=False)
+    return shlex.join(["curl", f"{server}/v1/models/{quote(name)}:predict", "-d", body])

@@ -1,0 +1,168 @@
+"""Translates a manifest into what the native request checker needs: indices in place of names."""
+
+import json
+from collections import defaultdict
+from typing import NamedTuple
+
+from embserve import _native
+from embserve.compiler.id_recipes import Recipe
+from embserve.errors import ModelError
+from embserve.limits import Limits
+from embserve.model.manifest import Feature, Input, RowShape
+from embserve.model.parts import Parts
+from embserve.model.preprocessing import Buckets, Hash, Length, Modulus, Scaling, Vocabulary
+from embserve.runtime.decode.ids_stage import IdsStage
+
+Source = tuple[str, int]
+
+
+class InputSpec(NamedTuple):
+    name: str
+    bag: bool
+    datatype: str
+    row_shape: list[int] | None
+    weighted: bool
+    optional: bool
+    holds_ids: bool
+    feeds_dense: bool
+    mapping: _native.IdMapping | None
+    unknown: str
+    default_id: int
+    table: int
+    length: Length | None
+    scaling: tuple[Scaling, ...]
+    default_json: str
+
+
+class FeatureSpec(NamedTuple):
+    name: str
+    table: int
+    table_rows: int
+    dim: int
+    pooling: str
+    ids: Source
+    weights: Source
+    bag_input: int
+    unknown: str
+    default_id: int
+    padding_id: int
+    recipe: Recipe | None
+
+
+class OutputSpec(NamedTuple):
+    name: str
+    datatype: str
+    row_shape: list[int] | None
+
+
+class _Sizes:
+    """Gives each free size a negative number of its own."""
+
+    def __init__(self) -> None:
+        self._symbols: dict[str, int] = {}
+
+    def __call__(self, shape: RowShape | None) -> list[int] | None:
+        if shape is None:
+            return None
+        symbols = self._symbols
+        return [
+            n if isinstance(n, int) else symbols.setdefault(n, -1 - len(symbols)) for n in shape
+        ]
+
+
+def build_schema(
+    parts: Parts, stage: IdsStage, limits: Limits, stats: _native.ModelStats
+) -> _native.Schema:
+    manifest, sizes = parts.manifest, _Sizes()
+    behind = parts.graph.ids.inputs_behind() if parts.graph else {}
+    fed = defaultdict(list)
+    for feature in manifest.features:
+        for name in behind.get(feature.ids, [feature.ids]):
+            fed[name].append(feature)
+    inputs = [_input(parts, spec, fed[spec.name], sizes) for spec in manifest.inputs]
+    outputs = [OutputSpec(out.name, out.datatype, sizes(out.shape)) for out in manifest.outputs]
+    score = manifest.score
+    score_output = [out.name for out in outputs].index(score.output) if score else -1
+    is_logit = score is not None and score.kind == "logit"
+    features = _features(parts, stage)
+    return _native.Schema(inputs, features, outputs, score_output, is_logit, limits, stats)
+
+
+def _input(parts: Parts, spec: Input, fed: list[Feature], sizes: _Sizes) -> InputSpec:
+    """`fed` are the features whose ids come from it."""
+    manifest = parts.manifest
+    direct = [feature for feature in fed if feature.ids == spec.name]
+    mapping, unknown, default_id = _mapping(parts, spec), spec.unknown, spec.default_id
+    read_elsewhere = len(fed) > len(direct) or spec in parts.dense_inputs
+    if not mapping and read_elsewhere and {feature.unknown for feature in direct} == {"default"}:
+        # Whatever else reads the input must see the default too.
+        mapping = _native.IdMapping.range(min(manifest.table_of(f).rows for f in direct))
+        unknown, default_id = "default", direct[0].default_id
+    return InputSpec(
+        name=spec.name,
+        bag=spec.kind == "bag",
+        datatype=spec.datatype,
+        row_shape=sizes(spec.shape),
+        weighted=spec.weighted,
+        optional=spec.optional,
+        holds_ids=manifest.holds_ids(spec),
+        feeds_dense=spec in parts.dense_inputs,
+        mapping=mapping,
+        unknown=unknown,
+        default_id=default_id,
+        table=manifest.tables.index(manifest.table_of((direct or fed)[0])) if fed else -1,
+        length=spec.length,
+        scaling=spec.scaling,
+        default_json="" if spec.default is None else json.dumps(spec.default),
+    )
+
+
+def _mapping(parts: Parts, spec: Input) -> _native.IdMapping | None:
+    match spec.raw:
+        case Vocabulary(file=file):
+            return parts.vocabularies[file]
+        case Hash(first_id=first_id, size=size, function=function, seed=seed):
+            return _native.IdMapping.hash(first_id, size, function, seed)
+        case Modulus(first_id=first_id, size=size):
+            return _native.IdMapping.modulus(first_id, size)
+        case Buckets(first_id=first_id, boundaries=boundaries, right=right):
+            return _native.IdMapping.buckets(first_id, boundaries, right)
+    return None
+
+
+def _features(parts: Parts, stage: IdsStage) -> list[FeatureSpec]:
+    manifest = parts.manifest
+    computed = {ref: ("computed", index) for index, ref in enumerate(stage.left.outputs.values())}
+    sources: dict[str | None, Source] = {None: ("nothing", -1)}
+    for name, ref in parts.graph.ids.outputs.items() if parts.graph else ():
+        if ref in computed:
+            sources[name] = computed[ref]
+    for index, spec in enumerate(manifest.inputs):
+        sources.setdefault(f"{spec.name}.weights", ("input_weights", index))
+        sources[spec.name] = "input", index
+
+    tables = {table.name: (index, table) for index, table in enumerate(manifest.tables)}
+    features = []
+    for feature in manifest.features:
+        origin, recipe = stage.features[feature.name]
+        for read in None if origin in computed else origin.name, feature.weights, feature.bag:
+            if read not in sources:
+                raise ModelError(f"feature {feature.name!r} reads {read!r}, which the model lacks")
+        index, table = tables[feature.table]
+        features.append(
+            FeatureSpec(
+                name=feature.name,
+                table=index,
+                table_rows=table.rows,
+                dim=table.dim,
+                pooling=feature.pooling,
+                ids=computed.get(origin) or sources[origin.name],
+                weights=sources[feature.weights],
+                bag_input=sources[feature.bag][1],
+                unknown=feature.unknown,
+                default_id=feature.default_id,
+                padding_id=-1 if feature.padding_id is None else feature.padding_id,
+                recipe=recipe,
+            )
+        )
+    return features

@@ -1,0 +1,74 @@
+"""Reads Python lists as the server reads JSON, where a number has no type of its own."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from embserve.model.manifest import Input, Manifest
+from embserve.model.preprocessing import Buckets
+
+_WHOLE = re.compile(r"(-?[0-9]{1,20})(\.0*)?")
+
+
+def typed(manifest: Manifest, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns `inputs`, with each list rewritten so that it becomes the intended tensor."""
+    lists = {name: value for name, value in inputs.items() if isinstance(value, list | tuple)}
+    if not lists:
+        return inputs
+    specs, result = {spec.name: spec for spec in manifest.inputs}, dict(inputs)
+    for name, value in lists.items():
+        owner = specs.get(name) or specs.get(name.removesuffix(".weights"))
+        if owner and (owner.kind == "bag" or owner.length) and _is_ragged(value):
+            rows = [row if isinstance(row, list | tuple) else [row] for row in value]
+            value = [item for row in rows for item in row]
+            result.setdefault(f"{owner.name}.lengths", [len(row) for row in rows])
+        result[name] = _converted(value, _reader_for(name, specs.get(name)))
+    return result
+
+
+def _is_ragged(rows: list[Any] | tuple[Any, ...]) -> bool:
+    return len({len(row) if isinstance(row, list | tuple) else None for row in rows}) > 1
+
+
+def _reader_for(name: str, spec: Input | None) -> Callable[[Any], Any]:
+    if spec is None:
+        return _whole if name.endswith((".values", ".lengths", ".offsets")) else _number
+    if isinstance(spec.raw, Buckets):
+        return _bucketed
+    if spec.datatype == "BOOL":
+        return _flag
+    if spec.datatype.startswith("FP"):
+        return _number
+    return _raw if spec.raw else _whole
+
+
+def _converted(value: Any, read: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_converted(item, read) for item in value]
+    return read(value)
+
+
+def _raw(value: Any) -> Any:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
+
+
+def _whole(value: Any) -> Any:
+    found = _WHOLE.fullmatch(value) if isinstance(value, str) else None
+    return int(found[1]) if found else _raw(value)
+
+
+def _number(value: Any) -> Any:
+    return np.nan if value is None else float(value) if isinstance(value, bool) else value
+
+
+def _bucketed(value: Any) -> Any:
+    """See `find_buckets` in csrc/batch/id_mapping.cpp."""
+    is_narrow = isinstance(value, float) and abs(value) < 2**24
+    return float(np.float32(value)) if is_narrow else _number(value)
+
+
+def _flag(value: Any) -> Any:
+    return bool(value) if isinstance(value, int | float) and value in (0, 1) else value

@@ -1,0 +1,54 @@
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from embserve.errors import RequestError
+from embserve.model.staging import staged
+from embserve.runtime.decode.plain_values import typed
+from embserve.runtime.engine import Engine
+from embserve.telemetry.quality import QualityMetrics
+
+
+class Model:
+    """A model version that `embserve.load` has loaded. Many threads may call it at once."""
+
+    def __init__(self, engine: Engine, *, raw: bool = True) -> None:
+        """Unless `raw`, it takes ids and scaled numbers, as the original model did."""
+        self._engine = engine
+        self._raw = raw
+
+    @property
+    def name(self) -> str:
+        return self._engine.name
+
+    @property
+    def version(self) -> int:
+        return int(self._engine.version)
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.options.device
+
+    @property
+    def quality(self) -> QualityMetrics:
+        """Fed by the labels that come with calls to `infer`."""
+        return self._engine.quality
+
+    def infer(
+        self, inputs: Mapping[str, Any], extras: Mapping[str, Any] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """The server's path without HTTP. Returns new tensors, on the host.
+
+        `inputs` holds tensors, arrays or nested lists, on any device, in any form that a request
+        may take, raw values included. `extras` holds `label` and, if wanted, `label.weights`, for
+        `quality`. Either may be a `TensorList`. Bad input raises `RequestError`.
+        """
+        if unknown := set(extras or ()) - {"label", "label.weights"}:
+            raise RequestError(f"extras may hold 'label' and 'label.weights', not {min(unknown)!r}")
+        with staged(typed(self._engine.manifest, inputs), extras) as tensors:
+            call = self._engine.accept(tensors, raw=self._raw)
+        return self._engine.run_here(call)
+
+    def __repr__(self) -> str:
+        return f"Model(name={self.name!r}, version={self.version}, device={str(self.device)!r})"

@@ -1,0 +1,91 @@
+"""`cases.json`: what a version answered at its import."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+
+from embserve.compiler.sample_values import sample_request
+from embserve.errors import ModelError, RequestError, describe_invalid
+from embserve.runtime.engine import Engine
+from embserve.runtime.in_process import Model
+from embserve.runtime.tolerance import require_close
+from embserve.storage import version_folder
+
+_MOST_CASES = 16
+_MOST_NUMBERS_IN_A_CASE = 50_000
+
+
+class _Case(BaseModel):
+    inputs: dict[str, Any]
+    raw: bool
+    outputs: dict[str, Any]
+
+
+class _Record(BaseModel):
+    cases: list[_Case]
+    crc32: dict[str, int] = {}  # Format 1 keeps its checksums here, and not in the manifest.
+
+
+def record_cases(
+    version: Path, stored: Engine, requests: Iterable[tuple[Mapping[str, Any], bool]]
+) -> None:
+    """Writes what `stored`, loaded from the finished folder `version`, answers to `requests`.
+
+    Each says whether its values are raw. A made-up one is added.
+    Those that are refused, or large, are left out.
+    """
+    candidates = [(sample_request(stored.manifest, rows=4), False), *requests]
+    cases = [case for request in candidates[:_MOST_CASES] if (case := _answered(stored, *request))]
+    version_folder.write_json(
+        version / version_folder.CASES, {"cases": [case.model_dump() for case in cases]}
+    )
+    version_folder.write_manifest(version, stored.manifest)
+
+
+def check_cases(version: Path, engine: Engine) -> None:
+    """Before any update is applied."""
+    for index, case in enumerate(_read(version).cases):
+        about = f"in case {index} of {version_folder.CASES}"
+        try:
+            found = Model(engine, raw=case.raw).infer(case.inputs)
+        except RequestError as error:
+            # Anyone may read this reason, and a refusal's own message can quote a user's values.
+            why = error if error.status >= 500 else f"the request is refused ({error.cause})"
+            raise ModelError(f"{about}, {why}") from error
+        expected = {n: torch.tensor(v, dtype=torch.float64) for n, v in case.outputs.items()}
+        require_close(expected, found, about, engine.dense_dtype)
+
+
+def checksums_in_cases(version: Path) -> dict[str, int]:
+    return _read(version).crc32
+
+
+def _answered(stored: Engine, request: Mapping[str, Any], raw: bool) -> _Case | None:
+    # As they will be read back, so that what passes here passes there.
+    inputs = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in request.items()}
+    try:
+        found = Model(stored, raw=raw).infer(inputs)
+    except RequestError:
+        return None
+    outputs = {name: output.tolist() for name, output in found.items()}
+    size = _count([*inputs.values(), *outputs.values()])
+    return (
+        _Case(inputs=inputs, raw=raw, outputs=outputs) if size <= _MOST_NUMBERS_IN_A_CASE else None
+    )
+
+
+def _count(value: Any) -> int:
+    return sum(map(_count, value)) if isinstance(value, list | tuple) else 1
+
+
+def _read(version: Path) -> _Record:
+    if not (version / version_folder.CASES).exists():
+        return _Record(cases=[])
+    try:
+        return _Record.model_validate(version_folder.read_json(version / version_folder.CASES))
+    except ValidationError as error:
+        problems = describe_invalid(error.errors())
+        raise ModelError(f"{version_folder.CASES} is invalid: {problems}") from error

@@ -1,0 +1,1 @@
+"""Runs a batch on the CPU or on a GPU."""

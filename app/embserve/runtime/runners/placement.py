@@ -1,0 +1,65 @@
+"""Which device runs a model, and which of its tables fit there."""
+
+import logging
+
+import torch
+
+from embserve.compiler.index_origins import indices_of
+from embserve.errors import ModelError
+from embserve.model.graph import Stage
+from embserve.model.manifest import Manifest
+from embserve.tables import cuda
+
+_log = logging.getLogger("embserve.model")
+# For activations, CUDA graphs and cuBLAS.
+_RESERVED_BYTES = 2 << 30
+# Their results are in range whatever a request holds.
+_BOUNDED = ("argmax", "argmin", "sym_numel", "sym_size")
+
+
+def choose_device(wanted: str | torch.device) -> torch.device:
+    """`wanted` is cpu, cuda, cuda:N or auto."""
+    kind, _, number = str(wanted).partition(":")
+    if kind not in ("cpu", "cuda", "auto") or (number and not number.isdigit()):
+        raise ModelError(f"the device must be cpu, cuda, cuda:N or auto, not {str(wanted)!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    reason = cuda.why_unusable(int(number) if number else None)
+    if reason is None:
+        return torch.device("cuda", int(number) if number else torch.cuda.current_device())
+    if kind == "cuda":
+        raise ModelError(f"no GPU can be used: {reason}")
+    _log.warning("using the CPU, since no GPU can be used", extra={"reason": reason})
+    return torch.device("cpu")
+
+
+def free_table_bytes(device: torch.device) -> int:
+    free, _ = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return max(0, free + cached - _RESERVED_BYTES)
+
+
+def tables_on_gpu(manifest: Manifest, budget: int) -> frozenset[str]:
+    """Smallest first, since a small table saves the host as much work as a large one."""
+    chosen = []
+    for table in sorted(manifest.tables, key=lambda table: table.bytes):
+        budget -= table.bytes
+        if budget < 0:
+            break
+        chosen.append(table.name)
+    return frozenset(chosen)
+
+
+def refuse_unchecked_indices(dense: Stage) -> None:
+    """On the CPU a bad index fails one request. On a GPU it would end every model's service."""
+    origins = {ref: ref.name for ref in dense.reads("input")}
+    for node in dense.nodes:
+        for ref in indices_of(node):
+            if ref in origins:
+                raise ModelError(
+                    f"{node.op} takes its indices from input {origins[ref]!r}, which can't be "
+                    "checked before it runs on a GPU: serve this model with --device cpu"
+                )
+        behind = [origins[ref] for ref in node.reads() if ref in origins]
+        if behind and node.family not in _BOUNDED:
+            origins[node.ref] = behind[0]

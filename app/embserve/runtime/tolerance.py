@@ -1,0 +1,50 @@
+"""How far an output may lie from its expected value, given the output's own scale."""
+
+from collections.abc import Mapping
+
+import torch
+
+from embserve.compiler.dense.precision import DenseDtype
+from embserve.errors import ModelError
+
+# For the rounding of another processor. Linear layers in bf16 are inexact by design.
+_ACROSS_PROCESSORS = {"fp32": 2e-3, "bf16": 5e-2}
+_LEAST_SCALE = {"fp32": 1e-3, "bf16": 1.0}
+# A small value that comes from subtracting large ones, as `1 - p` does, has their rounding error.
+# That error is larger where zeros suggest a ReLU, since it follows a sum of many terms.
+_LEAST_SHARE_OF_LARGEST, _LEAST_SHARE_BESIDE_ZEROS = 2e-3, 2e-2
+
+
+def scales(expected: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
+    """For each expected value, the size that its error is measured against.
+
+    `usual` holds any number of values that the same output has taken.
+    """
+    size, usual = expected.double().abs(), usual.double()
+    if not usual.any():
+        return size.clamp(min=1)
+    if (usual >= 0).all():
+        # A probability is as exact as its logit, so its relative error grows with its logarithm.
+        share = _LEAST_SHARE_OF_LARGEST if usual.all() else _LEAST_SHARE_BESIDE_ZEROS
+        least = min(1.0, share * float(usual.max()))
+        return (size * (-size.log()).clamp(min=1)).nan_to_num().clamp(min=least)
+    # A sum that happens to lie near zero has the rounding error of the output's usual values.
+    return size.clamp(min=min(1.0, float(usual[usual != 0].abs().median())))
+
+
+def require_close(
+    expected: Mapping[str, torch.Tensor],
+    found: Mapping[str, torch.Tensor],
+    about: str,
+    dense_dtype: DenseDtype = "fp32",
+) -> None:
+    """Compares a stored model's answers on two processors, by each output's largest value."""
+    for name, wanted in expected.items():
+        if name not in found or found[name].numel() != wanted.numel():
+            raise ModelError(f"{about}, output {name!r} is missing or has another shape")
+        if not wanted.numel():
+            continue
+        error = float((found[name].double().flatten() - wanted.double().flatten()).abs().max())
+        scale = max(float(scales(wanted, wanted).max()), _LEAST_SCALE[dense_dtype])
+        if not error <= _ACROSS_PROCESSORS[dense_dtype] * scale:
+            raise ModelError(f"{about}, output {name!r} is off by {error:.3g}")

@@ -1,0 +1,97 @@
+"""Adds a version to a model's folder: whole, or not at all."""
+
+import errno
+import fcntl
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from embserve.errors import ModelError
+from embserve.storage import atomic_files, version_folder
+from embserve.storage.survey import holds_versions
+
+_PREFIX = ".importing-"
+_SECONDS_TO_LOCK = 60
+
+
+def require_model_folder(out: Path) -> None:
+    """Refuses a repository or a version's folder, either of which is an easy slip for a model's."""
+    if (out / version_folder.MANIFEST).exists() or (
+        out.name.isdecimal() and holds_versions(out.absolute().parent) and not holds_versions(out)
+    ):
+        raise ModelError(
+            f"{out} names a version, which the import numbers itself: name the model's folder, "
+            f"{out.absolute().parent}"
+        )
+    for path in sorted(out.iterdir()) if out.is_dir() else ():
+        with suppress(PermissionError):
+            if not path.name.startswith(".") and holds_versions(path):
+                raise ModelError(
+                    f"{out} is a repository, which holds the model {path.name!r}: add the model's "
+                    f"name, as in {out / 'NAME'}"
+                )
+
+
+@contextmanager
+def draft_in(out: Path, needed_bytes: int) -> Iterator[Path]:
+    """A folder that servers ignore. Afterwards it is gone, with any folders made only for it."""
+    made = [path for path in (out, *out.absolute().parents) if not path.exists()]
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(out)
+        if (free := shutil.disk_usage(out).free) < needed_bytes:
+            raise ModelError(
+                f"the tables need {needed_bytes:,} bytes, but the disk of {out} has {free:,} free"
+            )
+        with (
+            tempfile.TemporaryDirectory(prefix=_PREFIX, dir=out) as holder,
+            _lock_of(holder) as lock,
+        ):
+            with suppress(OSError):  # A file system without locks.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            draft = Path(holder) / "version"
+            draft.mkdir()  # With the usual permissions, which the holder lacks.
+            yield draft
+    except OSError as error:
+        raise ModelError(f"no version can be written in {out}: {error.strerror}") from error
+    finally:
+        for path in made:
+            with suppress(OSError):  # It holds the new version, or another import's.
+                path.rmdir()
+
+
+def publish(draft: Path, out: Path) -> Path:
+    """Makes the draft the next version, durably, and returns its folder."""
+    for path in [*draft.rglob("*"), draft]:
+        atomic_files.sync(path)
+    while True:
+        version = out / str(max(version_folder.versions(out), default=0) + 1)
+        try:
+            draft.rename(version)
+        except OSError as error:
+            taken = error.errno in (errno.ENOTEMPTY, errno.EEXIST)  # By another import.
+            if not taken:
+                raise
+        else:
+            with atomic_files.after_commit(version):
+                atomic_files.sync(out)
+            return version
+
+
+def _remove_abandoned(out: Path) -> None:
+    """An import that was killed leaves its draft, but no longer holds the lock on it."""
+    for holder in out.glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if time.time() - holder.stat().st_mtime > _SECONDS_TO_LOCK:
+                with _lock_of(holder) as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(holder)
+
+
+def _lock_of(holder: str | Path) -> BinaryIO:
+    """NFS shares a lock between hosts only if it is on a file that is open for writing."""
+    return Path(holder, "lock").open("ab")

@@ -1,0 +1,189 @@
+"""A model's folder: its versions, and the files of each. Nothing read here can run code."""
+
+import json
+import secrets
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError
+
+from embserve.compiler.dry_run import try_out
+from embserve.errors import ModelError, describe_invalid
+from embserve.model.graph import Graph
+from embserve.model.manifest import FORMAT_VERSION, Manifest
+from embserve.model.parts import Parts
+from embserve.model.preprocessing import Vocabulary
+from embserve.storage.atomic_files import confine
+from embserve.storage.checksums import describe_file
+from embserve.storage.table_file import read_tables, write_tables
+from embserve.storage.vocabulary_file import read_vocabularies
+
+MANIFEST = "manifest.json"
+CONSTANTS = "dense.safetensors"
+CASES = "cases.json"
+UPDATES = "updates"
+# In a version's folder: an operator chose it, whatever that means for the callers of older ones.
+ACCEPTED = "accepted"
+# In a model's folder.
+PINNED = "pinned"
+UNLOADED = "unloaded"
+_GRAPH = "graph.json"
+_MANIFESTS = TypeAdapter(Manifest)
+
+# Changes whenever one of the files that a version is loaded from does.
+Stamp = frozenset[tuple[str, int, int, int]]
+# As a stamp, but the same on every host, and after a change of owner or mode.
+Fingerprint = frozenset[tuple[str, int, int]]
+
+
+def versions(model: Path) -> list[int]:
+    """In rising order."""
+    if not model.is_dir():
+        return []
+    return sorted(int(path.name) for path in model.iterdir() if _is_version(path))
+
+
+def served_version(path: Path) -> Path:
+    """A version's own folder, or else the pinned or highest version in a model's."""
+    if (path / MANIFEST).is_file() and _is_version(path.absolute()):
+        return path.absolute()
+    known = require_versions(path)
+    pinned = pinned_version(path, known)
+    return path.absolute() / str(known[-1] if pinned is None else pinned)
+
+
+def require_versions(model: Path) -> list[int]:
+    if known := versions(model):
+        return known
+    problem = "holds no numbered version" if model.is_dir() else "is not a folder"
+    raise ModelError(f"{model} {problem}: name a folder that `embserve import` wrote")
+
+
+def pinned_version(model: Path, known: list[int]) -> int | None:
+    path = confine(model / PINNED, model)
+    try:
+        pinned = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except FileNotFoundError:
+        return None
+    if pinned not in map(str, known):
+        raise ModelError(f"{path} names {pinned[:40]!r}, but the versions are {known}")
+    return int(pinned)
+
+
+def stamp(version: Path) -> Stamp:
+    """Empty if the folder can't be read."""
+    try:
+        found = [(path.name, path.stat()) for path in _model_files(version)]
+    except OSError:
+        return frozenset()
+    return frozenset((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found)
+
+
+def fingerprint(version: Path) -> Fingerprint:
+    return frozenset((name, size, modified) for name, size, modified, _ in stamp(version))
+
+
+def read_manifest(version: Path) -> Manifest:
+    """Also makes sure that no file of the version leads anywhere but to its model's own."""
+    try:
+        for path in _model_files(version):
+            confine(path, version, version.parent)
+    except OSError as error:
+        raise ModelError(f"{version} can't be read: {error.strerror}") from error
+    stored = read_json(version / MANIFEST)
+    found = stored.get("format_version") if isinstance(stored, dict) else None
+    if found not in range(1, FORMAT_VERSION + 1):
+        raise ModelError(
+            f"{MANIFEST} has format_version {found!r}, and this release reads 1 to "
+            f"{FORMAT_VERSION}"
+            + (": upgrade embserve" if isinstance(found, int) and found > FORMAT_VERSION else "")
+        )
+    try:
+        return _MANIFESTS.validate_python(stored)
+    except ValidationError as error:
+        raise ModelError(f"{MANIFEST} is invalid: {describe_invalid(error.errors())}") from error
+
+
+def require_listed(version: Path, manifest: Manifest) -> None:
+    """From format 2 on, nothing is read from a file that the manifest has no checksum for."""
+    needed = {table.file for table in manifest.tables}
+    needed |= {spec.raw.file for spec in manifest.inputs if isinstance(spec.raw, Vocabulary)}
+    needed |= {name for name in (_GRAPH, CONSTANTS, CASES) if (version / name).exists()}
+    if manifest.format_version > 1 and (unlisted := needed - {f.name for f in manifest.files}):
+        raise ModelError(f"{min(unlisted)} is not among the files that {MANIFEST} lists")
+
+
+def read_graph(version: Path) -> Graph | None:
+    if not (version / _GRAPH).exists() and not (version / CONSTANTS).exists():
+        return None
+    try:
+        # From bytes: a mapped file could change under the model.
+        constants = safetensors.torch.load((version / CONSTANTS).read_bytes())
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"{CONSTANTS} can't be read: {error}") from error
+    return Graph.from_json(read_json(version / _GRAPH), constants)
+
+
+def read_parts(version: Path, manifest: Manifest, mapped: Collection[str]) -> Parts:
+    graph = read_graph(version)
+    vocabularies = read_vocabularies(version, manifest)
+    parts = Parts(manifest, read_tables(version, manifest.tables, mapped), graph, vocabularies)
+    try_out(parts)
+    return parts
+
+
+def write_version(
+    version: Path, manifest: Manifest, graph: Graph | None, table_chunks: Iterable[torch.Tensor]
+) -> None:
+    """Gives the version its id. Any vocabularies must be in the folder already."""
+    write_tables(version / manifest.tables[0].file, manifest.tables, table_chunks)
+    if graph:
+        constants = {name: tensor.contiguous().clone() for name, tensor in graph.constants.items()}
+        (version / CONSTANTS).write_bytes(safetensors.torch.save(constants))
+        write_json(version / _GRAPH, graph.to_json())
+    write_manifest(version, replace(manifest, id=secrets.token_hex(16), files=()))
+
+
+def write_manifest(version: Path, manifest: Manifest) -> None:
+    """Adds to the manifest's list the files that have joined the folder."""
+    listed = {MANIFEST, *(file.name for file in manifest.files)}
+    joined = [describe_file(p) for p in sorted(_model_files(version)) if p.name not in listed]
+    manifest = replace(manifest, files=(*manifest.files, *joined))
+    write_json(version / MANIFEST, asdict(manifest))
+
+
+def _model_files(version: Path) -> list[Path]:
+    return [path for path in version.iterdir() if path.name.endswith((".json", ".safetensors"))]
+
+
+def _is_version(path: Path) -> bool:
+    return path.name.isdecimal() and path.name == str(int(path.name)) and path.is_dir()
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"{path.name} can't be read: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path.name} is not valid JSON: {error}") from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(_lay_out(value) + "\n")
+
+
+def _lay_out(value: Any, indent: str = "") -> str:
+    """A line for each item of a list, which is a part or a node, so that files diff well."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        members = (f"{inner}{json.dumps(k)}: {_lay_out(v, inner)}" for k, v in value.items())
+        return "{\n" + ",\n".join(members) + f"\n{indent}}}"
+    if isinstance(value, list | tuple) and value:
+        return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
+    return json.dumps(value)

@@ -1,0 +1,48 @@
+"""A vocabulary as a model stores it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+
+from embserve import _native
+from embserve.errors import ModelError
+from embserve.model.manifest import Manifest
+from embserve.model.preprocessing import Vocabulary
+
+LONGEST_ENTRY_BYTES = 2**16 - 1
+_TYPES = {"text": np.uint8, "lengths": np.int32, "ids": np.int64}
+
+
+def write_vocabulary(path: Path, ids: Mapping[str, int]) -> None:
+    lengths = np.fromiter((len(entry.encode()) for entry in ids), np.int32, len(ids))
+    arrays: dict[str, NDArray[Any]] = {
+        "text": np.frombuffer("".join(ids).encode(), np.uint8),
+        "lengths": lengths,
+        "ids": np.fromiter(ids.values(), np.int64, len(ids)),
+    }
+    path.write_bytes(safetensors.numpy.save(arrays))
+
+
+def read_vocabularies(version: Path, manifest: Manifest) -> dict[str, _native.IdMapping]:
+    """By file, so that inputs which share one hold it once."""
+    named = {i.raw.file: i.raw for i in manifest.inputs if isinstance(i.raw, Vocabulary)}
+    return {file: read_vocabulary(version / file, about) for file, about in named.items()}
+
+
+def read_vocabulary(path: Path, about: Vocabulary) -> _native.IdMapping:
+    try:
+        arrays = safetensors.numpy.load_file(path)
+        if {name: array.dtype.type for name, array in arrays.items()} != _TYPES:
+            raise ValueError("it holds other tensors")
+        text, lengths, ids = (np.require(arrays[name], requirements=["C", "A"]) for name in _TYPES)
+        if not lengths.size == ids.size == about.entries:
+            raise ValueError(f"it doesn't have the {about.entries} entries that the manifest says")
+        addresses = text.ctypes.data, text.size, lengths.ctypes.data, ids.ctypes.data
+        return _native.IdMapping.vocabulary(*addresses, about.entries, about.whole_numbers)
+    except (OSError, SafetensorError, TypeError, ValueError) as error:
+        raise ModelError(f"the vocabulary {path.name} can't be read: {error}") from error

@@ -1,0 +1,1 @@
+"""Row updates: their checks, their files, and the log that orders them."""

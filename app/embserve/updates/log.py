@@ -1,0 +1,152 @@
+"""A version's `updates/` folder, which any number of processes write, follow and compact.
+
+Files count from 1, appear whole, and leave no gap. A merged file stands for every update up to its
+own number. Only files below a merged one are removed, lowest first. Readers take no lock.
+
+Writers record the last number that they acknowledged, so the loss of the newest file shows too.
+One copy of that record lies outside `updates/`, where it outlasts a restore of the folder.
+"""
+
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from embserve.errors import ModelError
+from embserve.storage import atomic_files
+from embserve.storage.version_folder import UPDATES
+from embserve.updates import file_format
+from embserve.updates.file_format import Header
+from embserve.updates.rows import Update
+
+_NAME = re.compile(r"([1-9][0-9]{0,17})\.safetensors")
+
+
+class StalledError(ModelError):
+    """An update is missing or unreadable. It may yet arrive, so later ones must wait for it."""
+
+    def __init__(
+        self, log: "UpdateLog", number: int, problem: str, cure: str | None = None
+    ) -> None:
+        self.number, self.problem = number, f"update {number} {problem}"
+        cure = cure or f"give it up with `embserve compact {log.folder.parent} --skip-broken`"
+        super().__init__(f"{self.problem}: put {log.path(number)} back, or {cure}")
+
+
+class UpdateLog:
+    def __init__(self, version: Path, version_id: str = "") -> None:
+        """`version_id` is the manifest's id, which ties the files written here to their version."""
+        self._version, self._version_id = version, version_id
+        self.folder = version / UPDATES
+        self._records = self.folder / ".last", version / ".last-update"
+
+    def path(self, number: int) -> Path:
+        return self.folder / f"{number}.safetensors"
+
+    def numbers(self) -> list[int]:
+        """In rising order."""
+        try:
+            names = os.listdir(self.folder)  # noqa: PTH208 (A Path for each takes 20 times as long.)
+        except FileNotFoundError:
+            return []
+        return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
+
+    def acknowledged(self) -> int:
+        """The highest number that a writer has recorded. Its file was in place before that."""
+        return max(map(_read_number, self._records))
+
+    def append(self, update: Update, after: int = 0) -> tuple[int, Header]:
+        """Returns a number above `after` once the update is synced, or raises and stores none."""
+        header = Header(time.time_ns(), self._version_id)
+        content, draft = file_format.encode(update, header), self.folder / ".appending"
+        with self._locked(".last"):
+            number = max(after, self.acknowledged())
+            if not self.path(number).exists():
+                highest = max(self.numbers(), default=0)
+                if highest < number:
+                    raise StalledError(self, number, "is missing")
+                number = highest
+            atomic_files.write_synced(draft, content)
+            number += 1
+            while not _link(draft, self.path(number)):
+                number += 1
+            with atomic_files.after_commit(self.path(number)):
+                atomic_files.sync(self.folder)
+                self._record(number)
+                draft.unlink()
+        return number, header
+
+    @contextmanager
+    def compacting(self) -> Iterator[None]:
+        with self._locked(".compaction"):
+            yield
+
+    def replace_up_to(self, number: int, merged: Update, written_at: int) -> None:
+        """Call it while `compacting`."""
+        draft, header = self.folder / ".merging", Header(written_at, self._version_id, merged=True)
+        atomic_files.write_synced(draft, file_format.encode(merged, header))
+        draft.replace(self.path(number))
+        atomic_files.sync(self.folder)
+        # From here on, no writer looks for a free number among those about to be removed.
+        with self._locked(".last"):
+            self._record(max(number, self.acknowledged()), synced=True)
+        for older in self.numbers():
+            if older < number:
+                self.path(older).unlink(missing_ok=True)
+
+    def open(self, number: int) -> BinaryIO:
+        atomic_files.confine(self.folder, self._version)
+        return atomic_files.confine(self.path(number), self._version).open("rb")
+
+    def header(self, number: int) -> Header | None:
+        """Returns None if the file is gone or unreadable."""
+        with suppress(ModelError, OSError), self.open(number) as file:
+            return file_format.read_header(file)
+        return None
+
+    def _record(self, number: int, synced: bool = False) -> None:
+        for path in self._records:
+            with _opened(path, os.O_RDWR | os.O_CREAT) as descriptor:
+                os.pwrite(descriptor, b"%018d\n" % number, 0)
+                if synced:
+                    os.fsync(descriptor)
+
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        """The kernel lets go of the lock however this process ends."""
+        with atomic_files.writing_in(self._version):
+            if not atomic_files.confine(self.folder, self._version).is_dir():
+                self.folder.mkdir(exist_ok=True)
+                atomic_files.sync(self._version)
+            with _opened(self.folder / name, os.O_RDWR | os.O_CREAT) as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                yield
+
+
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _link(draft: Path, path: Path) -> bool:
+    """Unlike a rename, this never replaces a file, not even of a writer that took no lock."""
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _read_number(path: Path) -> int:
+    with suppress(OSError), _opened(path, os.O_RDONLY) as descriptor:
+        text = os.pread(descriptor, 18, 0)
+        return int(text) if text.isdigit() else 0
+    return 0

@@ -1,0 +1,117 @@
+"""Follows a version's updates in order, and notices when the log loses or replaces one."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from embserve.errors import ModelError, RequestError, first_line
+from embserve.model.manifest import Manifest
+from embserve.updates import file_format
+from embserve.updates.log import StalledError, UpdateLog
+from embserve.updates.rows import Update
+
+# Listing a long log is slow, and while its files are in order only finds that nothing is amiss.
+_SECONDS_BETWEEN_LISTINGS = 5
+
+
+class RewrittenError(ModelError):
+    """Numbers that a reader has passed now belong to other updates, so it must start again."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    number: int
+    written_at: int
+    rows: Update | RequestError  # An error says why every reader rejects the update.
+
+
+class UpdateReader:
+    """A place in a log. For one thread at a time."""
+
+    def __init__(self, log: UpdateLog, manifest: Manifest) -> None:
+        self._log, self._manifest = log, manifest
+        self._next_listing = 0.0
+        self.move_to(0)
+
+    def move_to(self, number: int, written_at: int | None = None) -> None:
+        """Passes every update up to `number`. `written_at` is None for one that was never read."""
+        self.last, self.written_at = number, written_at
+        self._last_file: object = None
+
+    def __iter__(self) -> Iterator[Entry]:
+        """Passes an update only when the next is asked for, so one that failed comes again."""
+        while entry := self.peek():
+            yield entry
+            self.move_to(entry.number, entry.written_at)
+
+    def peek(self) -> Entry | None:
+        """Returns the update after `last`. Raises `StalledError` or `RewrittenError`."""
+        while (number := self._next_number()) is not None:
+            try:
+                with self._log.open(number) as file:
+                    header, rows = file_format.read(file, self._manifest)
+            except FileNotFoundError:
+                continue  # It has just been merged into a later one.
+            except (OSError, ModelError) as error:
+                problem = f"can't be read ({first_line(error)})"
+                raise StalledError(self._log, number, problem) from error
+            return Entry(number, header.written_at, rows)
+        return None
+
+    def require_whole(self) -> None:
+        """Moves to the end of the log, or raises a `StalledError`."""
+        try:
+            for _ in self:
+                pass
+        except (RewrittenError, StalledError) as error:
+            if isinstance(error, StalledError) and error.number > self.last:
+                raise
+            self.move_to(0)  # What it has read is gone, so it judges the log as it now stands.
+            self.require_whole()
+
+    def _next_number(self) -> int | None:
+        log, following = self._log, self.last + 1
+        has_last = self._check_last()
+        while not log.path(following).exists():
+            # Since files go lowest first, `following` wasn't merged away if the last is there.
+            if has_last and time.monotonic() < self._next_listing and self._check_last():
+                return None
+            acknowledged, numbers = log.acknowledged(), log.numbers()
+            if not (later := [number for number in numbers if number > self.last]):
+                self._require_nothing_lost(numbers, acknowledged)
+                self._next_listing = time.monotonic() + _SECONDS_BETWEEN_LISTINGS
+                return None
+            for number in later:
+                if (header := log.header(number)) and header.merged:
+                    return number
+            # Unless the folder changed while it was listed.
+            if os.path.lexists(log.path(later[0])) and not log.path(following).exists():
+                raise StalledError(log, following, "is missing")
+        return following
+
+    def _check_last(self) -> bool:
+        """Returns whether the last update's file is there, and raises if it holds another."""
+        try:
+            status = self._log.path(self.last).stat()
+        except OSError:
+            return False
+        file = status.st_ino, status.st_ctime_ns
+        if file != self._last_file and (header := self._log.header(self.last)):
+            if self.written_at not in (None, header.written_at):
+                raise RewrittenError(f"update {self.last} has been replaced by another")
+            self._last_file = file
+        return True
+
+    def _require_nothing_lost(self, numbers: list[int], acknowledged: int) -> None:
+        """For a log in which no file follows `last`."""
+        log, newest = self._log, max(numbers, default=0)
+        if newest < self.last:
+            header = log.header(newest)
+            if header and self.written_at and header.written_at > self.written_at:
+                raise RewrittenError(f"update {newest} has been replaced by another")
+            # Compaction can give up only an update that the folder has a record of.
+            cure = None if acknowledged >= self.last else "restart the server to do without it"
+            raise StalledError(log, self.last, "was applied, but its file is gone", cure)
+        if acknowledged > self.last and not log.path(acknowledged).exists():
+            raise StalledError(log, self.last + 1, "is missing")

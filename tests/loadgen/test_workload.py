@@ -1,0 +1,154 @@
+import gzip
+import json
+import struct
+
+import numpy as np
+import pytest
+
+from embserve.errors import EmbserveError
+from embserve.loadgen import bodies
+from embserve.loadgen.ids import zipf
+from embserve.loadgen.scenario import Scenario, Span, build
+from embserve.loadgen.workload import Workload
+
+
+def described(name, datatype="INT64", shape=(-1,), **parameters):
+    return {"name": name, "datatype": datatype, "shape": shape, "parameters": parameters}
+
+
+METADATA = {
+    "inputs": [
+        described("dense", "FP32", (-1, 3)),
+        described("history", id_count=1000),
+        described("history.lengths"),
+        described("history.weights", "FP32"),
+        described("city", "BYTES", examples=["Oslo", "Łódź"]),
+        described("sequence", "INT32", (-1, -1), id_count=2**40),
+        described("mask", "BOOL", (-1, -1)),
+        described("code"),
+    ]
+}
+
+
+def made(**settings):
+    workload = Workload(METADATA, Scenario(model="m", distinct=100, **settings))
+    return [{tensor["name"]: tensor for tensor in r["inputs"]} for r in workload.requests()]
+
+
+@pytest.mark.parametrize("exponent", [0.5, 1, 1.05, 3])
+def test_zipf_ids_follow_the_law(exponent):
+    counts = np.bincount(zipf(np.random.default_rng(0), 20, 200_000, exponent))
+    chances = np.arange(1, 21.0) ** -exponent
+    expected = 200_000 * chances / chances.sum()
+    assert np.all(np.abs(np.sort(counts)[::-1] - expected) < 5 * np.sqrt(expected))
+
+
+@pytest.mark.parametrize("count", [1, 2**47])
+def test_zipf_ids_fit_any_table(count):
+    ids = zipf(np.random.default_rng(0), count, 1000, 1.05)
+    assert 0 <= ids.min() <= ids.max() < count
+
+
+def test_requests_have_the_shapes_that_were_asked_for():
+    requests = made(batch="2-5", bag_length=["1-3", "hist*=0-9"], shared="dense,history")
+    assert {r["city"]["shape"][0] for r in requests} == {2, 3, 4, 5}
+    assert {r["history.lengths"]["data"][0] for r in requests} == set(range(10))
+    assert {r["sequence"]["shape"][1] for r in requests} == {1, 2, 3}
+    assert {city for r in requests for city in r["city"]["data"]} == {"Oslo", "Łódź"}
+    for request in requests:
+        assert request["dense"]["shape"] == [1, 3]
+        assert request["history"]["shape"] == request["history.lengths"]["data"]
+        assert request["history"]["shape"] == request["history.weights"]["shape"]
+        assert request["mask"]["shape"] == request["sequence"]["shape"]
+        assert max(request["sequence"]["data"]) < 2**31
+        assert all(len(t["data"]) == np.prod(t["shape"]) for t in request.values())
+
+
+def test_ids_are_fresh_seeded_and_in_range():
+    ids = [tuple(request["history"]["data"]) for request in made()]
+    assert len(set(ids)) == 100
+    assert 900 < np.max(ids) < 1000
+    assert made() == made() != made(seed=1)
+
+
+def test_an_input_of_unknown_range_is_reported_and_can_be_given_one():
+    (warning,) = Workload(METADATA, Scenario(model="m")).warnings()
+    assert "for 'code', so" in warning
+    assert {request["code"]["data"][0] for request in made(id_count="code=3")} == {0, 1, 2}
+
+
+def test_binary_tensors_are_laid_out_as_the_protocol_says():
+    inputs = [
+        {"name": "a", "datatype": "BYTES", "shape": [2], "data": ["é", ""]},
+        {"name": "b", "datatype": "INT64", "shape": [2, 1], "data": [[2**53 + 1], [-1]]},
+        {"name": "c", "datatype": "BF16", "shape": [1], "data": [1.0]},
+    ]
+    body = bodies.encode({"inputs": inputs}, binary=True)
+    split = body.headers["Inference-Header-Content-Length"]
+    sizes = [
+        t["parameters"]["binary_data_size"] for t in json.loads(body.content[:split])["inputs"]
+    ]
+    assert sizes == [10, 16, 2]
+    assert body.content[split:] == struct.pack(
+        "<I2sIqqH", 2, "é".encode(), 0, 2**53 + 1, -1, 0x3F80
+    )
+
+
+LINE = '{"inputs": [], "id": "a\u2028b"}'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"{LINE}\n{LINE}".encode(),
+        f"\ufeff{LINE}\r\n\r\n{LINE}\r\n".encode(),
+        f"{LINE}\r\n{LINE}\r\n".encode("utf-16"),
+        gzip.compress(f"{LINE}\n{LINE}\n".encode(), mtime=0),
+    ],
+)
+def test_request_files_come_in_many_forms(tmp_path, content):
+    (tmp_path / "r").write_bytes(content)
+    assert [body.content for body in bodies.read(tmp_path / "r", False)] == [LINE.encode()] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n", "holds no requests"),
+        (b'{"inputs": []}\n\n{"inputs": [', "line 3 is not JSON"),
+        (b"[1]", "line 1 must be a request body"),
+        (b'{"inputs": [{"name": "x"}]}', "line 1 has no binary form"),
+        (b"\x1f\x8b\x08", "can't be read as text"),
+    ],
+)
+def test_a_bad_request_file_is_refused_by_line(tmp_path, content, message):
+    (tmp_path / "r").write_bytes(content)
+    with pytest.raises(EmbserveError, match=message):
+        bodies.read(tmp_path / "r", True)
+
+
+def test_flags_override_a_scenario_and_its_files_lie_beside_it(tmp_path):
+    file = tmp_path / "s.toml"
+    file.write_text('model = "a"\nrate = [1, 2]\nmax-p99 = 5\nrequests = "r.jsonl"')
+    scenario = build(file, {"model": "b", "concurrency": ["3,4"]})
+    assert (scenario.model, scenario.rate, scenario.concurrency) == ("b", [], [3, 4])
+    assert (scenario.max_p99, scenario.requests) == (5, tmp_path / "r.jsonl")
+    assert build(None, {"model": "m", "batch": "2-3"}).batch == Span(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("rat = 1", {}, "unknown key 'rat'; did you mean 'rate'"),
+        ("rate = ", {}, "is not TOML"),
+        ("rate = 0", {}, "s.toml: rate: .* greater than 0"),
+        ("", {"duration": "inf"}, "--duration: .* finite"),
+        ("", {"batch": "5-2"}, "--batch: '5-2' must be a whole number, or a range"),
+        ("", {"rate": "1", "concurrency": "1"}, "--rate for an open loop or --concurrency"),
+        ("batch = 2", {"requests": "r"}, "--batch shapes made-up requests"),
+    ],
+)
+def test_a_bad_scenario_says_what_to_change(tmp_path, text, flags, message):
+    (tmp_path / "s.toml").write_text(text)
+    with pytest.raises(EmbserveError, match=message):
+        build(tmp_path / "s.toml", {"model": "m"} | flags)
