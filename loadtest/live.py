@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
+from embserve import launch
 from embserve.convert.importer import import_checkpoint
-from embserve.http.transport import server
 from embserve.settings import Settings
 from embserve.telemetry import log
 
@@ -26,7 +26,7 @@ ADMIN = {"Authorization": f"Bearer {TOKEN}"}
 _SPEC = 'architecture = "tables"\n[[features]]\nname = "f"\ntable = "t"\npooling = "sum"\n'
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["embserve.http.transport.server", "embserve.convert.importer"])
+_FORKS.set_forkserver_preload(["embserve.launch", "embserve.convert.importer"])
 
 
 def import_table(table: torch.Tensor, model: Path) -> Path:
@@ -126,4 +126,4 @@ def _run(work: Callable[..., None], *arguments: object) -> None:
 
 def _serve(pipe: Connection, settings: dict[str, Any]) -> None:
     log.start("critical", "text")
-    server.serve(Settings(**settings), lambda url, _: pipe.send(int(url.rpartition(":")[2])))
+    launch.serve(Settings(**settings), lambda url, _: pipe.send(int(url.rpartition(":")[2])))

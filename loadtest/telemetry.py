@@ -15,10 +15,10 @@ from urllib.request import ProxyHandler, build_opener
 import torch
 
 from embserve._native import ContextGuard
-from embserve.runtime.engine import Options
-from embserve.runtime.loader import open_version
-from embserve.serving.service import Service
+from embserve.launch import build_service
+from embserve.runtime.loader import Loader
 from embserve.settings import Settings
+from embserve.telemetry.quality import QualityMetrics, count_labels
 from loadtest import dlrm_small, wrk
 from loadtest.build import build_native
 from loadtest.contest import DISTINCT_ROWS
@@ -45,12 +45,13 @@ def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
     """
     tiny = Dlrm({"f0": (1, "sum")}, bottom=[dlrm_small.DENSE, 1, 1, 1], top=[1, 1])
     stored = dlrm_small.store(tiny, Path(tempfile.mkdtemp(dir=scratch)))
-    stores = Service(Settings(repository=stored)).stores
-    engine = open_version(stored / "1", stored.name, Options()).engine
+    with build_service(Settings(repository=stored)) as service:
+        stores = service.stores
+    engine, quality = Loader().open(stored / "1", stored.name).engine, QualityMetrics()
     inputs = dlrm_small.random_inputs(1)
     inputs |= {"sparse.values": torch.tensor([0]), "sparse.lengths": torch.tensor([1])}
     headers, body = dlrm_small.request(inputs, binary=True)
-    (json_bytes,), queue = headers.values(), engine.new_queue()
+    (json_bytes,), queue = headers.values(), engine.executor.new_queue()
 
     gc.freeze()  # As the server does.
 
@@ -58,13 +59,13 @@ def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
         started = time.perf_counter()
         for _ in range(batches):
             guards = [ContextGuard(stores, engine.stats, b"") for _ in range(batch)]
-            calls = [engine.decode(guard, body, json_bytes) for guard in guards]
+            calls = [engine.decoder.decode(guard, body, json_bytes) for guard in guards]
             for call in calls:
                 queue.push(call, 0)
-            engine.run(queue.take(False))
+            engine.executor.run(queue.take(False))
             for guard, call in zip(guards, calls, strict=True):
                 call.reply()
-                engine.count_labels(call)
+                count_labels(quality, call)
                 guard.close(200, "")
         return (time.perf_counter() - started) * 1e6 / (batches * batch)
 

@@ -1,13 +1,16 @@
 """The modules under every layer."""
 
 import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from embserve.errors import ErrorKind, RequestError
 from embserve.machine import usable_cpus
 from embserve.synchronized import Synchronized
+from tests.helpers.tools import ROOT
 
 V1 = "sys/fs/cgroup/cpu/cpu.cfs_"
 
@@ -48,3 +51,12 @@ def test_a_synchronized_value_is_used_by_one_thread_at_a_time():
     assert counter.with_lock(list) == [200]
     with pytest.raises(TypeError, match="return a copy"):
         counter.with_lock(lambda box: box)
+
+
+def test_every_kind_of_error_has_a_status_and_the_native_kinds_are_among_them():
+    assert all(400 <= RequestError("", kind).status < 600 for kind in ErrorKind)
+    listed = re.search(
+        r"kErrorKindNames\[\] = \{(.*?)\}", (ROOT / "csrc/base/error.h").read_text(), re.S
+    )
+    native = set(re.findall(r'"(\w+)"', listed[1]))
+    assert ErrorKind.BAD_INPUT in native and native <= set(ErrorKind)

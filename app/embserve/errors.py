@@ -3,7 +3,10 @@
 import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
+from enum import StrEnum, auto
 from typing import Any
+
+from embserve.torch_errors import is_failed_allocation
 
 
 class EmbserveError(Exception):
@@ -14,18 +17,74 @@ class ModelError(EmbserveError):
     """A model can't be imported or loaded."""
 
 
-class RequestError(EmbserveError, ValueError):
-    """A request can't be answered. `status` is what HTTP would say."""
+class ErrorKind(StrEnum):
+    """Why a request failed. Each transport maps a kind to a code of its own.
 
-    def __init__(self, message: str, status: int = 400, cause: str = "bad_input") -> None:
+    Traces and logs keep a kind's value as the `cause`, because a message may quote users' values.
+    """
+
+    BAD_INPUT = auto()
+    MALFORMED = auto()
+    UNKNOWN_ID = auto()
+    UNAUTHORIZED = auto()
+    FORBIDDEN = auto()
+    NOT_FOUND = auto()
+    CONFLICT = auto()
+    TOO_LARGE = auto()
+    NON_FINITE_OUTPUT = auto()
+    DISCONNECTED = auto()
+    INTERNAL = auto()
+    STORAGE = auto()
+    OVERLOADED = auto()
+    OUT_OF_MEMORY = auto()
+    UNAVAILABLE = auto()
+    NOT_READY = auto()
+    SHARD_UNAVAILABLE = auto()
+    TIMEOUT = auto()
+
+
+# HTTP's mapping is here, and not in `http/`, because `RequestError.status` is public.
+_HTTP_STATUSES = {
+    ErrorKind.BAD_INPUT: 400,
+    ErrorKind.MALFORMED: 400,
+    ErrorKind.UNKNOWN_ID: 400,
+    ErrorKind.UNAUTHORIZED: 401,
+    ErrorKind.FORBIDDEN: 403,
+    ErrorKind.NOT_FOUND: 404,
+    ErrorKind.CONFLICT: 409,
+    ErrorKind.TOO_LARGE: 413,
+    ErrorKind.NON_FINITE_OUTPUT: 422,
+    ErrorKind.DISCONNECTED: 499,
+    ErrorKind.INTERNAL: 500,
+    ErrorKind.STORAGE: 500,
+    ErrorKind.OVERLOADED: 503,
+    ErrorKind.OUT_OF_MEMORY: 503,
+    ErrorKind.UNAVAILABLE: 503,
+    ErrorKind.NOT_READY: 503,
+    ErrorKind.SHARD_UNAVAILABLE: 503,
+    ErrorKind.TIMEOUT: 504,
+}
+
+
+class RequestError(EmbserveError, ValueError):
+    """A request can't be answered."""
+
+    def __init__(self, message: str, kind: ErrorKind = ErrorKind.BAD_INPUT) -> None:
         super().__init__(message)
-        self.status = status
-        # A fixed word for traces and logs, which must not keep the values that a message quotes.
-        self.cause = cause
+        self.kind = kind
+
+    @property
+    def status(self) -> int:
+        """The status that the HTTP server would answer with."""
+        return _HTTP_STATUSES[self.kind]
+
+    @property
+    def is_servers_fault(self) -> bool:
+        return self.status >= 500
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about a name that isn't one of `known`."""
+    """Returns a hint that ends a message about a name which isn't one of `known`."""
     choices = list(known)
     if nearest := get_close_matches(name, choices, n=1):
         return f"did you mean {nearest[0]!r}?"
@@ -38,24 +97,26 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Python, the kernel and torch each report it in a way of their own."""
+    """Python, the kernel and torch each report a lack of memory in their own way."""
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
-    phrases = "can't allocate memory", "bad_alloc", "out of memory", "can't start new thread"
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    )
+    has_no_stack = isinstance(error, RuntimeError) and "can't start new thread" in str(error)
+    return isinstance(error, MemoryError) or has_no_stack or is_failed_allocation(error)
+
+
+def overloaded(problem: str) -> RequestError:
+    return RequestError(f"{problem}: try again shortly", ErrorKind.OVERLOADED)
 
 
 def failure_of(error: BaseException, message: str) -> RequestError:
-    """What a caller is told of an exception that no code expected."""
+    """Returns what a caller is told about an exception that no code expected."""
     if is_out_of_memory(error):
-        return RequestError("memory ran out: try again shortly", 503, "out_of_memory")
-    return RequestError(message, 500, "internal")
+        return RequestError("memory ran out: try again shortly", ErrorKind.OUT_OF_MEMORY)
+    return RequestError(message, ErrorKind.INTERNAL)
 
 
 def describe_invalid(problems: Iterable[Any]) -> str:
-    """Pydantic's list of errors, as one line."""
+    """Joins pydantic's list of errors into one line."""
     described = []
     for problem in list(problems)[:5]:
         place = ".".join(str(part) for part in problem["loc"])

@@ -7,15 +7,38 @@
 
 namespace embserve {
 
-// A request that can't be answered. The message is for its caller, and may quote the values sent;
-// `cause` is a literal that never does, and is what traces and logs keep.
+// Why a request failed. Each transport maps a kind to a code of its own.
+enum class ErrorKind {
+  kBadInput,
+  kMalformed,
+  kUnknownId,
+  kTooLarge,
+  kNotFound,
+  kNonFiniteOutput,
+  // The kinds from here on are not the fault of the request's caller.
+  kTimeout,
+  kShardUnavailable,
+  kOutOfMemory,
+  kInternal,
+};
+
+// The value of each kind in Python's `ErrorKind`, which is also the `cause` in traces and logs.
+inline constexpr std::string_view kErrorKindNames[] = {
+    "bad_input",         "malformed", "unknown_id",        "too_large",     "not_found",
+    "non_finite_output", "timeout",   "shard_unavailable", "out_of_memory", "internal"};
+
+inline std::string_view name_of(ErrorKind kind) { return kErrorKindNames[static_cast<int>(kind)]; }
+
+// A request that can't be answered. The message is for the caller and may quote the values that
+// were sent, so traces and logs keep only the kind.
 class RequestError : public std::runtime_error {
  public:
-  RequestError(int status, const char* cause, const std::string& message)
-      : std::runtime_error(message), status(status), cause(cause) {}
+  RequestError(ErrorKind kind, const std::string& message)
+      : std::runtime_error(message), kind(kind) {}
 
-  int status;
-  const char* cause;
+  bool is_callers_fault() const { return kind < ErrorKind::kTimeout; }
+
+  ErrorKind kind;
 };
 
 template <class... Parts>
@@ -46,12 +69,12 @@ inline std::string quote(std::string_view name) {
 
 template <class... Parts>
 [[noreturn]] void bad_input(const Parts&... parts) {
-  throw RequestError(400, "bad_input", text(parts...));
+  throw RequestError(ErrorKind::kBadInput, text(parts...));
 }
 
 template <class... Parts>
 [[noreturn]] void too_large(const Parts&... parts) {
-  throw RequestError(413, "too_large", text(parts...));
+  throw RequestError(ErrorKind::kTooLarge, text(parts...));
 }
 
 }  // namespace embserve

@@ -170,9 +170,9 @@ std::vector<int64_t> Batch::finish(std::span<const RowsView> outputs) {
     try {
       last = piece.request->deliver(piece.begin, piece.end, rest);
     } catch (const std::bad_alloc&) {
-      last = piece.request->fail({503, "out_of_memory", "memory ran out: try again shortly"});
+      last = piece.request->fail({ErrorKind::kOutOfMemory, "memory ran out: try again shortly"});
     } catch (const std::exception& error) {
-      last = piece.request->fail({500, "internal", text("the model failed: ", error.what())});
+      last = piece.request->fail({ErrorKind::kInternal, text("the model failed: ", error.what())});
     }
     if (last) ended.push_back(piece.ticket);
     for (RowsView& output : rest) output.data += (piece.end - piece.begin) * output.stride;

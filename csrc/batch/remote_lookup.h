@@ -13,8 +13,8 @@ class RemoteLookup {
   virtual ~RemoteLookup() = default;
 
   // Fills in the features of a checked call that have no rows here, and runs `meanwhile` while it
-  // waits. Throws a RequestError unless it gets them all: 504 after the deadline, and otherwise
-  // 503.
+  // waits. Throws a RequestError unless it gets them all: kTimeout after the deadline, and
+  // otherwise kShardUnavailable.
   virtual void look_up(const LookupCall& call, Nanos deadline, BatchRecord& record,
                        const std::function<void()>& meanwhile) const = 0;
 };

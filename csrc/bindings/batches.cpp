@@ -108,15 +108,8 @@ void bind_batch(nb::module_& module) {
       .def("end_dense", [](Batch& batch) { batch.end_stage(kDense); })
       .def("finish", finish, WithoutGil())
       .def("fail",
-           [](Batch& batch, const Text& message, int status) {
-             const char* cause = status == 503   ? "out_of_memory"
-                                 : status == 400 ? "bad_input"
-                                                 : "internal";
-             return batch.fail(RequestError(status, cause, message));
-           })
-      .def("fail_remotely",
-           [](Batch& batch, const Text& message, int status) {
-             return batch.fail({status, status == 504 ? "timeout" : "shard_unavailable", message});
+           [](Batch& batch, const Text& message, std::string_view kind) {
+             return batch.fail({choice<ErrorKind>(kind, kErrorKindNames), message});
            })
       .def_prop_ro("piece_count", [](const Batch& batch) { return batch.pieces().size(); })
       .def("piece",

@@ -24,6 +24,8 @@ namespace embserve::bindings {
 namespace nb = nanobind;
 using Address = uintptr_t;
 using Text = std::string;
+// A reply's body, and the length of its leading JSON if binary tensors follow that.
+using EncodedReply = std::pair<nb::bytes, size_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 template <class T>
@@ -31,10 +33,10 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-template <class Enum>
-Enum choice(std::string_view name, std::initializer_list<std::string_view> names) {
-  for (const std::string_view& known : names) {
-    if (name == known) return static_cast<Enum>(&known - names.begin());
+template <class Enum, size_t kCount>
+Enum choice(std::string_view name, const std::string_view (&names)[kCount]) {
+  for (size_t index = 0; index < kCount; ++index) {
+    if (name == names[index]) return static_cast<Enum>(index);
   }
   throw std::invalid_argument("unknown choice '" + std::string(name) + "'");
 }

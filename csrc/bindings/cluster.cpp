@@ -30,8 +30,8 @@ void route(ShardedLookup& lookup, const DescribedRoutes& described) {
 }
 
 // The sums are written straight into the reply.
-nb::tuple answer_order(const LookupPlan& tables, const ContextGuard& guard, const nb::bytes& body,
-                       size_t json_bytes, int threads) {
+EncodedReply answer_order(const LookupPlan& tables, const ContextGuard& guard,
+                          const nb::bytes& body, size_t json_bytes, int threads) {
   const ReceivedOrder order(tables, default_isa(), *guard.context(), {body.c_str(), body.size()},
                             json_bytes);
   const std::string& json = order.reply_json();
@@ -41,7 +41,7 @@ nb::tuple answer_order(const LookupPlan& tables, const ContextGuard& guard, cons
     const nb::gil_scoped_release released;
     order.look_up(reinterpret_cast<float*>(sums), threads);
   }
-  return nb::make_tuple(reply, json.size());
+  return {reply, json.size()};
 }
 
 }  // namespace

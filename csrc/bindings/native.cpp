@@ -10,11 +10,13 @@ NB_MODULE(_native, module) {
     try {
       std::rethrow_exception(thrown);
     } catch (const embserve::RequestError& error) {
-      const nb::object type = nb::module_::import_("embserve.errors").attr("RequestError");
-      // It may quote a binary request's strings, which needn't be UTF-8.
+      const nb::module_ errors = nb::module_::import_("embserve.errors");
+      const nb::object type = errors.attr("RequestError");
+      const nb::object kind = errors.attr("ErrorKind")(name_of(error.kind));
+      // The message may quote a binary request's strings, which needn't be UTF-8.
       const nb::object message =
           nb::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
-      PyErr_SetObject(type.ptr(), type(message, error.status, error.cause).ptr());
+      PyErr_SetObject(type.ptr(), type(message, kind).ptr());
     }
   });
 

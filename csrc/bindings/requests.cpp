@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kLeastBytesWithoutGil = 32 << 10;
 
 using Described = std::tuple<std::string, std::string, std::vector<int64_t>, Address>;
+using Floats = std::vector<float>;
 using Array = nb::ndarray<nb::numpy>;
 
 // A BYTES tensor's address is that of its packed size in 8 bytes, followed by its packed strings.
@@ -57,13 +58,13 @@ void bind(Call& call, std::vector<Described> computed) {
   call.bind(message.tensors);
 }
 
-nb::tuple reply(Call& call) {
+EncodedReply reply(Call& call) {
   std::optional<nb::gil_scoped_release> released;
   if (call.request()->answer_bytes() >= kLeastBytesWithoutGil) released.emplace();
   const ReplyPlan::Reply encoded = call.reply();
   released.reset();
-  return nb::make_tuple(nb::bytes(encoded.body.data(), encoded.body.size()),
-                        encoded.binary ? encoded.json_bytes : 0);
+  return {nb::bytes(encoded.body.data(), encoded.body.size()),
+          encoded.binary ? encoded.json_bytes : 0};
 }
 
 }  // namespace
@@ -115,10 +116,10 @@ void bind_requests(nb::module_& module) {
              return arrays;
            })
       .def("labelled_scores",
-           [](const Call& call) -> nb::object {
+           [](const Call& call) -> std::optional<std::tuple<Floats, Floats, Floats>> {
              const Request& request = *call.request();
-             if (request.labels.empty()) return nb::none();
-             return nb::make_tuple(call.labelled_scores(), request.labels, request.label_weights);
+             if (request.labels.empty()) return std::nullopt;
+             return std::tuple(call.labelled_scores(), request.labels, request.label_weights);
            })
       .def("mark_labelled",
            [](const Call& call) {

@@ -1,4 +1,5 @@
-// The specs here are the named tuples of `embserve.model.schema`, and the manifest's own parts.
+// The specs here are the named tuples of `runtime/decode/native_schema.py`, and the manifest's own
+// parts.
 #include "schema/schema.h"
 
 #include "bindings/bindings.h"
@@ -86,9 +87,10 @@ FeatureSpec feature_of(nb::handle f) {
           .recipe = recipe_of(f.attr("recipe"))};
 }
 
-std::shared_ptr<Schema> make_schema(const nb::list& input_specs, const nb::list& feature_specs,
-                                    const nb::list& output_specs, int score, bool score_is_logit,
-                                    nb::handle limits, ModelStats& stats) {
+std::shared_ptr<Schema> make_schema(const nb::sequence& input_specs,
+                                    const nb::sequence& feature_specs,
+                                    const nb::sequence& output_specs, int score,
+                                    bool score_is_logit, nb::handle limits, ModelStats& stats) {
   std::vector<InputSpec> inputs;
   for (nb::handle spec : input_specs) inputs.push_back(input_of(spec));
   std::vector<FeatureSpec> features;

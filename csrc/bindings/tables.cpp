@@ -83,7 +83,9 @@ void bind_tables(nb::module_& module) {
            [](const LookupPlan& plan) {
              return nb::bytes(plan.features().data(), plan.features().size() * sizeof(Feature));
            })
-      .def("pool_plain", pool_plain)
+      .def("pool_plain", pool_plain,
+           nb::sig("def pool_plain(self, exchange: TorchExchange, ids: torch.Tensor, offsets: "
+                   "torch.Tensor, threads: int, /) -> torch.Tensor | None"))
       .def("lookup", lookup, WithoutGil());
 }
 

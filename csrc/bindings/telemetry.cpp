@@ -16,7 +16,7 @@ void bind_log(nb::module_& module) {
                static_cast<log::Level>(least));
   });
   module.def("write_log", [](uint8_t level, const nb::bytes& logger, const nb::bytes& message,
-                             const nb::dict& named) {
+                             const nb::typed<nb::dict, nb::str, nb::any>& named) {
     std::vector<log::Field> fields;
     for (const auto [key, value] : named) {
       log::Field& field = fields.emplace_back(log::Field{nb::cast<std::string_view>(key), {}});
@@ -45,10 +45,9 @@ void bind_stats(nb::module_& module) {
       .def_ro("requests_by_status", &Totals::requests_by_status)
       .def_prop_ro("stage_seconds",
                    [](const Totals& totals) {
-                     nb::dict stages;
+                     std::map<Text, Histogram> stages;
                      for (int i = 0; i < kStageCount; ++i) {
-                       stages[kStageNames[i]] =
-                           nb::cast(totals.stage_seconds[i], nb::rv_policy::copy);
+                       stages.emplace(kStageNames[i], totals.stage_seconds[i]);
                      }
                      return stages;
                    })
@@ -59,10 +58,10 @@ void bind_stats(nb::module_& module) {
       .def_ro("scores", &Totals::scores)
       .def_prop_ro("kernel_calls",
                    [](const Totals& totals) {
-                     nb::list calls;
+                     std::vector<std::tuple<Text, Text, Text, uint64_t>> calls;
                      for (const auto& [kernel, count] : totals.kernel_calls) {
                        const std::string& dtype = kernel.rows.empty() ? kernel.output : kernel.rows;
-                       calls.append(nb::make_tuple(kernel.op, kernel.device, dtype, count));
+                       calls.emplace_back(kernel.op, kernel.device, dtype, count);
                      }
                      return calls;
                    })
@@ -129,8 +128,8 @@ void bind_stores(nb::module_& module) {
       .def_prop_ro("request_id",
                    [=](const ContextGuard& guard) { return hex_bytes(guard.context()->id); })
       .def("close", &ContextGuard::close)
-      .def("__enter__", [](nb::handle self) { return self; })
-      .def("__exit__", [](ContextGuard& guard, nb::args) { guard.close(500, "internal"); });
+      .def("__enter__", [](nb::handle_t<ContextGuard> self) { return self; })
+      .def("__exit__", [](ContextGuard& guard, nb::args) { guard.close_unanswered(); });
 }
 
 }  // namespace

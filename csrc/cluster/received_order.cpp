@@ -89,7 +89,8 @@ void ReceivedOrder::describe_reply() {
 
 void ReceivedOrder::look_up(float* sums, int threads) const {
   if (monotonic_now() >= deadline_) {
-    throw RequestError(504, "timeout", "the call's timeout passed before the shard could run it");
+    throw RequestError(ErrorKind::kTimeout,
+                       "the call's timeout passed before the shard could run it");
   }
   // A lookup has one stride, so it takes as many runs as are equally wide.
   for (size_t begin = 0, end = 0; begin < features_.size(); begin = end) {

@@ -140,7 +140,7 @@ void ShardCall::deliver(BatchRecord& record) {
 }
 
 void ShardCall::give_up() const {
-  throw RequestError(503, "shard_unavailable",
+  throw RequestError(ErrorKind::kShardUnavailable,
                      text("shard ", shard_, " is unavailable (", problem_, "): try again shortly"));
 }
 

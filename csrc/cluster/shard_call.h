@@ -11,7 +11,8 @@ namespace embserve {
 using Replicas = std::vector<std::shared_ptr<Endpoint>>;
 
 // Gets one order's sums from whichever replica of its shard answers first. It asks the next replica
-// as soon as one fails or is slow. Whatever it throws is a RequestError with the status 503.
+// as soon as one fails or is slow. Whatever it throws is a RequestError of the kind
+// kShardUnavailable.
 class ShardCall {
  public:
   // Sends the request, and borrows the order. `turn` spreads calls over the replicas.

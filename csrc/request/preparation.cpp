@@ -70,7 +70,7 @@ Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorVi
     result.offsets.push_back(count);
   }
   if (unknown && spec.table >= 0) schema.stats->add_unknown_ids(spec.table, unknown, spec.name);
-  if (!refusal.empty()) throw RequestError(400, "unknown_id", refusal);
+  if (!refusal.empty()) throw RequestError(ErrorKind::kUnknownId, refusal);
 
   result.values = held_in(ids, DType::kInt64, {count}, values);
   if (weights) result.weights = held_in(kept_weights, DType::kFp32, {count}, *weights);

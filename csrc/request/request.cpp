@@ -55,7 +55,8 @@ TensorView with_rows_of(const TensorView* other, const TensorView& own, int64_t 
 }
 
 RequestError unknown_id(const FeatureSpec& feature, int64_t row, std::string_view problem) {
-  return {400, "unknown_id", text("feature ", quote(feature.name), ", row ", row, ": ", problem)};
+  return {ErrorKind::kUnknownId,
+          text("feature ", quote(feature.name), ", row ", row, ": ", problem)};
 }
 
 template <class Float>
@@ -255,7 +256,7 @@ bool Request::deliver(int64_t begin, int64_t end, std::span<const RowsView> outp
       if ((to.dtype == DType::kFp32 && !all_finite<float>(first, bytes)) ||
           (to.dtype == DType::kFp64 && !all_finite<double>(first, bytes))) {
         answer.failure =
-            RequestError(422, "non_finite_output",
+            RequestError(ErrorKind::kNonFiniteOutput,
                          text("output ", quote(schema->outputs[i].name),
                               " is not finite for these inputs: look ",
                               "for extreme values, or a sequence that is all padding"));

@@ -48,7 +48,7 @@ struct InputSpec {
   bool holds_ids;    // So it may come with lengths, or as part of `sparse.values`.
   bool feeds_dense;  // So it is kept, and merged into batches.
 
-  // What `batch/preparation.h` does to it, ahead of all that reads it.
+  // What `request/preparation.h` does to it, ahead of all that reads it.
   std::optional<IdMapping> mapping = std::nullopt;
   UnknownIds unknown = UnknownIds::kError;  // For values that the mapping gives no id.
   int64_t default_id = 0;

@@ -33,7 +33,7 @@ void ModelStats::add_request(const Trace& trace, std::span<const float> scores) 
   totals_.with([&](Totals& totals) {
     ++totals.requests_by_status[trace.status];
     for (const auto& [kernel, calls] : trace.own_kernels) totals.kernel_calls[kernel] += calls;
-    if (trace.status != 200) {
+    if (trace.failed()) {
       totals.failed_time += trace.stages[kTotal];
       return;
     }

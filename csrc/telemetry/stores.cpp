@@ -84,7 +84,7 @@ std::string Stores::recent_slow_and_failed_traces(size_t limit) {
   json.object([&] {
     list("recent", [](const Trace& trace) { return trace.started; });
     list("slow", [](const Trace& trace) { return trace.stages[kTotal]; });
-    std::erase_if(held, [](const auto& trace) { return trace->status == 200; });
+    std::erase_if(held, [](const auto& trace) { return !trace->failed(); });
     list("failed", [](const Trace& trace) { return trace.started; });
   });
   return out;
@@ -97,9 +97,8 @@ Stores::Prediction Stores::prediction(std::string_view request_id) {
     return kept ? std::optional(*kept) : std::nullopt;
   });
   if (found) return std::move(*found);
-  throw RequestError(
-      404, "not_found",
-      text("no prediction waits under ", quote(request_id), ": ", why_no_prediction(id)));
+  throw RequestError(ErrorKind::kNotFound, text("no prediction waits under ", quote(request_id),
+                                                ": ", why_no_prediction(id)));
 }
 
 void Stores::mark_labelled(RequestId id) {
@@ -118,7 +117,7 @@ std::string Stores::why_no_prediction(std::optional<RequestId> id) {
   if (!settings_.prediction_bytes) return "the server keeps none, since --feedback-bytes is 0";
   const std::shared_ptr<const Trace> trace = find_trace(*id);
   if (trace && trace->status == 0) return "that request has not been answered yet";
-  if (trace && trace->status != 200) return text("that request failed with ", trace->status);
+  if (trace && trace->failed()) return text("that request failed with ", trace->status);
   if (trace && trace->rows == 0) return "that request had no rows";
   if (monotonic_now() - *made_at > settings_.prediction_age) {
     return "it has expired; send feedback sooner, or raise --feedback-seconds";
@@ -158,7 +157,7 @@ void ContextGuard::close(int status, std::string_view cause) {
   model_->add_request(record.trace, record.scores);
   log_access(record.trace, stores->settings_.access_log ? log::Level::kInfo : log::Level::kDebug);
 
-  if (status == 200 && !record.scores.empty() && stores->settings_.prediction_bytes) {
+  if (!record.trace.failed() && !record.scores.empty() && stores->settings_.prediction_bytes) {
     const size_t cost = record.scores.capacity() * sizeof(float) + kPredictionOverhead;
     stores->predictions_.with([&](auto& ring) {
       ring.add(id, {model_, std::move(record.scores), record.labelled}, cost, now);
@@ -168,7 +167,7 @@ void ContextGuard::close(int status, std::string_view cause) {
     const auto trace = std::make_shared<const Trace>(std::move(record.trace));
     stores->traces_.with([&](Stores::Traces& traces) {
       traces.recent.add(id, trace, 1, now);
-      if (status != 200 || trace->stages[kTotal] >= stores->settings_.slow) {
+      if (trace->failed() || trace->stages[kTotal] >= stores->settings_.slow) {
         traces.notable.add(id, trace, 1, now);
       }
     });

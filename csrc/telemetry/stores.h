@@ -34,7 +34,7 @@ class Stores : public std::enable_shared_from_this<Stores> {
     bool labelled;  // Whether its labels have been counted.
   };
 
-  // Returns a copy. If no prediction waits under that id, throws a 404 that says why.
+  // Returns a copy. If no prediction waits under that id, throws a kNotFound that says why.
   Prediction prediction(std::string_view request_id);
   void mark_labelled(RequestId id);
 
@@ -63,10 +63,13 @@ class ContextGuard {
   ContextGuard(std::shared_ptr<Stores> stores, std::shared_ptr<ModelStats> model,
                std::string_view traceparent);
   ContextGuard(const ContextGuard&) = delete;
-  ~ContextGuard() { close(500, "internal"); }
+  ~ContextGuard() { close_unanswered(); }
 
-  // Only the first call counts.
+  // Records the outcome under the transport's own `status`. `cause` is the name of the error's
+  // kind, or is empty for a request that was answered. Only the first call counts.
   void close(int status, std::string_view cause);
+  // Closes a request whose transport failed before it could report an outcome.
+  void close_unanswered() { close(500, "internal"); }
 
   const std::shared_ptr<Context>& context() const { return context_; }
 

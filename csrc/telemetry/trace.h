@@ -91,8 +91,8 @@ struct Trace {
   std::string version;
   std::string caller_id;
   std::string traceparent;
-  int status = 0;  // 0 while the request is open.
-  std::string cause;
+  int status = 0;     // The transport's own code for the outcome, or 0 while the request is open.
+  std::string cause;  // The name of the error's kind. It is empty unless the request has failed.
   int64_t rows = 0;
   std::vector<Arrival> inputs;
   KernelCalls own_kernels;  // Those that ran for it alone, before the queue.
@@ -101,6 +101,7 @@ struct Trace {
   KernelCalls later_kernels;                                // Of the others.
   StageTimes stages{};
 
+  bool failed() const { return !cause.empty(); }
   void ran_in(std::shared_ptr<const BatchRecord> batch);
   void write(JsonWriter& json) const;
 };

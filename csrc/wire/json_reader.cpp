@@ -87,7 +87,7 @@ JsonReader::JsonReader(std::string_view json, int max_depth)
 }
 
 void JsonReader::fail(const std::string& problem) const {
-  throw RequestError(400, "malformed",
+  throw RequestError(ErrorKind::kMalformed,
                      text("the body is not valid JSON of an inference request: ", problem,
                           " at byte ", at_ - begin_, at_ == end_ ? ", where it ends" : ""));
 }

@@ -272,7 +272,7 @@ void Message::unpack_strings(TensorView& tensor, std::string_view packed) {
 
 Message read_message(std::string_view body, size_t json_bytes, const MessageLimits& limits) {
   if (json_bytes > body.size()) {
-    throw RequestError(400, "malformed",
+    throw RequestError(ErrorKind::kMalformed,
                        text("Inference-Header-Content-Length is ", json_bytes,
                             ", but the body has only ", body.size(), " bytes"));
   }

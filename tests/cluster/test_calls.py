@@ -11,7 +11,7 @@ import pytest
 
 from embserve import _native
 from embserve.errors import RequestError
-from embserve.runtime.engine import Engine, Options
+from embserve.runtime.build import build_engine
 from tests.helpers.models import T, bare_tables, parts_of
 from tests.helpers.server import body
 
@@ -57,22 +57,22 @@ def front():
             lookup.route([("POST / HTTP/1.1\r\n", own) for own in (ends[:-1], ends[-1:])])
             remote = SimpleNamespace(names=["t"], lookup=lookup, problem="")
             parts = parts_of(bare_tables({"t": T}, {"f": ("t", "sum")})).with_remote(remote)
-            return Engine(parts, "m", "1", Options(), frozenset()), servers
+            return build_engine(parts, "m", "1"), servers
 
         yield start
 
 
 def run(engine, *requests, **parameters):
     """As one batch. Gives each one's first column, or its error."""
-    stores, queue = _native.Stores(0, 0, 0, 0, 0, False), engine.new_queue()
+    stores, queue = _native.Stores(0, 0, 0, 0, 0, False), engine.executor.new_queue()
     with ExitStack() as guards:
         calls = []
         for ids in requests:
             guard = guards.enter_context(_native.ContextGuard(stores, engine.stats, b""))
             text = json.dumps(body({"f": ids}, **parameters)).encode()
-            calls.append(engine.decode(guard, text, len(text)))
+            calls.append(engine.decoder.decode(guard, text, len(text)))
             queue.push(calls[-1], 0)
-        engine.run(queue.take(False))
+        engine.executor.run(queue.take(False))
         return [outcome(call) for call in calls]
 
 
@@ -106,7 +106,7 @@ def test_a_bad_reply_fails_only_the_requests_that_needed_it(front, fault):
     engine, (server, _) = front(timeout=1)
     server.fault = fault
     assert run(engine, [0], [3], [1]) == [503, [1], 503]
-    assert not engine.suspect
+    assert not engine.health.suspect
 
 
 @pytest.mark.parametrize("fault", ["short", "cut", "stranger", "silent"])

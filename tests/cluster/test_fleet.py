@@ -6,22 +6,20 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from pydantic import SecretStr
 
 from embserve.cluster import part, shard, tables
-from embserve.cluster.fleet import Fleet, settings_for_shards
+from embserve.cluster.fleet import Fleet
 from embserve.errors import ModelError
-from embserve.settings import Settings
 from embserve.storage.version_folder import read_manifest
 from tests.helpers.operating import publish
-
-SETTINGS = settings_for_shards(Settings(shard_min_bytes=0))
 
 
 class LocalActor:
     def __init__(self, ended, **changes):
         self._changes = changes
         self._shard = shard.Shard(
-            "127.0.0.1", SETTINGS, lambda _, socket: ended.wait() and socket.close()
+            lambda _, socket: ended.wait() and socket.close(), False, None, "127.0.0.1"
         )
 
     def sync(self, wanted, seconds):
@@ -36,8 +34,8 @@ def ended():
 
 
 def distribute(version, actors):
-    with closing(Fleet([[actor] for actor in actors], SETTINGS)) as fleet:
-        fleet.wait_until_up()
+    with closing(Fleet([[actor] for actor in actors], SecretStr("secret"), False, 0, 2)) as fleet:
+        fleet.wait_until_up(120)
         return fleet.distribute(version, read_manifest(version))
 
 

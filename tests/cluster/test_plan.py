@@ -1,14 +1,7 @@
 import random
-import subprocess
-import sys
 
-import pytest
-
-from embserve.cluster.fleet import fleet_of, settings_for_shards
 from embserve.cluster.plan import bytes_of, plan_shards
-from embserve.errors import EmbserveError
 from embserve.model.manifest import Feature, Input, Manifest, Output, TableInfo
-from embserve.settings import Settings
 from tests.helpers.operating import command, publish
 
 MIB = 1 << 20
@@ -70,34 +63,3 @@ def test_inspect_prints_the_plan(tmp_path):
     assert "shard 0, shard 1, shard 2" in printed
     assert all(rows in printed for rows in ("0 to 29", "30 to 59", "60 to 89"))
     assert "0 to 29" not in command("inspect", tmp_path / "m", "--shards", 3)
-
-
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [
-        ({"shards": 2}, "both --ray"),
-        ({"replicas": 2}, "both --ray"),
-        ({"ray": "127.0.0.1:1"}, "--shards N"),
-        ({"ray": "127.0.0.1:1", "shards": 2, "device": "cuda"}, "--device cpu"),
-    ],
-)
-def test_flags_that_dont_go_together_are_refused(settings, words):
-    with pytest.raises(EmbserveError, match=words), fleet_of(Settings(**settings), None):
-        pass
-
-
-def test_each_deployment_has_its_own_secret_and_shards_get_no_other():
-    front = Settings(api_key="key", admin_token="token", threads=3)
-    one, other = settings_for_shards(front), settings_for_shards(front)
-    assert len({one.api_key, other.api_key, front.api_key}) == 3
-    assert (one.admin_token, one.threads) == (None, 3)
-
-
-def test_a_single_machine_never_imports_ray():
-    code = """
-import os, sys
-from embserve.cli import main
-from embserve.http.transport.server import Settings, serve
-serve(Settings(demo=True, port=0), lambda *_: os._exit(7 + ("ray" in sys.modules)))
-"""
-    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 7

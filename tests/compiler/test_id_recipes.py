@@ -123,7 +123,7 @@ def test_a_wide_float_id_is_never_downcast_and_a_shared_row_is_looked_up_once():
     module = Lookups(lambda x, y: x[:, 0].long() % 7, lambda x, y: y)
     engine, _ = served(module, x=ids(4, 3).float(), y=ids(4))
     x = torch.tensor([[2**24 + 1, 0, 0]], dtype=torch.float64)
-    call = engine.accept({"x": x, "y": ids(20)})
+    call = engine.decoder.accept({"x": x, "y": ids(20)})
     assert engine.run_here(call)["output_0"][:, 0].tolist() == [(2**24 + 1) % 7] * 20
     assert engine.stats.totals().ids_by_table == [21]
     assert "ids" in [kernel["op"] for kernel in json.loads(call.trace())["kernels"]]

@@ -12,8 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from embserve.http.transport.server import _listen
-from embserve.settings import Settings
+from embserve.http.transport.server import listen
 from tests.helpers.busy import open_contexts, read_reply
 from tests.helpers.server import Server, body, raw_request, wait_until
 from tests.helpers.tools import make_certificate
@@ -142,5 +141,5 @@ def test_no_memory_for_a_body_is_a_503(repository):
 
 
 def test_the_port_is_held_before_any_model_loads():
-    with _listen(Settings(port=0, demo=True)) as held, pytest.raises(OSError, match="in use"):
+    with listen("127.0.0.1", 0, print) as held, pytest.raises(OSError, match="in use"):
         socket.create_server(held.getsockname())

@@ -119,8 +119,8 @@ void serve(const Model& model, std::string_view body, std::optional<size_t> json
     run(model, guard, body, json_bytes);
     guard.close(200, "");
   } catch (const RequestError& error) {
-    if (error.status / 100 != 4) throw;
-    guard.close(error.status, error.cause);
+    if (!error.is_callers_fault()) throw;
+    guard.close(400, name_of(error.kind));
   }
   if (!stores->trace(guard.context()->id) || stores->open_contexts() != 0) std::abort();
 }
@@ -144,7 +144,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
     const RowUpdate update = read_row_update(body, json_bytes, /*max_depth=*/8);
     if (update.values.size() != update.ids.size() * update.width) std::abort();
   } catch (const RequestError& error) {
-    if (error.status / 100 != 4) throw;
+    if (!error.is_callers_fault()) throw;
   }
   return 0;
 }

@@ -6,9 +6,10 @@ from torch import nn
 from embserve.convert.converted import Converted
 from embserve.convert.export.cut import Cut
 from embserve.convert.export.lowering import export
+from embserve.limits import Limits
 from embserve.model.manifest import Feature, Input, Manifest, Output, TableInfo
 from embserve.model.parts import Parts
-from embserve.runtime.engine import Engine, Options
+from embserve.runtime.build import Compute, build_engine
 from embserve.runtime.runners.placement import choose_device
 from embserve.tables.memory import build_tables
 from embserve.tables.rows import encode_rows
@@ -49,9 +50,10 @@ def parts_of(model):
     )
 
 
-def engine_of(model, device="cpu", on_host=(), **options):
+def engine_of(model, device="cpu", on_host=(), limits=None, **compute):
     on_gpu = frozenset(model.weights) - set(on_host) if device == "cuda" else frozenset()
-    return Engine(parts_of(model), "test", "1", Options(choose_device(device), **options), on_gpu)
+    on = Compute(choose_device(device), **compute)
+    return build_engine(parts_of(model), "test", "1", on, limits or Limits(), on_gpu)
 
 
 def store(model, path):

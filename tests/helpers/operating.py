@@ -9,12 +9,10 @@ from starlette.testclient import TestClient
 from typer.testing import CliRunner
 
 from embserve.cli.main import app
-from embserve.http.app import App
-from embserve.runtime.engine import Options
-from embserve.runtime.loader import open_version
+from embserve.launch import build_app, build_service
+from embserve.runtime.loader import Loader
 from embserve.runtime.recorded_cases import record_cases
-from embserve.serving.batcher import Caller
-from embserve.serving.service import Service
+from embserve.serving.caller import Caller
 from embserve.settings import Settings
 from tests.helpers.models import bare_tables, store
 from tests.helpers.server import ADMIN_TOKEN, Client, Reply, wait_until
@@ -25,7 +23,7 @@ def publish(model, number, value=None, *, shape=(4, 2), feature="f", dtype="fp32
     weights = {"t": torch.full(shape, float(number if value is None else value))}
     tables = bare_tables(weights, {feature: ("t", "sum")}, {"t": dtype})
     draft = store(tables, model.parent / ".draft") / "1"
-    record_cases(draft, open_version(draft, "draft", Options(map_tables=True)).engine, [])
+    record_cases(draft, Loader(maps_tables=True).open(draft, "draft").engine, [])
     if spoil:
         spoil(draft)
     if model.exists():
@@ -72,8 +70,9 @@ class InProcess(Client, ExitStack):
         super().__init__()
         usual = {"admin_token": ADMIN_TOKEN, "watch_seconds": 0.02}
         self.callback(torch.set_num_threads, torch.get_num_threads())
-        self.service = Service(Settings(repository=repository, **usual | settings))
-        self._client = self.enter_context(TestClient(App(self.service)))
+        settings = Settings(repository=repository, **usual | settings)
+        self.service = self.enter_context(build_service(settings))
+        self._client = self.enter_context(TestClient(build_app(settings, self.service)))
         self._client.app_state["caller"] = Caller()
         if waits:
             wait_until(lambda: not self.service.loading)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from embserve import EmbserveError, _native
-from embserve.http.access import ROLES
+from embserve.protocol.roles import ROLES
 from tests.helpers.operating import InProcess, command, publish, value_of
 from tests.helpers.server import ADMIN, body
 from tests.helpers.tools import ROOT

@@ -205,7 +205,7 @@ TEST(fuzzed_bodies_are_answered_or_refused) {
       if (call->rows()) fixture.run({{call->request(), 0, 0, call->rows()}});
       answered += !call->reply().body.empty();
     } catch (const RequestError& error) {
-      CHECK(round >= 3 && error.status >= 400 && error.status < 500);
+      CHECK(round >= 3 && error.is_callers_fault());
     }
   }
   CHECK(answered > 300 && fixture.stores->open_contexts() == 0);

@@ -27,18 +27,21 @@ def attender():
 
 
 def traced(engine, inputs):
-    call = engine.accept(inputs)
+    call = engine.decoder.accept(inputs)
     return engine.run_here(call), json.loads(call.trace())
 
 
 def run_together(engine, requests):
     """Queues all before any runs. Returns the calls, and the size of each batch."""
-    queue, calls = engine.new_queue(), [engine.accept(inputs) for inputs in requests]
+    queue, calls = (
+        engine.executor.new_queue(),
+        [engine.decoder.accept(inputs) for inputs in requests],
+    )
     assert all(queue.push(call, ticket) for ticket, call in enumerate(calls))
     sizes, ended = [], []
     while batch := queue.take(False):
         sizes.append(batch.rows)
-        ended += engine.run(batch)
+        ended += engine.executor.run(batch)
     assert sorted(ended) == list(range(len(calls)))
     return calls, sizes
 
@@ -208,7 +211,7 @@ def test_a_gpu_that_disagrees_with_the_cpu_refuses_the_load(ranker, monkeypatch)
     monkeypatch.setattr(
         CudaRunner, "_run_dense", lambda *args: [out + 0.1 for out in run_dense(*args)]
     )
-    with pytest.raises(ModelError, match=r"off the CPU's by 0\.1"):
+    with pytest.raises(ModelError, match=r"on the GPU, against the CPU, .* is off by 0\.1"):
         engine_of(ranker[1], "cuda")
 
 

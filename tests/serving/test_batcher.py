@@ -5,15 +5,38 @@ import pytest
 import torch
 
 from embserve import RequestError
-from embserve.serving.batcher import Batcher, Caller
+from embserve.serving.batcher import Batcher
+from embserve.serving.caller import Caller
+from embserve.updates.rows import checked_update
 from tests.helpers.models import T, bare_tables, engine_of
 
 
-def answers(engine, *waves):
-    """Sends each wave of ids at once. A refusal is given as its status."""
+class TakenInTurn:
+    """A real queue, which a worker may take from only once the loop has left it a whole wave."""
+
+    def __init__(self, queue):
+        self._queue, self._turns = queue, threading.Semaphore(0)
+
+    def __getattr__(self, name):
+        return getattr(self._queue, name)
+
+    def take_if_within(self, *most):
+        return self._queue.take_if_within(*most) or self._turns.release()
+
+    def take(self, wait):
+        self._turns.acquire()
+        return self._queue.take(wait)
+
+    def close(self):
+        self._queue.close()
+        self._turns.release()
+
+
+def answers(engine, on_loop, *waves):
+    """Sends each wave of ids as one batch. A refusal is given as its status."""
 
     async def ask(batcher, id_):
-        call = engine.accept({"f": torch.tensor([id_])})
+        call = engine.decoder.accept({"f": torch.tensor([id_])})
         try:
             await batcher.run(call, Caller())
             return call.take_outputs()[0][0, 0]
@@ -21,9 +44,9 @@ def answers(engine, *waves):
             return error.status
 
     async def main():
-        batcher = Batcher(engine)
+        batcher = Batcher(engine, runs_on_loop=on_loop)
+        batcher._queue = TakenInTurn(batcher._queue)
         batcher.start()
-        await asyncio.sleep(0.25)  # Until the worker waits, so that a wave is one batch.
         try:
             return [await asyncio.gather(*(ask(batcher, id_) for id_ in wave)) for wave in waves]
         finally:
@@ -32,9 +55,12 @@ def answers(engine, *waves):
     return asyncio.run(asyncio.wait_for(main(), 30))
 
 
-@pytest.fixture(params=[False, True], ids=["on a worker", "on the loop"])
-def engine(request):
-    return engine_of(bare_tables({"t": T}, {"f": ("t", "sum")}), lone_cpu=request.param)
+pytestmark = pytest.mark.parametrize("on_loop", [False, True], ids=["on a worker", "on the loop"])
+
+
+@pytest.fixture
+def engine():
+    return engine_of(bare_tables({"t": T}, {"f": ("t", "sum")}))
 
 
 def fail_first(count, function):
@@ -48,39 +74,45 @@ def fail_first(count, function):
     return failing
 
 
-def test_a_worker_that_loses_a_batch_fails_its_callers_and_lives(engine, monkeypatch):
-    monkeypatch.setattr(engine, "run", fail_first(1, engine.run))
-    assert answers(engine, [0, 1], [2]) == [[503, 503], [30]]  # It ran out of memory.
+def test_a_worker_that_loses_a_batch_fails_its_callers_and_lives(engine, on_loop, monkeypatch):
+    monkeypatch.setattr(engine.executor, "run", fail_first(1, engine.executor.run))
+    assert answers(engine, on_loop, [0, 1], [2]) == [[503, 503], [30]]  # It ran out of memory.
 
 
-def test_after_a_failed_batch_each_request_is_tried_alone(engine, monkeypatch):
-    monkeypatch.setattr(engine._runner, "run", fail_first(2, engine._runner.run))
-    assert answers(engine, [0, 1, 2], [3]) == [[500, 20, 30], [40]]
+def test_after_a_failed_batch_each_request_is_tried_alone(engine, on_loop, monkeypatch):
+    monkeypatch.setattr(engine.executor.runner, "run", fail_first(2, engine.executor.runner.run))
+    assert answers(engine, on_loop, [0, 1, 2], [3]) == [[500, 20, 30], [40]]
 
 
-def test_only_a_lone_cpu_runs_batches_on_the_loop_and_only_brief_ones(engine, monkeypatch):
-    run, on_loop = engine.run, []
+def test_the_loop_runs_only_brief_batches_and_only_if_it_is_told_to(engine, on_loop, monkeypatch):
+    run, ran_on_loop = engine.executor.run, []
 
     def watched(batch):
-        on_loop.append(threading.current_thread() is threading.main_thread())
+        ran_on_loop.append(threading.current_thread() is threading.main_thread())
         return run(batch)
 
-    monkeypatch.setattr(engine, "run", watched)
-    assert answers(engine, [0, 1], [2] * 65) == [[10, 20], [30] * 65]
-    assert on_loop == [engine.options.lone_cpu, False]
+    monkeypatch.setattr(engine.executor, "run", watched)
+    assert answers(engine, on_loop, [0, 1], [2] * 65) == [[10, 20], [30] * 65]
+    assert ran_on_loop == [on_loop, False]
 
 
-def test_no_batch_runs_during_an_update(engine):
+def test_no_batch_runs_during_an_update(engine, on_loop):
     async def main():
-        batcher = Batcher(engine)
+        batcher = Batcher(engine, runs_on_loop=on_loop)
+        call = engine.decoder.accept({"f": torch.tensor([1])})
         batcher.start()
-        with batcher.paused():
-            asked = asyncio.create_task(
-                batcher.run(engine.accept({"f": torch.tensor([1])}), Caller())
-            )
-            await asyncio.sleep(0.05)
-            assert not asked.done()
-        await asked
-        batcher.stop()
+        try:
+            with batcher.paused():
+                asked = asyncio.create_task(batcher.run(call, Caller()))
+                await asyncio.sleep(0)  # In this turn of the loop the request is queued,
+                await asyncio.sleep(0)  # and in this one the loop would run it or wake a worker.
+                assert batcher._queue.take(False) is None
+                assert batcher.depth == 1
+                rows = checked_update(engine.manifest, "t", [1], [[7.0, 7.0]])["t"]
+                rows.write_into(engine.tables["t"])
+            await asked
+        finally:
+            batcher.stop()
+        return call.take_outputs()[0].tolist()
 
-    asyncio.run(asyncio.wait_for(main(), 30))
+    assert asyncio.run(asyncio.wait_for(main(), 30)) == [[7, 7]]

@@ -40,7 +40,7 @@ def test_checksums_are_verified_on_every_path(tmp_path, monkeypatch, convert):
         with pytest.raises(embserve.ModelError, match=r"tables\.safetensors is corrupt"):
             attempt()
     # Even where mapped tables exceed the memory.
-    monkeypatch.setattr("embserve.serving.served.available_memory", lambda: 0)
+    monkeypatch.setattr("embserve.runtime.memory.available_memory", lambda: 0)
     with InProcess(tmp_path, table_memory="mmap") as server:
         server.infer("m", {"f": [0]}).assert_refused(503, "checksum")
 
@@ -210,7 +210,7 @@ def test_what_each_format_stored_opens_whole_and_takes_updates(tmp_path, fixture
 
 
 def test_a_refused_load_keeps_no_table(tmp_path, monkeypatch):
-    version, tables, engine = publish(tmp_path / "m", 1), [], loader.Engine
+    version, tables, engine = publish(tmp_path / "m", 1), [], loader.build_engine
 
     def watched(parts, *more):
         tables.append(weakref.ref(parts.tables["t"].data))
@@ -218,7 +218,7 @@ def test_a_refused_load_keeps_no_table(tmp_path, monkeypatch):
 
     with InProcess(tmp_path) as server:
         assert server.put_rows("m", [0], [[5, 5]]).status == 200
-        monkeypatch.setattr(loader, "Engine", watched)
+        monkeypatch.setattr(loader, "build_engine", watched)
         gc.disable()
         try:
             (version / "updates" / "1.safetensors").unlink()
@@ -253,7 +253,7 @@ def test_a_load_that_the_machine_failed_is_tried_again(tmp_path, monkeypatch):
     monkeypatch.setattr("embserve.serving.holding._SECONDS_BETWEEN_TRIES", 0.1)
     with InProcess(tmp_path, watch=True) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(loader, "Engine", no_memory)
+            patch.setattr(loader, "build_engine", no_memory)
             draft.rename(model / "2")
             wait_until(lambda: "memory ran out" in server.index("m").get("2", "  ")[1])
         wait_until(lambda: value_of(server, "m") == 2)

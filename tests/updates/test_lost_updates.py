@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import embserve
-from embserve.storage import atomic_files, checksums
+from embserve.storage import checksums
 from embserve.updates.log import UpdateLog
 from embserve.updates.rows import Rows
 from tests.helpers.models import Attender

@@ -37,12 +37,12 @@ def serve(**flags: Any) -> None:
         )
         raise EmbserveError("; ".join(problems)) from error
 
-    from embserve.http.transport import server
+    from embserve import launch
     from embserve.telemetry import log
 
     log.start(settings.log_level, settings.log_format)
     try:
-        server.serve(settings, _announce)
+        launch.serve(settings, _announce)
     finally:
         log.flush()
 

@@ -3,7 +3,7 @@
 import logging
 import signal
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,21 +14,23 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from embserve.cluster.messages import Report, Wanted
 from embserve.cluster.replica import DownError
-from embserve.cluster.shard import ServeShard, Shard
+from embserve.cluster.shard import Shard
 from embserve.errors import EmbserveError, first_line
-from embserve.settings import Settings
 from embserve.telemetry import log
 
 _log = logging.getLogger("embserve.cluster")
 _CONNECT_SECONDS = 5
 
 
-class EmbserveShard(Shard):
-    """Named for Ray's dashboard."""
+class EmbserveShard:
+    """The actor that holds a shard. Ray's dashboard shows this class's name."""
 
-    def __init__(self, settings: Settings, serve: ServeShard) -> None:
-        log.start(settings.log_level, "json")
-        super().__init__(ray.util.get_node_ip_address(), settings, serve)
+    def __init__(self, make_shard: Callable[[str], Shard], log_level: str) -> None:
+        log.start(log_level, "json")
+        self._shard = make_shard(ray.util.get_node_ip_address())
+
+    def sync(self, wanted: Mapping[str, Wanted]) -> Report:
+        return self._shard.sync(wanted)
 
 
 class RayActor:
@@ -59,28 +61,37 @@ class RayActor:
 
 @contextmanager
 def started(
-    settings: Settings, for_shards: Settings, serve: ServeShard
+    address: str,
+    make_shard: Callable[[str], Shard],
+    *,
+    shards: int,
+    replicas: int,
+    cpus: float,
+    start_seconds: float,
+    log_level: str,
 ) -> Iterator[list[list[RayActor]]]:
-    """By shard and replica. They belong to this process, so Ray ends them even if it is killed."""
-    assert settings.ray and settings.shards
+    """Yields the actors, by shard and then by replica. Each calls `make_shard` with its address.
+
+    The actors belong to this process, so Ray ends them even if this process is killed.
+    """
     with ExitStack() as stack:
-        _connect(settings.ray)
+        _connect(address)
         stack.callback(ray.shutdown)
-        bundles = [{"CPU": settings.shard_cpus}] * (settings.shards * settings.replicas)
+        bundles = [{"CPU": cpus}] * (shards * replicas)
         group = ray.util.placement_group(bundles, strategy="SPREAD")
         stack.callback(ray.util.remove_placement_group, group)
-        if not group.wait(settings.shard_start_seconds):
+        if not group.wait(start_seconds):
             raise EmbserveError(
                 f"the Ray cluster has no room for {len(bundles)} shards and replicas of "
-                f"{settings.shard_cpus:g} CPUs each: add nodes, or lower --shard-cpus"
+                f"{cpus:g} CPUs each: add nodes, or lower --shard-cpus"
             )
-        kind: Any = ray.remote(max_restarts=-1, num_cpus=settings.shard_cpus)(EmbserveShard)
+        kind: Any = ray.remote(max_restarts=-1, num_cpus=cpus)(EmbserveShard)
 
         def start(bundle: int) -> RayActor:
             place = PlacementGroupSchedulingStrategy(group, bundle)
-            return RayActor(kind.options(scheduling_strategy=place).remote(for_shards, serve))
+            return RayActor(kind.options(scheduling_strategy=place).remote(make_shard, log_level))
 
-        yield [[start(bundle) for bundle in own] for own in _deal(group, settings.shards)]
+        yield [[start(bundle) for bundle in own] for own in _deal(group, shards)]
 
 
 def _connect(address: str) -> None:

@@ -3,10 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
-from secrets import token_urlsafe
 from weakref import WeakSet
 
 from prometheus_client import Metric
@@ -17,54 +14,28 @@ from pydantic import SecretStr
 from embserve.cluster.messages import Report, Wanted
 from embserve.cluster.plan import Plan, bytes_of, plan_shards
 from embserve.cluster.replica import Actor, DownError, Replica
-from embserve.cluster.shard import ServeShard
 from embserve.cluster.tables import ShardedTables
 from embserve.errors import EmbserveError, first_line
 from embserve.model.manifest import Manifest
 from embserve.runtime.memory import TooLargeError, size_text
-from embserve.settings import Settings
 
 _HEARTBEAT_SECONDS = 0.5
-
-
-@contextmanager
-def fleet_of(settings: Settings, serve: ServeShard) -> Iterator["Fleet | None"]:
-    """Running shards, if the settings ask for any. On the main thread."""
-    if not settings.ray and not settings.shards and settings.replicas == 1:
-        yield None
-        return
-    if not settings.ray or not settings.shards:
-        raise EmbserveError("serving from shards takes both --ray ADDRESS and --shards N")
-    if settings.device != "cpu":
-        raise EmbserveError("with --ray, models run on the CPU alone: pass --device cpu")
-    if not find_spec("ray"):
-        raise EmbserveError("--ray needs Ray: pip install 'embserve[ray]'")
-    from embserve.cluster import actors
-
-    own = settings_for_shards(settings)
-    with actors.started(settings, own, serve) as started:
-        fleet = Fleet(started, own)
-        try:
-            fleet.wait_until_up()
-            yield fleet
-        finally:
-            fleet.close()
-
-
-def settings_for_shards(settings: Settings) -> Settings:
-    """With a new secret for their API key, and none of the front end's."""
-    passed_on = {"threads", "table_memory", "log_level"}
-    passed_on |= {name for name in Settings.model_fields if name.startswith("shard_")}
-    values = {name: getattr(settings, name) for name in passed_on}
-    return Settings.model_construct(api_key=SecretStr(token_urlsafe(32)), **values)
 
 
 class Fleet(Collector):
     """A thread for each replica keeps it in step. Any thread may call anything."""
 
-    def __init__(self, actors: Sequence[Sequence[Actor]], settings: Settings) -> None:
-        """`settings` are the shards' own."""
-        self._settings = settings
+    def __init__(
+        self,
+        actors: Sequence[Sequence[Actor]],
+        secret: SecretStr,
+        maps_tables: bool,
+        min_bytes: int,
+        timeout_seconds: float,
+    ) -> None:
+        """`secret` is the shards' API key. Tables under `min_bytes` stay on the front end."""
+        self._secret, self._maps_tables = secret, maps_tables
+        self._min_bytes, self._timeout_seconds = min_bytes, timeout_seconds
         self._changed = threading.Condition()
         self._closed = False
         # Weak, so that a version leaves the shards just when it leaves this process.
@@ -80,11 +51,11 @@ class Fleet(Collector):
         for keeper in self._keepers:
             keeper.start()
 
-    def wait_until_up(self) -> None:
+    def wait_until_up(self, seconds: float) -> None:
         with self._changed:
             self._changed.wait_for(
                 lambda: all(each.report or each.down.for_good for each in self._replicas),
-                self._settings.shard_start_seconds,
+                seconds,
             )
             for replica in self._replicas:
                 if not replica.report:
@@ -102,12 +73,20 @@ class Fleet(Collector):
 
     def distribute(self, version: Path, manifest: Manifest) -> ShardedTables | None:
         """See `model.remote.Distribute`."""
-        plan = plan_shards(manifest, len(self._shards), self._settings.shard_min_bytes)
+        plan = plan_shards(manifest, len(self._shards), self._min_bytes)
         if not any(plan):
             return None
         with self._changed:
             self._require_room(plan)
-        tables = ShardedTables(version, manifest, plan, self._shards, self._changed, self._settings)
+        tables = ShardedTables(
+            version,
+            manifest,
+            plan,
+            self._shards,
+            self._changed,
+            self._secret,
+            self._timeout_seconds,
+        )
         with self._changed:
             self._versions.add(tables)
         tables.wait_until_loaded()
@@ -133,7 +112,7 @@ class Fleet(Collector):
             reports = [each.report for each in self._shards[shard] if each.report]
             if slices and not reports:
                 raise TooLargeError(f"shard {shard} is down, so there is no room for it")
-            for report in reports if self._settings.table_memory == "copy" else ():
+            for report in () if self._maps_tables else reports:
                 needed[report.host] += bytes_of(slices)
                 free[report.host] = report.free_bytes
         for host, count in needed.items():
@@ -152,7 +131,7 @@ class Fleet(Collector):
         wanted = self._wanted(replica)
         news: Report | DownError
         try:
-            news = actor.sync(wanted, self._settings.shard_timeout_seconds)
+            news = actor.sync(wanted, self._timeout_seconds)
         except DownError as error:
             news = error
         except Exception as error:

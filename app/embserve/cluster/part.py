@@ -9,7 +9,7 @@ import torch
 from embserve import _native
 from embserve.cluster.messages import Assignment
 from embserve.cluster.plan import checksums_of
-from embserve.errors import ModelError, RequestError
+from embserve.errors import ErrorKind, ModelError, RequestError
 from embserve.storage.table_file import read_tables
 from embserve.storage.version_folder import fingerprint
 from embserve.tables.lookup import Feature, Lookup
@@ -56,7 +56,7 @@ class Part:
         with self._using:
             self._apply(update)
             if self.applied < update:
-                raise RequestError(f"it doesn't have update {update} yet", 503, "unavailable")
+                raise RequestError(f"it doesn't have update {update} yet", ErrorKind.UNAVAILABLE)
             return _native.answer_order(self._lookup.plan, guard, body, json_bytes, self._threads)
 
     def catch_up(self, prepared: int, applied: int) -> None:

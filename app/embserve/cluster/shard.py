@@ -7,15 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
 
 from embserve import _native
 from embserve.cluster.messages import Held, Report, Wanted
 from embserve.cluster.part import Part
 from embserve.cluster.plan import bytes_of
-from embserve.errors import RequestError, first_line
+from embserve.errors import ErrorKind, RequestError, first_line
 from embserve.machine import available_memory, total_memory, usable_cpus
 from embserve.runtime.memory import require_room
-from embserve.settings import Settings
 
 _log = logging.getLogger("embserve.cluster")
 # So that most updates take one round trip, while a load holds up no heartbeat.
@@ -32,10 +32,10 @@ ServeShard = Callable[["Shard", socket.socket], None]
 class _Follower:
     """Brings one part to where it is wanted, one job at a time."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, maps_tables: bool, threads: int) -> None:
         self.part: Part | None = None
         self.job: Future[None] | None = None
-        self._settings = settings
+        self._maps_tables, self._threads = maps_tables, threads
         self._problem = ""
         self._next_load = 0.0
         self._reads = 0
@@ -56,15 +56,15 @@ class _Follower:
         return self.part.prepared < wanted.prepared or self.part.applied < wanted.applied
 
     def catch_up(self, wanted: Wanted) -> None:
-        settings, problem = self._settings, ""
+        problem = ""
         try:
             if not self.part:
                 assert wanted.assignment
-                threads = settings.threads or usable_cpus()
-                mapped = settings.table_memory == "mmap"
-                if not mapped:
+                if not self._maps_tables:
                     require_room(bytes_of(wanted.assignment.slices), free_for_shards())
-                self.part = Part(wanted.assignment, mapped, threads, self._count_read)
+                self.part = Part(
+                    wanted.assignment, self._maps_tables, self._threads, self._count_read
+                )
             self.part.catch_up(wanted.prepared, wanted.applied)
         except Exception as error:
             problem = first_line(error)
@@ -86,10 +86,10 @@ def free_for_shards() -> int:
 class Shard:
     """One thread calls `sync`, and the server's calls `find`."""
 
-    draining = False
-
-    def __init__(self, host: str, settings: Settings, serve: ServeShard) -> None:
-        self.settings = settings
+    def __init__(
+        self, serve: ServeShard, maps_tables: bool, threads: int | None, host: str
+    ) -> None:
+        self._new_follower = partial(_Follower, maps_tables, threads or usable_cpus())
         self.stats = _native.ModelStats("", "", [])
         # What a call did is in its reply, and is kept with the front end's trace.
         self.stores = _native.Stores(0, 0, 0, 0, 0, access_log=False)
@@ -104,14 +104,14 @@ class Shard:
     def find(self, key: str) -> Part:
         if (follower := self._followers.get(key)) and follower.part:
             return follower.part
-        raise RequestError("it doesn't hold that version", 404, "not_found")
+        raise RequestError("it doesn't hold that version", ErrorKind.NOT_FOUND)
 
     def sync(self, wanted: Mapping[str, Wanted]) -> Report:
         """Lets go of the parts that aren't named, and starts to catch up on those that are."""
         if not self._server.is_alive():
             os._exit(1)  # So that it is restarted.
         self._followers = followers = {
-            key: self._followers.get(key) or _Follower(self.settings) for key in wanted
+            key: self._followers.get(key) or self._new_follower() for key in wanted
         }
         for key, follower in followers.items():
             if not follower.busy and follower.is_due(wanted[key]):

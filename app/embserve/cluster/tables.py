@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from secrets import token_hex
 
+from pydantic import SecretStr
+
 from embserve import _native
 from embserve.cluster.messages import UPDATE_HEADER, Assignment, Held, Wanted
 from embserve.cluster.plan import Plan, checksums_of
@@ -13,7 +15,6 @@ from embserve.cluster.replica import Replica
 from embserve.errors import ModelError
 from embserve.model.manifest import Manifest
 from embserve.runtime.memory import TooLargeError
-from embserve.settings import Settings
 from embserve.storage.version_folder import fingerprint
 
 # Timeout for a shard that still sends heartbeats, but hangs while it reads rows or an update.
@@ -30,11 +31,10 @@ class ShardedTables:
         plan: Plan,
         replicas: Sequence[Sequence[Replica]],
         changed: threading.Condition,
-        settings: Settings,
+        secret: SecretStr,
+        timeout_seconds: float,
     ) -> None:
-        """`settings` are the shards' own."""
-        assert settings.api_key
-        self._replicas, self._changed, self._secret = replicas, changed, settings.api_key
+        self._replicas, self._changed, self._secret = replicas, changed, secret
         # Not the version's number, which other files may have had, and may have later.
         self._load = token_hex(8)
         files = fingerprint(version)
@@ -53,7 +53,7 @@ class ShardedTables:
                 by_table[each.table.name].append((each.rows.start, shard, index))
         self.names = frozenset(by_table)
         by_feature = [by_table[feature.table] for feature in manifest.features]
-        self.lookup = _native.ShardedLookup(by_feature, len(plan), settings.shard_timeout_seconds)
+        self.lookup = _native.ShardedLookup(by_feature, len(plan), timeout_seconds)
         self.problem = ""
 
     def wanted(self, replica: Replica) -> dict[str, Wanted]:

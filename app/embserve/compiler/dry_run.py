@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from embserve.compiler.interpreter import TorchStep, Values
+from embserve.compiler.interpreter import Interpreter, TorchStep, Values
 from embserve.compiler.result_sizes import count, estimate, tensors_in
-from embserve.compiler.sample_values import feature_shapes, sample_inputs, sample_shape
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
-from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
+from embserve.model.graph import DEVICE, ROWS, Node, Ref, Stage, substitute
+from embserve.model.manifest import TORCH_TYPES, Manifest
 from embserve.model.parts import Parts
+from embserve.model.sample_requests import sample_shape
 
 # No smaller than any batch that is made up at load.
 _ROWS, _LENGTH = 7, 6
@@ -59,6 +60,46 @@ def try_out(parts: Parts) -> None:
         budget.spend(f"feature {ref.name!r}", count(shape))
         values[ref] = torch.ones(shape, dtype=torch.float32)
     _run(graph.dense, values, budget)
+
+
+def sample_ids_stage(parts: Parts, rows: int, length: int) -> Values:
+    """The inputs and all that the ids stage makes of them, with the right shapes and no meaning."""
+    assert parts.graph
+    stage = Interpreter.unfused(parts.graph.ids, parts.graph.constants, torch.device("cpu"))
+    return stage.evaluate(sample_inputs(parts.manifest, rows, length), [])
+
+
+def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:
+    """What the dense stage reads, with the right shapes and no meaning."""
+    assert parts.graph
+    known, values = (
+        sample_ids_stage(parts, rows, length),
+        sample_inputs(parts.manifest, rows, length),
+    )
+    ids = {name: known[ref] for name, ref in parts.graph.ids.outputs.items()}
+    shapes = feature_shapes(parts.manifest, values, ids)
+    return values | {ref: torch.ones(shape, dtype=torch.float32) for ref, shape in shapes.items()}
+
+
+def sample_inputs(manifest: Manifest, rows: int, length: int) -> Values:
+    values: Values = {ROWS: rows}
+    for spec in manifest.inputs:
+        ones = torch.ones(sample_shape(spec, rows, length), dtype=TORCH_TYPES[spec.datatype])
+        values[Ref("input", spec.name)] = ones.flatten() if spec.kind == "bag" else ones
+        values[Ref("weights", spec.name)] = torch.ones(ones.numel(), dtype=torch.float32)
+    return values
+
+
+def feature_shapes(
+    manifest: Manifest, inputs: Values, computed: dict[str, torch.Tensor]
+) -> dict[Ref, tuple[int, ...]]:
+    """What the lookup gives for these inputs, and the ids computed from them."""
+    ids = computed | {ref.name: tensor for ref, tensor in inputs.items() if ref.kind == "input"}
+    shapes = {}
+    for feature in manifest.features:
+        leading = ids[feature.ids].shape if feature.pooling == "none" else (inputs[ROWS],)
+        shapes[Ref("feature", feature.name)] = *leading, manifest.table_of(feature).dim
+    return shapes
 
 
 def _run(stage: Stage, inputs: Values, budget: _Budget) -> dict[str, torch.Tensor]:

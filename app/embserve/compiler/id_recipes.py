@@ -27,7 +27,7 @@ _INTEGERS = (torch.int32, torch.int64)
 
 @dataclass(frozen=True)
 class Recipe:
-    """`csrc/batch/id_recipe.h` describes each field."""
+    """`csrc/schema/id_recipe.h` describes each field."""
 
     columns: list[int] = field(default_factory=list)
     row_shape: list[int] = field(default_factory=list)

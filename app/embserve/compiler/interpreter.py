@@ -1,12 +1,12 @@
 """Runs a stage step by step: torch's own operations, and fused native programs between them."""
 
 import copy
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from embserve import torch_errors
 from embserve.errors import first_line
 from embserve.model import allowed_ops
 from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
@@ -15,7 +15,6 @@ Values = dict[Ref, Any]
 
 _SHORT_NAMES = {"float32": "fp32", "float64": "fp64", "float16": "fp16", "bfloat16": "bf16"}
 _CPU_ISA = torch.backends.cpu.get_cpu_capability().lower()
-_BAD_INDEX = re.compile("is out of bounds for dimension|out of DATA bounds|Class values must be")
 
 
 class BadIndexError(IndexError):
@@ -62,7 +61,7 @@ class TorchStep:
         try:
             result = self._function(*substitute(self.node.args, fetch), **kwargs)
         except (IndexError, RuntimeError) as error:
-            if isinstance(error, IndexError) or _BAD_INDEX.search(str(error)):
+            if torch_errors.is_bad_index(error):
                 raise BadIndexError(self.node.name, first_line(error)) from error
             raise
         values[self._result] = result

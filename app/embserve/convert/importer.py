@@ -23,9 +23,10 @@ from embserve.convert.export.cut import Cut
 from embserve.convert.export.feature_names import Section
 from embserve.convert.export.lowering import as_function, export, in_eval_mode
 from embserve.convert.export.reference import Original
+from embserve.convert.spec.apply import apply_spec
 from embserve.convert.spec.preprocessing import with_raw_inputs
 from embserve.convert.spec.rename import apply_names, renamed_case
-from embserve.convert.spec.schema import Spec, apply_spec, read_spec
+from embserve.convert.spec.schema import Spec, read_spec
 from embserve.convert.state_dict.architectures import convert_state_dict
 from embserve.convert.state_dict.draft_spec import SpecNeeded
 from embserve.convert.state_dict.unused import not_ignored

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from embserve.compiler.sample_values import sample_request
 from embserve.convert.checkpoints.mapped import map_file, tensor_at
 from embserve.convert.checkpoints.matrices import Matrix, own_row_type, served_chunks
 from embserve.convert.converted import Converted
@@ -19,8 +18,11 @@ from embserve.convert.spec.preprocessing import check_defaults
 from embserve.errors import ModelError, RequestError, first_line
 from embserve.model.manifest import Input, Manifest, TableInfo
 from embserve.model.parts import Parts
-from embserve.runtime.engine import Engine, Options
+from embserve.model.sample_requests import sample_request
+from embserve.runtime.build import build_engine
+from embserve.runtime.engine import Engine
 from embserve.runtime.in_process import Model
+from embserve.runtime.loader import read_parts
 from embserve.runtime.recorded_cases import record_cases
 from embserve.runtime.tolerance import scales
 from embserve.storage import version_folder
@@ -65,7 +67,7 @@ class Verdict:
 def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
     """Cases are held to the checkpoint's own rows, so that rounding can't hide a wrong spec."""
     manifest = version_folder.read_manifest(draft)
-    parts = version_folder.read_parts(draft, manifest, mapped=model.weights)
+    parts = read_parts(draft, manifest, mapped=model.weights)
     unrounded = {
         table.name: replace(table, dtype=own)
         for table in manifest.tables
@@ -93,7 +95,7 @@ def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
 
 def _start(parts: Parts) -> Engine:
     try:
-        return Engine(parts, "imported", "0", Options(), frozenset())
+        return build_engine(parts, "imported", "0")
     except Exception as error:
         raise ModelError(f"the imported model doesn't run: {first_line(error)}") from error
 
@@ -168,7 +170,7 @@ def _check(engine: Engine, case: Case, usual: _Outputs) -> float | None:
     try:
         found = Model(engine, raw=case.raw).infer(case.inputs)
     except RequestError as error:
-        if case.made_up and error.status < 500:
+        if case.made_up and not error.is_servers_fault:
             return None
         raise ModelError(f"{case.name} is refused, so nothing was written: {error}") from error
     worst = 0.0

@@ -2,58 +2,23 @@
 
 import hashlib
 import hmac
-from enum import Enum, auto
 
 from pydantic import SecretStr
 from starlette.types import Scope
 
-from embserve.errors import EmbserveError, RequestError
-from embserve.settings import Settings
-
-
-class Role(Enum):
-    ANYONE = auto()
-    CALLER = auto()  # Has the API key or the admin token, or the server has no key.
-    INSIDER = auto()  # Has the admin token. For the demo served with no token, a caller will do.
-    ADMIN = auto()  # Has the admin token.
-
-
-# A route's operation is the name of its handler. An operation that isn't listed is denied to all.
-ROLES = {
-    "live": Role.ANYONE,
-    "ready": Role.ANYONE,
-    "infer": Role.CALLER,
-    "predict": Role.CALLER,
-    "feedback": Role.CALLER,
-    "server_metadata": Role.CALLER,
-    "repository_index": Role.CALLER,
-    "model_names": Role.CALLER,
-    "model_metadata": Role.CALLER,
-    "model_config": Role.CALLER,
-    "model_ready": Role.CALLER,
-    "model_statistics": Role.CALLER,
-    "all_statistics": Role.CALLER,
-    "metrics": Role.CALLER,
-    "quality": Role.CALLER,
-    "trace": Role.CALLER,
-    "openapi": Role.CALLER,
-    "swagger_page": Role.CALLER,
-    "redoc_page": Role.CALLER,
-    "see_why_not_ready": Role.CALLER,
-    "see_that_a_route_is_unknown": Role.CALLER,
-    "see_vocabulary_entries": Role.INSIDER,
-    "list_traces": Role.INSIDER,
-    "load": Role.ADMIN,
-    "unload": Role.ADMIN,
-    "replace_rows": Role.ADMIN,
-}
+from embserve.errors import EmbserveError, ErrorKind, RequestError
+from embserve.protocol.roles import ROLES, Role
 
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
-        self._admin = _digest_of(settings.admin_token)
-        self._key = _digest_of(settings.api_key)
-        self._serves_only_demo = settings.serves_only_demo
+    def __init__(
+        self,
+        api_key: SecretStr | None,
+        admin_token: SecretStr | None = None,
+        serves_only_demo: bool = False,
+    ) -> None:
+        self._key, self._admin = _digest_of(api_key), _digest_of(admin_token)
+        self._serves_only_demo = serves_only_demo
 
     def refusal(self, operation: str, scope: Scope, of_demo: bool = False) -> RequestError | None:
         """`of_demo` says that the operation reveals nothing but the demo."""
@@ -63,19 +28,19 @@ class Access:
         given = _presented(scope)
         is_admin, has_key = _same(given, self._admin), _same(given, self._key)
         if role is None:
-            return RequestError(f"no role may do {operation!r}", 403, "forbidden")
+            return RequestError(f"no role may do {operation!r}", ErrorKind.FORBIDDEN)
         if self._key and not (is_admin or has_key):
             message = "send the API key, as the header 'Authorization: Bearer KEY'"
-            return RequestError(message, 401, "unauthorized")
+            return RequestError(message, ErrorKind.UNAUTHORIZED)
         if is_admin or role is Role.CALLER:
             return None
         if self._admin:
             message = "send the admin token, as the header 'Authorization: Bearer TOKEN'"
-            return RequestError(message, 403 if has_key else 401, "unauthorized")
+            return RequestError(message, ErrorKind.FORBIDDEN if has_key else ErrorKind.UNAUTHORIZED)
         if role is Role.INSIDER and (of_demo or self._serves_only_demo):
             return None
         message = "this needs the admin token, but the server was started without --admin-token"
-        return RequestError(message, 403, "forbidden")
+        return RequestError(message, ErrorKind.FORBIDDEN)
 
 
 def _digest_of(secret: SecretStr | None) -> bytes | None:

@@ -13,13 +13,13 @@ from starlette.types import Message, Receive, Scope, Send
 
 import embserve
 from embserve import _native
-from embserve.errors import EmbserveError, ModelError, RequestError, describe_invalid
+from embserve.errors import EmbserveError, ErrorKind, ModelError, RequestError, describe_invalid
 from embserve.http.access import Access
 from embserve.http.routes import admin, docs, metadata, telemetry
-from embserve.http.routes.infer import InferHandler, infer_route
-from embserve.http.routes.router import access_of
-from embserve.http.transport.body import Bodies
-from embserve.http.transport.refusals import error_reply, refusal_for
+from embserve.http.routes.infer import InferHandler
+from embserve.http.routes.router import BodyLimits, access_of
+from embserve.http.transport.infer_paths import infer_route
+from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
 from embserve.serving.served import Served
 from embserve.serving.service import Service
 from embserve.storage.atomic_files import ReadOnlyError
@@ -30,20 +30,27 @@ _ANSWERED_WHILE_LOADING = ("/live", "/ready", "/metrics")
 
 
 class App:
-    def __init__(self, service: Service) -> None:
-        settings = service.settings
-        self.bodies = Bodies(settings.max_body_bytes, settings.max_inflight_bytes)
-        self._access = Access(settings)
-        self._service, self._repository = service, service.repository
-        self._access_level = logging.INFO if settings.access_log else logging.DEBUG
-        self._infer = InferHandler(service, self.bodies)
-        self._api = _build_api(service, self.bodies, self._access)
+    def __init__(
+        self, service: Service, access: Access, limits: BodyLimits, access_log: bool
+    ) -> None:
+        self.budget, self.largest_body = service.admission.budget, limits.max_bytes
+        self._service, self._repository, self._access = service, service.repository, access
+        self._access_level = logging.INFO if access_log else logging.DEBUG
+        self._infer = InferHandler(service, limits.max_bytes)
+        self._api = _build_api(service, access, limits)
+
+    async def wait_until_loaded(self) -> None:
+        if self._service.loading:
+            await asyncio.shield(self._service.loading)
+
+    def drain(self) -> None:
+        self._service.draining = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._api(scope, receive, send)
         if self._service.loading and not scope["path"].endswith(_ANSWERED_WHILE_LOADING):
-            await asyncio.shield(self._service.loading)
+            await self.wait_until_loaded()
         if scope["method"] == "POST" and (named := infer_route(scope["path"])):
             name, version, predicts = named
             return await self._infer(
@@ -89,7 +96,7 @@ class App:
                 raise
 
 
-def _build_api(service: Service, bodies: Bodies, access: Access) -> FastAPI:
+def _build_api(service: Service, access: Access, limits: BodyLimits) -> FastAPI:
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
         service.start()
@@ -99,7 +106,7 @@ def _build_api(service: Service, bodies: Bodies, access: Access) -> FastAPI:
     api = FastAPI(
         title="embserve", version=embserve.__version__, lifespan=lifespan, openapi_url=None
     )
-    api.state.service, api.state.bodies, api.state.access = service, bodies, access
+    api.state.service, api.state.access, api.state.limits = service, access, limits
     for routes in metadata, telemetry, admin, docs:
         api.include_router(routes.router)
     for kind in EmbserveError, HTTPException, RequestValidationError, Exception:
@@ -111,15 +118,15 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     more_headers: dict[str, str] = {}
     match error:
         case ReadOnlyError():
-            error = RequestError(str(error), 409, "conflict")
+            error = RequestError(str(error), ErrorKind.CONFLICT)
         case ModelError():  # The repository can't be read or written.
-            error = RequestError(str(error), 500, "storage")
+            error = RequestError(str(error), ErrorKind.STORAGE)
         case RequestValidationError():
             error = RequestError(describe_invalid(error.errors()))
         case HTTPException(status_code=status, detail=detail, headers=headers):
             asked = f"{request.method} {request.scope['path'][:200]}"
             denied = access_of(request).refusal("see_that_a_route_is_unknown", request.scope)
-            error = denied or RequestError(f"{detail}: {asked}; /docs lists the routes", status)
+            error = denied or HttpError(f"{detail}: {asked}; /docs lists the routes", status)
             more_headers = {} if denied else dict(headers or {})
     refusal = refusal_for(error, request.scope["id"])
     body, own_headers = error_reply(refusal)

@@ -11,10 +11,11 @@ from starlette.types import Receive, Scope, Send
 from embserve import _native
 from embserve.cluster.messages import UPDATE_HEADER
 from embserve.cluster.shard import Shard
-from embserve.errors import RequestError
+from embserve.errors import ErrorKind, RequestError
 from embserve.http.access import Access
-from embserve.http.transport.body import JSON_LENGTH, Bodies, json_length
+from embserve.http.transport.body import JSON_LENGTH, json_length, read_body
 from embserve.http.transport.refusals import Headers, error_reply, refusal_for
+from embserve.serving.budget import ByteBudget, Reservation
 
 _PATH = re.compile(r"/v2/models/([^/]+)/infer")
 _UPDATE = UPDATE_HEADER.encode()
@@ -23,10 +24,17 @@ _ANY_SIZE = 1 << 40
 
 
 class ShardApp:
-    def __init__(self, shard: Shard) -> None:
-        self.bodies = Bodies(_ANY_SIZE, _ANY_SIZE)
-        self._shard = shard
-        self._access = Access(shard.settings)
+    largest_body = _ANY_SIZE
+
+    def __init__(self, shard: Shard, access: Access) -> None:
+        self.budget = ByteBudget(_ANY_SIZE)
+        self._shard, self._access = shard, access
+
+    async def wait_until_loaded(self) -> None:
+        """Returns at once, because a shard loads only what its front end asks for later."""
+
+    def drain(self) -> None:
+        """Does nothing, because a shard has no readiness route."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -37,7 +45,7 @@ class ShardApp:
                 reply, headers = await self._answer(guard, scope, receive)
             except Exception as error:
                 refusal = refusal_for(error, guard.request_id)
-                status, cause = refusal.status, refusal.cause
+                status, cause = refusal.status, refusal.kind
                 reply, headers = error_reply(refusal)
             headers += (b"content-length", b"%d" % len(reply)), (b"x-request-id", guard.request_id)
             await send({"type": "http.response.start", "status": status, "headers": headers})
@@ -48,16 +56,14 @@ class ShardApp:
         self, guard: _native.ContextGuard, scope: Scope, receive: Receive
     ) -> tuple[bytes, Headers]:
         if self._access.refusal("infer", scope):
-            raise RequestError("a shard answers only its own front end", 401, "unauthorized")
+            raise RequestError("a shard answers only its own front end", ErrorKind.UNAUTHORIZED)
         headers = dict(scope["headers"])
         named, update = _PATH.fullmatch(scope["path"]), headers.get(_UPDATE, b"")
         if not named or not update.isdigit():
             raise RequestError(f"a shard takes only inference requests, with {UPDATE_HEADER}")
-        body = await self.bodies.read("", headers, receive, _ANY_SIZE)
-        try:
+        with Reservation(self.budget) as reservation:
+            body = await read_body(headers, receive, _ANY_SIZE, reservation)
             json_bytes = json_length(headers.get(JSON_LENGTH, b""))
             part = self._shard.find(named[1])
             reply, json_bytes = part.answer(guard, body, json_bytes, int(update))
-        finally:
-            self.bodies.release("", len(body))
         return reply, [(JSON_LENGTH, b"%d" % json_bytes)]

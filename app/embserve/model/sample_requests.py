@@ -1,10 +1,43 @@
-"""Values that a caller could send to a model, for its metadata, its docs page and `inspect`."""
+"""Made-up requests that fit a model, for its warm-up, its metadata, its docs page and `inspect`."""
 
 from typing import Any
 
-from embserve.compiler.sample_values import sample_request
-from embserve.model.manifest import Input, Manifest
+import torch
+
+from embserve.model.manifest import TORCH_TYPES, Input, Manifest
 from embserve.model.preprocessing import Buckets, Hash, Modulus, Vocabulary
+
+
+def sample_request(
+    manifest: Manifest, rows: int, length: int = 2, filler: int = 1, seed: int = 0
+) -> dict[str, torch.Tensor]:
+    """Seeded. Free sizes and bags are `length` long. What ids may be computed from is `filler`.
+
+    Where a model computes its ids, nothing says which inputs are valid, so it may refuse this.
+    """
+    generator = torch.Generator().manual_seed(rows + seed)
+    request = {}
+    computes_ids = not {f.ids for f in manifest.features} <= {i.name for i in manifest.inputs}
+    for spec in manifest.inputs:
+        if spec.optional:
+            continue
+        shape, dtype = sample_shape(spec, rows, length), TORCH_TYPES[spec.datatype]
+        limits = [manifest.table_of(f).rows for f in manifest.features if f.ids == spec.name]
+        if limits:
+            request[spec.name] = torch.randint(min(limits), shape, generator=generator, dtype=dtype)
+        elif dtype.is_floating_point and not computes_ids:
+            request[spec.name] = torch.rand(shape, generator=generator, dtype=dtype)
+        else:
+            request[spec.name] = torch.full(shape, filler, dtype=dtype)
+        if spec.weighted:
+            request[f"{spec.name}.weights"] = torch.rand(shape, generator=generator)
+    return request
+
+
+def sample_shape(spec: Input, rows: int, length: int) -> tuple[int, ...]:
+    if spec.shape is None:
+        return rows, length
+    return rows, *(size if isinstance(size, int) else length for size in spec.shape)
 
 
 def raw_examples(spec: Input, quoted: bool = True) -> list[str | int | float]:

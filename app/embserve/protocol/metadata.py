@@ -6,21 +6,41 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
+from pydantic import BaseModel, Field
 
-from embserve.http.routes.schemas import ModelMetadata, TensorMetadata
+from embserve import _native
 from embserve.model.manifest import Manifest
 from embserve.model.preprocessing import Vocabulary
 from embserve.model.sample_requests import example_row, raw_examples
 from embserve.protocol import signature
 from embserve.protocol.signature import TensorForm
-from embserve.runtime.engine import Engine
 
 PLATFORM = "embserve"
 
 
-def metadata(engine: Engine, versions: list[str], quoted: bool) -> ModelMetadata:
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+    parameters: dict[str, Any] | None = Field(
+        None,
+        description="Which values are valid: ids below `id_count`, raw values like `examples`, or "
+        "the entries of a `vocabulary`, which only the admin token is shown examples of.",
+    )
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+def model_metadata(
+    name: str, manifest: Manifest, versions: list[str], quoted: bool
+) -> ModelMetadata:
     """Unless `quoted`, it holds no entry of a vocabulary."""
-    manifest = engine.manifest
 
     def described(tensor: TensorForm, parameters: dict[str, Any] | None = None) -> TensorMetadata:
         return TensorMetadata(
@@ -28,7 +48,7 @@ def metadata(engine: Engine, versions: list[str], quoted: bool) -> ModelMetadata
         )
 
     return ModelMetadata(
-        name=engine.name,
+        name=name,
         versions=versions,
         platform=PLATFORM,
         inputs=[
@@ -39,32 +59,32 @@ def metadata(engine: Engine, versions: list[str], quoted: bool) -> ModelMetadata
     )
 
 
-def config(engine: Engine) -> dict[str, Any]:
+def model_config(name: str, manifest: Manifest) -> dict[str, Any]:
     def entry(tensor: TensorForm) -> dict[str, Any]:
         kind = "STRING" if tensor.datatype == "BYTES" else tensor.datatype
         return {"name": tensor.name, "data_type": f"TYPE_{kind}", "dims": tensor.shape}
 
     return {
-        "name": engine.name,
+        "name": name,
         "platform": PLATFORM,
         # Flat ids and their lengths share no first axis, so to Triton's tools nothing is batched.
         "max_batch_size": 0,
-        "input": [entry(t) | {"optional": t.optional} for t in signature.inputs(engine.manifest)],
-        "output": [entry(tensor) for tensor in signature.outputs(engine.manifest)],
+        "input": [entry(t) | {"optional": t.optional} for t in signature.inputs(manifest)],
+        "output": [entry(tensor) for tensor in signature.outputs(manifest)],
     }
 
 
-def statistics(engine: Engine) -> dict[str, Any]:
-    totals = engine.stats.totals()
-    answered = totals.requests_by_status.get(200, 0)
+def model_statistics(stats: _native.ModelStats) -> dict[str, Any]:
+    totals = stats.totals()
+    answered = sum(totals.stage_seconds["total"].counts)  # Only answered requests are timed.
     stages = totals.stage_seconds
 
     def spent(*names: str) -> dict[str, int]:
         return {"count": answered, "ns": round(sum(stages[name].sum for name in names) * 1e9)}
 
     return {
-        "name": engine.name,
-        "version": engine.version,
+        "name": stats.model,
+        "version": stats.version,
         "last_inference": totals.last_answer_ns // 1_000_000,
         "inference_count": totals.rows_answered,
         "execution_count": sum(totals.batch_rows.counts),

@@ -7,7 +7,7 @@ from embserve.errors import RequestError
 from embserve.model.staging import staged
 from embserve.runtime.decode.plain_values import typed
 from embserve.runtime.engine import Engine
-from embserve.telemetry.quality import QualityMetrics
+from embserve.telemetry.quality import QualityMetrics, count_labels
 
 
 class Model:
@@ -17,6 +17,7 @@ class Model:
         """Unless `raw`, it takes ids and scaled numbers, as the original model did."""
         self._engine = engine
         self._raw = raw
+        self._quality = QualityMetrics()
 
     @property
     def name(self) -> str:
@@ -28,12 +29,12 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return self._engine.options.device
+        return self._engine.device
 
     @property
     def quality(self) -> QualityMetrics:
         """Fed by the labels that come with calls to `infer`."""
-        return self._engine.quality
+        return self._quality
 
     def infer(
         self, inputs: Mapping[str, Any], extras: Mapping[str, Any] | None = None
@@ -47,8 +48,10 @@ class Model:
         if unknown := set(extras or ()) - {"label", "label.weights"}:
             raise RequestError(f"extras may hold 'label' and 'label.weights', not {min(unknown)!r}")
         with staged(typed(self._engine.manifest, inputs), extras) as tensors:
-            call = self._engine.accept(tensors, raw=self._raw)
-        return self._engine.run_here(call)
+            call = self._engine.decoder.accept(tensors, raw=self._raw)
+        outputs = self._engine.run_here(call)
+        count_labels(self._quality, call)
+        return outputs
 
     def __repr__(self) -> str:
         return f"Model(name={self.name!r}, version={self.version}, device={str(self.device)!r})"

@@ -1,7 +1,7 @@
 """Opens a stored version. The server, `load`, `pin` and `update_rows` all make these checks."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -9,17 +9,23 @@ from pathlib import Path
 import torch
 
 from embserve.compiler.dense.precision import DenseDtype
+from embserve.compiler.dry_run import try_out
 from embserve.errors import ModelError, first_line, is_out_of_memory
+from embserve.limits import Limits
 from embserve.machine import usable_cpus
 from embserve.model.manifest import Manifest
 from embserve.model.parts import Parts
+from embserve.model.remote import Distribute
 from embserve.runtime import memory
-from embserve.runtime.engine import Engine, Options
+from embserve.runtime.build import Compute, build_engine
+from embserve.runtime.engine import Engine
 from embserve.runtime.in_process import Model
 from embserve.runtime.recorded_cases import check_cases, checksums_in_cases
 from embserve.runtime.runners import placement
 from embserve.runtime.updater import Updater
 from embserve.storage import checksums, version_folder
+from embserve.storage.table_file import read_tables
+from embserve.storage.vocabulary_file import read_vocabularies
 
 # Equal for two folders, or for one at two moments, if they hold the same model.
 Identity = tuple[Manifest, dict[str, int] | version_folder.Fingerprint]
@@ -45,6 +51,75 @@ class Opened:
     identity: Identity
 
 
+@dataclass(frozen=True)
+class Loader:
+    compute: Compute = field(default_factory=Compute)
+    limits: Limits = field(default_factory=Limits)
+    maps_tables: bool = False
+    gpu_table_bytes: int | None = None  # By default, the tables may take what is free.
+    distribute: Distribute | None = None
+
+    def open(self, path: Path, name: str, with_updates: bool = True) -> Opened:
+        """Verifies a version's files and its recorded cases, and then applies its updates.
+
+        Every failure is a ModelError that names the model.
+        """
+        kind: Callable[[str], ModelError] = ModelError
+        try:
+            return self._open(path, name, with_updates)
+        except UpdatesMissingError as error:
+            kind, problem = partial(UpdatesMissingError, is_mended=error.is_mended), str(error)
+        except memory.TooLargeError as error:
+            kind, problem = memory.TooLargeError, str(error)
+        except torch.OutOfMemoryError:
+            problem = (
+                "it doesn't fit in the GPU's memory: lower --gpu-table-bytes or --max-batch-rows"
+            )
+        except Exception as error:
+            if is_out_of_memory(error) or isinstance(error, OSError):
+                kind = MachineError
+            problem = "memory ran out" if is_out_of_memory(error) else first_line(error)
+        # This is outside the handlers, so that no traceback keeps a half-loaded model in memory.
+        raise kind(refusal(name, path.name, problem))
+
+    def _open(self, path: Path, name: str, with_updates: bool) -> Opened:
+        stamp = version_folder.stamp(path)
+        manifest = version_folder.read_manifest(path)
+        identity = identity_of(path, manifest)
+        version_folder.require_listed(path, manifest)
+        checksums.require_present(path, manifest.files)
+        on_gpu = self._tables_on_gpu(manifest)
+        # A table that is bound for the GPU only passes through the host, so it isn't copied.
+        mapped = {table.name for table in manifest.tables} if self.maps_tables else on_gpu
+        parts = self._read_verified(path, manifest, mapped)
+        check = partial(check_cases, path)
+        engine = build_engine(parts, name, path.name, self.compute, self.limits, on_gpu, check)
+        if version_folder.stamp(path) != stamp:
+            raise ModelError("its files changed while they were read")
+        updater = Updater(path, name, manifest, engine.tables, engine.remote)
+        if with_updates:
+            updater.catch_up()
+            if stalled := updater.progress.stalled:
+                raise UpdatesMissingError(stalled, updater.log_check())
+        return Opened(engine, updater, stamp, identity)
+
+    def _tables_on_gpu(self, manifest: Manifest) -> frozenset[str]:
+        device, budget = self.compute.device, self.gpu_table_bytes
+        if device.type != "cuda":
+            return frozenset()
+        free = placement.free_table_bytes(device) if budget is None else budget
+        return placement.tables_on_gpu(manifest, free)
+
+    def _read_verified(self, path: Path, manifest: Manifest, mapped: Collection[str]) -> Parts:
+        remote = self.distribute(path, manifest) if self.distribute else None
+        if remote:  # Mapping a shard's table checks the table's file without reading any row.
+            mapped = {*mapped, *remote.names}
+        memory.require_room(memory.load_bytes(path, manifest, mapped))
+        checksums.require_checksums(path, _checksums(path, manifest))
+        parts = read_parts(path, manifest, mapped)
+        return parts.with_remote(remote) if remote else parts
+
+
 def load(
     path: str | PathLike[str],
     *,
@@ -66,37 +141,19 @@ def load(
         raise ValueError(f"dense_dtype must be 'fp32' or 'bf16', not {dense_dtype!r}")
     if threads is not None and threads < 1:
         raise ValueError("threads must be at least 1")
-    options = Options(
-        device=placement.choose_device(device),
-        threads=threads or usable_cpus(),
-        dense_dtype=dense_dtype,
-        map_tables=table_memory == "mmap",
-        gpu_table_bytes=gpu_table_bytes,
-    )
+    compute = Compute(placement.choose_device(device), threads or usable_cpus(), 1, dense_dtype)
+    loader = Loader(compute, maps_tables=table_memory == "mmap", gpu_table_bytes=gpu_table_bytes)
     version = version_folder.served_version(Path(path))
-    return Model(open_version(version, version.parent.name, options).engine)
+    return Model(loader.open(version, version.parent.name).engine)
 
 
-def open_version(path: Path, name: str, options: Options, with_updates: bool = True) -> Opened:
-    """Returns the version once its files and its cases are verified, and its updates applied.
-
-    Whatever goes wrong is a ModelError that names the model.
-    """
-    kind: Callable[[str], ModelError] = ModelError
-    try:
-        return _open(path, name, options, with_updates)
-    except UpdatesMissingError as error:
-        kind, problem = partial(UpdatesMissingError, is_mended=error.is_mended), str(error)
-    except memory.TooLargeError as error:
-        kind, problem = memory.TooLargeError, str(error)
-    except torch.OutOfMemoryError:
-        problem = "it doesn't fit in the GPU's memory: lower --gpu-table-bytes or --max-batch-rows"
-    except Exception as error:
-        if is_out_of_memory(error) or isinstance(error, OSError):
-            kind = MachineError
-        problem = "memory ran out" if is_out_of_memory(error) else first_line(error)
-    # Outside the handlers, so that no traceback keeps a half-loaded model's memory.
-    raise kind(refusal(name, path.name, problem))
+def read_parts(version: Path, manifest: Manifest, mapped: Collection[str]) -> Parts:
+    """Reads a version into memory, apart from the `mapped` tables, and gives it a dry run."""
+    graph = version_folder.read_graph(version)
+    vocabularies = read_vocabularies(version, manifest)
+    parts = Parts(manifest, read_tables(version, manifest.tables, mapped), graph, vocabularies)
+    try_out(parts)
+    return parts
 
 
 def identity_of(path: Path, manifest: Manifest) -> Identity:
@@ -104,43 +161,8 @@ def identity_of(path: Path, manifest: Manifest) -> Identity:
     return manifest, _checksums(path, manifest) or version_folder.fingerprint(path)
 
 
-def _open(path: Path, name: str, options: Options, with_updates: bool) -> Opened:
-    stamp = version_folder.stamp(path)
-    manifest = version_folder.read_manifest(path)
-    identity = identity_of(path, manifest)
-    version_folder.require_listed(path, manifest)
-    checksums.require_present(path, manifest.files)
-    on_gpu: frozenset[str] = frozenset()
-    if options.device.type == "cuda":
-        budget = options.gpu_table_bytes
-        free = placement.free_table_bytes(options.device) if budget is None else budget
-        on_gpu = placement.tables_on_gpu(manifest, free)
-    # Tables bound for the GPU are only passing through the host.
-    mapped = {table.name for table in manifest.tables} if options.map_tables else on_gpu
-    parts = _read_parts(path, manifest, mapped, options)
-    engine = Engine(parts, name, path.name, options, on_gpu, partial(check_cases, path))
-    if version_folder.stamp(path) != stamp:
-        raise ModelError("its files changed while they were read")
-    updater = Updater(path, engine)
-    if with_updates:
-        updater.catch_up()
-        if stalled := updater.progress.stalled:
-            raise UpdatesMissingError(stalled, updater.log_check())
-    return Opened(engine, updater, stamp, identity)
-
-
 def _checksums(path: Path, manifest: Manifest) -> dict[str, int]:
     return {file.name: file.crc32 for file in manifest.files} or checksums_in_cases(path)
-
-
-def _read_parts(path: Path, manifest: Manifest, mapped: Collection[str], options: Options) -> Parts:
-    remote = options.distribute(path, manifest) if options.distribute else None
-    if remote:  # Mapping a table checks its file, and reads no row.
-        mapped = {*mapped, *remote.names}
-    memory.require_room(memory.load_bytes(path, manifest, mapped))
-    checksums.require_checksums(path, _checksums(path, manifest))
-    parts = version_folder.read_parts(path, manifest, mapped)
-    return parts.with_remote(remote) if remote else parts
 
 
 def refusal(name: str, version: str, problem: str) -> str:

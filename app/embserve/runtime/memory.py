@@ -1,7 +1,8 @@
 """The host memory that loading a version takes."""
 
 import gc
-from collections.abc import Collection
+import mmap
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from embserve.machine import available_memory, return_free_memory
 from embserve.model.manifest import Manifest
 from embserve.model.preprocessing import Vocabulary
 from embserve.storage import version_folder
+from embserve.tables.rows import Table
 from embserve.updates.log import UpdateLog
 
 # As read, as tensors, and as packed for the kernels.
@@ -51,6 +53,17 @@ def require_room(needed: int, free: int | None = None) -> None:
             f"it is too large: it needs {size_text(needed)} of memory, and {size_text(free)} is "
             "free; add memory, import it with a smaller --dtype, or use --table-memory mmap"
         )
+
+
+def preload(tables: Iterable[Table]) -> None:
+    """Reads each page of mapped tables, so that the first requests don't wait for the disk.
+
+    If the tables exceed the free memory, it does nothing.
+    """
+    on_host = [table.data for table in tables if table.data.is_cpu]
+    if sum(data.numel() for data in on_host) <= available_memory():
+        for data in on_host:
+            data.view(-1).numpy()[:: mmap.PAGESIZE].max()
 
 
 def release_memory() -> None:

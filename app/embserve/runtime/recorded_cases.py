@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ValidationError
 
-from embserve.compiler.sample_values import sample_request
 from embserve.errors import ModelError, RequestError, describe_invalid
+from embserve.model.sample_requests import sample_request
 from embserve.runtime.engine import Engine
 from embserve.runtime.in_process import Model
 from embserve.runtime.tolerance import require_close
@@ -53,7 +53,7 @@ def check_cases(version: Path, engine: Engine) -> None:
             found = Model(engine, raw=case.raw).infer(case.inputs)
         except RequestError as error:
             # Anyone may read this reason, and a refusal's own message can quote a user's values.
-            why = error if error.status >= 500 else f"the request is refused ({error.cause})"
+            why = error if error.is_servers_fault else f"the request is refused ({error.kind})"
             raise ModelError(f"{about}, {why}") from error
         expected = {n: torch.tensor(v, dtype=torch.float64) for n, v in case.outputs.items()}
         require_close(expected, found, about, engine.dense_dtype)

@@ -9,8 +9,7 @@ import torch
 
 from embserve.errors import ModelError
 from embserve.model.manifest import Manifest
-from embserve.runtime.engine import Options
-from embserve.runtime.loader import MachineError, open_version
+from embserve.runtime.loader import Loader, MachineError
 from embserve.runtime.memory import TooLargeError
 from embserve.storage import version_folder
 from embserve.storage.survey import Survey
@@ -85,11 +84,10 @@ class _Writer:
 @lru_cache(_VERSIONS_REMEMBERED)
 def _verified(version: Path, stamp: version_folder.Stamp) -> _Writer | str:
     """Returns a writer, or why the version is refused. Either holds until its `stamp` changes."""
-    options = Options(map_tables=True)
     try:
         # The trainer may have an autocast or a default device of its own.
         with torch.autocast("cpu", enabled=False), torch.device("cpu"):
-            opened = open_version(version, version.parent.name, options, with_updates=False)
+            opened = Loader(maps_tables=True).open(version, version.parent.name, with_updates=False)
         return _Writer(version, opened.engine.manifest)
     except (MachineError, TooLargeError):
         raise

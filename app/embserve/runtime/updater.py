@@ -1,17 +1,19 @@
 """Keeps a loaded version's tables in step with its updates."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from embserve.errors import ModelError, RequestError, first_line
-from embserve.runtime.engine import Engine
+from embserve.errors import ErrorKind, ModelError, RequestError, first_line
+from embserve.model.manifest import Manifest
+from embserve.model.remote import RemoteTables
 from embserve.storage import version_folder
 from embserve.synchronized import Synchronized
+from embserve.tables.rows import Table
 from embserve.updates.log import StalledError, UpdateLog
 from embserve.updates.reader import RewrittenError, UpdateReader
 from embserve.updates.rows import Update
@@ -31,15 +33,22 @@ class Progress:
 class Updater:
     """Any thread may call anything. Rows are written within `alone()`, which keeps lookups out."""
 
-    def __init__(self, version: Path, engine: Engine) -> None:
+    def __init__(
+        self,
+        version: Path,
+        name: str,
+        manifest: Manifest,
+        tables: Mapping[str, Table],
+        remote: RemoteTables | None,
+    ) -> None:
         self.progress = Progress()
         self.alone: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._log, self._tables = UpdateLog(version, engine.manifest.id), engine.tables
-        self._remote = engine.remote
-        self._reader = Synchronized(UpdateReader(self._log, engine.manifest))
-        self._version, self._manifest = version, engine.manifest
+        self._version, self._manifest = version, manifest
+        self._tables, self._remote = tables, remote
+        self._log = UpdateLog(version, manifest.id)
+        self._reader = Synchronized(UpdateReader(self._log, manifest))
         self._checked_file: object = None
-        self._about = {"model": engine.name, "version": engine.version}
+        self._about = {"model": name, "version": version.name}
 
     def catch_up(self) -> None:
         self._reader.with_lock(self._catch_up)
@@ -128,7 +137,7 @@ class Updater:
 
 
 def _not_stored(reason: str) -> RequestError:
-    return RequestError(f"nothing was stored, since {reason}", 409, "conflict")
+    return RequestError(f"nothing was stored, since {reason}", ErrorKind.CONFLICT)
 
 
 def _is_whole(reader: UpdateReader) -> bool:

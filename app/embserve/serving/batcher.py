@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from embserve import _native
-from embserve.errors import RequestError, failure_of
+from embserve.errors import ErrorKind, RequestError, failure_of, overloaded
 from embserve.runtime.engine import Engine
+from embserve.serving.caller import Caller, caller_left
 from embserve.telemetry.failures import FailureLog
 
 _failures = FailureLog("embserve.serving")
@@ -18,61 +19,37 @@ _TIMER_SLACK_SECONDS = 0.0015
 _SECONDS_BETWEEN_SWEEPS = 0.004
 
 
-class Caller:
-    """One connection, which has one request under way at a time. For the event loop only."""
-
-    __slots__ = ("gone", "model", "reply_bytes", "waiting")
-
-    def __init__(self) -> None:
-        self.gone = False
-        self.model = ""  # The last that it asked, whose share of memory its replies count against.
-        self.reply_bytes = 0  # Of its last reply, which stays in memory until all of it is sent.
-        self.waiting: asyncio.Future[None] | None = None
-
-    def leave(self) -> None:
-        self.gone = True
-        if self.waiting:
-            _fail(self.waiting, caller_left())
-
-
-def caller_left() -> RequestError:
-    return RequestError("the caller disconnected", 499, "disconnected")
-
-
-def overloaded(problem: str) -> RequestError:
-    return RequestError(f"{problem}: try again shortly", 503, "overloaded")
-
-
 class Batcher:
     """`start` and `run` are for the event loop's thread, which alone touches `_waiting`."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, workers: int = 1, runs_on_loop: bool = False) -> None:
+        """With `runs_on_loop`, the event loop runs a brief batch itself, and wakes no worker."""
+        self.workers = workers
         self._engine = engine
-        self._queue = engine.new_queue()
+        self._queue = engine.executor.new_queue()
         self._waiting: dict[int, asyncio.Future[None]] = {}
         self._deadlines: dict[int, float] = {}
         self._sweep: asyncio.TimerHandle | None = None
         self._sweep_at = math.inf
         self._last_ticket = 0
         self._wake_is_due = False
-        # On one CPU, handing a brief batch to a worker would only add two switches of thread.
-        self._most_on_loop = engine.brief_work if engine.options.lone_cpu else (0, 0)
+        self._most_on_loop = engine.executor.runner.brief_work if runs_on_loop else (0, 0)
         self.longest_wait_ns = self._queue.longest_wait_ns
-        self._workers: list[threading.Thread] = []
+        self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
-        for _ in range(self._engine.options.workers):
+        for _ in range(self.workers):
             worker = threading.Thread(
                 target=self._work, name=f"worker-{self._engine.name}", daemon=True
             )
             worker.start()
-            self._workers.append(worker)
+            self._threads.append(worker)
 
     def stop(self) -> None:
         """Lets the workers finish what is queued."""
         self._queue.close()
-        for worker in self._workers:
+        for worker in self._threads:
             worker.join()
 
     @property
@@ -131,7 +108,7 @@ class Batcher:
         for ticket, deadline in self._deadlines.items():
             if deadline <= now:
                 message = "the request's timeout passed before it was answered"
-                _fail(self._waiting[ticket], RequestError(message, 504, "timeout"))
+                _fail(self._waiting[ticket], RequestError(message, ErrorKind.TIMEOUT))
             else:
                 earliest = min(earliest, deadline)
         if earliest < math.inf:
@@ -153,7 +130,7 @@ class Batcher:
 
     def _fail_all(self, refusal: RequestError) -> None:
         for ended in self._waiting.values():
-            _fail(ended, RequestError(str(refusal), refusal.status, refusal.cause))
+            _fail(ended, RequestError(str(refusal), refusal.kind))
 
     def _work(self) -> None:
         while True:
@@ -170,8 +147,8 @@ class Batcher:
 
     def _run(self, batch: _native.Batch) -> list[int]:
         try:
-            tickets = self._engine.run(batch)
-            if self._engine.suspect:
+            tickets = self._engine.executor.run(batch)
+            if self._engine.health.suspect:
                 self._engine.check_health()
         finally:
             self._queue.done()

@@ -9,7 +9,6 @@ from functools import cache, partial
 from pathlib import Path
 
 from embserve.errors import ModelError, first_line
-from embserve.runtime.engine import Options
 from embserve.runtime.loader import MachineError, UpdatesMissingError, identity_of, refusal
 from embserve.runtime.memory import TooLargeError, release_memory
 from embserve.serving.served import Served
@@ -61,7 +60,7 @@ class Holding:
     def problem(self) -> str:
         """Why the model isn't ready, though it should be."""
         if self.default:
-            return self.default.engine.failure
+            return self.default.engine.health.failure
         return "; ".join(refused.reason for refused in list(self.refused.values())[:3])
 
     @property
@@ -79,7 +78,7 @@ class Holding:
 class Policy:
     """Its methods read and load, so they belong off the event loop. They change no holding."""
 
-    options: Options
+    load: Callable[[str, Path], Served]  # It takes a model's name and a version's folder.
     all_versions: bool
     watches: bool
 
@@ -118,7 +117,7 @@ class Policy:
         default, served, refused = self._choose(name, survey, old, obtain)
         if not default and old.default:
             default = old.default
-            served = {**old.served, **served, default.engine.version: default}
+            served = {**old.served, **served, default.version: default}
         news = {v: r for v, r in refused.items() if asked or _is_news(r, old.refused.get(v))}
         for version, each in news.items():
             _log.error(each.reason, extra={"model": name, "version": version})
@@ -165,7 +164,7 @@ class Policy:
         self, name: str, path: Path, stamp: version_folder.Stamp, held: Served | None
     ) -> Served | Refused:
         try:
-            loaded = Served(name, path, self.options)
+            loaded = self.load(name, path)
         except ModelError as error:
             refused = Refused(as_utf8(first_line(error)), stamp, isinstance(error, TooLargeError))
             if isinstance(error, UpdatesMissingError):

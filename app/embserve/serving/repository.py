@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from embserve.errors import RequestError, first_line, suggest
+from embserve.errors import ErrorKind, RequestError, first_line, suggest
 from embserve.runtime.memory import release_memory
 from embserve.serving.holding import Holding, Policy
 from embserve.serving.scoreboard import Scoreboard
@@ -27,11 +27,16 @@ class Repository:
     """For the event loop's thread. `models` is replaced and never changed, so any may read it."""
 
     def __init__(
-        self, root: Path | None, built_in: dict[str, Path], policy: Policy, scoreboard: Scoreboard
+        self,
+        root: Path | None,
+        built_in: dict[str, Path],
+        policy: Policy,
+        scoreboard: Scoreboard,
+        watch_seconds: float,
     ) -> None:
         self.models: Mapping[str, Holding] = {}
         self._root, self._built_in, self._policy = root, built_in, policy
-        self._scoreboard = scoreboard
+        self._scoreboard, self._watch_seconds = scoreboard, watch_seconds
         # One load at a time, so that one spare model's worth of memory is enough for all swaps.
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="embserve-loader")
         self._changing = asyncio.Lock()
@@ -41,11 +46,11 @@ class Repository:
         self._watching: asyncio.Task[None] | None = None
         self._expected: frozenset[str] | None = None  # The models at the start, once they load.
 
-    async def start(self, watch_seconds: float) -> None:
+    async def start(self) -> None:
         """A model that can't be loaded is noted, and doesn't stop the others."""
         await self._scan()
         self._expected = frozenset(self.models)
-        self._watching = asyncio.create_task(self._watch(watch_seconds))
+        self._watching = asyncio.create_task(self._watch())
 
     async def stop(self) -> None:
         if self._watching:
@@ -59,18 +64,18 @@ class Repository:
         holding = self.models.get(name)
         if holding is None:
             if self._expected is None:
-                raise RequestError(_LOADING, 503, "unavailable")
+                raise RequestError(_LOADING, ErrorKind.UNAVAILABLE)
             raise self._no_such_model(name)
         if served := holding.default if version is None else holding.served.get(version):
             return served
         if holding.unloaded:
-            raise RequestError(f"model {name!r} is unloaded: load it first", 404, "not_found")
+            raise RequestError(f"model {name!r} is unloaded: load it first", ErrorKind.NOT_FOUND)
         if not holding.default:
-            raise RequestError(holding.problem, 503, "unavailable")
+            raise RequestError(holding.problem, ErrorKind.UNAVAILABLE)
         if (refused := holding.refused.get(version or "")) and refused.may_pass:
-            raise RequestError(refused.reason, 503, "unavailable")
+            raise RequestError(refused.reason, ErrorKind.UNAVAILABLE)
         message = f"model {name!r} is served only at version {', '.join(self.versions(name))}"
-        raise RequestError(message, 404, "not_found")
+        raise RequestError(message, ErrorKind.NOT_FOUND)
 
     def versions(self, name: str) -> list[str]:
         return sorted(self.models[name].served, key=int)
@@ -128,10 +133,10 @@ class Repository:
         async with self._writing[name]:
             return await asyncio.to_thread(change, self.find(name, version))
 
-    async def _watch(self, seconds: float) -> None:
+    async def _watch(self) -> None:
         reported = ""
         while True:
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(self._watch_seconds)
             try:
                 await (self._scan() if self._policy.watches else self._recover())
                 reported = ""
@@ -176,11 +181,11 @@ class Repository:
         async with self._writing[name]:
             for served in after - before:
                 await self._aside(served.updater.catch_up)
-                self._scoreboard.enter(served.engine)
+                served.quality = self._scoreboard.enter(served.engine, served.quality)
                 served.start()
             self.models = {key: held for key, held in {**self.models, name: new}.items() if held}
         for served in after - before:
-            _log.info("loaded", extra=_about(served) | {"device": served.engine.options.device})
+            _log.info("loaded", extra=_about(served) | {"device": served.engine.device})
         for served in before - after:
             task = asyncio.create_task(self._retire([served]))
             self._retiring.add(task)
@@ -207,14 +212,14 @@ class Repository:
 
     def _no_such_model(self, name: str) -> RequestError:
         hint = suggest(name[:100], [known for known in self.models if known != name])
-        return RequestError(f"there is no model {name[:100]!r}; {hint}", 404, "not_found")
+        return RequestError(f"there is no model {name[:100]!r}; {hint}", ErrorKind.NOT_FOUND)
 
     async def _aside(self, work: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._loader, work, *arguments)
 
 
 def _about(served: Served) -> dict[str, object]:
-    return {"model": served.engine.name, "version": served.engine.version}
+    return {"model": served.name, "version": served.version}
 
 
 def _release(last: list[Served]) -> None:

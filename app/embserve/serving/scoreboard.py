@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from embserve import _native
-from embserve.errors import RequestError
+from embserve.errors import ErrorKind, RequestError
 from embserve.runtime.engine import Engine
 from embserve.telemetry.quality import QualityMetrics
 
@@ -34,15 +34,17 @@ class Scoreboard:
         self._stores, self._seconds = stores, feedback_seconds + _SECONDS_ON_SHOW
         self._by_serial: Mapping[int, Scored] = {}
 
-    def enter(self, engine: Engine) -> None:
-        """Call it before the engine answers. A version that returns carries on with its metrics."""
+    def enter(self, engine: Engine, quality: QualityMetrics) -> QualityMetrics:
+        """Returns the metrics that the engine is to count into. Call it before the engine answers.
+
+        A version that has been served before keeps its earlier metrics, in place of `quality`.
+        """
         identity = engine.manifest.id, engine.manifest.imported_at
         if (earlier := self.find(engine.name, engine.version)) and earlier.identity == identity:
-            engine.quality = earlier.quality
-        own = Scored(
-            engine.name, engine.version, identity, bool(engine.manifest.score), engine.quality
-        )
+            quality = earlier.quality
+        own = Scored(engine.name, engine.version, identity, bool(engine.manifest.score), quality)
         self._by_serial = self._current() | {engine.stats.serial: own}
+        return quality
 
     def retire(self, engine: Engine) -> None:
         """Call it once the engine has answered its last request."""
@@ -75,7 +77,9 @@ class Scoreboard:
         if prediction.model != name or version not in (None, prediction.version):
             answered = f"model {prediction.model!r}, version {prediction.version}"
             message = f"that request was answered by {answered}, not by {name!r}"
-            raise RequestError(message + f", version {version}" * bool(version), 404, "not_found")
+            raise RequestError(
+                message + f", version {version}" * bool(version), ErrorKind.NOT_FOUND
+            )
         if len(scores := prediction.scores) != len(labels):
             raise RequestError(
                 f"that reply had {len(scores)} rows, but the feedback has {len(labels)} labels"
@@ -85,7 +89,7 @@ class Scoreboard:
         scored = self._by_serial[prediction.serial]
         if not scored.quality.update(scores, labels, weights):
             message = "too many labels wait to be counted: send this feedback again shortly"
-            raise RequestError(message, 503, "overloaded")
+            raise RequestError(message, ErrorKind.OVERLOADED)
         self._stores.mark_labelled(request_id)
         scored.has_feedback = True
         return True

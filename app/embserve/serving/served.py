@@ -1,14 +1,11 @@
 """One loaded version, with the threads that run it and keep its rows current."""
 
-import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from embserve.machine import available_memory
-from embserve.runtime.engine import Engine, Options
-from embserve.runtime.loader import open_version
+from embserve.runtime.loader import Opened
 from embserve.serving.batcher import Batcher
+from embserve.telemetry.quality import QualityMetrics
 
 _POLL_SECONDS = 0.1
 _TROUBLED_POLL_SECONDS = 1.0
@@ -17,15 +14,15 @@ _CODEC_THREADS = 2
 
 
 class Served:
-    def __init__(self, name: str, path: Path, options: Options) -> None:
-        """Loads, checks, warms and updates the version, or raises a ModelError."""
-        opened = open_version(path, name, options)
+    def __init__(
+        self, opened: Opened, quality: QualityMetrics, workers: int, runs_on_loop: bool
+    ) -> None:
+        self.name, self.version, self.quality = opened.engine.name, opened.engine.version, quality
         self.engine, self.updater = opened.engine, opened.updater
         self.stamp, self.identity = opened.stamp, opened.identity
-        _touch_mapped_pages(self.engine)
         if self.updater.progress.last:  # The load tried the rows that the updates have replaced.
             self.engine.check_health()
-        self.batcher = Batcher(self.engine)
+        self.batcher = Batcher(self.engine, workers, runs_on_loop)
         self.updater.alone = self.batcher.paused
         # Its own, so that one model's large bodies don't hold up another's.
         self.codec = ThreadPoolExecutor(_CODEC_THREADS, thread_name_prefix="embserve-codec")
@@ -36,7 +33,7 @@ class Served:
 
     @property
     def trouble(self) -> str:
-        return self.engine.failure or self.updater.progress.stalled
+        return self.engine.health.failure or self.updater.progress.stalled
 
     def start(self) -> None:
         """On the event loop's thread."""
@@ -54,13 +51,5 @@ class Served:
         while not self._stopping.wait(_TROUBLED_POLL_SECONDS if self.trouble else _POLL_SECONDS):
             self.updater.catch_up()
             # A model that isn't ready gets no traffic that could show it has recovered.
-            if self.engine.failure or self.engine.suspect:
+            if self.engine.health.failure or self.engine.health.suspect:
                 self.engine.check_health()
-
-
-def _touch_mapped_pages(engine: Engine) -> None:
-    """Spares the first requests their page faults, unless the tables exceed the free memory."""
-    on_host = [table.data for table in engine.tables.values() if table.data.is_cpu]
-    if engine.options.map_tables and sum(data.numel() for data in on_host) <= available_memory():
-        for data in on_host:
-            data.view(-1).numpy()[:: mmap.PAGESIZE].max()

@@ -3,7 +3,6 @@
 import json
 import mmap
 import os
-import struct
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +12,11 @@ import torch
 
 from embserve.errors import ModelError
 from embserve.model.manifest import TableInfo
+from embserve.storage.safetensors_header import LENGTH_BYTES, StoredTensor, read_header
 from embserve.tables import memory
 from embserve.tables.rows import Table
 
 _FLOAT_CODES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
-_LENGTH = struct.Struct("<Q")
-_LARGEST_HEADER = 100 << 20
 _ALIGNMENT = 64
 _READ_BYTES = 16 << 20
 
@@ -30,9 +28,9 @@ def write_tables(path: Path, tables: Sequence[TableInfo], chunks: Iterable[torch
         entries[table.name] = _entry(table) | {"data_offsets": [start, start + table.bytes]}
         start += table.bytes
     header = json.dumps(entries).encode()
-    header = header.ljust(memory.round_up(_LENGTH.size + len(header), _ALIGNMENT) - _LENGTH.size)
+    header = header.ljust(memory.round_up(LENGTH_BYTES + len(header), _ALIGNMENT) - LENGTH_BYTES)
     with path.open("wb") as file:
-        file.write(_LENGTH.pack(len(header)) + header)
+        file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
         for chunk in chunks:
             file.write(chunk.numpy().data)
 
@@ -82,22 +80,19 @@ def _entry(table: TableInfo) -> dict[str, Any]:
 
 def _locate(path: Path, tables: Sequence[TableInfo]) -> dict[str, int]:
     """Where each table starts, having checked that it is there whole and as the manifest says."""
-    size = path.stat().st_size
-    starts = {}
     try:
         with path.open("rb") as file:
-            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-            header = json.loads(file.read(min(length, _LARGEST_HEADER)))
-        for table in tables:
-            entry = header[table.name]
-            begin, end = (int(offset) for offset in entry.pop("data_offsets"))
-            if entry != _entry(table) or begin < 0 or end - begin != table.bytes:
-                raise ModelError(f"table {table.name!r} in {path.name} is not as the manifest says")
-            if _LENGTH.size + length + end > size:
-                raise ModelError(f"{path.name} is cut off within table {table.name!r}")
-            starts[table.name] = _LENGTH.size + length + begin
-    except (struct.error, ValueError, KeyError, TypeError, AttributeError) as error:
+            stored, _ = read_header(file)
+        found = [stored[table.name] for table in tables]
+    except (ValueError, KeyError) as error:
         raise ModelError(f"{path.name} is not a safetensors file of this model's tables") from error
+    size, starts = path.stat().st_size, {}
+    for table, tensor in zip(tables, found, strict=True):
+        start = starts[table.name] = tensor.span.start
+        if tensor != StoredTensor(**_entry(table), span=range(start, start + table.bytes)):
+            raise ModelError(f"table {table.name!r} in {path.name} is not as the manifest says")
+        if tensor.span.stop > size:
+            raise ModelError(f"{path.name} is cut off within table {table.name!r}")
     return starts
 
 

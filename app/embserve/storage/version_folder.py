@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,13 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
-from embserve.compiler.dry_run import try_out
 from embserve.errors import ModelError, describe_invalid
 from embserve.model.graph import Graph
 from embserve.model.manifest import FORMAT_VERSION, Manifest
-from embserve.model.parts import Parts
 from embserve.model.preprocessing import Vocabulary
 from embserve.storage.atomic_files import confine
 from embserve.storage.checksums import describe_file
-from embserve.storage.table_file import read_tables, write_tables
-from embserve.storage.vocabulary_file import read_vocabularies
+from embserve.storage.table_file import write_tables
 
 MANIFEST = "manifest.json"
 CONSTANTS = "dense.safetensors"
@@ -127,14 +124,6 @@ def read_graph(version: Path) -> Graph | None:
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{CONSTANTS} can't be read: {error}") from error
     return Graph.from_json(read_json(version / _GRAPH), constants)
-
-
-def read_parts(version: Path, manifest: Manifest, mapped: Collection[str]) -> Parts:
-    graph = read_graph(version)
-    vocabularies = read_vocabularies(version, manifest)
-    parts = Parts(manifest, read_tables(version, manifest.tables, mapped), graph, vocabularies)
-    try_out(parts)
-    return parts
 
 
 def write_version(

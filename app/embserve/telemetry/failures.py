@@ -3,14 +3,16 @@
 import logging
 import threading
 
-from embserve.errors import RequestError
+from embserve.errors import ErrorKind, RequestError
 from embserve.synchronized import Synchronized
 
 _WINDOW_SECONDS = 5.0
 _RECORDS_IN_A_WINDOW = 5
 
-# The message, the status, the cause, and the model. No caller can add values to any of them.
-_Kind = tuple[str, int, str, str]
+# The log's message, the status, the error's kind and the model. No caller can add values to these.
+_Kind = tuple[str, int, ErrorKind, str]
+# The other failures of the server, such as overload, are logged as warnings.
+_SEVERE = (ErrorKind.INTERNAL, ErrorKind.STORAGE, ErrorKind.OUT_OF_MEMORY)
 
 
 class FailureLog:
@@ -32,7 +34,7 @@ class FailureLog:
         **fields: object,
     ) -> None:
         """`refusal` is what the caller was told, and `error` the exception behind it, if any."""
-        kind = message, refusal.status, refusal.cause, model
+        kind = message, refusal.status, refusal.kind, model
         count = self._counts.with_lock(_count, kind)
         if count <= _RECORDS_IN_A_WINDOW:
             self._write(kind, error, reason=str(refusal), **fields)
@@ -54,7 +56,7 @@ class FailureLog:
 
     def _write(self, kind: _Kind, error: BaseException | None, **fields: object) -> None:
         message, status, cause, model = kind
-        level = logging.ERROR if status == 500 or cause == "out_of_memory" else logging.WARNING
+        level = logging.ERROR if cause in _SEVERE else logging.WARNING
         about = {"status": status, "cause": cause} | ({"model": model} if model else {})
         self._log.log(level, message, exc_info=error, extra=about | fields)
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from embserve import _native
 from embserve.synchronized import Synchronized
 from embserve.telemetry.tally import Floats, Tally
 
@@ -149,6 +150,17 @@ class QualityMetrics:
     def _retire_if_idle(self, backlog: _Backlog) -> bool:
         backlog.has_thread = not self._jobs.empty()
         return not backlog.has_thread
+
+
+def count_labels(quality: QualityMetrics, call: _native.Call) -> None:
+    """Counts the labels that came with a request, once the request's outputs have been taken.
+
+    If the queue drops the labels, the request stays unlabelled, so they can be sent as feedback.
+    """
+    if labelled := call.labelled_scores():
+        scores, labels, weights = labelled
+        if quality.update(scores, labels, weights or None):
+            call.mark_labelled()
 
 
 def _clone(*arguments: ArrayLike | torch.Tensor | None) -> Floats:

@@ -1,6 +1,5 @@
 """The file of one update: `TABLE.ids` and `TABLE.rows` in safetensors, with optional metadata."""
 
-import json
 import os
 import zlib
 from collections.abc import Mapping
@@ -15,9 +14,8 @@ from safetensors import SafetensorError
 
 from embserve.errors import ModelError, RequestError, first_line
 from embserve.model.manifest import Manifest
+from embserve.storage import safetensors_header
 from embserve.updates.rows import Update, checked_update
-
-_LARGEST_HEADER = 100 << 20
 
 
 @dataclass(frozen=True)
@@ -41,15 +39,14 @@ def encode(update: Update, header: Header) -> bytes:
 def read_header(file: BinaryIO) -> Header:
     """A file from another writer has no metadata, and is known by its modification time."""
     try:
-        length = int.from_bytes(file.read(8), "little")
-        metadata = json.loads(file.read(min(length, _LARGEST_HEADER))).get("__metadata__") or {}
+        _, metadata = safetensors_header.read_header(file)
         return Header(
             int(metadata.get("written_at") or os.fstat(file.fileno()).st_mtime_ns),
             metadata.get("version_id", ""),
             metadata.get("merged") == "true",
             int(metadata["crc32"]) if "crc32" in metadata else None,
         )
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError) as error:
         raise ModelError("it is not a whole safetensors file") from error
 
 

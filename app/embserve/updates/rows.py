@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from embserve.errors import RequestError, suggest
+from embserve.errors import ErrorKind, RequestError, suggest
 from embserve.model.manifest import Manifest
 from embserve.model.staging import stage
 from embserve.model.tensors import Strings
@@ -64,7 +64,7 @@ def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Updat
     known = {info.name: info for info in manifest.tables}
     if table not in known:
         message = f"there is no table {table[:100]!r}; {suggest(table[:100], known)}"
-        raise RequestError(message, 404, "not_found")
+        raise RequestError(message, ErrorKind.NOT_FOUND)
     info = known[table]
     if info.copied_in_graph:
         raise RequestError(

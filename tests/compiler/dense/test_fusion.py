@@ -11,8 +11,8 @@ import embserve
 from embserve import _native
 from embserve.compiler.dense.native_step import NativeStep
 from embserve.compiler.dense.precision import usable_dense_dtype
+from embserve.compiler.dry_run import sample_dense_inputs
 from embserve.compiler.interpreter import Interpreter
-from embserve.compiler.sample_values import sample_dense_inputs
 from embserve.runtime.runners.cpu import CpuRunner
 from tests.helpers.models import Attender, Ranker, converted, cut, parts_of, store
 from tests.helpers.reference import assert_close

@@ -44,7 +44,7 @@ class Towers(nn.Module):
 
 def run(engine, inputs, shared=()):
     """The outputs, and how often each kernel of the dense stage ran."""
-    call = engine.accept({n: t[:1] if n in shared else t for n, t in inputs.items()})
+    call = engine.decoder.accept({n: t[:1] if n in shared else t for n, t in inputs.items()})
     outputs = engine.run_here(call)
     kernels = json.loads(call.trace())["kernels"]
     return outputs, {k["op"]: k["calls"] for k in kernels if k["op"] != "lookup"}

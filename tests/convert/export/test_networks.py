@@ -158,9 +158,12 @@ class TestDin:
 def run_together(model, requests):
     """As a worker does with requests that wait at once."""
     engine = model._engine
-    queue, calls = engine.new_queue(), [engine.accept(inputs) for inputs in requests]
+    queue, calls = (
+        engine.executor.new_queue(),
+        [engine.decoder.accept(inputs) for inputs in requests],
+    )
     for ticket, call in enumerate(calls):
         queue.push(call, ticket)
     while batch := queue.take(False):
-        engine.run(batch)
+        engine.executor.run(batch)
     return calls

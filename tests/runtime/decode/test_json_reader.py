@@ -47,9 +47,9 @@ def answer(id_="0", weight="1", more=""):
 def reply_to(text, engine):
     body = text.encode()
     with _native.ContextGuard(STORES, engine.stats, b"") as guard:
-        call, queue = engine.decode(guard, body, len(body)), engine.new_queue()
+        call, queue = engine.decoder.decode(guard, body, len(body)), engine.executor.new_queue()
         queue.push(call, 0)
-        engine.run(queue.take(False))
+        engine.executor.run(queue.take(False))
         return json.loads(call.reply()[0])
 
 

@@ -1,12 +1,9 @@
 """Reads a `torch.save` file through torch's weights-only unpickler, which runs none of its code."""
 
 import argparse
-import errno
 import io
-import os
 import pickle
 import pickletools
-import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -16,6 +13,7 @@ from typing import IO, Any
 import torch
 from torch import _weights_only_unpickler
 
+from embserve import torch_errors
 from embserve.convert.checkpoints.mapped import damaged, first_bytes
 from embserve.errors import ModelError, first_line
 
@@ -65,7 +63,6 @@ _ALLOWED: list[Any] = [
 ]
 # This number opens a file in the format that torch wrote before it wrote zip archives.
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
-_UNKNOWN_INSTRUCTION = "Unsupported operand"
 # Frames and the protocol's number are dropped. Sets hold no weights, so they become sequences.
 _REPLACEMENTS = {
     "PROTO": b"",
@@ -116,7 +113,7 @@ def _load(path: Path, mmap: bool) -> Any:
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(path, "cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
-        if _UNKNOWN_INSTRUCTION not in str(error):
+        if not torch_errors.is_unknown_pickle_instruction(error):
             raise
     # Torch takes a `pickle_module` only without `weights_only`. This one enforces the same rules.
     module = SimpleNamespace(
@@ -171,15 +168,14 @@ def _literal(value: Any) -> bytes:
 
 
 def _explained(path: Path, error: Exception, zipped: bool) -> ModelError:
-    text = str(error)
-    if os.strerror(errno.ENOMEM) in text:
+    if torch_errors.is_too_large_to_map(error):
         return ModelError(
             f"{path} is larger than torch can map on this machine: "
             "save it as safetensors, or as a distributed checkpoint"
         )
     cure = "save `model.state_dict()` alone, with `torch.save`'s default options"
-    if named := re.search(r"GLOBAL (\S+)", text):
-        return ModelError(f"{path} holds {named[1]}, and reading that could run code: {cure}")
+    if named := torch_errors.refused_global(error):
+        return ModelError(f"{path} holds {named}, and reading that could run code: {cure}")
     if isinstance(error, pickle.UnpicklingError):
         return ModelError(f"{path} holds pickled data that torch's safe reader can't read: {cure}")
     if zipped:

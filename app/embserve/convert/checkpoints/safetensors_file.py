@@ -11,6 +11,7 @@ import torch
 from embserve.convert.checkpoints.mapped import damaged, first_bytes, map_file, tensor_at
 from embserve.convert.checkpoints.matrices import Stored, joined
 from embserve.errors import ModelError
+from embserve.storage.safetensors_header import read_header
 
 # Torch's HuggingFaceStorageWriter gives these names to the files that each rank saves.
 RANK_FILES = "shard-*-model-*-of-*.safetensors"
@@ -83,21 +84,17 @@ def _read_part(path: Path) -> Contents:
 
 def contents_at(mapping: mmap.mmap, start: int) -> Contents:
     """Reads the safetensors data that begins at byte `start`."""
-    data = start + 8 + int.from_bytes(mapping[start : start + 8], "little")
-    if data > len(mapping):
-        raise ValueError("it ends within its header")
-    header = json.loads(mapping[start + 8 : data])
-    notes = header.pop("__metadata__", None) or {}
+    mapping.seek(start)
+    stored, notes = read_header(mapping)
     sharding = json.loads(notes.get(_SHARDING, "{}"))
     blocks = {}
-    for key, entry in header.items():
-        begin, end = entry["data_offsets"]
-        if dtype := _TYPES.get(entry["dtype"]):
-            tensor = tensor_at(mapping, data + begin, dtype, entry["shape"])
-            if tensor.nbytes != end - begin:
+    for key, entry in stored.items():
+        if dtype := _TYPES.get(entry.dtype):
+            tensor = tensor_at(mapping, entry.span.start, dtype, entry.shape)
+            if entry.span.stop != entry.span.start + tensor.nbytes:
                 raise ValueError(f"the size of {key!r} doesn't fit its shape")
         else:  # No model reads this type, but the import must still know that the tensor exists.
-            tensor = torch.empty(entry["shape"], dtype=torch.bits8, device="meta")
+            tensor = torch.empty(entry.shape, dtype=torch.bits8, device="meta")
         corner = sharding[key]["saved_offsets"] if key in sharding else [0] * tensor.dim()
         blocks[key] = torch.Size(corner), tensor
-    return Contents(blocks, {k: v for k, v in notes.items() if v in header and k not in header})
+    return Contents(blocks, {k: v for k, v in notes.items() if v in stored and k not in stored})

@@ -11,6 +11,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from embserve import torch_errors
 from embserve.errors import ModelError, first_line
 from embserve.model import allowed_ops
 from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
@@ -72,7 +73,7 @@ def export(
         with in_eval_mode(module):
             return torch.export.export(module, args, kwargs, dynamic_shapes=free)
     except Exception as error:
-        if "data-dependent" in str(error):
+        if torch_errors.is_data_dependent(error):
             raise ModelError(DATA_DEPENDENT) from error
         raise ModelError(f"torch.export can't trace the model: {first_line(error)}") from error
 

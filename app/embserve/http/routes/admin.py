@@ -5,8 +5,8 @@ from fastapi import Request, Response
 from embserve import _native
 from embserve.errors import RequestError
 from embserve.http.routes import schemas
-from embserve.http.routes.router import Router, TheService, read_json
-from embserve.http.transport.body import JSON_LENGTH, Bodies, json_length
+from embserve.http.routes.router import Router, TheService, body_of, limits_of, read_json
+from embserve.http.transport.body import JSON_LENGTH, json_length
 from embserve.serving.served import Served
 from embserve.updates.rows import checked_update
 
@@ -23,7 +23,7 @@ async def load(name: str, request: Request, service: TheService) -> dict[str, st
                 "repository, where `embserve import` writes it"
             )
     await service.repository.load(name)
-    return {"name": name, "version": service.repository.find(name).engine.version}
+    return {"name": name, "version": service.repository.find(name).version}
 
 
 @router.post("/v2/repository/models/{name}/unload")
@@ -46,19 +46,15 @@ async def replace_rows(
     name: str, table: str, request: Request, response: Response, service: TheService
 ) -> schemas.UpdateReceipt:
     """Replaces rows of a table, and answers once the update is on disk and applied here."""
-    bodies: Bodies = request.app.state.bodies
-    headers = dict(request.scope["headers"])
-    body = await bodies.read("", headers, request.receive, bodies.largest)
+    headers, limits = dict(request.scope["headers"]), limits_of(request)
 
     def change(served: Served) -> schemas.UpdateReceipt:
         json_bytes = json_length(headers[JSON_LENGTH]) if JSON_LENGTH in headers else len(body)
-        ids, rows = _native.read_row_update(body, json_bytes, service.settings.max_json_depth)
+        ids, rows = _native.read_row_update(body, json_bytes, limits.max_json_depth)
         number = served.updater.write(checked_update(served.engine.manifest, table, ids, rows))
         if served.updater.progress.last < number:
             response.status_code = 202
-        return schemas.UpdateReceipt(name=name, version=served.engine.version, update=number)
+        return schemas.UpdateReceipt(name=name, version=served.version, update=number)
 
-    try:
+    async with body_of(request, limits.max_bytes) as body:
         return await service.repository.write(name, request.path_params.get("version"), change)
-    finally:
-        bodies.release("", len(body))

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 import embserve
-from embserve.errors import RequestError
+from embserve.errors import ErrorKind, RequestError
 from embserve.http.routes import schemas
 from embserve.http.routes.router import (
     Router,
@@ -55,7 +55,7 @@ async def ready(request: Request, service: TheService) -> Response:
     """503 while the models load, during shutdown, or if a model that should be served can't be."""
     if not (reason := "; ".join(service.problems())):
         return JSONResponse({"live": True, "ready": True})
-    refusal_for(RequestError(reason, 503, "not_ready"), request.scope["id"])
+    refusal_for(RequestError(reason, ErrorKind.NOT_READY), request.scope["id"])
     if access_of(request).refusal("see_why_not_ready", request.scope):
         reason = "the server is not ready; send the API key to see why"
     return JSONResponse({"live": True, "ready": False, "error": reason}, 503)
@@ -80,7 +80,7 @@ def _index_entries(name: str, holding: Holding) -> Iterator[schemas.IndexEntry]:
         yield schemas.IndexEntry(
             name=name,
             version=version,
-            state="READY" if served and not served.engine.failure else "UNAVAILABLE",
+            state="READY" if served and not served.engine.health.failure else "UNAVAILABLE",
             reason=(served and served.trouble) or (refused.reason if refused else ""),
         )
 
@@ -88,15 +88,19 @@ def _index_entries(name: str, holding: Holding) -> Iterator[schemas.IndexEntry]:
 # Ahead of the models' own routes, where `stats` would be taken for a name.
 @router.get("/v2/models/stats")
 async def all_statistics(service: TheService) -> dict[str, Any]:
-    return {"model_stats": [metadata.statistics(s.engine) for s in service.repository.all_served()]}
+    return {
+        "model_stats": [
+            metadata.model_statistics(s.engine.stats) for s in service.repository.all_served()
+        ]
+    }
 
 
 @router.of_model("GET", "", response_model_exclude_none=True)
 async def model_metadata(
     request: Request, engine: TheEngine, service: TheService
-) -> schemas.ModelMetadata:
-    versions = service.repository.versions(engine.name)
-    return metadata.metadata(engine, versions, may_quote(request, service, engine))
+) -> metadata.ModelMetadata:
+    versions, quoted = service.repository.versions(engine.name), may_quote(request, service, engine)
+    return metadata.model_metadata(engine.name, engine.manifest, versions, quoted)
 
 
 @router.get("/v1/models")
@@ -107,16 +111,16 @@ async def model_names(service: TheService) -> dict[str, list[str]]:
 @router.get("/v1/models/{name}")
 @router.of_model("GET", "/ready")
 async def model_ready(engine: TheEngine, service: TheService) -> dict[str, Any]:
-    if service.draining or engine.failure:
-        raise RequestError(engine.failure or DRAINING, 503, "not_ready")
+    if service.draining or engine.health.failure:
+        raise RequestError(engine.health.failure or DRAINING, ErrorKind.NOT_READY)
     return {"name": engine.name, "ready": True}
 
 
 @router.of_model("GET", "/config")
 async def model_config(engine: TheEngine) -> dict[str, Any]:
-    return metadata.config(engine)
+    return metadata.model_config(engine.name, engine.manifest)
 
 
 @router.of_model("GET", "/stats")
 async def model_statistics(engine: TheEngine) -> dict[str, Any]:
-    return {"model_stats": [metadata.statistics(engine)]}
+    return {"model_stats": [metadata.model_statistics(engine.stats)]}

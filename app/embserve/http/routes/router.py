@@ -1,16 +1,20 @@
 """What all FastAPI routes share: the check of their role, their errors, and their dependencies."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel, ValidationError
 
 from embserve.errors import RequestError, describe_invalid
-from embserve.http.access import ROLES, Access, Role
+from embserve.http.access import Access
 from embserve.http.routes import schemas
-from embserve.http.transport.body import Bodies
+from embserve.http.transport.body import read_body
+from embserve.protocol.roles import ROLES, Role
 from embserve.runtime.engine import Engine
+from embserve.serving.budget import Reservation
 from embserve.serving.service import Service
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -37,6 +41,13 @@ SECURITY_SCHEMES = {
     "admin_token": {"type": "http", "scheme": "bearer", "description": "Its --admin-token."},
 }
 _VERSION = {"name": "version", "in": "path", "required": True, "schema": {"type": "string"}}
+
+
+@dataclass(frozen=True)
+class BodyLimits:
+    max_bytes: int
+    max_rows: int
+    max_json_depth: int
 
 
 class Router(APIRouter):
@@ -85,6 +96,11 @@ def access_of(request: Request) -> Access:
     return access
 
 
+def limits_of(request: Request) -> BodyLimits:
+    limits: BodyLimits = request.app.state.limits
+    return limits
+
+
 async def _service(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
@@ -106,15 +122,19 @@ def may_quote(request: Request, service: Service, engine: Engine) -> bool:
     return not access_of(request).refusal("see_vocabulary_entries", request.scope, of_demo)
 
 
+@asynccontextmanager
+async def body_of(request: Request, limit: int) -> AsyncIterator[bytes]:
+    """Yields the request's body, which counts against the server's budget until the block ends."""
+    with Reservation(request.app.state.service.admission.budget) as reservation:
+        yield await read_body(dict(request.scope["headers"]), request.receive, limit, reservation)
+
+
 async def read_json(request: Request, model: type[Body]) -> Body:
     """Whatever the Content-Type says: stock clients send none, and curl a form's."""
-    bodies: Bodies = request.app.state.bodies
-    # These are parsed on the event loop, so they get only the room that labels and weights need.
-    limit = min(bodies.largest, 1024 + 64 * request.app.state.service.settings.max_rows)
-    body = await bodies.read("", dict(request.scope["headers"]), request.receive, limit)
-    try:
-        return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
-    except ValidationError as error:
-        raise RequestError(describe_invalid(error.errors())) from error
-    finally:
-        bodies.release("", len(body))
+    limits = limits_of(request)
+    # These bodies are parsed on the event loop, so they get only the room that feedback needs.
+    async with body_of(request, min(limits.max_bytes, 1024 + 64 * limits.max_rows)) as body:
+        try:
+            return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
+        except ValidationError as error:
+            raise RequestError(describe_invalid(error.errors())) from error

@@ -26,25 +26,6 @@ class ServerMetadata(BaseModel):
     extensions: list[str]
 
 
-class TensorMetadata(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int]
-    parameters: dict[str, Any] | None = Field(
-        None,
-        description="Which values are valid: ids below `id_count`, raw values like `examples`, or "
-        "the entries of a `vocabulary`, which only the admin token is shown examples of.",
-    )
-
-
-class ModelMetadata(BaseModel):
-    name: str
-    versions: list[str]
-    platform: str
-    inputs: list[TensorMetadata]
-    outputs: list[TensorMetadata]
-
-
 class IndexEntry(BaseModel):
     name: str
     version: str

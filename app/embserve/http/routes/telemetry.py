@@ -6,7 +6,7 @@ from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
-from embserve.errors import RequestError
+from embserve.errors import ErrorKind, RequestError
 from embserve.http.routes import schemas
 from embserve.http.routes.router import Router, TheService, read_json
 
@@ -33,7 +33,7 @@ async def trace(request_id: str, service: TheService) -> Response:
         raise RequestError(
             "no trace is kept under that id: use the reply's X-Request-Id, on the replica that "
             "answered, before it expires",
-            404,
+            ErrorKind.NOT_FOUND,
         )
     return Response(found, media_type="application/json")
 
@@ -49,7 +49,7 @@ async def feedback(name: str, request: Request, service: TheService) -> schemas.
     if not service.scoreboard.has_scores(name):
         service.repository.find(name)  # Raises if there is no such model.
         message = f"model {name!r} takes no feedback: import it with a `score` in its spec"
-        raise RequestError(message, 404, "not_found")
+        raise RequestError(message, ErrorKind.NOT_FOUND)
     counted = service.scoreboard.count(name, version, given.request_id, given.labels, given.weights)
     return schemas.FeedbackReceipt(counted=counted)
 
@@ -61,8 +61,8 @@ def quality(
     """With `counts`, also the sums behind each span, which add up across replicas."""
     version = request.path_params.get("version")
     # A version that is no longer served may still be getting feedback.
-    judged = (version and service.scoreboard.find(name, version)) or (
-        service.repository.find(name, version).engine
+    judged = (version and service.scoreboard.find(name, version)) or service.repository.find(
+        name, version
     )
 
     def span(window: bool) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from enum import Enum, auto
-from functools import lru_cache
 from typing import Any
 
 import httptools
@@ -11,13 +10,13 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from embserve import _native
-from embserve.errors import RequestError, is_out_of_memory
-from embserve.http.routes.infer import infer_route
-from embserve.http.transport.body import Bodies
+from embserve.errors import is_out_of_memory
+from embserve.http.transport.infer_paths import plain_inference_path
 from embserve.http.transport.outlet import Outlet, TlsOutlet
-from embserve.http.transport.refusals import error_reply, refusal_for
+from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
 from embserve.http.transport.whole_request import CLOSE, WholeRequest, head
-from embserve.serving.batcher import Caller
+from embserve.serving.budget import ByteBudget
+from embserve.serving.caller import Caller
 
 _LARGEST_HEAD = 64 << 10
 
@@ -45,12 +44,12 @@ class _Flow(FlowControl):
 class Connection(HttpToolsProtocol):
     """It has no timer: the server calls `sweep` on all of its connections."""
 
-    def __init__(self, *args: Any, bodies: Bodies, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, budget: ByteBudget, largest_body: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # Tells a waiting request that its caller has left. In ASGI that would take a task for each.
         self._caller = Caller()
         self.app_state = {"caller": self._caller}
-        self._bodies = bodies
+        self._budget, self._largest_body = budget, largest_body
         self._unsent = "", 0
         self._head_bytes = 0
         self._answered = 0
@@ -74,7 +73,7 @@ class Connection(HttpToolsProtocol):
         if phase is _Phase.SENDING or self.transport.is_closing():
             self.transport.abort()
         elif phase is _Phase.RECEIVING:
-            self._refuse(RequestError(f"the request took over {patience:g} seconds to arrive", 408))
+            self._refuse(HttpError(f"the request took over {patience:g} seconds to arrive", 408))
         else:
             self.transport.close()
 
@@ -129,11 +128,11 @@ class Connection(HttpToolsProtocol):
                     self._refuse(cause)
                     return
                 self.logger.warning("a request was not valid HTTP")
-                self._refuse(RequestError("this is not valid HTTP/1.1", 400))
+                self._refuse(HttpError("this is not valid HTTP/1.1", 400))
                 return
             except httptools.HttpParserUpgrade as upgrade:
                 if self.parser.get_method() == b"CONNECT":
-                    self._refuse(RequestError("the server is not a proxy", 400))
+                    self._refuse(HttpError("the server is not a proxy", 400))
                     return
                 # HTTP lets a server ignore the offer, but the parser must then start afresh.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
@@ -150,15 +149,13 @@ class Connection(HttpToolsProtocol):
             self._head_bytes = 0
         elif self._head_bytes > _LARGEST_HEAD:
             self._refuse(
-                RequestError(
-                    f"the request's headers or trailers are over {_LARGEST_HEAD} bytes", 431
-                )
+                HttpError(f"the request's headers or trailers are over {_LARGEST_HEAD} bytes", 431)
             )
 
     def on_headers_complete(self) -> None:
         parser, cycle = self.parser, self.cycle
         if (
-            (path := _plain_inference_path(self.url))
+            (path := plain_inference_path(self.url))
             and (cycle is None or cycle.response_complete)
             and parser.get_method() == b"POST"
             and parser.get_http_version() == "1.1"
@@ -254,9 +251,9 @@ class Connection(HttpToolsProtocol):
         return self.scope is not (self.cycle.scope if self.cycle else None)
 
     def _count_unsent(self, size: int) -> None:
-        self._bodies.release(*self._unsent)
+        self._budget.release(*self._unsent)
         self._unsent = self._caller.model, size
-        self._bodies.charge(*self._unsent)
+        self._budget.charge(*self._unsent)
 
     def _refuse(self, error: Exception) -> None:
         """In the form of every other error, for what never reaches the application whole."""
@@ -264,12 +261,5 @@ class Connection(HttpToolsProtocol):
         body, headers = error_reply(refusal)
         headers += [CLOSE, (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id)]
         self._outlet.write(head(STATUS_LINE[refusal.status], headers) + body)
-        self._left_to_discard = self._bodies.largest  # Nothing says where this request ends.
+        self._left_to_discard = self._largest_body  # Nothing says where this request ends.
         self._close_gently()
-
-
-@lru_cache(maxsize=256)
-def _plain_inference_path(url: bytes) -> str | None:
-    """The path of a URL that is an inference route, with nothing to split off or decode."""
-    path = url.decode("latin-1")
-    return path if path.isascii() and set(path).isdisjoint("%?#") and infer_route(path) else None

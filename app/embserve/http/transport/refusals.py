@@ -2,7 +2,7 @@
 
 import json
 
-from embserve.errors import RequestError, failure_of
+from embserve.errors import ErrorKind, RequestError, failure_of
 from embserve.telemetry.failures import FailureLog
 
 Headers = list[tuple[bytes, bytes]]
@@ -13,6 +13,18 @@ _failures = FailureLog("embserve.http")
 _HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
 
 
+class HttpError(RequestError):
+    """A fault in the use of HTTP itself, such as a wrong method, which has a status of its own."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, ErrorKind.MALFORMED)
+        self._status = status
+
+    @property
+    def status(self) -> int:
+        return self._status
+
+
 def refusal_for(error: Exception, request_id: bytes, model: str = "") -> RequestError:
     """Returns what the caller is told. Every reply with a 5xx status must pass through here."""
     if isinstance(error, RequestError):
@@ -20,7 +32,7 @@ def refusal_for(error: Exception, request_id: bytes, model: str = "") -> Request
     else:
         message = "the server failed; its log tells why, by X-Request-Id"
         refusal, unexpected = failure_of(error, message), error
-    if refusal.status >= 500:
+    if refusal.is_servers_fault:
         _failures.write(
             "a request failed", refusal, unexpected, model, request_id=request_id.decode()
         )

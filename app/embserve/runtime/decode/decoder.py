@@ -11,9 +11,11 @@ from embserve.runtime.decode.native_schema import build_schema
 class Decoder:
     """Makes checked calls of what arrives, or raises RequestError. Any thread may use it."""
 
-    def __init__(self, parts: Parts, limits: Limits, stats: _native.ModelStats) -> None:
+    def __init__(self, parts: Parts, name: str, version: str, limits: Limits) -> None:
+        # The native schema counts rows, ids and kernels into these statistics.
+        self.stats = _native.ModelStats(name, version, [t.name for t in parts.manifest.tables])
         stage = IdsStage(parts)
-        self._schema = build_schema(parts, stage, limits, stats)
+        self._schema = build_schema(parts, stage, limits, self.stats)
         self._unfolded = stage if stage.left.outputs else None
         self._max_ids = limits.max_ids
 

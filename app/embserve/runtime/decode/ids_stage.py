@@ -3,10 +3,10 @@
 import torch
 
 from embserve import _native
+from embserve.compiler.dry_run import sample_ids_stage
 from embserve.compiler.id_recipes import Folded, cast_inputs, fold_ids
 from embserve.compiler.interpreter import Interpreter, Kernel, Values
-from embserve.compiler.sample_values import sample_ids_stage
-from embserve.errors import RequestError, first_line
+from embserve.errors import ErrorKind, RequestError, first_line
 from embserve.model.graph import ROWS, Ref, Stage
 from embserve.model.manifest import TORCH_TYPES
 from embserve.model.parts import Parts
@@ -57,8 +57,7 @@ class IdsStage:
                 raise RequestError(
                     f"ids are computed from {spec.name!r} for each of {call.rows} rows, which is "
                     f"over the limit of {max_ids}: split the request",
-                    413,
-                    "too_large",
+                    ErrorKind.TOO_LARGE,
                 )
             shared.add(spec.name)
             values[ref] = tensor.expand(call.rows, *tensor.shape[1:])

@@ -65,7 +65,7 @@ def _number(value: Any) -> Any:
 
 
 def _bucketed(value: Any) -> Any:
-    """See `find_buckets` in csrc/batch/id_mapping.cpp."""
+    """See `find_buckets` in csrc/schema/id_mapping.cpp."""
     is_narrow = isinstance(value, float) and abs(value) < 2**24
     return float(np.float32(value)) if is_narrow else _number(value)
 

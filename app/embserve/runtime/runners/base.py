@@ -15,6 +15,9 @@ from embserve.model.parts import Parts
 
 
 class Runner(Protocol):
+    # The most rows and ids of a batch that is sure to end within about a millisecond.
+    brief_work: tuple[int, int]
+
     def run(self, batch: _native.Batch) -> list[int]:
         """Runs and finishes a batch, and returns the tickets of the requests that ended.
 

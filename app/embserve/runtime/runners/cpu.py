@@ -7,11 +7,10 @@ from embserve.compiler.dense.fusion import fuse
 from embserve.compiler.dense.native_step import NativeStep
 from embserve.compiler.dense.precision import DenseDtype
 from embserve.compiler.dense.shared_rows import with_shared_rows
+from embserve.compiler.dry_run import sample_dense_inputs
 from embserve.compiler.interpreter import Interpreter, Kernel
-from embserve.compiler.sample_values import sample_dense_inputs
 from embserve.compiler.shapes import find_shapes
 from embserve.compiler.simplify import simplify
-from embserve.errors import RequestError
 from embserve.model.graph import Ref
 from embserve.model.parts import Parts
 from embserve.model.tensors import describe_rows
@@ -43,15 +42,9 @@ class CpuRunner:
         self.brief_work = self._pipeline.brief_work() if self._pipeline else (0, 0)
 
     def run(self, batch: _native.Batch) -> list[int]:
-        try:
-            if self._pipeline:
-                return self._pipeline.run(batch, self._threads)
-            return self._run_in_steps(batch)
-        except RequestError as error:
-            # The remote lookup's, so the model is not at fault. Some requests may not need it.
-            if batch.piece_count > 1:
-                raise
-            return batch.fail_remotely(str(error), error.status)
+        if self._pipeline:
+            return self._pipeline.run(batch, self._threads)
+        return self._run_in_steps(batch)
 
     def _run_in_steps(self, batch: _native.Batch) -> list[int]:
         assert self.dense

@@ -9,8 +9,8 @@ from math import prod
 import torch
 
 from embserve import _native
+from embserve.compiler.dry_run import sample_dense_inputs
 from embserve.compiler.interpreter import Interpreter, Kernel, Values
-from embserve.compiler.sample_values import sample_dense_inputs
 from embserve.compiler.simplify import simplify
 from embserve.limits import Limits
 from embserve.model.parts import Parts
@@ -61,6 +61,8 @@ class _Lane:
 
 
 class CudaRunner:
+    brief_work = 0, 0
+
     def __init__(self, parts: Parts, device: torch.device, threads: int) -> None:
         """The tables in `parts` are already where they will stay."""
         self._device = device

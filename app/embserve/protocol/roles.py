@@ -1,0 +1,41 @@
+"""Which role each operation needs, whatever transport carries it."""
+
+from enum import Enum, auto
+
+
+class Role(Enum):
+    ANYONE = auto()
+    CALLER = auto()  # Has the API key or the admin token, or the server has no key.
+    INSIDER = auto()  # Has the admin token. For the demo served with no token, a caller will do.
+    ADMIN = auto()  # Has the admin token.
+
+
+# A route's operation is the name of its handler. An operation that isn't listed is denied to all.
+ROLES = {
+    "live": Role.ANYONE,
+    "ready": Role.ANYONE,
+    "infer": Role.CALLER,
+    "predict": Role.CALLER,
+    "feedback": Role.CALLER,
+    "server_metadata": Role.CALLER,
+    "repository_index": Role.CALLER,
+    "model_names": Role.CALLER,
+    "model_metadata": Role.CALLER,
+    "model_config": Role.CALLER,
+    "model_ready": Role.CALLER,
+    "model_statistics": Role.CALLER,
+    "all_statistics": Role.CALLER,
+    "metrics": Role.CALLER,
+    "quality": Role.CALLER,
+    "trace": Role.CALLER,
+    "openapi": Role.CALLER,
+    "swagger_page": Role.CALLER,
+    "redoc_page": Role.CALLER,
+    "see_why_not_ready": Role.CALLER,
+    "see_that_a_route_is_unknown": Role.CALLER,
+    "see_vocabulary_entries": Role.INSIDER,
+    "list_traces": Role.INSIDER,
+    "load": Role.ADMIN,
+    "unload": Role.ADMIN,
+    "replace_rows": Role.ADMIN,
+}

@@ -1,0 +1,71 @@
+"""Runs batches on a runner, and confines a failure to the request that caused it."""
+
+from collections.abc import Set
+
+from embserve import _native
+from embserve.compiler.interpreter import BadIndexError
+from embserve.errors import RequestError, failure_of, first_line
+from embserve.limits import Limits
+from embserve.runtime.health import Health
+from embserve.runtime.runners.base import Runner
+from embserve.telemetry.failures import FailureLog
+
+_failures = FailureLog("embserve.model")
+
+
+class Executor:
+    """Any thread may use it."""
+
+    def __init__(
+        self,
+        name: str,
+        version: str,
+        runner: Runner,
+        limits: Limits,
+        health: Health,
+        indexed_by_weights: Set[str],
+    ) -> None:
+        """A bad index in one of the `indexed_by_weights` nodes is the fault of the model itself."""
+        self.runner = runner
+        self._name, self._version = name, version
+        self._limits, self._health, self._indexed_by_weights = limits, health, indexed_by_weights
+
+    def new_queue(self) -> _native.Queue:
+        limits = self._limits
+        return _native.Queue(
+            limits.max_batch_rows, limits.max_batch_ids, limits.max_queue_rows, limits.max_queue_ids
+        )
+
+    def run(self, batch: _native.Batch) -> list[int]:
+        """Ends the batch whatever happens, and returns the tickets of the requests that ended."""
+        try:
+            return self.runner.run(batch)
+        except Exception as error:
+            if batch.piece_count == 1:
+                refusal = self._refusal_for(error)
+                return batch.fail(str(refusal), refusal.kind)
+        # Each request runs again alone, so that only the request at fault fails.
+        return [ticket for i in range(batch.piece_count) for ticket in self.run(batch.piece(i))]
+
+    def run_alone(self, call: _native.Call) -> None:
+        """Runs one request on this thread, in pieces if it is larger than a batch."""
+        if call.rows:
+            queue = self.new_queue()
+            queue.push(call, 0)
+            while (batch := queue.take(False)) and not self.run(batch):
+                pass
+
+    def _refusal_for(self, error: Exception) -> RequestError:
+        """Returns what the caller is told about a request that failed in a batch of its own."""
+        if isinstance(error, RequestError):  # A shard failed, so the model is not at fault.
+            return error
+        self._health.suspect, problem = True, first_line(error)
+        if (
+            isinstance(error, BadIndexError)
+            and error.node not in self._indexed_by_weights
+            and not self._health.probe_failure
+        ):
+            return RequestError(f"an input is too long or too large for what it indexes: {problem}")
+        refusal = failure_of(error, f"model {self._name!r} failed: {problem}")
+        _failures.write("a batch failed", refusal, error, model=self._name, version=self._version)
+        return refusal

@@ -1,0 +1,59 @@
+"""Limits the bytes of bodies, outputs and unsent replies. For the event loop only."""
+
+from collections import defaultdict
+from typing import Self
+
+from embserve.errors import overloaded
+
+
+class ByteBudget:
+    """Counts bytes by owner. An owner is a model's name, or "" for every route but inference.
+
+    Each owner may hold half of the budget, so that no owner shuts out the others. A request that is
+    larger than that by itself is admitted only while the server holds little else.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most, self._share = most_bytes, most_bytes // 2
+        self._total = 0
+        self._held: dict[str, int] = defaultdict(int)
+
+    def take(self, owner: str, size: int, already: int) -> None:
+        """Adds `size` bytes to a request that holds `already`, or refuses it as overloaded."""
+        total, held = self._total + size, self._held[owner] + size
+        if (held > self._share or total > self._most) and size > 0:
+            # One owner's oversized request doesn't count against the other owners.
+            within_shares = sum(min(each, self._share) for each in self._held.values())
+            fits = held <= self._share and within_shares + size <= self._most
+            if not fits and self._total - already > self._most // 8:
+                raise overloaded("the server holds too many bytes of requests and replies")
+        self._total, self._held[owner] = total, held
+
+    def charge(self, owner: str, size: int) -> None:
+        """Counts bytes that are in memory already, and so can't be refused."""
+        self._total += size
+        self._held[owner] += size
+
+    def release(self, owner: str, size: int) -> None:
+        self._total -= size
+        self._held[owner] -= size
+
+
+class Reservation:
+    """The bytes that one request holds. Leaving its `with` block releases them all."""
+
+    __slots__ = ("_budget", "_bytes", "_owner")
+
+    def __init__(self, budget: ByteBudget, owner: str = "") -> None:
+        self._budget, self._owner, self._bytes = budget, owner, 0
+
+    def grow(self, size: int) -> None:
+        """Takes `size` more bytes, or refuses the request as overloaded."""
+        self._budget.take(self._owner, size, self._bytes)
+        self._bytes += size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self._budget.release(self._owner, self._bytes)
