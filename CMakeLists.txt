@@ -66,6 +66,7 @@ endforeach()
 
 if(NOT SKBUILD)
   # Without pip there is no extension to build: only the native tests and benchmarks.
+  enable_testing()
   add_subdirectory(tests/native)
   add_subdirectory(loadtest/native)
   return()

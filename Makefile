@@ -8,22 +8,40 @@ BIN := $(VENV)/bin
 # Compiling every module of torch and SciPy takes minutes. Python compiles and keeps those it imports.
 INSTALL := $(BIN)/python -m pip --disable-pip-version-check install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# CMake looks for Ninja on the PATH.
+WITH_TOOLS := PATH="$(abspath $(BIN)):$$PATH"
+CMAKE := $(WITH_TOOLS) cmake
+CTEST_LABELS := native sanitizers emulators
+# Idle OpenMP threads would spin on the core that the other worker needs.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
+	--numprocesses 2 --dist loadfile --no-loadscope-reorder
 NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates overload sharding \
 	against_wrk
 
-.PHONY: run test test-lowest lint format movielens benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
+.PHONY: run test test-all test-python test-slow $(CTEST_LABELS:%=test-%) lint format movielens \
+	benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
+# If one part of the tests fails, make still runs the other parts, and then fails.
+MAKEFLAGS += --keep-going
 
 run: $(VENV)/installed
 	$(BIN)/embserve serve --demo --port $(PORT)
 
-# Idle OpenMP threads would spin on the core that the other worker needs.
-test: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-ray
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
-		--numprocesses 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+test: test-native test-python
 
-test-lowest: $(VENV)/installed $(VENV)/extra-test
-	$(BIN)/python -m pytest tests/lowest.py
+test-all: test test-slow test-sanitizers test-emulators
+
+test-python: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-ray
+	$(PYTEST) -m 'not slow' $(PYTEST_FLAGS)
+
+test-slow: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-ray
+	$(PYTEST) -m slow $(PYTEST_FLAGS)
+
+# tests/native/CMakeLists.txt defines these tests. Configuring on every run finds new tools.
+$(CTEST_LABELS:%=test-%): test-%: $(VENV)/created
+	$(CMAKE) -S . -B build/native-release -G Ninja --log-level=WARNING
+	$(BIN)/ctest --test-dir build/native-release --label-regex $* --parallel 2 \
+		--no-tests=error --output-on-failure $(CTEST_FLAGS)
 
 lint: $(VENV)/installed $(VENV)/extra-lint $(VENV)/extra-ray
 	$(BIN)/ruff check
@@ -65,7 +83,7 @@ $(VENV)/installed: $(VENV)/dependencies $(VENV)/built
 
 $(VENV)/built: $(VENV)/created pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 	@echo "Building embserve; the first time takes a few minutes"
-	PATH="$(abspath $(BIN)):$$PATH" $(INSTALL) --no-build-isolation --no-deps \
+	$(WITH_TOOLS) $(INSTALL) --no-build-isolation --no-deps \
 		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable .
 	touch $@
 
