@@ -15,7 +15,7 @@ from embserve.runtime.runners.placement import choose_device
 from embserve.tables import cuda
 from tests.helpers.tools import ROOT, tool
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.slow
 
 # The system's CMake comes first, since pip uses it too, and it may be old.
 CMAKE = shutil.which("cmake", path=os.defpath) or "cmake"

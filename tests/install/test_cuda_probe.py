@@ -37,7 +37,7 @@ int main(int, char** words) {
 """
 
 
-@pytest.mark.native
+@pytest.mark.slow
 def test_the_probe_makes_a_context_on_the_named_device_only(tmp_path):
     (tmp_path / "cuda_runtime_api.h").write_text(RUNTIME)
     (tmp_path / "probe.cpp").write_text(PROGRAM)

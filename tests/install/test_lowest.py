@@ -1,7 +1,7 @@
-"""Runs embserve on the lowest release of each dependency but torch: `make test-lowest`.
+"""Runs embserve on the lowest release of each dependency but torch.
 
-Their own dependencies are the newest that fit, as they are for a user with one old pin. The file's
-name keeps it out of `make test`, which needs no network.
+Their own dependencies are the newest that fit, as they are for a user with one old pin. These tests
+download packages, so they are marked `slow` to keep `make test` free of the network.
 """
 
 import os
@@ -16,6 +16,8 @@ import pytest
 from embserve.cli.main import app
 from tests.helpers.server import Server
 from tests.helpers.tools import FIXTURES, ROOT
+
+pytestmark = pytest.mark.slow
 
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 

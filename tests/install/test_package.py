@@ -11,7 +11,7 @@ import pytest
 from tests.helpers.server import Server
 from tests.helpers.tools import PATH, ROOT
 
-pytestmark = pytest.mark.native
+pytestmark = pytest.mark.slow
 
 
 def python(*arguments, cwd):
