@@ -15,6 +15,7 @@ CTEST_LABELS := native sanitizers emulators
 # Idle OpenMP threads would spin on the core that the other worker needs.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
 	--numprocesses 2 --dist loadfile --no-loadscope-reorder
+PACKAGE_SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates overload sharding \
 	against_wrk
@@ -31,10 +32,10 @@ test: test-native test-python
 
 test-all: test test-slow test-sanitizers test-emulators
 
-test-python: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-ray
+test-python: $(VENV)/developer
 	$(PYTEST) -m 'not slow' $(PYTEST_FLAGS)
 
-test-slow: $(VENV)/installed $(VENV)/extra-test $(VENV)/extra-ray
+test-slow: $(VENV)/developer
 	$(PYTEST) -m slow $(PYTEST_FLAGS)
 
 # tests/native/CMakeLists.txt defines these tests. Configuring on every run finds new tools.
@@ -43,19 +44,19 @@ $(CTEST_LABELS:%=test-%): test-%: $(VENV)/created
 	$(BIN)/ctest --test-dir build/native-release --label-regex $* --parallel 2 \
 		--no-tests=error --output-on-failure $(CTEST_FLAGS)
 
-lint: $(VENV)/installed $(VENV)/extra-lint $(VENV)/extra-ray
+lint: $(VENV)/developer
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(VENV)/extra-lint
+format: $(VENV)/developer
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
-movielens: $(VENV)/installed $(VENV)/extra-test
+movielens: $(VENV)/developer
 	$(BIN)/python -m models.movielens.recipe $(if $(DATA),--data $(DATA))
 
 benchmark: $(BENCHMARKS:%=benchmark-%)
@@ -78,28 +79,15 @@ $(VENV)/created:
 	$(INSTALL) "$(TORCH)" scikit-build-core nanobind cmake ninja
 	touch $@
 
-$(VENV)/installed: $(VENV)/dependencies $(VENV)/built
-	touch $@
+# Each of these stamps records an install of embserve with the requirements below. The installs
+# share one build folder, so adding an extra compiles nothing again.
+$(VENV)/installed: REQUIREMENTS := .
+$(VENV)/developer: REQUIREMENTS := '.[test,ray,lint]'
+$(VENV)/peers: REQUIREMENTS := . --requirement loadtest/requirements.txt
+$(VENV)/peers: loadtest/requirements.txt
 
-$(VENV)/built: $(VENV)/created pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+$(addprefix $(VENV)/,installed developer peers): $(VENV)/created $(PACKAGE_SOURCES)
 	@echo "Building embserve; the first time takes a few minutes"
-	$(WITH_TOOLS) $(INSTALL) --no-build-isolation --no-deps \
-		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable .
-	touch $@
-
-# These need no build, so they can install during one.
-install_listed = $(BIN)/python -c "import tomllib; \
-	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$(1), sep='\n')" >$@.txt && \
-	$(INSTALL) --requirement $@.txt
-
-$(VENV)/dependencies: $(VENV)/created pyproject.toml
-	$(call install_listed,['dependencies'])
-	touch $@
-
-$(VENV)/extra-%: $(VENV)/dependencies
-	$(call install_listed,['optional-dependencies']['$*']) --requirement $<.txt
-	touch $@
-
-$(VENV)/peers: $(VENV)/installed loadtest/requirements.txt
-	$(INSTALL) --requirement loadtest/requirements.txt
-	touch $@
+	$(WITH_TOOLS) $(INSTALL) --no-build-isolation \
+		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable $(REQUIREMENTS)
+	touch $@ $(VENV)/installed
