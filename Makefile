@@ -11,6 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # CMake looks for Ninja on the PATH.
 WITH_TOOLS := PATH="$(abspath $(BIN)):$$PATH"
 CMAKE := $(WITH_TOOLS) cmake
+STUBGEN := $(BIN)/python -m nanobind.stubgen --quiet
 CTEST_LABELS := native sanitizers emulators
 # Idle OpenMP threads would spin on the core that the other worker needs.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
@@ -44,7 +45,12 @@ $(CTEST_LABELS:%=test-%): test-%: $(VENV)/created
 	$(BIN)/ctest --test-dir build/native-release --label-regex $* --parallel 2 \
 		--no-tests=error --output-on-failure $(CTEST_FLAGS)
 
+# mypy reads the extensions' types from generated stubs. Only a build with nvcc has embserve._cuda.
 lint: $(VENV)/developer
+	$(STUBGEN) -m embserve._native -o app/embserve/_native.pyi
+	if $(BIN)/python -c 'import embserve._cuda' 2>/dev/null; then \
+		$(STUBGEN) -m embserve._cuda -o app/embserve/_cuda.pyi; \
+	fi
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
