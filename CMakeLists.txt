@@ -3,6 +3,7 @@ project(embserve LANGUAGES CXX)
 
 set(EMBSERVE_CUDA "AUTO" CACHE STRING "Build the CUDA extension: ON, OFF, or AUTO if nvcc can")
 set(EMBSERVE_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as thread or address,undefined")
+option(EMBSERVE_FUZZ "Instrument the build for the fuzzers, which needs Clang" OFF)
 # Much of a file's compile time is the standard library, so files compile several at once.
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 11 CACHE STRING "Files to compile as one, or 0 for all")
 
@@ -19,6 +20,12 @@ find_package(Threads REQUIRED)
 
 if(EMBSERVE_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O0 -g1 -fsanitize=${EMBSERVE_SANITIZE} -fno-sanitize-recover=all")
+elseif(EMBSERVE_FUZZ)
+  # Atheris's runtime lacks the checks of C++ types.
+  string(JOIN " " CMAKE_CXX_FLAGS_DEBUG -O1 -g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS
+    -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=vptr,function
+    -fno-sanitize-recover=all)
+  set(CMAKE_BUILD_TYPE Debug)
 endif()
 
 add_library(options INTERFACE)
@@ -64,7 +71,10 @@ foreach(isa IN LISTS isas)
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}> $<TARGET_OBJECTS:bf16_${isa}>)
 endforeach()
 
-if(NOT SKBUILD)
+if(EMBSERVE_FUZZ)
+  # The loader's fuzzer also needs the extension, which the rest of this file builds.
+  add_subdirectory(tests/fuzz)
+elseif(NOT SKBUILD)
   # Without pip there is no extension to build: only the native tests and benchmarks.
   enable_testing()
   add_subdirectory(tests/native)

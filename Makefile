@@ -3,6 +3,9 @@ VENV ?= .venv
 # The release that embserve is developed and measured on. The package accepts 2.11 and newer.
 TORCH ?= torch==2.13.0
 PORT ?= 8000
+FUZZ_SECONDS ?= 600
+# The fuzzers build with the newest Clang on the PATH.
+FUZZ_CXX ?= $(shell bash -c '(echo clang++; compgen -c clang++-) | sort --version-sort | tail -1')
 
 BIN := $(VENV)/bin
 # Compiling every module of torch and SciPy takes minutes. Python compiles and keeps those it imports.
@@ -22,7 +25,7 @@ BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates
 	against_wrk
 
 .PHONY: run test test-all test-python test-slow $(CTEST_LABELS:%=test-%) lint format movielens \
-	benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
+	fuzz-decoder fuzz-loader benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
 # If one part of the tests fails, make still runs the other parts, and then fails.
 MAKEFLAGS += --keep-going
 
@@ -44,6 +47,16 @@ $(CTEST_LABELS:%=test-%): test-%: $(VENV)/created
 	$(CMAKE) -S . -B build/native-release -G Ninja --log-level=WARNING
 	$(BIN)/ctest --test-dir build/native-release --label-regex $* --parallel 2 \
 		--no-tests=error --output-on-failure $(CTEST_FLAGS)
+
+# FUZZ_INPUT names a finding to run once, and FUZZ_FLAGS passes flags to libFuzzer.
+fuzz-decoder: $(VENV)/created
+fuzz-loader: $(VENV)/fuzzer
+fuzz-decoder fuzz-loader:
+	$(CMAKE) -S . -B build/fuzz -G Ninja --log-level=WARNING -DEMBSERVE_FUZZ=ON -DEMBSERVE_CUDA=OFF \
+		-DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DPython_EXECUTABLE="$(abspath $(BIN))/python" \
+		-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)" \
+		-DFUZZ_SECONDS=$(FUZZ_SECONDS) -DFUZZ_INPUT="$(FUZZ_INPUT)" -DFUZZ_FLAGS="$(FUZZ_FLAGS)"
+	$(CMAKE) --build build/fuzz --target $@
 
 # mypy reads the extensions' types from generated stubs. Only a build with nvcc has embserve._cuda.
 lint: $(VENV)/developer
@@ -89,10 +102,11 @@ $(VENV)/created:
 # share one build folder, so adding an extra compiles nothing again.
 $(VENV)/installed: REQUIREMENTS := .
 $(VENV)/developer: REQUIREMENTS := '.[test,ray,lint]'
+$(VENV)/fuzzer: REQUIREMENTS := '.[test]' atheris
 $(VENV)/peers: REQUIREMENTS := . --requirement loadtest/requirements.txt
 $(VENV)/peers: loadtest/requirements.txt
 
-$(addprefix $(VENV)/,installed developer peers): $(VENV)/created $(PACKAGE_SOURCES)
+$(addprefix $(VENV)/,installed developer fuzzer peers): $(VENV)/created $(PACKAGE_SOURCES)
 	@echo "Building embserve; the first time takes a few minutes"
 	$(WITH_TOOLS) $(INSTALL) --no-build-isolation \
 		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable $(REQUIREMENTS)

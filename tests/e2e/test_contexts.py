@@ -4,7 +4,7 @@ import json
 import re
 import socket
 import struct
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -116,11 +116,10 @@ def pour(server, first, count):
                 connection.sendall(cut_off[:-5])
                 reset(connection)
 
-    threads = [threading.Thread(target=stream, args=(first + 100 * index,)) for index in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor(4) as threads:
+        streams = [threads.submit(stream, first + 100 * index) for index in range(4)]
+    for finished in streams:
+        finished.result()
     wait_until(lambda: open_contexts(server) == 0)
 
 

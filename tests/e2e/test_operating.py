@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import ssl
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +24,24 @@ from tests.helpers.server import ADMIN, ADMIN_TOKEN, Server, body, raw_request, 
 from tests.helpers.tools import make_certificate
 
 ONE = body({"f": [1]})
+SMALL_LIMITS = "--threads 1 --max-open-requests 20 --max-body-bytes 1MiB --max-inflight-bytes 4MiB"
+
+# Runs embserve, but pauses the read of a table at its first gibibyte. The pause creates the file
+# that PAUSE_FILE names, and lasts until the test deletes that file.
+PAUSING_SERVER = """
+import os, pathlib, runpy, time
+
+def preadv(file, buffers, offset, read=os.preadv):
+    if offset <= 1 << 30 < offset + len(buffers[0]):
+        pause = pathlib.Path(os.environ["PAUSE_FILE"])
+        pause.touch()
+        while pause.exists():
+            time.sleep(0.02)
+    return read(file, buffers, offset)
+
+os.preadv = preadv
+runpy.run_module("embserve", run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +59,18 @@ def live(root):
 
 @pytest.fixture(scope="module")
 def strict(repository):
-    flags = "--threads 1 --max-queue-seconds 0.2 --max-open-requests 20 --max-body-bytes 1MiB"
-    flags += " --max-inflight-bytes 4MiB --transfer-seconds 3 --idle-seconds 3"
+    flags = f"{SMALL_LIMITS} --max-queue-seconds 0.2 --transfer-seconds 3 --idle-seconds 3"
     with Server(repository, *flags.split()) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def patient(repository):
+    """This server's timeouts outlast the tests, so only a size limit can refuse a request."""
+    flags = f"{SMALL_LIMITS} --max-queue-seconds 600 --transfer-seconds 600 --idle-seconds 600"
+    with Server(repository, *flags.split()) as running:
+        yield running
+        assert running.stop() == 0
 
 
 @contextmanager
@@ -62,11 +89,12 @@ def steady_load(server, model):
     with ThreadPoolExecutor(3) as threads:
         callers = [threads.submit(ask) for _ in range(3)]
         try:
+            wait_until(lambda: seen)
             yield seen
         finally:
             stop.set()
-        for caller in callers:
-            caller.result()
+            for caller in callers:
+                caller.result()
 
 
 def swap_to(server, model, number):
@@ -84,6 +112,7 @@ def test_fifty_swaps_under_load_then_a_corrupt_version(live, root):
             number = 1 + turn % 2
             assert swap_to(live, model, number).json()["version"] == str(number)
             assert value_of(live, "race") == number
+            wait_until(lambda number=number: (str(number), number) in seen)
         swap_to(live, model, 3).assert_refused(400, "cut off")
         assert value_of(live, "race") == 2
     assert seen == {("1", 1), ("2", 2)}
@@ -118,27 +147,32 @@ def test_twenty_reloads_beside_steady_load_give_their_memory_back(live, root):
         assert client.is_model_ready("large")
 
 
-def test_two_gibibytes_load_while_requests_and_health_are_answered(live, root):
+def test_two_gibibytes_load_while_requests_and_health_are_answered(tmp_path):
     if available_memory() < 3 << 30:
         pytest.skip("needs 3 GiB of free memory")
-    model = publish(root / "huge", 1).parent
-    swap_to(live, model, 1)
+    model = publish(tmp_path / "models" / "huge", 1).parent
+    (model / "pinned").write_text("1")
     huge = bare_tables({"t": torch.empty(1 << 28, 2, device="meta")}, {"f": ("t", "sum")})
     (model / "2").mkdir()
     tables = model / "2" / "tables.safetensors"
     write_tables(tables, huge.manifest.tables, [])
     os.truncate(tables, tables.stat().st_size + (2 << 30))  # Sparse, and so all zeros.
     write_manifest(model / "2", huge.manifest)
-    before, answered_part_way = live.memory(), False
-    with steady_load(live, "huge"), ThreadPoolExecutor(1) as thread:
-        swap = thread.submit(swap_to, live, model, 2)
-        while not swap.done():
-            begun = live.memory() - before > 1 << 27
-            assert live.get("/v2/health/ready").status == 200
-            answered_part_way |= begun and live.memory() - before < 15 << 27
-    assert swap.result().status == 200 and answered_part_way
-    assert value_of(live, "huge", (1 << 28) - 1) == 0
-    live.control("huge", "unload")
+    pause = tmp_path / "pause"
+    pausing = {"command": (sys.executable, "-c", PAUSING_SERVER), "env": {"PAUSE_FILE": str(pause)}}
+    with Server(model.parent, "--admin-token", ADMIN_TOKEN, **pausing) as server:
+        assert swap_to(server, model, 1).status == 200
+        with steady_load(server, "huge"), ThreadPoolExecutor(1) as thread:
+            swap = thread.submit(swap_to, server, model, 2)
+            try:
+                wait_until(lambda: pause.exists() or swap.done(), seconds=120)
+                assert server.get("/v2/health/ready").status == 200
+                assert value_of(server, "huge") == 1
+                assert not swap.done(), swap.result()
+            finally:
+                pause.unlink(missing_ok=True)
+            assert swap.result().status == 200
+        assert value_of(server, "huge", (1 << 28) - 1) == 0
     shutil.rmtree(model)
 
 
@@ -159,16 +193,17 @@ def test_a_model_that_falls_behind_refuses_at_once_and_others_answer(strict):
 
 
 @pytest.mark.parametrize(("count", "size"), [(20, 1000), (2, 1 << 20)])
-def test_one_models_open_requests_and_bytes_do_not_shut_out_anothers(strict, count, size):
+def test_one_models_open_requests_and_bytes_do_not_shut_out_anothers(patient, count, size):
     unfinished = raw_request("slow", b" " * size)[:-1]
-    held = [strict.send_raw(unfinished) for _ in range(count)]
-    while strict.post("slow", slow_body([1])).status != 503:  # It may have crowded one of them out.
-        held.append(strict.send_raw(unfinished))
+    held = [patient.send_raw(unfinished) for _ in range(count)]
+    # This request may have crowded out one of the unfinished requests.
+    while patient.post("slow", slow_body([1])).status != 503:
+        held.append(patient.send_raw(unfinished))
         assert len(held) < 100
-    assert strict.post("sum", json.dumps(ONE).encode().ljust(1 << 20)).status == 200
+    assert patient.post("sum", json.dumps(ONE).encode().ljust(1 << 20)).status == 200
     for connection in held:
         connection.close()
-    wait_until(lambda: open_contexts(strict) == 0)
+    wait_until(lambda: open_contexts(patient) == 0)
 
 
 def test_slow_and_idle_connections_are_ended(strict):
@@ -187,10 +222,15 @@ def test_slow_and_idle_connections_are_ended(strict):
     assert open_contexts(strict) == 0
 
 
-def test_endless_headers_are_refused(strict):
-    with strict.send_raw(b"GET /v2 HTTP/1.1\r\nX: ") as connection, pytest.raises(OSError):
-        for _ in range(2000):
-            connection.sendall(b"x" * (1 << 16))
+def test_endless_headers_are_refused(patient):
+    # The limit is 64 KiB, but the server doesn't count its first read, of up to 256 KiB.
+    with patient.send_raw(b"GET /v2 HTTP/1.1\r\nX: " + b"x" * (512 << 10)) as connection:
+        read_reply(connection.dup()).assert_refused(431, "headers")
+        # The server discards at most one body's worth of further bytes, and then hangs up.
+        with pytest.raises(ConnectionError):
+            for _ in range(2000):
+                connection.sendall(b"x" * (1 << 16))
+    assert value_of(patient, "sum") == 10
 
 
 def test_an_empty_encoding_and_an_offer_to_upgrade_are_ignored(strict):
