@@ -12,9 +12,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from loadtest import deployments, dlrm_small, wrk
-from loadtest.contest import DISTINCT_ROWS
-from loadtest.timing import describe_cpu, print_header, print_row
+from loadtest.harness import wrk
+from loadtest.harness.contest import DISTINCT_ROWS
+from loadtest.harness.timing import describe_cpu, print_header, print_row
+from loadtest.workloads import deployments, dlrm_small
 
 CASES = (1, 1), (1, 32), (128, 4)  # Batch and connections.
 TOLERANCE = 0.15

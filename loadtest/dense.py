@@ -16,32 +16,21 @@ from embserve import _native
 from embserve.model.graph import Ref
 from embserve.runtime.runners.cpu import CpuRunner
 from embserve.storage import version_folder
-from loadtest import dlrm_small
-from loadtest.build import build_native
-from loadtest.timing import describe_cpu, interleaved, print_header, print_row, require_equal
-from models.dlrm import Dlrm
+from loadtest.harness.build import build_native
+from loadtest.harness.timing import (
+    describe_cpu,
+    interleaved,
+    print_header,
+    print_row,
+    require_equal,
+)
+from loadtest.workloads import dlrm_small
+from loadtest.workloads.dlrm_small import DenseHalf
 
 BATCHES = (1, 16, 128, 512)
 ROUNDS = 11
 PEAK_STEPS = 5_000_000
 Run = Callable[[], torch.Tensor]
-
-
-class DenseHalf(torch.nn.Module):
-    """With the interaction's triangle as one gather, which is ONNX Runtime's fastest form of it."""
-
-    def __init__(self, model: Dlrm) -> None:
-        super().__init__()
-        self.bottom, self.top = model.dense_arch["model"], model.over_arch["model"]
-        count = dlrm_small.TABLES + 1
-        first, second = torch.triu_indices(count, count, offset=1)
-        self.triangle = torch.nn.Buffer(first * count + second)
-
-    def forward(self, dense: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:
-        bottom = self.bottom(dense)
-        vectors = torch.cat([bottom[:, None], pooled], dim=1)
-        dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.triangle)
-        return self.top(torch.cat([bottom, dots], dim=1)).sigmoid()
 
 
 def onnx_runtime(half: DenseHalf, path: Path, *inputs: torch.Tensor) -> Callable[[], object]:

@@ -18,7 +18,7 @@ import torch
 
 from embserve.model.manifest import TableInfo
 from embserve.storage.table_file import write_tables
-from loadtest.timing import describe_cpu, print_header, print_row
+from loadtest.harness.timing import describe_cpu, print_header, print_row
 
 TABLES, DIM, CHUNK_ROWS = 4, 128, 32_768
 SAMPLE_SECONDS = 0.005

@@ -11,10 +11,16 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from embserve.tables.rows import FLOAT_TYPES, RowType, Table
-from loadtest import workloads
-from loadtest.build import build_native
-from loadtest.timing import describe_cpu, interleaved, print_header, print_row, require_equal
-from loadtest.workloads import Shape
+from loadtest.harness.build import build_native
+from loadtest.harness.timing import (
+    describe_cpu,
+    interleaved,
+    print_header,
+    print_row,
+    require_equal,
+)
+from loadtest.workloads import lookups
+from loadtest.workloads.lookups import Shape
 
 ROUNDS = 9
 IDS_PER_ROUND = 1_000_000
@@ -46,8 +52,8 @@ def floor(library: ctypes.CDLL, tables: list[Table], shape: Shape, ahead: int) -
 
 
 def compare(shape: Shape, dtype: RowType, library: ctypes.CDLL) -> dict[str, float]:
-    tables, offsets = workloads.random_tables(shape, dtype, "cpu"), shape.offsets("cpu")
-    ours, fbgemm = workloads.as_embserve(tables), workloads.as_fbgemm(tables)
+    tables, offsets = lookups.random_tables(shape, dtype, "cpu"), shape.offsets("cpu")
+    ours, fbgemm = lookups.as_embserve(tables), lookups.as_fbgemm(tables)
     contenders: dict[str, Prepare] = {
         "embserve": lambda ids: partial(ours, ids, offsets),
         "FBGEMM": lambda ids: partial(fbgemm, ids, offsets),
@@ -56,13 +62,11 @@ def compare(shape: Shape, dtype: RowType, library: ctypes.CDLL) -> dict[str, flo
     expected = ours(sample, offsets)
     require_equal("FBGEMM", fbgemm(sample, offsets), expected, 1e-5)
     if dtype in FLOAT_TYPES:
-        whole, first_rows = workloads.concatenated(tables), shape.first_rows("cpu")
+        whole, first_rows = lookups.concatenated(tables), shape.first_rows("cpu")
         contenders["torch"] = lambda ids: partial(
             embedding_bag, ids + first_rows, whole, offsets[:-1], mode="sum"
         )
-        require_equal(
-            "torch", workloads.by_row(contenders["torch"](sample)(), shape), expected, 2e-3
-        )
+        require_equal("torch", lookups.by_row(contenders["torch"](sample)(), shape), expected, 2e-3)
     contenders |= {f"floor {n}": floor(library, tables, shape, n) for n in FLOOR_DISTANCES}
 
     times = interleaved(
@@ -88,8 +92,8 @@ def main(only: list[str]) -> None:
         ]
     )
     larger = []
-    for shape in (shape for shape in workloads.SHAPES if not only or shape.name in only):
-        for dtype in workloads.DTYPES:
+    for shape in (shape for shape in lookups.SHAPES if not only or shape.name in only):
+        for dtype in lookups.DTYPES:
             times = compare(shape, dtype, library)
             ratios = times["FBGEMM"] / times["embserve"], times["embserve"] / times["floor"]
             cells = (times.get(name, "") for name in ("embserve", "FBGEMM", "torch", "floor"))

@@ -12,9 +12,9 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from embserve.tables.rows import FLOAT_TYPES, Table
-from loadtest import workloads
-from loadtest.timing import interleaved, print_header, print_row, require_equal
-from loadtest.workloads import Shape
+from loadtest.harness.timing import interleaved, print_header, print_row, require_equal
+from loadtest.workloads import lookups
+from loadtest.workloads.lookups import Shape
 
 ROWS = 1_000_000  # Even one int4 table is then larger than most of the L2 cache.
 BATCHES = (256, 2048, 16_384)
@@ -77,9 +77,9 @@ class Field:
 
     def __init__(self, tables: list[Table]) -> None:
         self.tables = tables
-        self.ours = workloads.as_embserve(tables)
-        self.fbgemm = workloads.as_fbgemm(tables) if has_cuda_fbgemm() else None
-        self.whole = workloads.concatenated(tables) if tables[0].dtype in FLOAT_TYPES else None
+        self.ours = lookups.as_embserve(tables)
+        self.fbgemm = lookups.as_fbgemm(tables) if has_cuda_fbgemm() else None
+        self.whole = lookups.concatenated(tables) if tables[0].dtype in FLOAT_TYPES else None
 
     def contenders(self, shape: Shape) -> dict[str, Contender]:
         offsets, count = shape.offsets("cuda"), len(self.tables)
@@ -99,10 +99,10 @@ class Field:
         found["loop"] = Contender(loop)
         found["concatenated"] = Contender(
             lambda ids: partial(embedding_bag, ids + first_rows, whole, offsets[:-1], mode="sum"),
-            partial(workloads.by_row, shape=shape),
+            partial(lookups.by_row, shape=shape),
         )
         if find_spec("triton"):
-            from loadtest import triton_lookup
+            from loadtest.peers import triton_lookup
 
             found["Triton"] = Contender(
                 lambda ids: partial(triton_lookup.lookup, whole, count, ids, offsets)
@@ -184,14 +184,14 @@ def main() -> None:
             "Eager lead",
         ]
     )
-    for shape in workloads.SHAPES:
+    for shape in lookups.SHAPES:
         # Ours, FBGEMM's and the concatenated copy must fit together, with room to check them.
         room = torch.cuda.mem_get_info()[0] // (5 * len(shape.lengths) * shape.dim * 4)
         shape = replace(shape, rows=min(ROWS, room))
         if shape.rows < ROWS:
             print(f"{shape.name} has only {shape.rows:,} rows in each table, to fit this GPU")
-        for dtype in workloads.DTYPES:
-            field = Field(workloads.random_tables(shape, dtype, "cuda"))
+        for dtype in lookups.DTYPES:
+            field = Field(lookups.random_tables(shape, dtype, "cuda"))
             for batch in sorted({shape.batch, *(BATCHES if shape.batch > 1 else ())}):
                 compare(field, replace(shape, batch=batch), copy_rate)
             del field

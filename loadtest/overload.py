@@ -19,8 +19,9 @@ from pathlib import Path
 import numpy as np
 
 from embserve.machine import raise_open_files_limit
-from loadtest import dlrm_small, live, wrk
-from loadtest.timing import describe_cpu, print_header, print_row
+from loadtest.harness import live, wrk
+from loadtest.harness.timing import describe_cpu, print_header, print_row
+from loadtest.workloads import dlrm_small
 
 # For the queue to fill, so that what is counted is the steady state.
 SETTLING_SECONDS = 3

@@ -15,8 +15,14 @@ import torch
 
 import embserve
 from embserve.convert.importer import import_checkpoint
-from loadtest import dlrm_small
-from loadtest.timing import describe_cpu, interleaved, print_header, print_row, require_equal
+from loadtest.harness.timing import (
+    describe_cpu,
+    interleaved,
+    print_header,
+    print_row,
+    require_equal,
+)
+from loadtest.workloads import dlrm_small
 
 Inputs = Mapping[str, torch.Tensor]
 CALLS = 10

@@ -12,13 +12,15 @@ from pathlib import Path
 
 import torch
 
-from loadtest import charts, deployments, wrk
-from loadtest.contest import SLA_MS, Case, Contest, Effort, Figures
-from loadtest.deployments import Deployment, Sample
+from loadtest import charts
+from loadtest.harness import wrk
+from loadtest.harness.contest import SLA_MS, Case, Contest, Effort, Figures
+from loadtest.harness.timing import describe_cpu
 from loadtest.peers import environments, export
 from loadtest.peers.engines import Spec
 from loadtest.peers.launch import LAUNCHERS, Contender, route
-from loadtest.timing import describe_cpu
+from loadtest.workloads import deployments
+from loadtest.workloads.deployments import Deployment, Sample
 
 CASES = {
     "small": (

@@ -21,10 +21,10 @@ import torch
 from embserve.cluster.plan import bytes_of, plan_shards
 from embserve.model.manifest import Feature, Input, Manifest, Output, TableInfo
 from embserve.storage.version_folder import write_version
-from loadtest import dlrm_small
-from loadtest.ray_nodes import Nodes, ray_nodes
-from loadtest.timing import describe_cpu, interleaved, print_header, print_row
-from loadtest.wrk import Server
+from loadtest.harness.ray_nodes import Nodes, ray_nodes
+from loadtest.harness.timing import describe_cpu, interleaved, print_header, print_row
+from loadtest.harness.wrk import Server
+from loadtest.workloads import dlrm_small
 
 _MIB = 1 << 20
 _DISTINCT_ROWS = 8192

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 from embserve.updates.compaction import compact
-from loadtest import live
+from loadtest.harness import live
 
 ROWS, WIDTH = 100_000, 16
 # Each update gives all of these rows one value, which rises. They span several pieces of a request.

@@ -13,16 +13,17 @@ from statistics import median, quantiles
 from urllib.request import ProxyHandler, build_opener
 
 import torch
-
 from embserve._native import ContextGuard
+
 from embserve.launch import build_service
 from embserve.runtime.loader import Loader
 from embserve.settings import Settings
 from embserve.telemetry.quality import QualityMetrics, count_labels
-from loadtest import dlrm_small, wrk
-from loadtest.build import build_native
-from loadtest.contest import DISTINCT_ROWS
-from loadtest.timing import describe_cpu, in_turns, interleaved, print_header, print_row
+from loadtest.harness import wrk
+from loadtest.harness.build import build_native
+from loadtest.harness.contest import DISTINCT_ROWS
+from loadtest.harness.timing import describe_cpu, in_turns, interleaved, print_header, print_row
+from loadtest.workloads import dlrm_small
 from models.dlrm import Dlrm
 
 ROUNDS = 45  # Of a second each: short turns share the machine's noise more evenly.

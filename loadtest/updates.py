@@ -21,8 +21,9 @@ import torch
 
 import embserve
 from embserve.updates.compaction import compact
-from loadtest import dlrm_small, live, wrk
-from loadtest.timing import describe_cpu, interleaved, print_header, print_row
+from loadtest.harness import live, wrk
+from loadtest.harness.timing import describe_cpu, interleaved, print_header, print_row
+from loadtest.workloads import dlrm_small
 
 # Update V writes the value V into block V, which no other touches, and into block 0, which all do.
 BLOCK = WIDTH = 4

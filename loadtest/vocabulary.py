@@ -13,7 +13,7 @@ from embserve import _native
 from embserve.model.preprocessing import Vocabulary
 from embserve.model.tensors import Strings, describe
 from embserve.storage.vocabulary_file import read_vocabulary, write_vocabulary
-from loadtest.timing import describe_cpu
+from loadtest.harness.timing import describe_cpu
 
 BATCH, ROUNDS = 500, 4000
 

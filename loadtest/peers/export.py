@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from loadtest.deployments import Deployment
+from loadtest.workloads.deployments import Deployment
 
 
 class _Whole(nn.Module):

@@ -11,10 +11,10 @@ from itertools import product
 from pathlib import Path
 
 from embserve.loadgen.target import Target
-from loadtest import wrk
-from loadtest.deployments import Sample
+from loadtest.harness import wrk
 from loadtest.peers import environments
 from loadtest.peers.engines import ENGINES, Spec
+from loadtest.workloads.deployments import Sample
 
 _HERE = Path(__file__).parent
 _VARIABLES = {

@@ -17,7 +17,7 @@ import torch
 
 import embserve
 from embserve.tables.rows import ROW_TYPES
-from loadtest.ray_nodes import ray_nodes
+from loadtest.harness.ray_nodes import ray_nodes
 from tests.cluster.sharded import SHAPES, Sharded, every_kind, inputs_of_every_kind, under_load
 from tests.helpers.models import Attender, Ranker, converted, store
 from tests.helpers.operating import publish, value_of

@@ -1,9 +1,11 @@
+"""Builds the C++ benchmarks."""
+
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 
 
 def build_native(target: str) -> Path:

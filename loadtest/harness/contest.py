@@ -17,9 +17,9 @@ from embserve.loadgen.measure import measure
 from embserve.loadgen.results import Load
 from embserve.loadgen.scenario import Scenario
 from embserve.loadgen.search import RateSearch
-from loadtest import wrk
-from loadtest.deployments import Deployment, Sample
+from loadtest.harness import wrk
 from loadtest.peers.launch import Contender
+from loadtest.workloads.deployments import Deployment, Sample
 
 SLA_MS = 60
 # Their embeddings add up to 200 MB or more, which no cache holds.

@@ -1,3 +1,5 @@
+"""Times contenders in turn, checks that they agree, and prints the results as Markdown."""
+
 import platform
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 
 import embserve
-from loadtest import dense, dlrm_small, dlrm_v2, workloads, wrk
+from loadtest.harness import wrk
+from loadtest.workloads import dlrm_small, dlrm_v2, lookups
 from models.dlrm import Dlrm
 
 _HISTORY, _USER_FEATURES, _TOP_K = 100, 13, 10
-(_MULTIHOT,) = (shape.lengths for shape in workloads.SHAPES if shape.name == "multihot")
+(_MULTIHOT,) = (shape.lengths for shape in lookups.SHAPES if shape.name == "multihot")
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Deployment:
 def small(scratch: Path, rows: int | None) -> Deployment:
     model = dlrm_small.build(rows or dlrm_small.ROWS)
     stored, lengths = dlrm_small.store(model, scratch), (dlrm_small.BAG,) * dlrm_small.TABLES
-    return Deployment("dlrm-small", model, dense.DenseHalf(model), stored, lengths)
+    return Deployment("dlrm-small", model, dlrm_small.DenseHalf(model), stored, lengths)
 
 
 def ranking(plain: Deployment) -> Deployment:

@@ -75,3 +75,21 @@ def request(
         return {}, text
     tensors = b"".join(tensor.numpy().tobytes() for tensor in inputs.values())
     return {"Inference-Header-Content-Length": len(text)}, text + tensors
+
+
+class DenseHalf(torch.nn.Module):
+    """The model without its tables. One gather takes the interaction's triangle, because that is
+    the form that ONNX Runtime runs fastest."""
+
+    def __init__(self, model: Dlrm) -> None:
+        super().__init__()
+        self.bottom, self.top = model.dense_arch["model"], model.over_arch["model"]
+        count = TABLES + 1
+        first, second = torch.triu_indices(count, count, offset=1)
+        self.triangle = torch.nn.Buffer(first * count + second)
+
+    def forward(self, dense: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:
+        bottom = self.bottom(dense)
+        vectors = torch.cat([bottom[:, None], pooled], dim=1)
+        dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.triangle)
+        return self.top(torch.cat([bottom, dots], dim=1)).sigmoid()

@@ -1,0 +1,1 @@
+"""What the benchmarks use to start servers, send load, check answers and measure time."""

@@ -1,0 +1,1 @@
+"""The models, tables and requests that the benchmarks run."""
