@@ -3,8 +3,9 @@ import json
 import pytest
 import torch
 
+from tests.helpers.busy import GatedServer
 from tests.helpers.models import T, bare_tables, store
-from tests.helpers.server import ADMIN_TOKEN, Server
+from tests.helpers.server import ADMIN_TOKEN
 from tests.helpers.tools import FIXTURES
 
 
@@ -35,7 +36,7 @@ def repository(tmp_path_factory):
         "c": ("large", "sum", {"weighted": True}),
     }
     store(bare_tables({"small": T, "large": torch.arange(100.0)[:, None]}, shared), root / "shared")
-    # A long bag of its wide rows keeps a worker busy.
+    # A bag of its wide rows is enough work to go to a worker, where a gate can hold it.
     wide = {"f": ("t", "sum"), "ballast": ("wide", "sum")}
     store(bare_tables({"t": T, "wide": torch.ones(1, 1 << 17)}, wide), root / "slow")
     return root
@@ -44,7 +45,7 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(repository):
     flags = "--demo", "--threads", 1, "--access-log", "--admin-token", ADMIN_TOKEN
-    with Server(repository, *flags) as running:
+    with GatedServer(repository, *flags, "--max-queue-seconds", 600) as running:
         yield running
         assert running.stop() == 0
 

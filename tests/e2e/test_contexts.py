@@ -8,7 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.helpers.busy import open_contexts, queued, read_reply, slow_body, worker_busy
+from tests.helpers.busy import (
+    GatedServer,
+    open_contexts,
+    queued,
+    read_reply,
+    slow_body,
+    worker_busy,
+)
 from tests.helpers.server import Server, body, raw_request, wait_until
 
 DEMO = {"dense": [[0.5, 0.1]], "user": [7], "item": [3], "genres": [1]}
@@ -45,7 +52,7 @@ def test_a_timeout_is_kept_while_queued_and_the_request_never_runs(server):
         reply = server.post("slow", slow_body([1, 1], timeout=50_000))
         reply.assert_refused(504, "timeout")
         assert rows_run(server) == before
-        assert read_reply(running).status == 200
+    assert read_reply(running).status == 200
     server.post("slow", slow_body([1]))
     assert rows_run(server) == before + 2
     trace = server.get(f"/v2/traces/{reply.id}").json()
@@ -53,15 +60,18 @@ def test_a_timeout_is_kept_while_queued_and_the_request_never_runs(server):
 
 
 def test_a_full_queue_refuses_at_once_and_shutdown_finishes_the_rest(repository):
-    with Server(repository, "--threads", 1, "--max-queue-rows", 3, "--access-log") as server:
-        with worker_busy(server):
+    flags = "--threads 1 --max-queue-rows 3 --max-queue-seconds 600 --access-log"
+    with GatedServer(repository, *flags.split()) as server:
+        with worker_busy(server) as running:
             waiting = [server.send_raw(raw_request("slow", slow_body([1]))) for _ in range(3)]
             wait_until(lambda: queued(server) == 3)
             server.post("slow", slow_body([1])).assert_refused(503, "too much work")
             assert server.infer("sum", {"f": [1]}).status == 200
-            assert server.stop() == 0
-        replies = [read_reply(connection) for connection in waiting]
-        assert [reply.status for reply in replies] == [200] * 3
+            server.process.terminate()
+            wait_until(lambda: not server.listens())
+        assert server.process.wait(60) == 0
+        replies = [read_reply(connection) for connection in [running, *waiting]]
+        assert [reply.status for reply in replies] == [200] * 4
         assert {reply.id for reply in replies} <= {
             record.get("request_id") for record in server.log()
         }

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import ssl
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +16,14 @@ import tritonclient.http as triton
 from embserve.machine import available_memory
 from embserve.storage.table_file import write_tables
 from embserve.storage.version_folder import write_manifest
-from tests.helpers.busy import open_contexts, queued, read_reply, slow_body, worker_busy
+from tests.helpers.busy import (
+    GatedServer,
+    open_contexts,
+    queued,
+    read_reply,
+    slow_body,
+    worker_busy,
+)
 from tests.helpers.models import bare_tables
 from tests.helpers.operating import publish, value_of
 from tests.helpers.server import ADMIN, ADMIN_TOKEN, Server, body, raw_request, wait_until
@@ -25,23 +31,6 @@ from tests.helpers.tools import make_certificate
 
 ONE = body({"f": [1]})
 SMALL_LIMITS = "--threads 1 --max-open-requests 20 --max-body-bytes 1MiB --max-inflight-bytes 4MiB"
-
-# Runs embserve, but pauses the read of a table at its first gibibyte. The pause creates the file
-# that PAUSE_FILE names, and lasts until the test deletes that file.
-PAUSING_SERVER = """
-import os, pathlib, runpy, time
-
-def preadv(file, buffers, offset, read=os.preadv):
-    if offset <= 1 << 30 < offset + len(buffers[0]):
-        pause = pathlib.Path(os.environ["PAUSE_FILE"])
-        pause.touch()
-        while pause.exists():
-            time.sleep(0.02)
-    return read(file, buffers, offset)
-
-os.preadv = preadv
-runpy.run_module("embserve", run_name="__main__")
-"""
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +49,7 @@ def live(root):
 @pytest.fixture(scope="module")
 def strict(repository):
     flags = f"{SMALL_LIMITS} --max-queue-seconds 0.2 --transfer-seconds 3 --idle-seconds 3"
-    with Server(repository, *flags.split()) as running:
+    with GatedServer(repository, *flags.split()) as running:
         yield running
 
 
@@ -158,19 +147,15 @@ def test_two_gibibytes_load_while_requests_and_health_are_answered(tmp_path):
     write_tables(tables, huge.manifest.tables, [])
     os.truncate(tables, tables.stat().st_size + (2 << 30))  # Sparse, and so all zeros.
     write_manifest(model / "2", huge.manifest)
-    pause = tmp_path / "pause"
-    pausing = {"command": (sys.executable, "-c", PAUSING_SERVER), "env": {"PAUSE_FILE": str(pause)}}
-    with Server(model.parent, "--admin-token", ADMIN_TOKEN, **pausing) as server:
+    with GatedServer(model.parent, "--admin-token", ADMIN_TOKEN) as server:
         assert swap_to(server, model, 1).status == 200
         with steady_load(server, "huge"), ThreadPoolExecutor(1) as thread:
-            swap = thread.submit(swap_to, server, model, 2)
-            try:
-                wait_until(lambda: pause.exists() or swap.done(), seconds=120)
+            with server.gate("second_gibibyte") as held:
+                swap = thread.submit(swap_to, server, model, 2)
+                wait_until(lambda: held.exists() or swap.done(), seconds=120)
                 assert server.get("/v2/health/ready").status == 200
                 assert value_of(server, "huge") == 1
                 assert not swap.done(), swap.result()
-            finally:
-                pause.unlink(missing_ok=True)
             assert swap.result().status == 200
         assert value_of(server, "huge", (1 << 28) - 1) == 0
     shutil.rmtree(model)
@@ -189,7 +174,7 @@ def test_a_model_that_falls_behind_refuses_at_once_and_others_answer(strict):
         assert wait_until(refusal).headers["retry-after"] == "1"
         assert value_of(strict, "sum") == 10
         assert strict.get("/v2/health/ready").status == 200
-        assert read_reply(running).status == read_reply(waiting).status == 200
+    assert read_reply(running).status == read_reply(waiting).status == 200
 
 
 @pytest.mark.parametrize(("count", "size"), [(20, 1000), (2, 1 << 20)])
@@ -243,8 +228,8 @@ def test_an_empty_encoding_and_an_offer_to_upgrade_are_ignored(strict):
 
 def test_shutdown_fails_readiness_then_drains_then_finishes_and_flushes(repository):
     flags = "--threads 1 --access-log --drain-seconds 600 --max-queue-seconds 600"
-    with Server(repository / "slow", *flags.split()) as server:
-        with worker_busy(server):
+    with GatedServer(repository / "slow", *flags.split()) as server:
+        with worker_busy(server) as running:
             waiting = [server.send_raw(raw_request("slow", slow_body([1]))) for _ in range(49)]
             whole = raw_request("slow", slow_body([1]))
             waiting.append(server.send_raw(whole[:20]))
@@ -257,8 +242,8 @@ def test_shutdown_fails_readiness_then_drains_then_finishes_and_flushes(reposito
             server.process.terminate()  # A second signal cuts the drain short.
             wait_until(lambda: not server.listens())
             waiting[49].sendall(whole[20:])
-            replies = [read_reply(connection) for connection in waiting]
-        assert [reply.status for reply in replies] == [200] * 51
+        replies = [read_reply(connection) for connection in [running, *waiting]]
+        assert [reply.status for reply in replies] == [200] * 52
         assert replies[-1].headers["connection"] == "close"
         assert server.process.wait(60) == 0
         assert {reply.id for reply in replies} <= {r.get("request_id") for r in server.log()}

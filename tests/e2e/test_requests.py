@@ -123,11 +123,12 @@ def test_requests_in_one_batch_keep_their_own_fate_options_and_dtypes(server):
     requests = [slow_body([index % 4], trace=True) for index in range(7)]
     requests[0]["inputs"][0]["datatype"] = "INT32"
     requests[1]["outputs"] = [{"name": "ballast", "parameters": {"binary_data": True}}]
-    with worker_busy(server):
+    with worker_busy(server) as running:
         connections = [server.send_raw(raw_request("slow", content)) for content in requests]
         server.post("slow", slow_body([4])).assert_refused(400, "id 4")
         wait_until(lambda: queued(server) == 7)
-        replies = [read_reply(connection) for connection in connections]
+    assert read_reply(running).status == 200
+    replies = [read_reply(connection) for connection in connections]
     binary = replies.pop(1)
     assert binary.body.endswith(np.ones(1 << 17, np.float32).tobytes())
     assert [first_column(reply) for reply in replies] == [[10], [30], [40], [10], [20], [30]]

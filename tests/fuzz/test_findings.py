@@ -1,4 +1,4 @@
-"""What fuzzing the loader found, with others of each kind. tests/fuzz/run.sh looks for more."""
+"""What fuzzing the loader found, with others of each kind. `make fuzz-loader` looks for more."""
 
 import json
 import random

@@ -1,15 +1,37 @@
-"""Keeps the `slow` model's only worker busy, so that a test can act on requests in its queue."""
+"""Holds the `slow` model's only worker, so that a test can act on requests in its queue."""
 
 import http.client
+import sys
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
-from tests.helpers.server import Reply, body, raw_request, wait_until
+from tests.helpers.server import Reply, Server, body, raw_request, wait_until
 
 
-def slow_body(ids, ballast=0, **parameters):
-    return body({"f": ids, "ballast": [[0] * ballast or [0]] * len(ids)}, **parameters) | {
-        "outputs": [{"name": "f"}]
-    }
+class GatedServer(Server):
+    """A server with the gates of `gated_server.py`."""
+
+    def __init__(self, *flags):
+        self._gates = tempfile.TemporaryDirectory()
+        command = sys.executable, "-P", Path(__file__).with_name("gated_server.py")
+        super().__init__(*flags, command=command, env={"GATES": self._gates.name})
+
+    @contextmanager
+    def gate(self, name):
+        """Closes a gate until the block ends. The yielded file exists while it holds a thread."""
+        armed, held = (Path(self._gates.name, f"{name}.{state}") for state in ("armed", "held"))
+        armed.touch()
+        try:
+            yield held
+        finally:
+            armed.unlink(missing_ok=True)
+            held.unlink(missing_ok=True)
+
+
+def slow_body(ids, ballast=1, **parameters):
+    inputs = {"f": ids, "ballast": [[0] * ballast] * len(ids)}
+    return body(inputs, **parameters) | {"outputs": [{"name": "f"}]}
 
 
 def read_reply(connection):
@@ -29,8 +51,10 @@ def open_contexts(server):
 
 @contextmanager
 def worker_busy(server):
-    """Yields the connection of a request that runs for a second or more."""
+    """Yields the connection of a request that runs until the block ends. The caller closes it."""
     wait_until(lambda: open_contexts(server) == 0)
-    with server.send_raw(raw_request("slow", slow_body([0], ballast=80_000))) as connection:
-        wait_until(lambda: open_contexts(server) == 1 and queued(server) == 0)
+    with server.gate("batch") as held:
+        # With this much ballast, the batch is too large for the event loop to run it itself.
+        connection = server.send_raw(raw_request("slow", slow_body([0], ballast=100)))
+        wait_until(held.exists)
         yield connection

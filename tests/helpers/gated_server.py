@@ -1,0 +1,41 @@
+"""Runs embserve with gates that hold its work still, so that no test depends on how long it takes.
+
+A gate is a name in the folder `$GATES`. A test creates `NAME.armed`. The first thread to reach the
+gate renames that file to `NAME.held`, and waits until the test deletes it.
+"""
+
+import os
+import runpy
+import threading
+import time
+from pathlib import Path
+
+from embserve.runtime.executor import Executor
+
+GATES = Path(os.environ["GATES"])
+
+
+def pass_gate(name):
+    held = GATES / f"{name}.held"
+    try:
+        (GATES / f"{name}.armed").rename(held)
+    except FileNotFoundError:
+        return
+    while held.exists():
+        time.sleep(0.005)
+
+
+def run_batch(executor, batch, run=Executor.run):
+    if threading.current_thread().name == "worker-slow":
+        pass_gate("batch")
+    return run(executor, batch)
+
+
+def read_file(file, buffers, offset, read=os.preadv):
+    if offset <= 1 << 30 < offset + len(buffers[0]):
+        pass_gate("second_gibibyte")
+    return read(file, buffers, offset)
+
+
+Executor.run, os.preadv = run_batch, read_file
+runpy.run_module("embserve", run_name="__main__")
