@@ -13,8 +13,8 @@ from statistics import median, quantiles
 from urllib.request import ProxyHandler, build_opener
 
 import torch
-from embserve._native import ContextGuard
 
+from embserve._native import ContextGuard
 from embserve.launch import build_service
 from embserve.runtime.loader import Loader
 from embserve.settings import Settings

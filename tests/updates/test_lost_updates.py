@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import embserve
-from embserve.storage import checksums
+from embserve.storage import atomic_files, checksums
 from embserve.updates.log import UpdateLog
 from embserve.updates.rows import Rows
 from tests.helpers.models import Attender
@@ -189,7 +189,7 @@ def test_the_reply_and_the_outcome_agree_when_the_disk_fills(version, monkeypatc
 
     with serve(version) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(files if step == "sync" else os, step, full)
+            patch.setattr(atomic_files if step == "sync" else os, step, full)
             reply = server.put_rows("m", [2], [[7, 7]])
         assert reply.status == (500 if step in ("fsync", "link") else 200)
         assert server.put_rows("m", [3], [[8, 8]]).status == 200
