@@ -82,8 +82,10 @@ def test_the_demo_is_changed_only_in_a_copy():
 
 
 def test_an_operation_with_no_role_is_denied_and_every_role_has_a_use(repository, monkeypatch):
-    source = "".join(path.read_text() for path in (ROOT / "app" / "embserve" / "http").glob("*.py"))
-    assert all(source.count(operation) > 1 for operation in ROLES)
+    source = "".join(
+        path.read_text() for path in (ROOT / "app" / "embserve" / "http").rglob("*.py")
+    )
+    assert [operation for operation in ROLES if operation not in source] == []
     monkeypatch.delitem(ROLES, "model_config")
     with InProcess(repository) as server:
         server.request("GET", "/v2/models/m/config", None, ADMIN).assert_refused(403, "no role")

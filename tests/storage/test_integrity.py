@@ -13,6 +13,8 @@ from torch import nn
 
 import embserve
 from embserve.runtime import loader
+from embserve.runtime.memory import load_bytes
+from embserve.storage.version_folder import read_manifest
 from tests.helpers.operating import (
     InProcess,
     as_format_1,
@@ -40,7 +42,9 @@ def test_checksums_are_verified_on_every_path(tmp_path, monkeypatch, convert):
         with pytest.raises(embserve.ModelError, match=r"tables\.safetensors is corrupt"):
             attempt()
     # Even where mapped tables exceed the memory.
-    monkeypatch.setattr("embserve.runtime.memory.available_memory", lambda: 0)
+    free = load_bytes(version, read_manifest(version), mapped={"t"})
+    assert free < (version / "tables.safetensors").stat().st_size
+    monkeypatch.setattr("embserve.runtime.memory.available_memory", lambda: free)
     with InProcess(tmp_path, table_memory="mmap") as server:
         server.infer("m", {"f": [0]}).assert_refused(503, "checksum")
 

@@ -6,8 +6,9 @@ from torch.utils import _pytree as pytree
 
 import embserve
 from embserve import ModelError, RequestError
+from embserve.convert.spec.apply import apply_spec
 from embserve.convert.spec.rename import apply_names
-from embserve.convert.spec.schema import Spec, apply_spec
+from embserve.convert.spec.schema import Spec
 from embserve.storage.version_folder import read_graph, read_manifest
 from tests.convert.export import networks
 from tests.helpers.models import cut

@@ -6,7 +6,8 @@ from torch import nn
 
 from embserve import ModelError
 from embserve.convert.importer import import_checkpoint
-from embserve.convert.spec.schema import Spec, apply_spec
+from embserve.convert.spec.apply import apply_spec
+from embserve.convert.spec.schema import Spec
 from embserve.model.manifest import Score
 from tests.helpers.models import T, bare_tables, cut
 from tests.helpers.tools import FIXTURES
