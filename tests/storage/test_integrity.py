@@ -42,6 +42,7 @@ def test_checksums_are_verified_on_every_path(tmp_path, monkeypatch, convert):
         with pytest.raises(embserve.ModelError, match=r"tables\.safetensors is corrupt"):
             attempt()
     # Even where mapped tables exceed the memory.
+    monkeypatch.setattr("embserve.runtime.memory._FIXED_BYTES", 0)
     free = load_bytes(version, read_manifest(version), mapped={"t"})
     assert free < (version / "tables.safetensors").stat().st_size
     monkeypatch.setattr("embserve.runtime.memory.available_memory", lambda: free)
