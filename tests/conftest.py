@@ -6,7 +6,7 @@ pytest.register_assert_rewrite("tests.helpers")
 
 
 # These go first, so that no worker starts one when the others are nearly done.
-LONGEST = "on_ray", "contexts", "package", "repository", "movielens", "instruction_sets"
+LONGEST = "on_ray", "package", "lowest", "contexts", "docs", "commands", "repository"
 
 
 def pytest_collection_modifyitems(items):

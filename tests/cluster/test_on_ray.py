@@ -24,6 +24,8 @@ from tests.helpers.operating import publish, value_of
 from tests.helpers.server import ADMIN, wait_until
 from tests.helpers.tools import missing
 
+pytestmark = pytest.mark.slow
+
 # Split evenly by rows. These ids reach every shard.
 SHAPE, IDS = (90, 2), [0, 45, 89]
 PATIENCE = 120

@@ -133,6 +133,7 @@ def pour(server, first, count):
     wait_until(lambda: open_contexts(server) == 0)
 
 
+@pytest.mark.slow
 def test_memory_and_labels_stay_bounded_over_200_000_mixed_requests():
     def series():
         return set(re.findall(r"^embserve\S+", server.get("/metrics").body.decode(), re.M))

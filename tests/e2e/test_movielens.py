@@ -7,6 +7,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from models.movielens import data, recipe
 from tests.helpers.server import Server
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):

@@ -136,6 +136,7 @@ def test_twenty_reloads_beside_steady_load_give_their_memory_back(live, root):
         assert client.is_model_ready("large")
 
 
+@pytest.mark.slow
 def test_two_gibibytes_load_while_requests_and_health_are_answered(tmp_path):
     if available_memory() < 3 << 30:
         pytest.skip("needs 3 GiB of free memory")

@@ -49,6 +49,7 @@ def test_a_loaded_model_outlives_its_files(tmp_path, memory):
         assert server.metric("embserve_requests_total", model='é \\"x') == 1
 
 
+@pytest.mark.slow
 def test_a_table_past_four_gibibytes(tmp_path):
     """Also past 2^32 elements. The checkpoint is a sparse file, of zeros but for its last row."""
     rows, dim = 2**22 + 1, 1024

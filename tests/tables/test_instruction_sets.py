@@ -25,6 +25,7 @@ print(_native.isa(), out == rows[16:32])
 
 
 @pytest.mark.parametrize("isa", _native.supported_isas()[:-1])
+@pytest.mark.slow
 def test_the_slower_builds_pass_the_same_tests(isa):
     # The other fusion tests are about which patterns are found, and no build differs in that.
     dense = "a_dlrm or random_mlps or low_rank or arithmetic or bf16_rounds"
