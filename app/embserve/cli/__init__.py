@@ -1,1 +1,1 @@
-"""The `embserve` command, one file for each subcommand."""
+"""The `embserve` command. Subcommands delay their heavy imports, so that it starts quickly."""

@@ -1,3 +1,5 @@
+"""`embserve compact`, which merges a version's row updates."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +10,7 @@ def compact(
     model: Annotated[Path, typer.Argument(help="A model's folder, or one version's.")],
     skip_broken: Annotated[
         bool,
-        typer.Option("--skip-broken", help="Give up on updates that are missing or unreadable."),
+        typer.Option("--skip-broken", help="Leave out updates that are missing or unreadable."),
     ] = False,
 ) -> None:
     """Merge a version's row updates into one file. Servers and writers may keep running."""

@@ -1,3 +1,5 @@
+"""`embserve import`, which converts a checkpoint into a version and prints a report."""
+
 import signal
 import sys
 from itertools import count
@@ -21,7 +23,7 @@ def import_(
         typer.Argument(
             help="A state dict (.pt, .safetensors, an index of such files, or a distributed "
             "checkpoint's folder), or a torch.export file (.pt2). "
-            "Reading a .pt2 runs pickled code: import only those that you trust."
+            "Reading a .pt2 runs pickled code: import only files that you trust."
         ),
     ],
     out: Annotated[Path, typer.Option(help="The model's folder: REPOSITORY/NAME.")],
@@ -29,12 +31,12 @@ def import_(
         Path | None,
         typer.Option(
             help="A TOML file with the architecture and the features. "
-            "Without one, a state dict gets a draft for you to confirm."
+            "Without one, importing a state dict writes a draft spec for you to confirm."
         ),
     ] = None,
     dtype: Annotated[
         str | None,
-        typer.Option(help="Store rows as fp32, fp16, bf16, int8, int4 or int2, not as they are."),
+        typer.Option(help="Convert the table rows to fp32, fp16, bf16, int8, int4 or int2."),
     ] = None,
     check: Annotated[
         Path | None,
@@ -42,11 +44,12 @@ def import_(
     ] = None,
     max_drift: Annotated[
         float | None,
-        typer.Option(help="Fail if rounding the rows moves an output by more than this."),
+        typer.Option(help="Fail if quantizing the rows moves an output by more than this."),
     ] = None,
 ) -> None:
     """Import a trained model as the next version in a model's folder."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it cleans up, too.
+    # Treat SIGTERM like Ctrl-C, so that the import removes its partial files.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         imported = _import(checkpoint, out, spec, dtype, check, max_drift)
     except KeyboardInterrupt:
@@ -86,7 +89,7 @@ def _import(
 
 
 def _save_draft(text: str, model: str) -> str:
-    """In the current folder, and never over a file that someone may have edited."""
+    """Saves a draft spec in the current folder, overwriting no other text. Returns where it is."""
     names = (f"{model}.spec.toml" if n == 1 else f"{model}.spec.{n}.toml" for n in count(1))
     paths = map(Path.absolute, map(Path, names))
     path = next(p for p in paths if not p.exists() or p.read_bytes() == text.encode())

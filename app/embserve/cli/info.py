@@ -1,3 +1,5 @@
+"""`embserve info`, which describes the installation and the machine."""
+
 import embserve
 from embserve import _native, machine
 

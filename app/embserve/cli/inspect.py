@@ -1,3 +1,5 @@
+"""`embserve inspect`, which describes a stored model without loading its tables."""
+
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -9,19 +11,19 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 def inspect(
     model: Annotated[Path, typer.Argument(help="A model's folder, or one version's.")],
     device: Annotated[
-        str, typer.Option(help="Show the placement on: cpu, cuda, cuda:N or auto.")
+        str, typer.Option(help="Show where tables go on: cpu, cuda, cuda:N or auto.")
     ] = "cpu",
     gpu_table_bytes: Annotated[
         str | None,
         typer.Option(
-            metavar="SIZE", help="Show the placement in this much GPU memory; needs no GPU."
+            metavar="SIZE", help="Show which tables fit this much GPU memory. Needs no GPU."
         ),
     ] = None,
     shards: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Show the plan for this many shards.")
     ] = None,
     shard_min_bytes: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="As for `embserve serve`.")
+        str | None, typer.Option(metavar="SIZE", help="With --shards: as in `embserve serve`.")
     ] = None,
 ) -> None:
     """Describe a model: its inputs, outputs, features and tables, and a request that fits it."""

@@ -1,4 +1,4 @@
-"""`embserve loadtest`. Most flags are made from `Scenario`, so that each is also a file's key."""
+"""`embserve loadtest`. Most flags come from `Scenario`, so a scenario file can also set them."""
 
 import signal
 import sys
@@ -16,7 +16,7 @@ from embserve.loadgen.scenario import USUAL_BAG, Scenario, flag
 
 _THRESHOLD_MISSED, _INTERRUPTED = 3, 130
 _STANDARD_OUTPUT = Path("-")
-# The help has a panel for each group of fields, named here by its first.
+# `--help` groups the flags into panels. Each key is the `Scenario` field that starts a panel.
 _PANELS = {"model": "Server", "requests": "Requests", "rate": "Load", "max_p50": "Thresholds"}
 _METAVARS = {
     "NAME": ("model", "output"),
@@ -39,7 +39,7 @@ def loadtest(
     *,
     scenario_file: Annotated[
         Path | None,
-        _option("--scenario", "FILE", "Files", "TOML with flags as its keys; flags override it."),
+        _option("--scenario", "FILE", "Files", "A TOML file of flags. Other flags override it."),
     ] = None,
     json_file: Annotated[
         Path | None, _option("--json", "FILE", "Files", "Write the results as JSON; - prints them.")
@@ -61,13 +61,13 @@ def loadtest(
             "--admin-token",
             "TOKEN",
             "Server",
-            "Lets the metadata show entries of the model's vocabularies.",
+            "Lets the tester read vocabulary entries from the model's metadata.",
             envvar="EMBSERVE_ADMIN_TOKEN",
         ),
     ] = None,
     model_folder: Annotated[
         Path | None,
-        _option("--model-folder", "FOLDER", "Files", "Take those entries from the stored model."),
+        _option("--model-folder", "FOLDER", "Files", "Read vocabulary entries from this model."),
     ] = None,
     headers: Annotated[
         list[str] | None, _option("--header", "'NAME: VALUE'", "Server", "Sent with each request.")
@@ -123,7 +123,7 @@ def _examples_in(model: Path) -> dict[str, list[Any]]:
 
 
 def _require_writable(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """Before the test, so that a slip doesn't cost its results."""
+    """Checks the output paths before the test runs, so that a typo doesn't lose its results."""
     taken = {file.resolve() for file in inputs if file}
     for file in filter(None, outputs):
         if file.resolve() in taken:
@@ -144,7 +144,7 @@ def _write(file: Path, text: str) -> None:
 
 
 def _scenario_parameters() -> list[Parameter]:
-    """Values stay text, for pydantic to read as it reads a file's."""
+    """Returns a flag for each `Scenario` field. Values stay strings, for pydantic to parse."""
     metavars = {name: metavar for metavar, names in _METAVARS.items() for name in names}
     parameters, panel = [], ""
     for name, field in Scenario.model_fields.items():

@@ -1,3 +1,5 @@
+"""The entry point. It registers the subcommands, and prints expected errors as one line."""
+
 import logging
 import sys
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""`embserve pin`, which chooses the version that servers serve."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +15,7 @@ def pin(
         bool, typer.Option("--clear", help="Remove the pin, and serve the highest version again.")
     ] = False,
 ) -> None:
-    """Serve one version of a model whatever else arrives: to roll back, or to hold a release."""
+    """Keep serving one version even if newer ones arrive, to roll back or hold back a release."""
     from embserve.runtime.loader import load
     from embserve.storage import atomic_files, version_folder
     from embserve.storage.survey import Survey
@@ -27,7 +29,7 @@ def pin(
     elif version not in known:
         raise ModelError(f"{model} has no version {version}, only {', '.join(map(str, known))}")
     else:
-        # A server that starts while a broken version is pinned would have nothing to serve.
+        # Check that the version loads: a server can't serve a model whose pinned one is broken.
         load(model / str(version), table_memory="mmap")
         Survey.of(model).accept(version)
         atomic_files.put(model / version_folder.PINNED, f"{version}\n")

@@ -1,4 +1,4 @@
-"""`embserve serve`. Its flags are made from `Settings`, so that each has its variable."""
+"""`embserve serve`. Its flags come from `Settings`, so each is also an environment variable."""
 
 import os
 from inspect import Parameter, Signature
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from embserve.serving.service import Service
 
 _METAVARS = {ByteSize: "SIZE", str: "TEXT", SecretStr: "SECRET", Path: "FILE"}
-# An empty variable counts as unset, which for these would turn a protection off.
+# An empty variable counts as unset. For these settings, that would silently turn security off.
 _PROTECTIONS = ("api_key", "tls_cert", "tls_key")
 
 
 def serve(**flags: Any) -> None:
-    """Serve models over HTTP. Each flag can also be set as EMBSERVE_ and its name in capitals."""
+    """Serve models over HTTP. Each flag is also a variable, such as EMBSERVE_PORT for --port."""
     for variable, value in os.environ.items():
         name = variable.lower().removeprefix("embserve_")
         if name in _PROTECTIONS and name != variable.lower() and not value and not flags[name]:
@@ -62,7 +62,7 @@ def _flag(name: str) -> str:
 
 
 def _parameter(name: str, field: FieldInfo) -> Parameter:
-    """Values stay text, for pydantic to read as it reads the variables."""
+    """Returns a setting's flag. Its value stays a string, which pydantic parses like a variable."""
     kinds = get_args(field.annotation) or (field.annotation,)
     default = field.default
     shown = default.human_readable() if isinstance(default, ByteSize) else str(default)

@@ -10,7 +10,7 @@ HEADER = ["Holder", "Table", "Rows", "Size", "Ids a row, expected"]
 
 
 def places(plan: Plan) -> dict[str, str]:
-    """Where each table is that leaves the front end."""
+    """Maps the name of each sharded table to the shards that hold it, as text."""
     shards: dict[str, list[str]] = {}
     for shard, slices in enumerate(plan):
         for each in slices:
@@ -19,7 +19,7 @@ def places(plan: Plan) -> dict[str, str]:
 
 
 def lines(manifest: Manifest, plan: Plan) -> Iterator[list[object]]:
-    """Each holder's total, and under it a shard's slices."""
+    """Yields the totals of the front end and of each shard, with a shard's slices under it."""
     lookups, placed = expected_lookups(manifest), places(plan)
     kept = [table for table in manifest.tables if table.name not in placed]
     size, ids = sum(table.bytes for table in kept), sum(lookups[table.name] for table in kept)
