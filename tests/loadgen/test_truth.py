@@ -28,7 +28,7 @@ def step_of(latencies, load, seconds=1):
     recorder.start, recorder.end = 0, seconds
     for due, latency in zip(np.linspace(0, seconds, len(latencies), False), latencies, strict=True):
         recorder.answer(due, due + latency)
-    return recorder.step(load, HEALTHY, [])
+    return recorder.step(load, HEALTHY)
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""`embserve loadtest`. Nothing here imports torch, so that a test starts at once."""
+"""The load generator of `embserve loadtest`. It never imports torch, so a test starts quickly."""

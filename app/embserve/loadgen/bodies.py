@@ -1,4 +1,4 @@
-"""Requests of the Open Inference Protocol: read from a file, and encoded for sending."""
+"""Reads Open Inference Protocol requests from a file, and encodes requests for sending."""
 
 import gzip
 import json
@@ -13,7 +13,7 @@ import numpy as np
 
 from embserve.errors import EmbserveError, first_line
 
-# A request's JSON, in which every input has its `data`.
+# A request body as parsed JSON, with each input's values under `data`.
 Request = dict[str, Any]
 
 NUMPY_TYPES = {
@@ -49,7 +49,7 @@ def encode(request: Request, binary: bool) -> Body:
 
 
 def read(file: Path, binary: bool) -> list[Body]:
-    """The file's requests. In JSON, each is sent byte for byte as it was written."""
+    """Returns the file's requests. Unless `binary` is set, their JSON text is sent unchanged."""
     bodies = []
     for place, text, request in _entries(file):
         try:
@@ -64,7 +64,7 @@ def read_requests(file: Path) -> Iterator[Request]:
 
 
 def as_input_data(requests: Iterable[Request]) -> str:
-    """What `perf_analyzer --input-data` reads."""
+    """Returns the requests in the format that `perf_analyzer --input-data` reads."""
     try:
         steps = [
             {t["name"]: {"content": _flat(t["data"]), "shape": t["shape"]} for t in r["inputs"]}
@@ -115,6 +115,6 @@ def _packed(tensor: Mapping[str, Any]) -> bytes:
     values, datatype = _flat(tensor["data"]), tensor["datatype"]
     if datatype == "BYTES":
         return b"".join(struct.pack("<I", len(text)) + text for text in map(str.encode, values))
-    if datatype == "BF16":  # The upper half of each FP32.
+    if datatype == "BF16":  # NumPy has no bf16, so take the upper half of each fp32.
         return np.array(values, "<f4").view("<u2")[1::2].tobytes()
     return np.array(values, NUMPY_TYPES[datatype]).tobytes()

@@ -1,4 +1,4 @@
-"""A load test in text: its progress, and its results."""
+"""Formats a load test's progress and results as text."""
 
 from time import monotonic
 from typing import TextIO
@@ -10,7 +10,7 @@ _SHOWN = ("p50", "p90", "p99", "p99.9", "max")
 
 
 class Progress:
-    """One plain line. It is written from the generator's thread, where drawing more would show."""
+    """Shows progress as one line. A richer display would delay the thread that sends requests."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._in_place = stream, stream.isatty()
@@ -31,8 +31,7 @@ class Progress:
         self._write("\r\x1b[K" if self._in_place else "")
 
     def _write(self, text: str) -> None:
-        self._stream.write(text)
-        self._stream.flush()
+        print(text, end="", file=self._stream, flush=True)
 
 
 def table(steps: list[Step]) -> list[list[str]]:
@@ -50,7 +49,7 @@ def table(steps: list[Step]) -> list[list[str]]:
 
 
 def findings(results: Results) -> list[tuple[str, str]]:
-    """What the table doesn't say, each with its kind: `result`, `error`, `warning` or `failed`."""
+    """Returns the notes under the table, each with its kind: result, error, warning or failed."""
     found = []
     if results.interrupted:
         found.append(("warning", "The test was interrupted: this is what it had measured."))

@@ -1,4 +1,4 @@
-"""The load itself, from one thread: a closed loop, or an open one with Poisson arrivals."""
+"""Sends the load from one thread, as a closed loop or as an open loop with Poisson arrivals."""
 
 import asyncio
 import math
@@ -21,15 +21,15 @@ from embserve.loadgen.target import Target
 
 _TICK = 0.1
 _PATIENCE_ONCE_STOPPED = 1.0
-# Shorter than servers keep an idle connection, so that none closes just as it is used.
+# Shorter than servers' idle timeouts, so that no server closes a connection just as it is reused.
 _LONGEST_IDLE = 3.0
 _MOST_CONNECTING = 64
-# An open loop begins with enough connections for this long a pause.
+# An open loop starts with enough connections to keep sending if the server pauses this long.
 _FIRST_POOL_SECONDS = 0.01
 
 
 class Generator(ABC):
-    """Owns the connections and the clock. A subclass says when requests are sent."""
+    """Manages the connections and the timeouts. A subclass decides when to send requests."""
 
     def __init__(
         self, target: Target, requests: Iterator[bytes], recorder: Recorder, most_connections: int
@@ -41,14 +41,14 @@ class Generator(ABC):
         self._target, self._requests, self._recorder = target, requests, recorder
         self._most_connections = most_connections
         self._open: set[Connection] = set()
-        # Used in turn, which keeps those that a burst has needed ready for the next one.
+        # Idle connections are used round-robin, so that those opened for a burst stay open.
         self._idle: deque[Connection] = deque()
         self._connecting: set[asyncio.Task[None]] = set()
 
     async def run(
         self, warmup: float, duration: float, stop: Event, on_tick: Callable[[], None]
     ) -> None:
-        """Ends at most a timeout after its duration, or about a second after `stop` is set."""
+        """Ends at most one request timeout after the duration, or a second after `stop` is set."""
         recorder = self._recorder
 
         async def tick_until(moment: float, done: Callable[[], bool]) -> None:
@@ -74,12 +74,6 @@ class Generator(ABC):
         finally:
             self._finish("interrupted" if stop.is_set() else "timeout")
 
-    def answered(self, due: float) -> None:
-        self._recorder.answer(due, monotonic())
-
-    def failed(self, due: float, kind: str, message: str) -> None:
-        self._recorder.error(due, kind, message)
-
     def freed(self, connection: Connection) -> None:
         self._idle.append(connection)
         self._pump()
@@ -93,7 +87,7 @@ class Generator(ABC):
 
     @abstractmethod
     def _pump(self) -> None:
-        """Sends whatever should be sent by now."""
+        """Sends the requests that are due, as far as there are idle connections."""
 
     @abstractmethod
     def _could_not_connect(self, message: str) -> None: ...
@@ -123,13 +117,13 @@ class Generator(ABC):
         connection.abort()
 
     def _grow(self, wanted: int) -> None:
-        """Sees to it that `wanted` more connections are on their way, as far as is allowed."""
+        """Starts connecting until `wanted` connections are pending, or a limit is reached."""
         allowed = min(wanted, _MOST_CONNECTING, self._most_connections - len(self._open))
         while len(self._connecting) < allowed:
             self._connecting.add(asyncio.create_task(self._connect()))
 
     async def _connect(self) -> None:
-        target, connection = self._target, Connection(self)
+        target, connection = self._target, Connection(self, self._recorder)
         try:
             try:
                 async with asyncio.timeout(target.timeout):
@@ -151,7 +145,7 @@ class Generator(ABC):
 
 
 class ClosedLoop(Generator):
-    """Each connection sends as soon as it is answered, so a slow server is sent less."""
+    """Each connection sends again as soon as it has a reply, so a slow server gets less load."""
 
     def _pump(self) -> None:
         if (now := monotonic()) < self._recorder.end:
@@ -161,15 +155,15 @@ class ClosedLoop(Generator):
                 self._grow(self._most_connections)
 
     def _could_not_connect(self, message: str) -> None:
-        # The next tick tries again: doing so at once would spin on a server that is down.
+        # The next tick retries. Retrying at once would spin while the server is down.
         if (now := monotonic()) < self._recorder.end:
             self._recorder.error(now, "connect", message)
 
 
 class OpenLoop(Generator):
-    """Requests fall due whatever the server does, and their latency runs from then.
+    """Requests fall due on a schedule, whatever the server does. Latency counts from the due time.
 
-    Those that wait for a connection need no queue: they are the arrivals from `_due` to now.
+    There is no queue: the requests that wait for a connection are those due from `_due` until now.
     """
 
     def __init__(
@@ -186,14 +180,14 @@ class OpenLoop(Generator):
         self._gaps = self._exponential_gaps()
         self._alarm = Alarm(self._pump)
         self._due = monotonic() + next(self._gaps)
-        # Since when requests have waited for a connection, which is not the generator being late.
+        # When requests began to wait for a connection. That wait isn't the generator's lateness.
         self._starved_at: float | None = None
         self._grow(math.ceil(rate * _FIRST_POOL_SECONDS))
 
     def _pump(self) -> None:
         recorder, now = self._recorder, monotonic()
         if self._due < recorder.start <= now and self._starved_at:
-            # The warm-up's backlog would keep an overloaded step's own requests from being sent.
+            # Drop the warm-up's backlog, or an overloaded step would never send its own requests.
             self._due = recorder.start + next(self._gaps)
         while (due := self._due) <= now and due < recorder.end:
             if not self._idle:
@@ -230,7 +224,7 @@ class OpenLoop(Generator):
         self._alarm.close()
 
     def _abandon_until(self, moment: float, kind: str) -> None:
-        """Counts the waiting requests by slices of time, so that any rate takes equally long."""
+        """Fails the unsent requests due before `moment`, in bulk so a high rate costs no more."""
         while (due := self._due) < (last := min(moment, self._recorder.end, due + _TICK / 10)):
             count = 1 + int(self._random.poisson((last - due) * self._rate))
             waited = monotonic() - (due + last) / 2
@@ -245,7 +239,7 @@ class OpenLoop(Generator):
 
 
 def _seconds_not_idle() -> float:
-    """This thread's time on a core, and in the queue for one where the kernel keeps that."""
+    """Returns the time that this thread has run or, if the kernel tracks it, waited for a core."""
     queued = 0.0
     with suppress(OSError):
         queued = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9

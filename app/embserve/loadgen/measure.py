@@ -1,4 +1,4 @@
-"""One step of a load test, with a verdict on whether the generator kept up."""
+"""Runs one step of a load test, and warns if the load generator was the bottleneck."""
 
 import gc
 import resource
@@ -19,9 +19,9 @@ Watcher = Callable[[Load, Recorder], None]
 
 _SPARE_FILES = 64
 _SATURATED = 0.85
-# In a closed loop, the part of a connection's time that may be the generator's own.
+# In a closed loop, the largest fraction of a request's time that the generator may take.
 _MOST_OVERHEAD = 0.15
-# In an open loop, lateness matters if it is over both of these.
+# In an open loop, sending late earns a warning only if the delay exceeds both of these limits.
 _NOTICEABLE_MS, _NOTICEABLE_PART_OF_P99 = 1.0, 0.25
 _ADVICE = "Give it a core of its own, or run several."
 
@@ -34,7 +34,7 @@ def measure(
     stop: Event | None = None,
     watch: Watcher = lambda *_: None,
 ) -> Step:
-    """`requests` is endless, and gives whole HTTP requests."""
+    """Runs one step at `load`. `requests` must yield complete HTTP requests without end."""
     recorder = Recorder(scenario.duration)
     connections = _allow_connections(load.concurrency or scenario.max_connections)
 
@@ -55,7 +55,7 @@ def measure(
         gc.unfreeze()
     late = generator.lateness.milliseconds([99]).get("p99", 0)
     health = GeneratorHealth(False, round(generator.busy, 3), late, generator.peak_connections)
-    step = recorder.step(load, health, [])
+    step = recorder.step(load, health)
     if reason := _why_limited(step):
         step.warnings.append(f"The generator was the limit: {reason}. {_ADVICE}")
     if generator.held_back > step.requests / 100:

@@ -1,4 +1,4 @@
-"""Counts and latencies of one step, in memory that doesn't grow with its rate or its length."""
+"""Records one step's counts and latencies, in memory that doesn't grow with rate or duration."""
 
 import math
 from collections import Counter
@@ -44,7 +44,7 @@ class Latencies:
 
 
 class Recorder:
-    """Requests that were due before `start` are the warm-up, and leave no latency or error."""
+    """Ignores the latencies and errors of warm-up requests, which are those due before `start`."""
 
     def __init__(self, duration: float) -> None:
         count = min(_MOST_INTERVALS, math.ceil(duration / _SHORTEST_INTERVAL))
@@ -53,7 +53,7 @@ class Recorder:
         self.errors: Counter[str] = Counter()
         self._messages: dict[str, str] = {}
         self._width = duration / count
-        # A moment just short of the end can round to it, so there is one interval to spare.
+        # There is one spare interval, because a time just before the end can round up to the end.
         self._latencies = [Latencies() for _ in range(count + 1)]
         self._arrived, self._failed = [0] * (count + 1), [0] * (count + 1)
 
@@ -67,8 +67,10 @@ class Recorder:
     def error(
         self, due: float, kind: str, message: str, waited: float | None = None, count: int = 1
     ) -> None:
-        """A request that was given up on has `waited`, and belongs in the tail. One that was
-        refused has no latency, or a server would look faster the more it refused."""
+        """Counts failed requests. `waited` is recorded as the latency of an abandoned request.
+
+        A refused request has no latency, or a server would look faster the more it refused.
+        """
         if due >= self.start:
             interval = int((due - self.start) / self._width)
             self.errors[kind] += count
@@ -77,7 +79,7 @@ class Recorder:
             if waited is not None:
                 self._latencies[interval].record(waited, count)
 
-    def step(self, load: Load, generator: GeneratorHealth, warnings: list[str]) -> Step:
+    def step(self, load: Load, generator: GeneratorHealth) -> Step:
         seconds, overall = max(0, self.end - self.start), Latencies()
         for latencies in self._latencies:
             overall.add(latencies)
@@ -93,7 +95,7 @@ class Recorder:
             error_messages=self._messages,
             latency_ms=overall.milliseconds(PERCENTILES),
             generator=generator,
-            warnings=warnings,
+            warnings=[],
             timeline=[self._interval(n, seconds) for n in range(round(seconds / self._width))],
         )
 

@@ -1,4 +1,4 @@
-"""The results as one HTML page, which needs no script, network or other file."""
+"""Renders the results as one HTML page, which needs no script, network or other file."""
 
 import io
 import math
@@ -26,7 +26,7 @@ _PLOT_STYLE: dict[Any, Any] = {
     "grid.color": "#e5e7eb",
     "legend.frameon": False,
     "svg.fonttype": "none",
-    "text.parse_math": False,  # Stages are named by the server.
+    "text.parse_math": False,  # The server names the stages, and a name may contain `$`.
 }
 _PAGE_STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
@@ -53,26 +53,15 @@ th:first-child, td:first-child { text-align: left }
 
 def page(results: Results) -> str:
     step, title = results.headline, escape(f"Load test of {results.model}")
+    stages = "The server's own stage times"
     charts = [
-        _chart("Latency against throughput", *_against_throughput(results)),
-        _chart("Percentiles", f"At {step.load}.", lambda axes: _percentiles(axes, step)),
-        _chart(
-            "Timeline of latency",
-            "By when requests were due.",
-            lambda axes: _latency_timeline(axes, step),
-        ),
-        _chart(
-            "Timeline of throughput",
-            "By when answers came.",
-            lambda axes: _throughput_timeline(axes, step),
-        ),
-        _chart(
-            "The server's own stage times",
-            "Means over all its callers, with the warm-up.",
-            lambda axes: _stages(axes, step),
-        )
+        _against_throughput(results),
+        _chart("Percentiles", f"At {step.load}.", _percentiles, step),
+        _chart("Timeline of latency", "By when requests were due.", _latency_timeline, step),
+        _chart("Timeline of throughput", "By when answers came.", _throughput_timeline, step),
+        _chart(stages, "Means over all its callers, with the warm-up.", _stages, step)
         if step.server_stages_ms
-        else _section("The server's own stage times", "The server reports none.", ""),
+        else _section(stages, "The server reports none.", ""),
     ]
     notices = (f'<p class="finding {k}">{k.title()}: {escape(t)}</p>' for k, t in findings(results))
     settings = [[k, str(v)] for k, v in results.scenario.items() if v not in (None, [], {})]
@@ -116,12 +105,12 @@ def _section(title: str, note: str, content: str) -> str:
     return f'<section><h2>{title}</h2><p class="note">{note}</p>{content}</section>'
 
 
-def _chart(title: str, note: str, draw: Callable[[Axes], None]) -> str:
-    # The salt keeps each chart's element ids apart from the others'.
+def _chart(title: str, note: str, draw: Callable[[Axes, Step], None], step: Step) -> str:
+    # The salt gives each chart different element ids, because the charts share one page.
     with matplotlib.rc_context(_PLOT_STYLE | {"svg.hashsalt": title}):
         canvas, text = Figure(figsize=(5.4, 2.9), layout="constrained"), io.StringIO()
         axes = canvas.subplots()
-        draw(axes)
+        draw(axes, step)
         if axes.get_legend_handles_labels()[0]:
             canvas.legend(loc="outside upper right", ncols=5)
         unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -130,13 +119,13 @@ def _chart(title: str, note: str, draw: Callable[[Axes], None]) -> str:
     return _section(title, note, f'<svg role="img" aria-label="{title}"{drawing}')
 
 
-def _against_throughput(results: Results) -> tuple[str, Callable[[Axes], None]]:
+def _against_throughput(results: Results) -> str:
     steps = [step for step in results.steps if step.load.rate or not results.sla]
     steps.sort(key=lambda step: step.load.rate or step.load.concurrency or 0)
     is_sweep = len(steps) > 1
 
-    def draw(axes: Axes) -> None:
-        points = steps if is_sweep else results.headline.timeline
+    def draw(axes: Axes, headline: Step) -> None:
+        points = steps if is_sweep else headline.timeline
         throughputs, latencies = [p.throughput for p in points], [p.latency_ms for p in points]
         _plot_latencies(axes, throughputs, latencies, ("p50", "p99"), "o-" if is_sweep else "o")
         if results.sla:
@@ -144,7 +133,8 @@ def _against_throughput(results: Results) -> tuple[str, Callable[[Axes], None]]:
         axes.set(xlabel="answers a second", xlim=(0, max([1, *throughputs]) * 1.05))
 
     alone = "A point for each interval. Several rates give the whole curve."
-    return "A point for each step." if is_sweep else alone, draw
+    note = "A point for each step." if is_sweep else alone
+    return _chart("Latency against throughput", note, draw, results.headline)
 
 
 def _percentiles(axes: Axes, step: Step) -> None:

@@ -1,4 +1,4 @@
-"""What a load test found. `--json` is these classes, field by field."""
+"""The results of a load test. `--json` writes these classes field by field."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -21,7 +21,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Interval:
-    """Answers count when they came; latencies and errors, when their request was due."""
+    """A slice of a step. Answers count by arrival time, and latencies and errors by due time."""
 
     start: float
     throughput: float
@@ -31,9 +31,9 @@ class Interval:
 
 @dataclass(frozen=True)
 class GeneratorHealth:
-    limited: bool  # Whether the figures show the generator's limit, and not the server's.
-    busy: float  # The fraction of the time that it ran, or waited for a core.
-    late_p99_ms: float  # How long after a request was due it was ready to send it.
+    limited: bool  # Whether the generator was the bottleneck, rather than the server.
+    busy: float  # The fraction of the time that the generator ran or waited for a core.
+    late_p99_ms: float  # The p99 of how late the generator was ready to send a request.
     connections: int
 
 
@@ -46,7 +46,7 @@ class Step:
     throughput: float
     error_rate: float
     errors: dict[str, int]
-    error_messages: dict[str, str]  # The first of each kind.
+    error_messages: dict[str, str]  # The first message of each kind of error.
     latency_ms: dict[str, float]  # Empty if no request was answered or timed out.
     generator: GeneratorHealth
     warnings: list[str]
@@ -57,8 +57,8 @@ class Step:
 @dataclass(frozen=True)
 class Sla:
     p99_ms: float
-    rate: float | None  # The highest that held, if any did.
-    limited: bool  # Whether the generator, and not the server, is why no higher one held.
+    rate: float | None  # The highest rate that met the goal, or None if no rate did.
+    limited: bool  # Whether the generator was the bottleneck at the lowest rate that missed.
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Results:
     started_at: str
     scenario: dict[str, object]
     steps: list[Step]
-    headline: Step  # The step at the SLA's rate, or else the last.
+    headline: Step  # The step at the rate that the search found, or else the last step.
     sla: Sla | None
     interrupted: bool
     warnings: list[str]
@@ -83,5 +83,5 @@ class Results:
 
 
 def figure(value: float) -> str:
-    """Three significant digits, or all those before the point."""
+    """Formats a number to three significant digits, or as a whole number if it is 100 or more."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,4 +1,4 @@
-"""A whole load test: its requests, its steps, and its thresholds."""
+"""Runs a whole load test: prepares the requests, runs the steps, and checks the thresholds."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -40,7 +40,7 @@ class LoadTest:
         self._requests = cycle([target.as_bytes(body) for body in encoded])
 
     def run(self, stop: Event, watch: Watcher) -> Results:
-        """Once `stop` is set, returns what has been measured so far."""
+        """Runs the steps. If `stop` gets set, returns what has been measured so far."""
         scenario, started_at = self._scenario, datetime.now(UTC)
         loads = [Load(rate=rate) for rate in scenario.rate]
         loads += [Load(concurrency=count) for count in scenario.concurrency]
@@ -55,7 +55,7 @@ class LoadTest:
                 break
             if search:
                 search.record(steps[-1])
-        if len(steps) > 1 and not steps[-1].seconds:  # It was stopped in its warm-up.
+        if len(steps) > 1 and not steps[-1].seconds:  # The last step was stopped during warm-up.
             steps.pop()
         return Results(
             url=self._target.url,
@@ -73,13 +73,13 @@ class LoadTest:
     def _try(self, body: Body) -> None:
         path = f"{self._target.model_path}/infer"
         status, content = self._target.ask(path, body)
-        # A file may hold bad requests on purpose, and a server's failures are for counting.
+        # A replayed file may hold bad requests on purpose, and server errors are only counted.
         is_our_mistake = status in (400, 413, 415) and not self._scenario.requests
         if is_our_mistake or status in _WRONG_PLACE_OR_KEY or 300 <= status < 400:
             raise self._target.refusal(path, status, content)
 
     def _step(self, load: Load, stop: Event, watch: Watcher) -> Step:
-        # These are read around the warm-up too, since a scrape under load would show in the tail.
+        # The totals include the warm-up, because a scrape under load would raise the tail latency.
         asked = replace(self._target, timeout=min(self._target.timeout, 2))
         before = stages.read_totals(asked)
         step = measure(self._target, self._requests, load, self._scenario, stop, watch)
@@ -90,7 +90,7 @@ class LoadTest:
 def _doubts(search: RateSearch) -> list[str]:
     if search.outcome().limited:
         return ["The generator was the limit of the search: the server may hold a higher rate."]
-    if search.best and not search.found_ceiling():
+    if search.best and not search.lowest_missed:
         return ["Every rate that was tried held: start the search from a higher --rate."]
     return []
 

@@ -1,4 +1,4 @@
-"""What a load test does. Each field is a flag of `embserve loadtest`, and a key of a scenario."""
+"""A load test's settings. Each is a flag of `embserve loadtest`, and a key in a scenario file."""
 
 import re
 import tomllib
@@ -18,7 +18,7 @@ from pydantic import (
 from embserve.errors import EmbserveError, suggest
 
 ALL_INPUTS = "*"
-# These describe made-up requests, so they can't apply to those of a file.
+# These settings shape generated requests, so they can't be combined with `--requests`.
 _SHAPING = (
     "batch",
     "bag_length",
@@ -73,54 +73,54 @@ class Scenario(BaseModel):
     model: str = Field(min_length=1)
     """The model to call."""
     model_version: str | None = Field(None, coerce_numbers_to_str=True)
-    """Its version; by default the server chooses."""
+    """The model's version. By default, the server chooses."""
 
     requests: Path | None = None
-    """Replay this JSON Lines file of request bodies, instead of making requests up."""
+    """Replay this JSON Lines file of request bodies, instead of generating requests."""
     batch: _Span = Span(1, 1)
     """Rows in a request: a number, or a range such as 1-64."""
     bag_length: Annotated[dict[str, _Span], _PerInput] = {ALL_INPUTS: USUAL_BAG}
-    """Ids in a bag: a number or a range, after INPUT= if it is for some inputs only."""
+    """Ids in a bag: a number or a range. Put INPUT= before it to set it for some inputs only."""
     ids: Literal["uniform", "zipf"] = "uniform"
     """How ids are distributed."""
     zipf_exponent: float = Field(1.05, gt=0, le=10)
-    """The higher, the more the popular ids dominate."""
+    """With --ids zipf, a higher exponent makes the popular ids dominate more."""
     id_count: Annotated[dict[str, Annotated[int, Field(ge=1, lt=2**63)]], _PerInput] = {}
-    """INPUT=N draws its ids from 0 to N-1; by default the model's metadata gives N."""
+    """INPUT=N draws that input's ids from 0 to N-1. By default, the model's metadata gives N."""
     shared: Annotated[list[str], _Several] = []
     """For ranking: inputs that have one row, which all the candidates share."""
     top_k: int | None = Field(None, ge=1)
-    """For ranking: ask for only the best rows."""
+    """For ranking: ask for only this many of the best rows."""
     output: Annotated[list[str], _Several] = []
     """The outputs to ask for; by default all."""
     binary: bool = False
     """Send and receive tensors in binary, not as JSON."""
     distinct: int | None = Field(None, ge=1, le=1_000_000)
-    """How many requests to make up and cycle through; by default about a million values' worth."""
+    """How many requests to generate and cycle through. The default totals about 1M values."""
     seed: int = Field(0, ge=0)
-    """For the requests and their arrival times."""
+    """The random seed for the requests and their arrival times."""
 
     rate: Annotated[list[Annotated[float, Field(gt=0, le=1e9)]], _Several] = []
-    """Open loop: requests a second, at Poisson arrival times. Several run in turn."""
+    """Open loop: requests a second, at Poisson arrival times. Several rates run in turn."""
     concurrency: Annotated[list[Annotated[int, Field(ge=1)]], _Several] = []
-    """Closed loop: connections that each send once answered. Several run in turn."""
+    """Closed loop: connections, each with one request at a time. Several values run in turn."""
     sla_p99: float | None = Field(None, gt=0)
     """Search for the highest rate whose p99 is within this many milliseconds."""
     duration: float = Field(10, ge=0.01, le=7 * 86400)
     """Seconds to measure each step for."""
     warmup: float = Field(1, ge=0, le=86400)
-    """Seconds of the same load before each step, which aren't measured."""
+    """Seconds of unmeasured load before each step."""
     timeout: float = Field(10, gt=0, le=1800)
     """Seconds after which a request counts as failed."""
     max_connections: int = Field(512, ge=1)
-    """In an open loop, the most requests under way; the rest wait, and their wait is counted."""
+    """The most connections in an open loop. Time spent waiting for one counts as latency."""
 
     max_p50: float | None = Field(None, gt=0)
     """Fail if the median latency is over this many milliseconds."""
     max_p99: float | None = Field(None, gt=0)
     """Fail if the p99 is over this many milliseconds."""
     max_error_rate: float | None = Field(None, ge=0, le=1)
-    """Fail if more than this fraction of the requests do."""
+    """Fail if more than this fraction of the requests fail."""
     min_throughput: float | None = Field(None, gt=0)
     """Fail if fewer requests than this are answered in a second."""
 
@@ -143,7 +143,7 @@ def flag(name: str) -> str:
 
 
 def build(file: Path | None, flags: Mapping[str, Any]) -> Scenario:
-    """The scenario in `file`, if there is one, with `flags` in place of its own values."""
+    """Returns the scenario in `file`, if a file is given, with `flags` overriding its values."""
     values = _read(file) if file else {}
     if any(name in flags for name in _LOADS):
         values = {name: value for name, value in values.items() if name not in _LOADS}

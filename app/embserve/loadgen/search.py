@@ -1,10 +1,10 @@
-"""The search for the highest rate that holds a p99. Its caller runs the steps."""
+"""Searches for the highest rate that meets a p99 latency goal. The caller runs the steps."""
 
 import math
 
 from embserve.loadgen.results import Load, Sla, Step
 
-# A closed loop that should keep the server busy, to tell the search roughly where to look.
+# The default first step: a closed loop that keeps the server busy, to estimate its capacity.
 PROBE = Load(concurrency=32)
 
 _MOST_STEPS = 12
@@ -16,14 +16,14 @@ _FEWEST_REQUESTS = 10
 
 class RateSearch:
     def __init__(self, p99_ms: float, most_errors: float = 0, first: Load = PROBE) -> None:
-        self.best: Step | None = None
+        self.best: Step | None = None  # The step with the highest rate that met the goal.
+        self.lowest_missed: Step | None = None
         self.next: Load | None = first
         self._p99_ms, self._most_errors = p99_ms, most_errors
-        self._lowest_missed: Step | None = None
         self._steps = 0
 
     def record(self, step: Step) -> None:
-        """Takes the result of `next`, and chooses the one after it, or None to end."""
+        """Takes the result of running `next`, and sets `next` to the following load or to None."""
         self._steps += 1
         if step.load.rate is None:
             rate = step.throughput * _FIRST_PART_OF_CAPACITY
@@ -32,8 +32,8 @@ class RateSearch:
         if self._holds(step):
             self.best = step
         else:
-            self._lowest_missed = step
-        held, missed = _rate(self.best), _rate(self._lowest_missed)
+            self.lowest_missed = step
+        held, missed = _rate(self.best), _rate(self.lowest_missed)
         rate = math.sqrt(held * missed) if held and missed else held * 1.5 or missed / 2
         is_over = (
             self._steps >= _MOST_STEPS
@@ -43,16 +43,13 @@ class RateSearch:
         self.next = None if is_over else Load(rate=_rounded(rate))
 
     def outcome(self) -> Sla:
-        limited = bool(self._lowest_missed and self._lowest_missed.generator.limited)
+        limited = bool(self.lowest_missed and self.lowest_missed.generator.limited)
         return Sla(self._p99_ms, _rate(self.best) or None, limited)
-
-    def found_ceiling(self) -> bool:
-        return self._lowest_missed is not None
 
     def _holds(self, step: Step) -> bool:
         if not step.answered:
             return False
-        # A short step can hold a lax p99 while its queue grows, so answers must also keep pace.
+        # A short step can meet a loose p99 while a backlog grows, so answers must also keep up.
         on_their_way = _rate(step) * step.latency_ms["min"] / 1e3
         return (
             step.latency_ms["p99"] <= self._p99_ms

@@ -1,4 +1,4 @@
-"""Where the server says that its time went: by embserve's metrics, or by Triton's statistics."""
+"""Reads the time spent in each server stage, from embserve's metrics or Triton's statistics."""
 
 import json
 from collections import defaultdict
@@ -23,7 +23,7 @@ _TRITON_STAGES = {
 
 
 def read_totals(target: Target) -> Totals:
-    """Empty if the server tells nothing. Neither source is part of the protocol."""
+    """Returns no totals if the server offers neither source. The protocol doesn't require them."""
     for source in _from_metrics, _from_statistics:
         with suppress(EmbserveError, ValueError, LookupError, TypeError):
             if totals := source(target):

@@ -1,12 +1,13 @@
-"""The server under test: where it is, and the few questions that it is asked outside the load."""
+"""The server under test: its address, and the few requests that aren't part of the load."""
 
-import http.client
 import json
 import re
 import ssl
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -24,11 +25,11 @@ class Target:
     port: int
     model: str
     version: str | None = None
-    prefix: str = ""  # Where a proxy mounts the server.
+    prefix: str = ""  # The path under which a proxy serves the server.
     tls: ssl.SSLContext | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     timeout: float = 10
-    # Where the entries of vocabularies come from. The token is sent only to ask for those.
+    # Two sources of vocabulary entries. The token is sent only to read them from the metadata.
     admin_token: str | None = field(default=None, repr=False)
     examples: Mapping[str, list[Any]] = field(default_factory=dict)
 
@@ -42,33 +43,27 @@ class Target:
         return f"/v2/models/{quote(self.model, safe='')}{version}"
 
     def as_bytes(self, body: Body) -> bytes:
-        """A whole HTTP request for inference."""
+        """Returns the complete HTTP request that posts `body` to the infer route."""
         lines = [f"POST {self.prefix}{self.model_path}/infer HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in self._headers(body).items()]
         return "\r\n".join([*lines, "", ""]).encode() + body.content
 
     def ask(self, path: str, body: Body | None = None) -> tuple[int, bytes]:
-        """The status and content of the reply to a GET, or to a POST of `body`."""
-        connection = (
-            http.client.HTTPSConnection(
-                self.host, self.port, timeout=self.timeout, context=self.tls
-            )
-            if self.tls
-            else http.client.HTTPConnection(self.host, self.port, timeout=self.timeout)
-        )
+        """Sends a GET, or a POST if there is a `body`. Returns the reply's status and content."""
+        connect = partial(HTTPSConnection, context=self.tls) if self.tls else HTTPConnection
         method, content = ("POST", body.content) if body else ("GET", None)
         try:
-            with closing(connection):
+            with closing(connect(self.host, self.port, timeout=self.timeout)) as connection:
                 connection.request(method, self.prefix + path, content, self._headers(body))
                 reply = connection.getresponse()
                 return reply.status, reply.read()
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, HTTPException) as error:
             raise EmbserveError(f"can't reach {self.url}: {self._explain(error)}") from error
 
     def metadata(self) -> Any:
-        """With examples for each input that has a vocabulary, if they can be had."""
+        """Returns the model's metadata, with example entries of each vocabulary if available."""
         described = self._read_metadata()
-        with suppress(LookupError, TypeError, AttributeError):  # `Workload` says what is wrong.
+        with suppress(LookupError, TypeError, AttributeError):  # `Workload` reports bad metadata.
             hidden = [
                 t for t in described["inputs"] if (t.get("parameters") or {}).get("vocabulary")
             ]
@@ -114,7 +109,7 @@ class Target:
             return f"TLS failed ({error.reason}); is it http://?"
         if isinstance(error, TimeoutError):
             return f"no answer within --timeout, {self.timeout:g} s"
-        if isinstance(error, http.client.HTTPException | ConnectionResetError):
+        if isinstance(error, HTTPException | ConnectionResetError):
             return "it gave no HTTP reply" + ("" if self.tls else "; is it https://?")
         return getattr(error, "strerror", None) or first_line(error)
 
@@ -128,7 +123,7 @@ def locate(
     ca_file: Path | None = None,
     insecure: bool = False,
 ) -> Target:
-    """`url` may lack its scheme, and may go on into the protocol's own routes."""
+    """Builds a target. `url` may omit its scheme, and may end in a route such as `/v2/models`."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         port, host = parts.port, (parts.hostname or "").encode("idna").decode()
@@ -145,7 +140,7 @@ def locate(
 
 
 def error_text(content: bytes) -> str:
-    """What an error's body says, as one short line that is safe to print."""
+    """Returns the message in an error reply, as one short line that is safe to print."""
     try:
         text = str(json.loads(content)["error"])
     except (ValueError, KeyError, TypeError):

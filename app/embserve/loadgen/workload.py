@@ -1,4 +1,4 @@
-"""Valid requests, made up from a model's metadata."""
+"""Generates valid requests from a model's metadata."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ from embserve.loadgen.scenario import ALL_INPUTS, USUAL_BAG, Scenario, Span, fla
 
 Setting = TypeVar("Setting")
 
-# Enough that their rows, at any usual width, are far more than a cache holds.
+# At any usual width, the table rows of this many ids take far more than a CPU's cache.
 _VALUES_IN_ALL = 1_000_000
 _FEWEST_REQUESTS, _MOST_REQUESTS = 16, 4096
 _MOST_VALUES_IN_A_REQUEST = 1 << 24
@@ -26,7 +26,7 @@ _DRAWN_AT_ONCE = 4096
 class _Hints(BaseModel):
     id_count: int | None = Field(None, ge=1)
     examples: list[Any] = []
-    vocabulary: bool = False  # The server has kept its examples back.
+    vocabulary: bool = False  # Set if the input has a vocabulary whose entries the server hides.
 
 
 class _Tensor(BaseModel):
@@ -42,7 +42,7 @@ class _Metadata(BaseModel):
 
 
 class _Values:
-    """An endless supply of one input's values. Drawing them a few at a time would be slow."""
+    """An endless supply of one input's values. They are drawn in bulk, which is much faster."""
 
     def __init__(self, tensor: _Tensor, scenario: Scenario, random: np.random.Generator) -> None:
         self._datatype, self._scenario, self._random = tensor.datatype, scenario, random
@@ -80,7 +80,7 @@ class _Values:
 
     def _ids(self, size: int) -> NDArray[np.int64]:
         if not self._count:
-            return np.ones(size, np.int64)  # Unlike 0, it is seldom padding or an empty length.
+            return np.ones(size, np.int64)  # 1 is safer than 0, which often means padding.
         if self._scenario.ids == "zipf":
             return zipf(self._random, self._count, size, self._scenario.zipf_exponent)
         return self._random.integers(self._count, size=size)
@@ -159,7 +159,7 @@ class Workload:
         enough = _VALUES_IN_ALL // max(1, self._most_values)
         for _ in range(scenario.distinct or min(max(enough, _FEWEST_REQUESTS), _MOST_REQUESTS)):
             rows = self._pick(scenario.batch)
-            # One for all inputs of a span, since a sequence and its mask must be equally long.
+            # Inputs with the same span get one length, because a sequence and its mask must match.
             free_sizes = {span: self._pick(span) for span in scenario.bag_length.values()}
             yield {
                 "inputs": [t for i in self._inputs for t in i.tensors(rows, free_sizes)]
@@ -196,7 +196,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _for_input(settings: Mapping[str, Setting], name: str) -> Setting | None:
-    """That of the last pattern to match, or else the one for all inputs."""
+    """Returns the setting of the last pattern that matches `name`, or else that for all inputs."""
     matching = [s for p, s in settings.items() if p != ALL_INPUTS and _matches(name, p)]
     return matching[-1] if matching else settings.get(ALL_INPUTS)
 
