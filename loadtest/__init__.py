@@ -1,1 +1,1 @@
-"""Benchmarks against peers. docs/benchmarks.md gives the method and the current figures."""
+"""embserve's benchmarks. docs/benchmarks.md gives the method and the current figures."""

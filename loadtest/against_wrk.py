@@ -1,6 +1,7 @@
-"""`embserve loadtest`'s closed loop against wrk's: `python -m loadtest.against_wrk`.
+"""Compares `embserve loadtest`'s closed loop with wrk: `python -m loadtest.against_wrk`.
 
-It fails unless each case is within 15% of wrk, or the tester said that it was itself the limit.
+Each case must be within 15% of wrk's throughput. A slower case passes only if the tester reported
+that it was the bottleneck.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from loadtest.harness.contest import DISTINCT_ROWS
 from loadtest.harness.timing import describe_cpu, print_header, print_row
 from loadtest.workloads import deployments, dlrm_small
 
-CASES = (1, 1), (1, 32), (128, 4)  # Batch and connections.
+CASES = (1, 1), (1, 32), (128, 4)  # Each is a batch size and a number of connections.
 TOLERANCE = 0.15
 
 

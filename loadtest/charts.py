@@ -1,7 +1,7 @@
-"""Draws a page's charts from its own tables: `python -m loadtest.charts [docs/benchmarks.md]`.
+"""Draws charts of a Markdown page's tables: `python -m loadtest.charts [docs/benchmarks.md]`.
 
-A line `![TITLE](charts/NAME.svg)` asks for a chart of the next table. That table's contenders are
-its columns from the first one named embserve, for as long as they hold plain numbers.
+A line `![TITLE](charts/NAME.svg)` asks for a chart of the next table. The chart starts at the first
+column whose name begins with "embserve", and takes columns for as long as they hold plain numbers.
 """
 
 import math
@@ -24,14 +24,14 @@ _STYLE = {
     "axes.spines.top": False,
     "font.size": 9,
     "svg.fonttype": "none",
-    "svg.hashsalt": "embserve",  # The same table then gives the same file.
+    "svg.hashsalt": "embserve",  # With a fixed salt, the same table always gives the same file.
 }
 
 
 @dataclass(frozen=True)
 class Table:
     cases: list[str]
-    contenders: dict[str, list[float]]  # NaN where one has no figure.
+    contenders: dict[str, list[float]]  # NaN where a contender has no figure.
 
     @staticmethod
     def parse(text: str) -> "Table":
@@ -57,7 +57,7 @@ class Table:
 
 
 def relative_times(table: Table) -> Figure:
-    """For many cases in one unit of time: each peer is a mark, and embserve the line at 1."""
+    """Plots each peer's time over embserve's. It suits many cases that share a unit of time."""
     (_, ours), *peers = table.contenders.items()
     figure = Figure(figsize=(7, 1.1 + 0.2 * len(table.cases)), layout="constrained")
     axes, places = figure.subplots(), range(len(table.cases))
@@ -81,7 +81,7 @@ def relative_times(table: Table) -> Figure:
 
 
 def panels(table: Table) -> Figure:
-    """For a few cases, each in a unit of its own."""
+    """Draws one bar chart for each case. It suits a few cases that have different units."""
     lines = math.ceil(len(table.cases) / 2)
     figure = Figure(figsize=(9, 1.45 * lines), layout="constrained")
     for index, case in enumerate(table.cases):

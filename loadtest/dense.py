@@ -1,4 +1,7 @@
-"""`dlrm-small`'s dense half on one thread, against ONNX Runtime: `python -m loadtest.dense`."""
+"""Compares `dlrm-small`'s dense stage with ONNX Runtime on one thread.
+
+Run it with `python -m loadtest.dense`.
+"""
 
 import ctypes
 import logging
@@ -14,6 +17,7 @@ import torch
 
 from embserve import _native
 from embserve.model.graph import Ref
+from embserve.runtime.loader import read_parts
 from embserve.runtime.runners.cpu import CpuRunner
 from embserve.storage import version_folder
 from loadtest.harness.build import build_native
@@ -34,7 +38,7 @@ Run = Callable[[], torch.Tensor]
 
 
 def onnx_runtime(half: DenseHalf, path: Path, *inputs: torch.Tensor) -> Callable[[], object]:
-    """Exported for exactly this batch, which lets it plan its memory."""
+    """Returns a call of ONNX Runtime. The batch size is fixed, so that it can plan its memory."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -48,7 +52,7 @@ def onnx_runtime(half: DenseHalf, path: Path, *inputs: torch.Tensor) -> Callable
 
 
 def embserve(runner: CpuRunner, dense: torch.Tensor, pooled: torch.Tensor) -> Run:
-    """The fused program on the addresses of its inputs, as a worker runs it."""
+    """Returns a call of the fused native program on raw addresses, as a worker would make it."""
     assert runner.dense
     (step,) = runner.dense.steps
     given = {Ref("feature", name): pooled[:, i] for i, name in enumerate(dlrm_small.NAMES)}
@@ -72,7 +76,7 @@ def microseconds(run: Callable[[], object], calls: int) -> float:
 
 
 def peak_timer() -> Callable[[int], float]:
-    """Gives the microseconds that so many floating-point operations take at the core's peak."""
+    """Returns a function that gives the microseconds for N float operations at the core's peak."""
     target = f"peak_{_native.isa()}"
     multiply_add = ctypes.CDLL(str(build_native(target) / f"lib{target}.so")).multiply_add
     multiply_add.restype, multiply_add.argtypes = ctypes.c_int64, [ctypes.c_int64]
@@ -86,7 +90,7 @@ def peak_timer() -> Callable[[int], float]:
 
 
 def operations_per_row(half: DenseHalf) -> int:
-    """A multiply and an add for each weight, and for each term of the wanted dot products."""
+    """Counts a multiply and an add for each weight, and for each term of the dot products."""
     weights = sum(p.numel() for p in half.parameters() if p.dim() == 2)
     return 2 * (weights + len(half.triangle) * dlrm_small.DIM)
 
@@ -96,7 +100,7 @@ def main(scratch: Path) -> None:
     model = dlrm_small.build(rows=10)
     half = DenseHalf(model).eval()
     version = version_folder.served_version(dlrm_small.store(model, scratch))
-    parts = version_folder.read_parts(version, version_folder.read_manifest(version), ())
+    parts = read_parts(version, version_folder.read_manifest(version), ())
     runners = {"fp32": CpuRunner(parts, 1)}
     if _native.has_bf16_instructions():
         runners["bf16"] = CpuRunner(parts, 1, "bf16")

@@ -1,7 +1,8 @@
-"""Imports safetensors checkpoints of rising size to int8: `python -m loadtest.importing`.
+"""Times int8 imports of ever larger safetensors checkpoints: `python -m loadtest.importing`.
 
-Each figure is of the whole command, from its start to its durable version, with the checkpoint
-dropped from the page cache first. Linear time shows as an even rate from one size to the next.
+Each figure covers the whole command, until the version is durably stored. The checkpoint is dropped
+from the page cache first. If the time is linear in the size, the rate of the added bytes is the
+same from one size to the next.
 """
 
 import argparse
@@ -45,7 +46,7 @@ def make_checkpoint(folder: Path, size: int) -> tuple[Path, Path]:
 
 
 def measure(checkpoint: Path, spec: Path, out: Path) -> tuple[float, int]:
-    """The seconds that the import takes, and its peak of anonymous memory in bytes."""
+    """Returns the seconds that the import takes, and its peak anonymous memory in bytes."""
     flags = "--spec", spec, "--out", out, "--dtype", "int8"
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(

@@ -1,4 +1,7 @@
-"""The CPU lookup on one thread, against its peers and the floor: `python -m loadtest.lookup`."""
+"""Compares the CPU lookup with its peers on one thread: `python -m loadtest.lookup`.
+
+The "floor" is the time that it takes only to read the rows from memory.
+"""
 
 import ctypes
 import sys
@@ -26,7 +29,7 @@ ROUNDS = 9
 IDS_PER_ROUND = 1_000_000
 FLOOR_DISTANCES = (16, 32, 64)
 
-Prepare = Callable[[torch.Tensor], Callable[[], object]]  # From ids to the timed call.
+Prepare = Callable[[torch.Tensor], Callable[[], object]]  # Takes ids, and returns the call to time.
 
 
 def microseconds(shape: Shape, prepare: Prepare) -> float:

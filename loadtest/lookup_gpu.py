@@ -1,4 +1,4 @@
-"""The CUDA lookup against its peers: `python -m loadtest.lookup_gpu`."""
+"""Compares the CUDA lookup with its peers: `python -m loadtest.lookup_gpu`."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ from loadtest.harness.timing import interleaved, print_header, print_row, requir
 from loadtest.workloads import lookups
 from loadtest.workloads.lookups import Shape
 
-ROWS = 1_000_000  # Even one int4 table is then larger than most of the L2 cache.
+ROWS = 1_000_000  # With this many rows, even one int4 table would fill most of the L2 cache.
 BATCHES = (256, 2048, 16_384)
 PEERS = ("loop", "concatenated", "Triton", "FBGEMM")
 ROUNDS = 5
@@ -24,12 +24,13 @@ ROUNDS = 5
 
 @dataclass(frozen=True)
 class Contender:
-    prepare: Callable[[torch.Tensor], Callable[[], torch.Tensor]]  # From ids to the timed call.
+    # Takes ids, and returns the call to time.
+    prepare: Callable[[torch.Tensor], Callable[[], torch.Tensor]]
     by_row: Callable[[torch.Tensor], torch.Tensor] = lambda result: result
 
 
 def device_microseconds(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
-    """Replays all calls from one CUDA graph, so that Python's time is left out."""
+    """Returns a timer that replays the calls from a CUDA graph, which leaves out Python's time."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
@@ -47,7 +48,7 @@ def device_microseconds(calls: Sequence[Callable[[], object]]) -> Callable[[], f
 
 
 def eager_microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """From Python, with each result complete before the next call, as a server needs it."""
+    """Times the calls from Python. Like a server, it waits for each result before going on."""
     started = time.perf_counter()
     for call in calls:
         call()
@@ -58,7 +59,8 @@ def eager_microseconds(calls: Sequence[Callable[[], object]]) -> float:
 def copy_bytes_per_microsecond() -> float:
     source = torch.rand(1 << 29, device="cuda")
     target = torch.empty_like(source)
-    # In a graph, a plain copy is much slower than a kernel. The faster of the two is the ceiling.
+    # In a CUDA graph, a plain copy is much slower than a kernel. The faster one gives the
+    # bandwidth.
     copies = {"copy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
     for copy in copies.values():
         copy()
@@ -73,7 +75,7 @@ def has_cuda_fbgemm() -> bool:
 
 
 class Field:
-    """All contenders, on the same tables."""
+    """Holds the same tables in each contender's format."""
 
     def __init__(self, tables: list[Table]) -> None:
         self.tables = tables
@@ -125,20 +127,21 @@ def compare(field: Field, shape: Shape, copy_rate: float) -> None:
     moved = (
         count * (table.data.shape[1] + 4) + shape.batch * len(shape.lengths) * (shape.dim + 1) * 4
     )
-    # Enough different ids for a round to push its own first rows out of the cache.
+    # Use enough different ids that a round evicts its own first rows from the cache.
     ids = shape.fresh_ids(min(max(300_000_000 // moved, 4), 64), "cuda")
     exact = field.exact(shape, ids[0])
     calls = {}
     for name, contender in field.contenders(shape).items():
         calls[name] = [contender.prepare(own) for own in ids]
         result = contender.by_row(calls[name][0]())
-        # Some peers round to fp16 on the way.
+        # Some peers round intermediate values to fp16.
         require_equal(name, result, exact, 1e-5 if name == "embserve" else 2e-3)
 
     flush = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
 
     def cold(measure: Callable[[], float]) -> float:
-        flush.sum()  # Reading it empties the cache of rows, and leaves nothing to write back.
+        # Reading this buffer evicts the rows from the cache, and leaves nothing to write back.
+        flush.sum()
         torch.cuda.synchronize()
         return measure()
 
@@ -185,7 +188,8 @@ def main() -> None:
         ]
     )
     for shape in lookups.SHAPES:
-        # Ours, FBGEMM's and the concatenated copy must fit together, with room to check them.
+        # Three copies of the tables must fit (embserve's, FBGEMM's and the concatenated one), with
+        # room left to check the results.
         room = torch.cuda.mem_get_info()[0] // (5 * len(shape.lengths) * shape.dim * 4)
         shape = replace(shape, rows=min(ROWS, room))
         if shape.rows < ROWS:
@@ -199,6 +203,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)  # FBGEMM's, which would break up the table.
+    logging.disable(logging.WARNING)  # FBGEMM's warnings would break up the printed table.
     with torch.inference_mode():
         main()

@@ -1,7 +1,7 @@
-"""The server at twice its capacity: `python -m loadtest.overload`.
+"""Measures the server at twice its capacity: `python -m loadtest.overload`.
 
-wrk finds the peak. Requests then go out on a fixed schedule, whatever comes back, and each one's
-latency counts from when it was due.
+wrk first finds the peak throughput. Requests then go out on a fixed schedule, regardless of the
+replies. Each request's latency counts from when it was due.
 """
 
 import argparse
@@ -23,25 +23,25 @@ from loadtest.harness import live, wrk
 from loadtest.harness.timing import describe_cpu, print_header, print_row
 from loadtest.workloads import dlrm_small
 
-# For the queue to fill, so that what is counted is the steady state.
+# Time for the server's queue to fill, so that only the steady state is measured.
 SETTLING_SECONDS = 3
 
 
 @dataclass
 class Outcome:
     latencies: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-    unsent: int = 0  # Due while every connection was waiting for a reply.
+    unsent: int = 0  # Requests that fell due while every connection was waiting for a reply.
 
 
 def offer(
     port: int, requests: Sequence[bytes], rate: float, seconds: float, connections: int
 ) -> Outcome:
-    """Counts what ends in the `seconds` after settling. Latencies are by status."""
+    """Sends requests at `rate`. After settling, records latencies by status for `seconds`."""
     sockets = [socket.create_connection(("127.0.0.1", port)) for _ in range(connections)]
     by_number, idle, poll = {s.fileno(): s for s in sockets}, deque(sockets), select.epoll()
     for connection in sockets:
         poll.register(connection, select.EPOLLIN)
-    time.sleep(1)  # Until the server has accepted them all.
+    time.sleep(1)  # Let the server accept all the connections.
     waiting: dict[int, tuple[float, bytearray]] = {}
     outcome, turn, began = Outcome(), 0, time.monotonic()
     while (now := time.monotonic() - began) < SETTLING_SECONDS + seconds:
@@ -74,7 +74,7 @@ def _is_whole(reply: bytearray) -> bool:
 
 
 def observe(server: wrk.Server, seconds: float) -> tuple[float, int]:
-    """The slowest answer of the health route, and the most resident memory."""
+    """Returns the slowest health check's seconds, and the server's peak resident bytes."""
     client, slowest, most = live.Client(server.port), 0.0, 0
     end = time.monotonic() + seconds
     while (began := time.monotonic()) < end:
@@ -110,7 +110,7 @@ def main(scratch: Path, seconds: int, connections: int, flags: list[str]) -> Non
             file = server.write_requests(encoded, scratch / "requests")
             peak = max(server.load(file, callers, min(seconds, 4))[0] for _ in range(2))
             before = live.resident_bytes(server.process.pid)
-            os.sched_setaffinity(0, [max(cpus)])  # Off the server's core.
+            os.sched_setaffinity(0, [max(cpus)])  # Stay off the server's core.
             with ThreadPoolExecutor(1) as thread:
                 observed = thread.submit(observe, server, SETTLING_SECONDS + seconds)
                 outcome = offer(server.port, raw_requests(file), 2 * peak, seconds, connections)
@@ -127,7 +127,7 @@ def main(scratch: Path, seconds: int, connections: int, flags: list[str]) -> Non
                     *(p99(answered), p99(refused), slowest * 1000, (most - before) / 2**20),
                 ]
             )
-            time.sleep(1)  # For the server to drop what was still queued.
+            time.sleep(1)  # Let the server drop the requests that are still queued.
 
 
 if __name__ == "__main__":

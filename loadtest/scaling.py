@@ -1,6 +1,6 @@
-"""How a request's time follows its size and the threads, in process: `python -m loadtest.scaling`.
+"""Measures how a request's time scales with its size and threads: `python -m loadtest.scaling`.
 
-Every call has fresh ids.
+The model runs in this process, without HTTP. Every call has fresh ids.
 """
 
 import argparse
@@ -57,7 +57,7 @@ def milliseconds(model: embserve.Model, make_inputs: Callable[[], Inputs]) -> fl
 
 
 def side_by_side(model: embserve.Model, make_inputs: Callable[[], Inputs]) -> float:
-    """Two callers that never wait for each other: the most that a second core can give."""
+    """Times two independent callers, which shows the most that a second core can gain."""
     requests = [make_inputs() for _ in range(2 * CALLS)]
     with ThreadPoolExecutor(2) as callers:
         started = time.perf_counter()
@@ -66,8 +66,11 @@ def side_by_side(model: embserve.Model, make_inputs: Callable[[], Inputs]) -> fl
 
 
 def bare_tables_timer(folder: Path, count: int, all_rows: int) -> Callable[[], float]:
-    """With no dense half, since a DLRM's has the square of its tables. However many they are, the
-    tables take the same memory, so that the caches help them alike."""
+    """Returns a timer for a model with `count` tables and no dense stage.
+
+    A DLRM's dense stage would grow with the square of the count. The tables take the same total
+    memory for any count, so that CPU caches help each model equally.
+    """
     names, rows = [f"f{index}" for index in range(count)], all_rows // count
     checkpoint, spec = folder / "tables.pt", folder / "tables.toml"
     torch.save({f"{name}.weight": torch.rand(rows, dlrm_small.DIM) for name in names}, checkpoint)

@@ -1,4 +1,4 @@
-"""The whole server against Triton, mosec and FastAPI: `python -m loadtest.server`."""
+"""Compares the whole server with Triton, mosec and FastAPI: `python -m loadtest.server`."""
 
 import argparse
 import re
@@ -166,7 +166,7 @@ def main(options: argparse.Namespace) -> None:
     if not place.search(page.read_text()):
         sys.exit(f"{page} needs the lines {BEGIN} and {END}, to put the results between")
     torch.set_num_threads(1)
-    wrk.become_client()  # This process generates the open loop.
+    wrk.become_client()  # This process sends the open loop's load, so it needs wrk's core.
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         results = compare(options, Path(scratch))
     print(results)

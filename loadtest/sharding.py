@@ -28,7 +28,7 @@ from loadtest.workloads import dlrm_small
 
 _MIB = 1 << 20
 _DISTINCT_ROWS = 8192
-# The large model's tables, as parts of its size. The first must be split.
+# The relative sizes of the large model's tables. The first is too large for one shard.
 _PARTS = [8, 3, 2, 2, 1]
 _WIDTH = 128
 _CHUNK_ROWS = 1 << 16
@@ -36,7 +36,7 @@ _CHUNK_ROWS = 1 << 16
 
 @contextmanager
 def _serving(model: Path, nodes: Nodes | None = None, shards: int = 0) -> Iterator[Server]:
-    """On every core, as the shards are."""
+    """Runs a server that may use every core, as the shards may."""
     flags = ["--ray", nodes.address, f"--shards={shards}", "--shard-min-bytes=0"] if nodes else []
     with subprocess.Popen(
         [sys.executable, "-m", "embserve", "serve", model, "--port=0", "--log-level=error", *flags],
@@ -108,7 +108,7 @@ def speed(scratch: Path, options: argparse.Namespace) -> None:
 
 
 def _rows_of(table: int, ids: torch.Tensor) -> torch.Tensor:
-    """Made from their ids, so that answers can be checked without holding a table."""
+    """Computes rows from their ids, so that answers can be checked without holding a table."""
     return ((ids[..., None] * 31 + torch.arange(_WIDTH) * 7 + table) % 1009).float() / 1009
 
 
@@ -143,7 +143,7 @@ def memory(scratch: Path, options: argparse.Namespace) -> None:
                 expected = _rows_of(index, ids[output["name"]]).sum(1)
                 _require_close(torch.tensor(output["data"]), expected)
 
-        # Sorted alike, since Ray doesn't say which process is which shard.
+        # Ray doesn't say which process is which shard, so match them by sorting both by size.
         shares = sorted(map(bytes_of, plan_shards(manifest, 3, 0)))
         peaks = sorted(_peak_bytes(actor["pid"]) for actor in nodes.actors())
         print_header(["Process", "Its rows, MiB", "Peak resident, MiB", "Over (at most 600)"])

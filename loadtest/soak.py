@@ -1,6 +1,6 @@
-"""Good and bad requests, disconnects, swaps and updates, all at once: `python -m loadtest.soak`.
+"""Mixes good and bad requests, disconnects, swaps and updates: `python -m loadtest.soak`.
 
-Fails on a wrong answer, on a context left open, or if memory grows.
+It fails if an answer is wrong, if a request context stays open, or if the server's memory grows.
 """
 
 import argparse
@@ -26,7 +26,8 @@ from embserve.updates.compaction import compact
 from loadtest.harness import live
 
 ROWS, WIDTH = 100_000, 16
-# Each update gives all of these rows one value, which rises. They span several pieces of a request.
+# Each update sets all of these rows to one value, which rises with every update. There are enough
+# of them to span several pieces of a request, so that a partly applied update would show.
 HOT = list(range(48))
 INFER = "/v2/models/m/infer"
 SECONDS_BETWEEN_SWAPS = 3
@@ -45,12 +46,12 @@ def require(condition: object, problem: str) -> None:
 
 
 class Soak:
-    """Each public method is one step of one thread, and returns what to count it as."""
+    """A thread calls each public method in a loop. The returned label counts the outcome."""
 
     def __init__(self, scratch: Path, server: live.Server) -> None:
         self._model, self._staging, self._port = scratch / "m", scratch / ".staging", server.port
         self._version, self._value = 1, 0
-        self._acknowledged: dict[str, int] = {}  # For each version, the last value.
+        self._acknowledged: dict[str, int] = {}  # The last acknowledged value of each version.
 
     def ask(self, client: live.Client) -> str:
         ids = np.random.randint(len(HOT), ROWS, random.choice([1, 1, 1, 30, 600]))
@@ -172,7 +173,7 @@ def main(scratch: Path, seconds: float) -> None:
     print(", ".join(f"{count:,} {name}" for name, count in counts.items()))
     fifths = [median(part) for part in np.array_split(memory, 5)]
     print("Median memory in each fifth, MiB:", ", ".join(f"{size / 2**20:.1f}" for size in fifths))
-    require(fifths[-1] - fifths[1] < MOST_GROWTH, "memory grew")  # The first is for warming up.
+    require(fifths[-1] - fifths[1] < MOST_GROWTH, "memory grew")  # The first fifth is warm-up.
     print("No wrong answer, no open context, and flat memory")
 
 

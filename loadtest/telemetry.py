@@ -1,4 +1,4 @@
-"""What the log, traces and metrics cost: `python -m loadtest.telemetry`."""
+"""Measures the cost of logging, traces and metrics: `python -m loadtest.telemetry`."""
 
 import gc
 import json
@@ -26,7 +26,7 @@ from loadtest.harness.timing import describe_cpu, in_turns, interleaved, print_h
 from loadtest.workloads import dlrm_small
 from models.dlrm import Dlrm
 
-ROUNDS = 45  # Of a second each: short turns share the machine's noise more evenly.
+ROUNDS = 45  # Each round takes a second. Short rounds spread the machine's noise more evenly.
 VARIANTS = {
     "As shipped": [],
     "No trace or prediction kept, log off": [
@@ -39,10 +39,11 @@ VARIANTS = {
 
 
 def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
-    """An upper bound on what can't be turned off: contexts, writing traces, and the metrics.
+    """Returns an upper bound on a request's fixed costs: its context, its trace and the metrics.
 
-    It times whole requests, without HTTP, to a model with `dlrm-small`'s inputs and kernels, but
-    one feature and next to no arithmetic. Ids are counted by table for each batch, not request.
+    It times whole requests, without HTTP. The model has `dlrm-small`'s inputs and kernels, but only
+    one feature and almost no arithmetic. One feature is enough, because each table's ids are
+    counted once for a batch and not for each request.
     """
     tiny = Dlrm({"f0": (1, "sum")}, bottom=[dlrm_small.DENSE, 1, 1, 1], top=[1, 1])
     stored = dlrm_small.store(tiny, Path(tempfile.mkdtemp(dir=scratch)))
@@ -54,7 +55,7 @@ def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
     headers, body = dlrm_small.request(inputs, binary=True)
     (json_bytes,), queue = headers.values(), engine.executor.new_queue()
 
-    gc.freeze()  # As the server does.
+    gc.freeze()  # The server also freezes the garbage collector.
 
     def timed(batches: int = 200) -> float:
         started = time.perf_counter()
@@ -109,7 +110,7 @@ def main(scratch: Path) -> None:
         batch = mean_batch(shipped)
     print_header(["Batch 1, 32 connections", "Requests/s", "Of as shipped", "Quartiles"])
     for name, own in rates.items():
-        # Round by round, since the machine drifts by more than these differ.
+        # Compare within each round, because the machine's speed drifts more than variants differ.
         low, middle, high = quantiles(map(truediv, own, rates["As shipped"]))
         print_row([name, median(own), f"{middle:.1%}", f"{low:.0%} to {high:.0%}"])
     bound = bookkeeping_microseconds(scratch, batch)

@@ -1,4 +1,7 @@
-"""Row updates under `kill -9`, and beside lookups: `python -m loadtest.updates`."""
+"""Checks that row updates survive `kill -9`, and measures how much they slow lookups.
+
+Run it with `python -m loadtest.updates`.
+"""
 
 import argparse
 import http.client
@@ -25,7 +28,8 @@ from loadtest.harness import live, wrk
 from loadtest.harness.timing import describe_cpu, interleaved, print_header, print_row
 from loadtest.workloads import dlrm_small
 
-# Update V writes the value V into block V, which no other touches, and into block 0, which all do.
+# Update V writes the value V into two blocks of rows: block V, which no other update touches, and
+# block 0, which every update touches.
 BLOCK = WIDTH = 4
 VALUES_IN_A_ROUND = 900
 
@@ -54,7 +58,7 @@ def keep_compacting(_: Connection, version: Path) -> None:
 
 def post(port: int, values: range, acknowledged: list[tuple[int, int]], stop: threading.Event):
     client = live.Client(port)
-    with suppress(OSError, http.client.HTTPException):  # Its server was killed.
+    with suppress(OSError, http.client.HTTPException):  # The server was killed.
         for value in values:
             receipt = client.replace_rows("m", ids_of(value), value, WIDTH)
             acknowledged.append((receipt["update"], value))
@@ -95,10 +99,10 @@ def write_and_kill(
 
 
 def check(servers: list[live.Server], values: range, acknowledged: dict[int, int]) -> None:
-    """`acknowledged` gives each number's value."""
+    """Exits if an update was lost or misapplied. `acknowledged` maps update numbers to values."""
     clients = [live.Client(server.port) for server in servers]
     ids = [*range(BLOCK), *range(values.start * BLOCK, values.stop * BLOCK)]
-    for client in clients:  # Its answer means that the server has applied all before it.
+    for client in clients:  # A server acknowledges an update only after applying all earlier ones.
         client.replace_rows("m", [], 0, WIDTH)
     first, second = (
         live.rows_in(client.expect("/v2/models/m/infer", live.lookup_body(ids))).reshape(
@@ -144,11 +148,11 @@ def kill_rounds(scratch: Path, rounds: int) -> int:
 
 @contextmanager
 def updating(write: Callable[[int], object], client: live.Client, rates: list[float]) -> Iterator:
-    """Calls `write` on a schedule, and notes how many rows a second the server applied."""
+    """Calls `write` at a fixed rate, and appends the rows applied per second to `rates`."""
     stop = threading.Event()
 
     def keep_writing() -> None:
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # Off the server's core.
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # Stay off the server's core.
         for turn in count():
             if stop.wait(began + turn * ROWS_PER_UPDATE / ROWS_PER_SECOND - time.monotonic()):
                 return
@@ -163,7 +167,7 @@ def updating(write: Callable[[int], object], client: live.Client, rates: list[fl
             stop.set()
         seconds = time.monotonic() - began
         writer.result()
-    time.sleep(0.2)  # For the server's next look at the folder.
+    time.sleep(0.2)  # Let the server poll the folder of updates once more.
     rates.append((client.metric("updated_rows_total") - before) / seconds)
 
 

@@ -1,4 +1,7 @@
-"""A vocabulary's load time, memory and speed: `python -m loadtest.vocabulary [ENTRIES]`."""
+"""Measures a vocabulary's load time, memory and lookup speed.
+
+Run it with `python -m loadtest.vocabulary [ENTRIES]`.
+"""
 
 import multiprocessing
 import sys
@@ -31,7 +34,7 @@ def resident_bytes() -> int:
 
 
 def nanoseconds_per_value(mapping: _native.IdMapping, count: int) -> float:
-    """Each batch is new, and one value in ten is unknown. The call from Python is included."""
+    """Times fresh batches in which a tenth of the values are unknown, including Python's call."""
     times, ids = [], np.empty(BATCH, np.int64)
     for rows in np.random.default_rng(0).integers(count * 10 // 9, size=(ROUNDS, BATCH)):
         values = Strings((BATCH,), (entry(row).encode() for row in rows.tolist()))
@@ -48,7 +51,7 @@ def main(count: int) -> None:
     about = Vocabulary(file="v.safetensors", entries=count, whole_numbers=False, examples=("a",))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / about.file
-        # In a process of its own, so that none of its memory is mistaken for the vocabulary's.
+        # Write in another process, so that the writer's memory isn't counted as the vocabulary's.
         writer = multiprocessing.Process(target=write, args=(path, count))
         writer.start()
         writer.join()

@@ -1,4 +1,4 @@
-"""One case of the comparison: check the answers, find each server's best setting, and measure."""
+"""Runs one case of the server comparison: checks answers, tunes each server, and measures."""
 
 import sys
 from collections import defaultdict
@@ -22,7 +22,7 @@ from loadtest.peers.launch import Contender
 from loadtest.workloads.deployments import Deployment, Sample
 
 SLA_MS = 60
-# Their embeddings add up to 200 MB or more, which no cache holds.
+# The embeddings of this many request rows take 200 MB or more, which no CPU cache holds.
 DISTINCT_ROWS = 8192
 _TOLERANCE = 2e-6
 Figures = dict[Contender, float]
@@ -36,7 +36,7 @@ class Case:
     measures: Literal["rate", "latency", "sla"] = "rate"
 
     def best(self, figures: Figures, count: int = 1) -> Figures:
-        """Those of the `count` best settings in each column."""
+        """Returns the figures of each server's `count` best settings."""
         columns = defaultdict(list)
         for contender in sorted(figures, key=figures.get, reverse=self.measures != "latency"):
             columns[contender.column].append(contender)
@@ -60,7 +60,7 @@ class Contest:
         self._requests = cache(lambda encode: [encode(sample) for sample in self._samples])
 
     def run(self, case: Case, contenders: Sequence[Contender]) -> Figures:
-        """The figure of the best setting in each column."""
+        """Returns the figure of each server's best setting."""
         effort = self._effort
         for contender in contenders:
             self._check(contender)
@@ -70,7 +70,7 @@ class Contest:
         if case.measures == "sla":
             rounds = [self._search(case.best(trials)) for _ in range(effort.sla_rounds)]
         else:
-            # Two settings of each go on, so that one unlucky trial doesn't weaken a peer.
+            # Each server's two best settings go on, so that one unlucky trial can't weaken a peer.
             finalists = case.best(trials, 2)
             rounds = [
                 self._closed_loops(case, finalists, effort.seconds) for _ in range(effort.rounds)
@@ -90,12 +90,13 @@ class Contest:
             server, requests = contender.server, self._requests(contender.encode)
             server.write_requests(requests, self._file)
             rate, latency = server.load(self._file, case.connections, seconds)
-            server.ask(requests[0])  # It has then done what wrk left behind, and frees the core.
+            # Wait until the server has finished wrk's leftover requests, and left the core free.
+            server.ask(requests[0])
             figures[contender] = latency if case.measures == "latency" else rate
         return figures
 
     def _search(self, capacities: Figures) -> Figures:
-        """The searches take their steps in turns, and all see the same pattern of arrivals."""
+        """Finds each server's highest rate within the SLA, taking turns with the same arrivals."""
         searches = {
             c: RateSearch(SLA_MS, first=Load(rate=max(1, capacity / 2)))
             for c, capacity in capacities.items()
@@ -124,7 +125,8 @@ def _mistake(outputs: Mapping[str, list], deployment: Deployment, sample: Sample
         deployment.probabilities(sample),
     )
     rights = [expected]
-    if sample.top_k:  # By their scores, since rounding may swap two rows that nearly tie.
+    # Compare scores and not indices, because rounding may swap two rows that nearly tie.
+    if sample.top_k:
         index = torch.tensor(outputs["index"]).flatten()
         rights = [expected.topk(sample.top_k).values, expected[index]]
     for right in rights:

@@ -1,4 +1,4 @@
-"""Servers and writers that start in a moment, forked from a process that has imported them."""
+"""Starts servers and writers quickly, by forking a process that has already imported embserve."""
 
 import http.client
 import json
@@ -30,7 +30,7 @@ _FORKS.set_forkserver_preload(["embserve.launch", "embserve.convert.importer"])
 
 
 def import_table(table: torch.Tensor, model: Path) -> Path:
-    """As the next version of a model whose feature `f` sums rows of the table `t`."""
+    """Imports the next version of a model whose feature `f` sums rows of the table `t`."""
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint, spec = Path(scratch, "table.safetensors"), Path(scratch, "spec.toml")
         safetensors.torch.save_file({"t": table}, checkpoint)
@@ -55,7 +55,7 @@ def resident_bytes(pid: int | None) -> int:
 
 
 class Forked:
-    """Runs `work(pipe, *arguments)` in a process that ends when this one does, if not before."""
+    """Runs `work(pipe, *arguments)` in a child process, which never outlives this process."""
 
     def __init__(self, work: Callable[..., None], *arguments: object) -> None:
         self.pipe, other_end = _FORKS.Pipe(duplex=False)
@@ -101,7 +101,7 @@ class Client:
         return json.loads(self.expect(f"/v2/models/{model}/tables/t/rows", body, ADMIN))
 
     def metric(self, name: str) -> float:
-        """The sum of its series."""
+        """Returns the sum of all series of the metric `embserve_NAME`."""
         lines = self.expect("/metrics").decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"embserve_{name}"))
 

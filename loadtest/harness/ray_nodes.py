@@ -1,7 +1,7 @@
-"""A Ray cluster of several nodes, which reaches nothing but loopback.
+"""Starts a Ray cluster of several nodes, which can reach nothing but loopback.
 
-Left to itself, Ray listens on the machine's address, reports its use, and asks the clouds' metadata
-addresses where it runs. The cluster has a process of its own, so its settings stay out of this one.
+By default, Ray listens on the machine's address, sends usage statistics, and queries cloud metadata
+addresses. The cluster runs in a separate process, so that its settings don't affect the caller.
 """
 
 import ctypes
@@ -24,10 +24,10 @@ _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 @contextmanager
 def only_loopback() -> Iterator[bool]:
-    """Gives this thread, and all that it starts, a network of its own. Yields whether it may."""
+    """Moves this thread and its children to a new network namespace. Yields whether it could."""
     libc = ctypes.CDLL(None)
     with Path("/proc/thread-self/ns/net").open() as outside:
-        # Entering the present one shows that there will be a way back.
+        # Entering the current namespace first proves that the thread will be allowed to return.
         if libc.setns(outside.fileno(), _CLONE_NEWNET) or libc.unshare(_CLONE_NEWNET):
             yield False
             return
@@ -40,23 +40,23 @@ def only_loopback() -> Iterator[bool]:
 
 
 class Nodes:
-    """A head that runs no shard, and its workers. They end when this process does."""
+    """Controls a head node, which runs no shard, and its workers. They end with this process."""
 
     def __init__(self, process: subprocess.Popen[str], home: Path, variables: dict[str, str]):
         self._process = process
         self.home = home
-        self.variables = variables  # For whatever joins the cluster.
+        self.variables = variables  # The environment variables for a process that joins.
         self.address: str = self._ask("address")
 
     def add(self) -> None:
         self._ask("add")
 
     def kill_node_of(self, pid: int) -> None:
-        """The node on which an actor has this process."""
+        """Kills the node of the actor whose process is `pid`."""
         self._ask("kill_node_of", pid)
 
     def actors(self) -> list[dict[str, Any]]:
-        """Those that aren't dead."""
+        """Returns the actors that aren't dead."""
         return self._ask("actors")
 
     def placement_groups(self) -> int:
@@ -101,12 +101,12 @@ def ray_nodes(workers: int) -> Iterator[Nodes]:
 
 
 class _Host:
-    """The other side of `Nodes`."""
+    """Runs in the cluster's process, and carries out the calls that `Nodes` sends."""
 
     def __init__(self) -> None:
         from ray.cluster_utils import Cluster
 
-        # A dead node is then noticed in a few seconds.
+        # With these health checks, Ray notices a dead node within a few seconds.
         checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
         head = {"num_cpus": 0, "include_dashboard": False, "_system_config": checks}
         self.cluster = Cluster(initialize_head=True, head_node_args=head)
@@ -123,8 +123,8 @@ class _Host:
         self.kill(node)
 
     def kill(self, node: Any) -> None:
-        """With all that its raylet started, since an agent may outlive that."""
-        import psutil  # Ray brings its own.
+        """Kills a node and every process that its raylet started, since agents may outlive it."""
+        import psutil  # Ray bundles psutil.
 
         (raylet,) = node.all_processes["raylet"]
         started = psutil.Process(raylet.process.pid).children(recursive=True)
@@ -147,7 +147,7 @@ class _Host:
 
 def _host() -> None:
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Ray prints too.
+    os.dup2(2, 1)  # Keep Ray's own output out of the answers.
     host = _Host()
     try:
         for line in sys.stdin:

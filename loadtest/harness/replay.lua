@@ -1,4 +1,5 @@
--- For wrk: sends the raw requests of a file in turn. Each is its length on a line, then its bytes.
+-- A wrk script that sends a file's raw HTTP requests in a cycle. The file stores each request as
+-- its length on one line, followed by its bytes.
 local requests, last = {}, 0
 
 function init(args)

@@ -12,7 +12,7 @@ from embserve import _native
 
 
 def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Each one's measurements, taken in turns so that noise falls on all alike."""
+    """Returns each contender's measurements. They take turns, so noise affects them equally."""
     measured: dict[str, list[float]] = {name: [] for name in contenders}
     for round_ in range(rounds + 1):
         for name, measure in contenders.items():
@@ -45,7 +45,7 @@ def print_header(columns: Sequence[str]) -> None:
 
 
 def print_row(cells: Iterable[object]) -> None:
-    """As Markdown, ready for the benchmarks page."""
+    """Prints a row of a Markdown table, ready for the benchmarks page."""
 
     def text(cell: object) -> str:
         if not isinstance(cell, float):

@@ -1,4 +1,4 @@
-"""A server on one core, and wrk on another, over loopback."""
+"""Runs a server on one core, and loads it over loopback with wrk on another core."""
 
 import ctypes
 import http.client
@@ -50,7 +50,7 @@ class Server:
         return file
 
     def load(self, requests: Path, connections: int, seconds: int = 4) -> tuple[float, float]:
-        """Requests a second, and their median latency in microseconds."""
+        """Runs wrk. Returns the requests per second, and the median latency in microseconds."""
         wrk = shutil.which("wrk") or sys.exit("this benchmark needs wrk")
         script = Path(__file__).with_name("replay.lua")
         command = [
@@ -80,7 +80,7 @@ class Server:
 def running(arguments: Iterable[object], path: str) -> Iterator[Server]:
     """Starts embserve as `python ARGUMENTS PORT`, and waits until its models have loaded."""
     with launched([sys.executable, *arguments], path) as server:
-        # The port opens first, and a request for metadata waits there for the load to end.
+        # The port opens before the models load. A metadata request waits until they have loaded.
         with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
             connection.request("GET", "/v2")
             connection.getresponse()
@@ -130,7 +130,8 @@ def become_client() -> None:
 
 def _become_server() -> None:
     _pin(0)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # In case this process is killed.
+    # Stop the server even if the benchmark's process is killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _pin(which: int) -> None:

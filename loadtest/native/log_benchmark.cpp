@@ -1,4 +1,5 @@
-// Times log calls with three fields, in bursts with pauses for the drain, and counts what arrives.
+// Times log calls with three fields, and counts the records that reach the file. The calls come in
+// bursts, with pauses in which the log's thread drains the ring.
 #include <unistd.h>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// The least that a lookup could cost: it prefetches and touches each row's cache lines, and does
-// nothing else. The addresses are worked out beforehand, and nothing is written.
+// Measures the least that a lookup could cost, by only prefetching and touching each row's cache
+// lines. The caller computes the addresses beforehand, and nothing is written.
 #include <cstdint>
 
 extern "C" [[gnu::visibility("default")]] uint64_t touch_rows(const uintptr_t* rows, int64_t count,

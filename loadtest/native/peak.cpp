@@ -1,11 +1,11 @@
-// The most that a core can compute: independent fp32 multiply-adds that never touch memory.
+// Measures a core's peak speed, with independent fp32 multiply-adds that never touch memory.
 // Compiled once for each instruction set, as the kernels are.
 #include "base/simd/vec.h"
 
 // Returns the number of floating-point operations that it did.
 extern "C" [[gnu::visibility("default")]] int64_t multiply_add(int64_t steps) {
   using namespace embserve::EMBSERVE_ISA;
-  // Enough to hide the latency of the multiply-add, and few enough to stay in registers.
+  // There are enough sums to hide the multiply-add's latency, and few enough to stay in registers.
 #if defined(EMBSERVE_ISA_AVX512) || defined(EMBSERVE_ISA_NEON)
   constexpr int kSums = 16;
 #else

@@ -1,4 +1,5 @@
-"""The servers that embserve is compared with.
+"""The servers and kernels that embserve is compared with.
 
-`environments`, `export` and `launch` run beside embserve. The rest runs in a peer's environment.
+`environments`, `export`, `launch` and `triton_lookup` run in embserve's environment. The other
+modules run in a peer's own environment.
 """

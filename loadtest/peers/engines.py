@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-# From dense [rows, n] and ids [rows, sum of lengths] to probabilities [rows, 1].
+# An engine maps dense [rows, n] and ids [rows, sum of lengths] to probabilities [rows, 1].
 Engine = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -27,7 +27,7 @@ class Spec:
         return Spec(folder, **json.loads((folder / "spec.json").read_text()))
 
     def table(self) -> np.ndarray:
-        """All the tables, one after another."""
+        """Returns all the tables, concatenated into one matrix."""
         return np.fromfile(self.tables, np.float32).reshape(-1, self.dim)
 
 
@@ -37,7 +37,7 @@ def whole_in_onnx_runtime(spec: Spec) -> Engine:
 
 
 def embedding_bag_and_onnx_runtime(spec: Spec) -> Engine:
-    """On fp32 rows, one `embedding_bag` beats FBGEMM at every shape of the lookup benchmark."""
+    """Uses one `embedding_bag`, which beats FBGEMM on fp32 at every shape of `loadtest.lookup`."""
     import torch
 
     torch.set_num_threads(1)
@@ -63,7 +63,7 @@ ENGINES = {"onnx": whole_in_onnx_runtime, "embedding_bag+onnx": embedding_bag_an
 def answer(
     engine: Engine, spec: Spec, requests: Sequence[tuple[np.ndarray, np.ndarray]]
 ) -> list[dict[str, np.ndarray]]:
-    """Runs the requests as one batch, and gives each its outputs."""
+    """Runs the requests as one batch, and returns each request's outputs."""
     if len(requests) == 1:
         return [outputs(engine(*requests[0]), spec.top_k)]
     merged = engine(*map(np.concatenate, zip(*requests, strict=True)))

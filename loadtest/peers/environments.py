@@ -1,4 +1,4 @@
-"""An environment for each peer, made on first use and kept. `NAME.txt` lists what it holds."""
+"""Creates a virtual environment for each peer on first use. `NAME.txt` lists its packages."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ USUAL_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / 
 
 
 def prepare(home: Path, peer: str) -> Path:
-    """Returns the environment's Python."""
+    """Installs the peer if it is missing or out of date. Returns its environment's Python."""
     folder, wanted = home.resolve() / peer, Path(__file__).with_name(f"{peer}.txt")
     python, installed = folder / "bin" / "python", folder / "installed.txt"
     if not installed.exists() or installed.read_text() != wanted.read_text():

@@ -14,8 +14,10 @@ from loadtest.workloads.deployments import Deployment
 
 
 class _Whole(nn.Module):
-    """One gather for each run of equally long bags. The table is an input, so ONNX Runtime reads it
-    in place, from the huge pages that NumPy asks for."""
+    """The whole model for ONNX Runtime, with one gather for each run of equally long bags.
+
+    The table is an input, so that ONNX Runtime reads it in place from NumPy's huge pages.
+    """
 
     def __init__(self, deployment: Deployment) -> None:
         super().__init__()

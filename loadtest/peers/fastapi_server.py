@@ -1,6 +1,6 @@
-"""The server that teams write themselves: FastAPI, pydantic, FBGEMM and eager torch.
+"""The server that a team would write itself, with FastAPI, pydantic, FBGEMM and eager torch.
 
-It takes FOLDER ROUTE PORT.
+Its arguments are FOLDER ROUTE PORT.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Starts each peer in every setting that might be its best. All listen on loopback alone."""
+"""Starts each peer in every setting that might be its best. Peers listen only on loopback."""
 
 import os
 import shutil
@@ -24,7 +24,7 @@ _VARIABLES = {
     "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for torch's large tensors.
 }
 _MOST_ROWS = 512
-# By `binary`. Settings share these, so that their requests are encoded once.
+# The encoders, keyed by `binary`. Triton's settings share them, so each request is encoded once.
 _FOR_TRITON = {binary: partial(Sample.for_triton, binary=binary) for binary in (False, True)}
 
 
@@ -45,7 +45,7 @@ def route(model: str) -> str:
 
 
 def triton(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
-    """One server, with a model for each setting."""
+    """Starts one Triton server, which has a model for each setting."""
     packages = environments.site_packages(python)
     wheel = packages / "pytriton" / "tritonserver"
     backend, repository = spec.folder / "backends" / "python", spec.folder / "repository"
@@ -61,7 +61,7 @@ def triton(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
     libraries = packages / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")
     variables = _VARIABLES | {
         "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
-        # The backend's interpreter takes the packages of the first Python on the path.
+        # Triton's Python backend uses the packages of the first Python on the PATH.
         "PATH": os.pathsep.join([str(python.parent), os.environ["PATH"]]),
     }
     command = [
@@ -89,7 +89,8 @@ def mosec(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
         servers.append(stack.enter_context(wrk.launched(command, route("m"), _VARIABLES)))
         batching = f"batches of up to {batch}" if batch > 1 else "no batching"
         yield Contender("mosec", f"{engine}, {batching}", servers[-1], Sample.for_mosec)
-    for server in servers:  # All at once: each waits seconds for requests that wrk abandoned.
+    # Stop the servers together, because each waits seconds for requests that wrk abandoned.
+    for server in servers:
         stack.callback(server.process.terminate)
 
 

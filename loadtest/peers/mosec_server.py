@@ -1,4 +1,4 @@
-"""mosec, with orjson. It takes FOLDER ENGINE BATCH ROUTE, and then mosec's own flags."""
+"""A mosec server with orjson. Its arguments are FOLDER ENGINE BATCH ROUTE, then mosec's flags."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A peer for the GPU lookup: one launch for all tables, in the Triton language, autotuned."""
+"""A peer for the GPU lookup: an autotuned Triton-language kernel that pools all tables at once."""
 
 import torch
 import triton
@@ -45,7 +45,7 @@ def _pool(
 def lookup(
     table: torch.Tensor, features: int, ids: torch.Tensor, offsets: torch.Tensor
 ) -> torch.Tensor:
-    """`table` is all features' equally large tables, concatenated. Ids are not checked."""
+    """Sums each bag, without checking ids. `table` concatenates tables of equal size."""
     batch, dim = (len(offsets) - 1) // features, table.shape[1]
     out = torch.empty(batch, features * dim, device=table.device)
     _pool[lambda config: (triton.cdiv(batch, config["BAGS"]), features)](

@@ -1,6 +1,7 @@
 """A model for Triton's Python backend. Its configuration names the folder and the engine."""
 
-from __future__ import annotations  # The backend adds its classes only after this is imported.
+# The backend defines its classes only after it imports this module, so annotations must be lazy.
+from __future__ import annotations
 
 import json
 from pathlib import Path

@@ -18,7 +18,7 @@ _HISTORY, _USER_FEATURES, _TOP_K = 100, 13, 10
 
 @dataclass(frozen=True)
 class Sample:
-    """One request. A tensor with one row is shared by all the rows."""
+    """One request. A tensor that has only one row is shared by all the request's rows."""
 
     dense: torch.Tensor
     bags: list[torch.Tensor]  # [rows, ids] for each feature.
@@ -54,7 +54,7 @@ class Sample:
         return {"values": values, "lengths": lengths.repeat_interleave(len(self.dense))}
 
     def _rectangular(self) -> dict[str, torch.Tensor]:
-        """The least that a peer could be sent: it is told the bags' lengths beforehand."""
+        """Returns the smallest inputs for a peer, which knows the bags' lengths in advance."""
         whole = self.repeated()
         return {"dense": whole.dense, "ids": torch.cat(whole.bags, dim=1).int()}
 
@@ -63,8 +63,8 @@ class Sample:
 class Deployment:
     name: str
     model: Dlrm | dlrm_v2.DlrmV2
-    dense_half: torch.nn.Module  # In the form that suits ONNX Runtime best.
-    stored: Path  # As an embserve model.
+    dense_half: torch.nn.Module  # The dense stage, in the form that ONNX Runtime runs fastest.
+    stored: Path  # The folder of the imported embserve model.
     lengths: tuple[int, ...]
     top_k: int | None = None
     shared_features: int = 0
@@ -83,7 +83,7 @@ class Deployment:
             yield Sample(torch.rand(user_rows, dlrm_small.DENSE), bags, self.top_k)
 
     def probabilities(self, sample: Sample) -> torch.Tensor:
-        """The right answer for every row, by plain PyTorch."""
+        """Returns the correct answer for every row, computed by plain PyTorch."""
         whole = sample.repeated()
         pooled = [table[bag].sum(1) for table, bag in zip(self.tables, whole.bags, strict=True)]
         return self.model.interact(whole.dense, torch.stack(pooled, dim=1)).sigmoid()[:, 0]
@@ -106,7 +106,7 @@ def v2(scratch: Path, rows: int | None) -> Deployment:
     model, stored = dlrm_v2.DlrmV2(rows or dlrm_v2.ROWS), scratch / "models" / "dlrm-v2"
     deployment = Deployment("dlrm-v2", model, dlrm_v2.DenseHalf(model), stored, _MULTIHOT)
     (sample,) = deployment.samples(batch=4, count=1)
-    # Export would fix the length of a bag that has one id in the example.
+    # torch.export treats a length of 1 as fixed, so the example's bags need at least two ids.
     bags = (bag.repeat(1, 2) for bag in sample.bags)
     sparse = dict(zip(model.embedding_bags, bags, strict=True))
     embserve.save(model, stored, example_inputs=(sample.dense, sparse))

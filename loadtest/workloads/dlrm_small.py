@@ -22,7 +22,7 @@ def build(rows: int = ROWS) -> Dlrm:
 
 
 def store(model: Dlrm, folder: Path) -> Path:
-    """Imports it as a user would. Returns the model's folder."""
+    """Imports the model from a checkpoint, as a user would. Returns the model's folder."""
     checkpoint, spec = folder / "checkpoint.pt", folder / "spec.toml"
     torch.save(model.state_dict(), checkpoint)
     features = (
@@ -54,7 +54,7 @@ def request(
     outputs: Sequence[str] = ("probability",),
     **more: object,
 ) -> tuple[dict[str, int], bytes]:
-    """Its headers and body in the Open Inference Protocol."""
+    """Returns the headers and body of a request in the Open Inference Protocol."""
     described = [
         {
             "name": name,

@@ -42,7 +42,7 @@ class DlrmV2(nn.Module):
         return {"probability": self._logits(dense, pooled).sigmoid()}
 
     def interact(self, dense: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:
-        """The dense half's logits, on embeddings of shape [rows, features, width]."""
+        """Returns the dense stage's logits. `pooled` has the shape [rows, features, width]."""
         return self._logits(dense, [pooled.flatten(1)])
 
     def _logits(self, dense: torch.Tensor, pooled: list[torch.Tensor]) -> torch.Tensor:

@@ -22,7 +22,7 @@ class Shape:
     rows: int
     dim: int
     batch: int
-    lengths: tuple[int, ...]  # One for each table.
+    lengths: tuple[int, ...]  # The bag length of each table.
 
     def offsets(self, device: str) -> torch.Tensor:
         lengths = torch.tensor(self.lengths).repeat_interleave(self.batch)
@@ -33,7 +33,7 @@ class Shape:
         return torch.randint(self.rows, size, dtype=torch.int32, device=device)
 
     def first_rows(self, device: str) -> torch.Tensor:
-        """What to add to each id, for it to index all tables concatenated."""
+        """Returns the offset to add to each id, so that it indexes the concatenated tables."""
         starts = torch.arange(len(self.lengths), dtype=torch.int32) * self.rows
         return starts.repeat_interleave(torch.tensor(self.lengths) * self.batch).to(device)
 
@@ -47,10 +47,10 @@ SHAPES = (
 
 
 def random_tables(shape: Shape, dtype: RowType, device: str) -> list[Table]:
-    """Scales and biases fit fp16, so that FBGEMM can hold exactly the same values."""
+    """Returns random tables whose scales and biases fit fp16, so FBGEMM holds the same values."""
     sizes = [(shape.rows, _native.row_bytes(dtype, shape.dim))] * len(shape.lengths)
     if device == "cpu":
-        matrices = allocate(sizes)  # As `from_tensors` and the server do.
+        matrices = allocate(sizes)  # The same allocator that the server uses.
     else:
         matrices = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
     for data in matrices:
@@ -70,7 +70,7 @@ def as_embserve(tables: Sequence[Table]) -> EmbeddingTables:
 
 
 def as_fbgemm(tables: Sequence[Table]) -> Lookup:
-    """With fp32 output as ours has, and without its bounds check, which is its fastest setting."""
+    """Returns FBGEMM's lookup with fp32 output like embserve's. Bounds checks are off for speed."""
     from fbgemm_gpu.split_embedding_configs import SparseType
     from fbgemm_gpu.split_table_batched_embeddings_ops_common import (
         BoundsCheckMode,
@@ -103,5 +103,5 @@ def concatenated(tables: Sequence[Table]) -> torch.Tensor:
 
 
 def by_row(feature_major: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """Puts `embedding_bag`'s result in the others' order, for checking it. This is never timed."""
+    """Rearranges `embedding_bag`'s result to match the other lookups. This is never timed."""
     return feature_major.view(-1, shape.batch, shape.dim).transpose(0, 1).flatten(1)
