@@ -10,7 +10,7 @@ from tests.helpers.server import Reply, Server, body, raw_request, wait_until
 
 
 class GatedServer(Server):
-    """A server with the gates of `gated_server.py`."""
+    """A server whose threads a test can stop at the gates that `gated_server.py` defines."""
 
     def __init__(self, *flags):
         self._gates = tempfile.TemporaryDirectory()
@@ -19,7 +19,7 @@ class GatedServer(Server):
 
     @contextmanager
     def gate(self, name):
-        """Closes a gate until the block ends. The yielded file exists while it holds a thread."""
+        """Closes a gate until the block ends. The yielded file exists while a thread is held."""
         armed, held = (Path(self._gates.name, f"{name}.{state}") for state in ("armed", "held"))
         armed.touch()
         try:
@@ -51,7 +51,10 @@ def open_contexts(server):
 
 @contextmanager
 def worker_busy(server):
-    """Yields the connection of a request that runs until the block ends. The caller closes it."""
+    """Keeps the worker busy with a request until the block ends.
+
+    Yields that request's connection, which the caller must close.
+    """
     wait_until(lambda: open_contexts(server) == 0)
     with server.gate("batch") as held:
         # With this much ballast, the batch is too large for the event loop to run it itself.

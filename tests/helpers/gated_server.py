@@ -1,7 +1,7 @@
-"""Runs embserve with gates that hold its work still, so that no test depends on how long it takes.
+"""Runs embserve with gates that pause its threads, so that tests don't depend on timing.
 
-A gate is a name in the folder `$GATES`. A test creates `NAME.armed`. The first thread to reach the
-gate renames that file to `NAME.held`, and waits until the test deletes it.
+A gate is a file name in the folder `$GATES`. A test creates `NAME.armed`. The first thread to reach
+the gate renames that file to `NAME.held`, and waits until the test deletes it.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Small models, held in memory or written out. Holding them needs only torch and NumPy."""
+"""Builds small models for tests. Unless a model is stored, this needs only torch and NumPy."""
 
 import torch
 from torch import nn
@@ -14,12 +14,15 @@ from embserve.runtime.runners.placement import choose_device
 from embserve.tables.memory import build_tables
 from embserve.tables.rows import encode_rows
 
-# Row i is all 10 * (i + 1).
+# A table in which every value of row i is 10 * (i + 1).
 T = torch.tensor([10.0, 20, 30, 40])[:, None].expand(4, 2).contiguous()
 
 
 def bare_tables(weights, features, dtypes=None):
-    """`features` maps each name to its table, its pooling, and any further settings."""
+    """Returns a model with no dense stage.
+
+    `features` maps each feature's name to its table, its pooling, and optionally more settings.
+    """
     inputs, specs, outputs = [], [], []
     for name, (table, pooling, *more) in features.items():
         settings = dict(*more)
@@ -66,7 +69,7 @@ def store(model, path):
 
 
 class Ranker(nn.Module):
-    """A DLRM as people write one by hand."""
+    """A DLRM written in plain PyTorch, as a user might write one."""
 
     def __init__(self, dim=8, hidden=40):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Versions to swap between, and the whole application in this process, where it starts at once."""
+"""Publishes versions to swap between, and runs the server in this process for a fast start."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ from tests.helpers.server import ADMIN_TOKEN, Client, Reply, wait_until
 
 
 def publish(model, number, value=None, *, shape=(4, 2), feature="f", dtype="fp32", spoil=None):
-    """Adds a version in one step, whose table `t` is all `value`, by default its number."""
+    """Adds a version atomically. Its table `t` is filled with `value`, by default `number`."""
     weights = {"t": torch.full(shape, float(number if value is None else value))}
     tables = bare_tables(weights, {feature: ("t", "sum")}, {"t": dtype})
     draft = store(tables, model.parent / ".draft") / "1"
@@ -36,7 +36,7 @@ def publish(model, number, value=None, *, shape=(4, 2), feature="f", dtype="fp32
 
 
 def as_format_1(version, cases=True):
-    """Rewrites a version as format 1 has it, with its checksums in `cases.json` or with none."""
+    """Rewrites a version in format 1. It has checksums, in `cases.json`, only if `cases` is set."""
     manifest = json.loads((version / "manifest.json").read_text())
     sums = {f["name"]: f["crc32"] for f in manifest["files"] if f["name"].endswith("safetensors")}
     for key in "id", "breaks", "files":
@@ -60,7 +60,7 @@ def command(*arguments):
 
 
 def value_of(server, model, id_=0):
-    """The first element of a row, or the status of a refusal."""
+    """Returns the first value of row `id_`, or the HTTP status if the request is refused."""
     reply = server.infer(model, {"f": [id_]})
     return reply.outputs["f"][0, 0] if reply.status == 200 else reply.status
 

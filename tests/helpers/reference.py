@@ -1,10 +1,10 @@
-"""The lookup, the slow and plain way, in float64."""
+"""A slow and plain lookup in float64, to check the kernels against."""
 
 import torch
 
 
 def reference_lookup(tables, poolings, ids, offsets, weights=None):
-    """`tables` has one matrix for each feature."""
+    """Returns the expected result of a lookup. `tables` has one matrix for each feature."""
     batch = (len(offsets) - 1) // len(tables)
     ids, offsets = ids.cpu().long(), offsets.cpu().long()
     weights = torch.ones(len(ids)) if weights is None else weights.cpu()
@@ -24,7 +24,7 @@ def reference_lookup(tables, poolings, ids, offsets, weights=None):
 
 
 def random_bags(rng, row_counts, batch, longest):
-    """Feature-major ids and their offsets; some bags are empty."""
+    """Returns random ids in feature-major order, and their offsets. Some bags are empty."""
     lengths = [[rng.randint(0, longest) for _ in range(batch)] for _ in row_counts]
     ids = [
         rng.randrange(rows)
@@ -36,7 +36,7 @@ def random_bags(rng, row_counts, batch, longest):
 
 
 def assert_close(found, expected, tolerance=1e-5):
-    """Relative to the largest expected value."""
+    """Scales the tolerance by the largest expected magnitude, if that magnitude is over 1."""
     expected = torch.as_tensor(expected, dtype=torch.float64).cpu()
     scale = max(1.0, float(expected.abs().max())) if expected.numel() else 1.0
     found = torch.as_tensor(found).cpu().double()

@@ -57,7 +57,8 @@ class Reply:
     body: bytes
 
     def json(self):
-        return json.loads(self.body, parse_constant=lambda word: 1 / 0)  # Strict JSON only.
+        # Fail on NaN and Infinity, which aren't valid JSON.
+        return json.loads(self.body, parse_constant=lambda word: 1 / 0)
 
     @property
     def id(self):
@@ -79,7 +80,7 @@ class Reply:
 
 
 class Client:
-    """What tests ask of a server, whichever way its `request` gets there."""
+    """The requests that tests send. A subclass's `request` method delivers them to its server."""
 
     def get(self, path, headers=None):
         return self.request("GET", path, None, headers)
@@ -100,12 +101,12 @@ class Client:
         return self.post(model, {"ids": ids, "rows": rows}, ADMIN, f"tables/{table}/rows")
 
     def index(self, model):
-        """Each version's state and reason."""
+        """Returns the state and reason of each of the model's versions."""
         entries = self.request("POST", "/v2/repository/index").json()
         return {e["version"]: (e["state"], e["reason"]) for e in entries if e["name"] == model}
 
     def metric(self, name, **labels):
-        """The sum of all series with these labels."""
+        """Returns the sum of the metric's series that have these labels."""
         lines = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.get("/metrics").body.decode(), re.M)
         wanted = [f'{key}="{value}"' for key, value in labels.items()]
         return sum(

@@ -1,3 +1,5 @@
+"""Finds the repository's folders and the external programs that tests need."""
+
 import os
 import shutil
 import subprocess
@@ -8,12 +10,12 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
-# With the tools that pip put beside this Python.
+# The search path, including the programs that pip installed beside this Python.
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 
 
 def missing(reason):
-    """Skips the test, except where EMBSERVE_REQUIRE_TOOLS says that everything is installed."""
+    """Skips the test because a tool is missing, or fails it if EMBSERVE_REQUIRE_TOOLS is set."""
     if os.environ.get("EMBSERVE_REQUIRE_TOOLS"):
         pytest.fail(reason)
     pytest.skip(reason)
@@ -24,7 +26,7 @@ def tool(name):
 
 
 def make_certificate(folder):
-    """Returns the files of a certificate for 127.0.0.1, and of its key."""
+    """Creates a self-signed certificate for 127.0.0.1. Returns its file and its key's file."""
     cert, key = folder / "cert.pem", folder / "key.pem"
     make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     make += " -addext subjectAltName=IP:127.0.0.1"
