@@ -26,12 +26,12 @@ _PLAIN_DATA = {
         *("StorageMeta", "TensorProperties", "TensorStorageMetadata", "_MEM_FORMAT_ENCODING"),
     },
 }
-# The lengths of a zip member's name and extra field, which end its header.
+# A zip member's local header ends with the lengths of its name and its extra field.
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """Builds only the plain records that torch writes, so that reading runs none of the file."""
+    """Allows only torch's plain metadata classes, so that unpickling runs no code from the file."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name in _PLAIN_DATA.get(module, ()):
@@ -44,7 +44,7 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def read_distributed(folder: Path) -> dict[Any, Any]:
-    """The tensors, nested as they were given to `save`."""
+    """Returns the tensors, nested as they were when passed to torch's `save`."""
     first_bytes(folder / METADATA)
     try:
         with (folder / METADATA).open("rb") as file:
@@ -108,7 +108,7 @@ def read_distributed(folder: Path) -> dict[Any, Any]:
 
 
 def _map_block(mapping: mmap.mmap, start: int, length: int) -> torch.Tensor:
-    """Each block is an archive of its own, as `torch.save` writes one."""
+    """Maps one block, which is stored as a complete `torch.save` archive inside the file."""
     if start + length > len(mapping):
         raise ValueError(f"it ends at byte {len(mapping):,}, before its shards do")
     window = cast(IO[bytes], Window(mapping, start, length))

@@ -1,9 +1,9 @@
-"""Tells from a tensor's key what the tensor is for. The keys are TorchRec 1.8's and torch's."""
+"""Guesses a tensor's purpose from its key. The patterns follow TorchRec 1.8 and torch."""
 
 import re
 
 PROCESSOR = "a feature processor's position weights"
-# Each of these stands between a request's ids and the pooled rows.
+# Each of these kinds of tensor changes how a request's ids become pooled rows.
 _KINDS = {
     "a managed collision (ZCH) map from ids to rows": r"managed_collision|(^|[._])(mch|zch)_",
     PROCESSOR: r"(^|\.)_?feature_processors?\.|position_weight",
@@ -13,7 +13,7 @@ _KINDS = {
     "a LoRA adapter of a table": r"lora_embedding",
     "a map from ids to rows": r"(?i)remap|mapping$|(^|[._])ids?_?map|(2|_to_)(row|idx|index|id)s?$",
 }
-# FBGEMM's records of the tables, which TorchRec saves beside them. Only its remappings move rows.
+# Matches the FBGEMM metadata that TorchRec saves, except the remappings, which do move rows.
 _BOOKKEEPING = re.compile(r"(^|\.)tbes\.\d+\.(?!index_remapping(s_array|_hash_table)$)")
 _OPTIMIZER = re.compile(
     r"^(\w+_)?(opt_state\w*|opt(?=\.)|optim|optimizer\w*|scheduler\w*|rng)[._]"
@@ -59,9 +59,9 @@ def words(name: str) -> tuple[str, ...]:
 
 
 def stem(name: str) -> tuple[str, ...]:
-    """Returns the words that tell a table from others: `C1`, `t_C1` and `C1_table` have the same.
+    """Returns the words that identify a table. `C1`, `t_C1` and `C1_table` give the same words.
 
-    Of a module's path, only the last part that has such a word counts, and any numbers after it.
+    In a module path, only the last part with such a word counts, along with any numbers after it.
     """
     found: tuple[str, ...] = ()
     for part in reversed(name.split(".")):

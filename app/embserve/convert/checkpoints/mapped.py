@@ -1,4 +1,4 @@
-"""Maps a checkpoint's files, so that a table is never in memory whole."""
+"""Memory-maps a checkpoint's files, so that a whole table never has to fit in memory."""
 
 import io
 import mmap
@@ -11,7 +11,7 @@ import torch
 
 from embserve.errors import ModelError, first_line
 
-# Without the second flag, a mapping larger than RAM is refused. Python names it from 3.13.
+# Without MAP_NORESERVE, Linux refuses a mapping larger than RAM. Python 3.13 adds the constant.
 _PRIVATE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -35,7 +35,7 @@ def map_file(file: BinaryIO) -> mmap.mmap:
 def tensor_at(
     mapping: mmap.mmap, start: int, dtype: torch.dtype, shape: Sequence[int]
 ) -> torch.Tensor:
-    """Raises ValueError if the mapping ends before the tensor does."""
+    """Views part of the mapping as a tensor. Raises ValueError if the mapping is too short."""
     count = prod(shape)
     if start + count * dtype.itemsize > len(mapping):
         raise ValueError(f"it ends at byte {len(mapping):,}, before its tensors do")
@@ -45,7 +45,7 @@ def tensor_at(
 
 
 class Window(io.RawIOBase):
-    """A stretch of a mapping, as a file."""
+    """A read-only file object over a range of a memory mapping."""
 
     def __init__(self, mapping: mmap.mmap, start: int, length: int) -> None:
         self._bytes = memoryview(mapping)[start : start + length]

@@ -1,4 +1,4 @@
-"""A table's rows as a checkpoint holds them. Each form is read some rows at a time."""
+"""Reads a table in chunks of rows, whether the checkpoint holds it plain, sharded or quantized."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ _CHUNK_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Sharded:
-    """A tensor in blocks, which ranks saved apart. Slicing its rows joins just those."""
+    """A tensor that several ranks saved in blocks. Slicing it assembles only the requested rows."""
 
     shape: torch.Size
     dtype: torch.dtype
-    blocks: list[tuple[torch.Size, torch.Tensor]]  # Each with the index of its first element.
+    blocks: list[tuple[torch.Size, torch.Tensor]]  # Each block's offsets, and its values.
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -47,12 +47,12 @@ def joined(shape: torch.Size, blocks: list[tuple[torch.Size, torch.Tensor]]) -> 
 
 @dataclass(frozen=True)
 class Quantized:
-    """Rows that another library has quantized. Their codes, scales and biases are kept exactly."""
+    """A table that another library quantized. Its codes, scales and biases are kept exactly."""
 
-    packed: Stored  # Bytes.
+    packed: Stored  # A matrix of bytes.
     dim: int
     dtype: RowType
-    # Or the scales and the biases, where a row holds only its codes.
+    # A named layout, or the (scales, biases) if those are stored apart from the codes.
     layout: Layout | tuple[Stored, Stored]
 
     @property
@@ -90,15 +90,16 @@ def code_bytes(dtype: RowType, dim: int) -> int:
 
 
 def own_row_type(matrix: Matrix) -> RowType:
-    """The row type that keeps the matrix as it is, or fp32."""
+    """Returns the row type that stores the matrix unchanged, or fp32 if there is none."""
     return matrix.dtype if isinstance(matrix, Quantized) else row_type_of(matrix[:0])
 
 
 def served_chunks(matrix: Matrix, dtype: RowType) -> Iterator[torch.Tensor]:
-    """The served bytes, in bounded memory. A ValueError names a row that can't be served."""
+    """Yields the rows in the served format, in chunks. Raises ValueError for an invalid row."""
     if isinstance(matrix, Quantized):
         return matrix.chunks()
-    return encode_rows(cast(torch.Tensor, matrix), dtype)  # It only slices rows.
+    # A `Sharded` works too, because `encode_rows` only slices rows.
+    return encode_rows(cast(torch.Tensor, matrix), dtype)
 
 
 def _as_floats(columns: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Reads a `torch.save` file through torch's weights-only unpickler, which runs none of its code."""
+"""Reads a `torch.save` file with torch's weights-only unpickler, which runs no code from it."""
 
 import argparse
 import io
@@ -19,17 +19,17 @@ from embserve.errors import ModelError, first_line
 
 
 class PackedCodes(torch.Tensor):
-    """Stands in for TorchRec's wrappers of 4-bit and 2-bit rows, which are only unpickled."""
+    """Stands in for TorchRec's 4-bit and 2-bit tensor classes. It supports no operations."""
 
-    elem: torch.Tensor  # The bytes.
-    N: int  # The codes in each.
+    elem: torch.Tensor  # The packed bytes.
+    N: int  # The number of codes in each byte.
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
 
 
-# Torch keeps one name for each class.
+# Torch's allowlist keeps one name for each class, so each TorchRec class needs its own stand-in.
 class _UInt4(PackedCodes): ...
 
 
@@ -61,7 +61,7 @@ _ALLOWED: list[Any] = [
     argparse.Namespace,
     *((type("Skipped", (Skipped,), {}), name) for name in _SKIPPED),
 ]
-# This number opens a file in the format that torch wrote before it wrote zip archives.
+# This magic number starts a file in torch's legacy format, which is not a zip archive.
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 # Frames and the protocol's number are dropped. Sets hold no weights, so they become sequences.
 _REPLACEMENTS = {
@@ -90,7 +90,7 @@ def read_pickled(path: Path) -> Any:
 
 
 def _check_archive(path: Path) -> None:
-    """Reads the archive's pickle, whose checksum tells damage from contents that torch refuses."""
+    """Checks the archive's kind and its pickle's checksum, to tell damage from refused contents."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.partition("/")[2]: name for name in archive.namelist()}
@@ -115,7 +115,7 @@ def _load(path: Path, mmap: bool) -> Any:
     except pickle.UnpicklingError as error:
         if not torch_errors.is_unknown_pickle_instruction(error):
             raise
-    # Torch takes a `pickle_module` only without `weights_only`. This one enforces the same rules.
+    # Torch accepts a `pickle_module` only without `weights_only`. `_Unpickler` is just as strict.
     module = SimpleNamespace(
         __name__=__name__,
         Unpickler=_Unpickler,

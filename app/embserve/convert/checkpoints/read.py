@@ -1,4 +1,4 @@
-"""Reads what a training job saved. Only `read_exported` can run a file's code."""
+"""Detects a checkpoint's format and reads it. Only `read_exported` can run code from a file."""
 
 import json
 import logging
@@ -41,11 +41,11 @@ def is_exported(path: Path) -> bool:
 
 
 def read_exported(path: Path) -> torch.export.ExportedProgram:
-    """Runs pickled code, so the file must be trusted."""
+    """Loads a .pt2 file. Loading runs pickled code, so the file must be trusted."""
     causes: list[BaseException] = []
 
     def keep_cause(record: logging.LogRecord) -> bool:
-        """Torch logs why it failed, with a traceback, and then raises something vaguer."""
+        """Captures the cause that torch logs, because the error that torch raises is vaguer."""
         if record.exc_info and record.exc_info[1]:
             causes.append(record.exc_info[1])
         return False
@@ -68,11 +68,11 @@ def read_exported(path: Path) -> torch.export.ExportedProgram:
 
 
 def read_state_dict(path: Path) -> StateDict:
-    """The model's tensors, mapped from a file, an index of files, or a folder of either kind."""
+    """Memory-maps the model's tensors from a file, an index of files, or a checkpoint folder."""
     state = _model_in(_read(_entry_of(path) if path.is_dir() else path))
     if not state:
         raise ModelError(f"{path} holds no state dict: save `model.state_dict()`")
-    # `torch.compile` leaves its mark on keys at any depth.
+    # `torch.compile` inserts `_orig_mod.` into keys, at any depth.
     return {re.sub(r"(^|(?<=\.))_orig_mod\.", "", key): tensor for key, tensor in state.items()}
 
 
@@ -119,13 +119,13 @@ def _read_file(path: Path) -> Any:
 
 
 def _model_in(saved: Any) -> StateDict:
-    """Finds the weights among whatever was saved with them.
+    """Finds the model's weights among whatever else was saved, such as optimizer state.
 
-    Of what lies beside a nested state dict, it keeps what could change a lookup, such as an id map.
+    A tensor beside a nested state dict is kept only if it could change a lookup, as an id map does.
     """
-    entries = (
-        {str(key): value for key, value in saved.items()} if isinstance(saved, Mapping) else {}
-    )
+    if not isinstance(saved, Mapping):
+        return {}
+    entries = {str(key): value for key, value in saved.items()}
     branches = {
         key: state
         for key, value in entries.items()
@@ -144,7 +144,7 @@ def _model_in(saved: Any) -> StateDict:
     if not own and len(branches) == 1:
         return next(iter(branches.values()))
     if any("." in k for state in branches.values() for k in state) and "." not in "".join(own):
-        # The branches are the state dicts, so a lone number or vector is the job's own record.
+        # The branches are the state dicts, so a scalar or vector beside them is training state.
         own = {k: t for k, t in own.items() if len(t.shape) == 2 or kind_of(k)}
     return own | _flattened(branches)
 

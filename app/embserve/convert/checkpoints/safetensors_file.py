@@ -1,4 +1,4 @@
-"""Maps safetensors files. The library's own mapping is refused for a file larger than RAM."""
+"""Memory-maps safetensors files. The safetensors library can't map a file larger than RAM."""
 
 import json
 import mmap
@@ -32,9 +32,9 @@ _TYPES = {
 
 @dataclass(frozen=True)
 class Contents:
-    # For each key, the index of its first element within the whole tensor, and its elements.
+    # Maps each key to a block's offsets within the whole tensor, and the block itself.
     blocks: dict[str, tuple[torch.Size, torch.Tensor]]
-    # `safetensors.torch.save_model` stores a tied tensor once. This maps its other keys to that.
+    # `save_model` stores a tied tensor once. This maps the tensor's other keys to the stored key.
     aliases: dict[str, str]
 
 
@@ -43,7 +43,7 @@ def is_safetensors(start: bytes) -> bool:
 
 
 def read_safetensors(path: Path) -> dict[str, Stored]:
-    """If `path` is one rank's part of a distributed checkpoint, all ranks' parts are joined."""
+    """Reads a file. If `path` is one rank's file, joins the files of all ranks."""
     blocks: dict[str, dict[torch.Size, torch.Tensor]] = defaultdict(dict)
     aliases: dict[str, str] = {}
     for part in sorted({path, *path.parent.glob(RANK_FILES)}) if path.match(RANK_FILES) else [path]:
