@@ -1,8 +1,8 @@
-"""Finds which of a module's inputs are bags of ids, however the module takes them apart.
+"""Finds which of a module's inputs are bags of ids, however the module splits them.
 
 TorchRec alone has many ways to turn a KeyedJaggedTensor's values and lengths into each feature's
-ids and offsets. So that part of the graph is not matched, but run: on ids that are all different,
-which shows where each feature's end up.
+ids and offsets. So this module doesn't match patterns in the graph. It runs that part of the graph
+on distinct ids, and sees where each feature's ids end up.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,23 +16,23 @@ from embserve.errors import ModelError
 from embserve.model import allowed_ops
 from embserve.model.graph import Node, Ref, Stage
 
-# `offsets` has a final end, and `starts` hasn't.
+# How a "divider" input marks the bags. `offsets` includes the last bag's end; `starts` doesn't.
 Form = Literal["lengths", "offsets", "starts"]
 _MOVES = allowed_ops.VIEWS | {"operator.getitem", "clone", "_to_copy"}
 
 
 @dataclass(frozen=True)
 class Jagged:
-    """Inputs that together hold the bags of one feature or more, a feature after another."""
+    """A group of inputs that holds the bags of one or more features, one feature after another."""
 
     values: Ref
     divider: Ref
     form: Form
     weights: Ref | None
     features: int
-    # For each `embedding_bag` that reads it, which feature's bags it pools.
+    # Maps each `embedding_bag` call on these inputs to the index of the feature that it pools.
     calls: dict[Ref, int]
-    # The nodes that are one feature's own ids, or its own weights.
+    # These map each node that holds exactly one feature's ids, or weights, to the feature's index.
     own_values: dict[Ref, int]
     own_weights: dict[Ref, int]
 
@@ -60,7 +60,7 @@ def weights_of(call: Node) -> Ref | None:
 
 
 def find_jagged(program: Lowered, example: Mapping[Ref, Any], rows: int) -> list[Jagged]:
-    """`example` holds the module's inputs for a batch of `rows`."""
+    """Finds the groups of bag inputs. `example` holds the module's inputs for `rows` rows."""
     groups: dict[Ref, tuple[Ref, list[Node]]] = {}
     for call in program.nodes:
         dividers = program.inputs_behind(call.args[2]) if call.family == "embedding_bag" else []
@@ -106,7 +106,7 @@ def _probe(
 def _follow(
     jagged: Jagged, program: Lowered, example: Mapping[Ref, Any], rows: int, calls: Sequence[Node]
 ) -> bool:
-    """Fills in where each feature goes. False if the graph doesn't take its inputs in this form."""
+    """Fills in `jagged`'s three maps. Returns False if the graph doesn't use `jagged.form`."""
     lengths = torch.randint(
         1, 4, (jagged.features, rows), generator=torch.Generator().manual_seed(0)
     )

@@ -1,4 +1,4 @@
-"""Refuses a graph whose answers would change with the batch, or that can't be stored."""
+"""Refuses a graph in which a row's answer depends on its batch, or an operation isn't allowed."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from embserve.errors import ModelError
 from embserve.model import allowed_ops
 from embserve.model.graph import Node, Ref
 
-# These keep a tensor's shape, but each element depends on the others along an axis. For each, the
-# position and name of the argument that gives the axis, and its default.
+# These operations keep a tensor's shape, but mix its elements along an axis. Each entry has the
+# position, the name and the default of the argument that gives the axis.
 _ALONG_AN_AXIS: dict[str, tuple[int, str, Any]] = {
     **dict.fromkeys(["softmax", "_softmax", "log_softmax", "_log_softmax"], (1, "dim", -1)),
     **dict.fromkeys(["cumsum", "cumprod", "sort", "argsort"], (1, "dim", -1)),
@@ -22,7 +22,7 @@ _READ_NO_VALUES = ("new_full", "new_ones", "new_zeros")
 
 def refuse_unservable(nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: Sizes) -> None:
     given = set().union(*(symbols_in(value) for ref, value in traced.items() if ref.kind != "node"))
-    # First, since whatever reads the data is rarely a storable operation either.
+    # This check comes first, or the user would get a less helpful error about a disallowed op.
     if any(symbols_in(traced.get(node.ref)) - given for node in nodes):
         raise ModelError(DATA_DEPENDENT)
     from_request = {ref for ref in traced if ref.kind == "input"}
@@ -49,7 +49,7 @@ def refuse_unservable(nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: S
 
 
 def _picked_axes(node: Node, from_request: set[Ref]) -> list[int]:
-    """The axes of its first argument that it indexes by a request's values."""
+    """Returns the axes of the node's first argument that a request's values index."""
     if node.family == "index":
         return [axis for axis, index in enumerate(node.args[1]) if index in from_request]
     picks = node.family in ("gather", "index_select") and node.args[2] in from_request
@@ -57,13 +57,13 @@ def _picked_axes(node: Node, from_request: set[Ref]) -> list[int]:
 
 
 def _row_axes(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> list[int]:
-    """Those of its first argument, counted from either end."""
+    """Returns the batch axes of the node's first argument, as positive and negative indices."""
     source = traced[node.args[0]]
     return [axis - back for axis in sizes.row_axes(source) for back in (0, source.dim())]
 
 
 def _mixes_rows(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> bool:
-    """What shapes alone can show. Checking rows alone against their batch finds the rest."""
+    """Detects the mixing that shapes reveal. The single-row cases of the import catch the rest."""
     read = [sizes.row_axes(t) for ref in node.reads() for t in tensors_in(traced.get(ref))]
     made = [sizes.row_axes(tensor) for tensor in tensors_in(traced.get(node.ref))]
     if not any(read) or not made or node.family in _READ_NO_VALUES:

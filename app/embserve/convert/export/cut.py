@@ -1,4 +1,4 @@
-"""Cuts an exported model into `dense(inputs, lookup(ids(inputs)))`."""
+"""Cuts an exported model into three stages that run as `dense(inputs, lookup(ids(inputs)))`."""
 
 import re
 from collections import Counter
@@ -44,7 +44,7 @@ _DATATYPES |= dict.fromkeys(HALF_TYPES, "FP32")
 
 class Cut:
     def __init__(self, exported: ExportedProgram, sections: Sequence[Section] = ()) -> None:
-        """`sections` name the keys of a KeyedJaggedTensor, which its graph no longer holds."""
+        """`sections` name the keys of a KeyedJaggedTensor, because export drops those names."""
         if exported.example_inputs is None:
             raise ModelError("the exported program has no example inputs to check the import with")
         inputs = [Ref("input", name) for name in input_names(exported)]
@@ -54,7 +54,7 @@ class Cut:
         traced = [t for value in program.traced.values() for t in tensors_in(value)]
         self.float_types = {tensor.dtype for tensor in traced if tensor.is_floating_point()}
 
-        # Every argument, by name. Those that aren't tensors are constants of the graph.
+        # The example value of every argument. Export turns non-tensor arguments into constants.
         self.example = dict(zip(inputs, pytree.tree_leaves(exported.example_inputs), strict=True))
         self._results = _run_example(exported, list(self.example.values()))
         on_host = {r: t.cpu() for r, t in self.example.items() if isinstance(t, torch.Tensor)}
@@ -67,7 +67,7 @@ class Cut:
         self.tensors = [
             ref for ref, t in on_host.items() if ref not in in_bags and t.shape[:1] == (self.rows,)
         ]
-        # The length of each of these inputs is so many times the rows, plus so many.
+        # Maps an input to (a, b), where the input's length is a * rows + b.
         self._lengths = dict.fromkeys(self.tensors, (1, 0))
         self._lengths |= {j.divider: (j.features, int(j.form == "offsets")) for j in self.jagged}
         self._sizes = Sizes(
@@ -80,7 +80,7 @@ class Cut:
         )
 
         self._table_names = _name_tables(program.constants)
-        # For each input of flat ids, what the bag inputs that it holds are called.
+        # Maps each argument of flat ids to the names of the bag inputs that it holds.
         self.bag_names = self._name_bags(sections)
         bags = {c: self.bag_names[j.values][i] for j in self.jagged for c, i in j.calls.items()}
         finder = SiteFinder(program, self._sizes, bags)
@@ -90,7 +90,7 @@ class Cut:
         self.behind_ids = {r.name for site in self._sites for r in program.inputs_behind(site.ids)}
 
     def converted(self, free_sizes: bool = True) -> Converted:
-        """Without `free_sizes`, every size but the rows is held to the example's."""
+        """Builds the model. Without `free_sizes`, only the batch size may vary between requests."""
         program = self._program
         renamed: dict[Ref, Ref] = {}
         for jagged in self.jagged:
@@ -122,8 +122,11 @@ class Cut:
         used |= {name for f in features for name in (f.ids, f.weights, f.bag) if name}
         tables = {s.table.name: program.constants[s.table.name] for s in self._sites}
         weights = {self._table_names[key]: table for key, table in tables.items()}
-        read_whole = {r.name for stage in (ids, dense) for r in stage.reads("constant")}
-        copied = {self._table_names[key] for key in tables if key in read_whole}
+        constants = {
+            ref.name: _widened(program.constants[ref.name])
+            for ref in ids.reads("constant") + dense.reads("constant")
+        }
+        copied = {self._table_names[key] for key in tables if key in constants}
         free = self._free_symbols() if free_sizes else set()
         manifest = Manifest(
             inputs=tuple(self._inputs(used, free)),
@@ -139,10 +142,6 @@ class Cut:
                 )
             ),
         )
-        constants = {
-            ref.name: _widened(program.constants[ref.name])
-            for ref in ids.reads("constant") + dense.reads("constant")
-        }
         unused = tuple(
             key
             for key, weight in program.constants.items()
@@ -172,7 +171,7 @@ class Cut:
         return tuple(name for call in calls if (name := self._table_names.get(call.args[0].name)))
 
     def _count_rows_directly(self, node: Node) -> list[Node]:
-        """So that an input isn't needed just for its length."""
+        """Replaces a read of an input's length by the batch size, so the input can be optional."""
         if node.family != "sym_size" or node.args[0] not in self._lengths or node.args[1] != 0:
             return [node]
         per_row, extra = self._lengths[node.args[0]]
@@ -234,7 +233,7 @@ class Cut:
                 yield Input(ref.name, "tensor", datatype, shape, optional=optional)
 
     def _free_symbols(self) -> set[str]:
-        """The sizes that each request may choose."""
+        """Returns the symbols of the sizes that each request may choose."""
         traced = self._program.traced
         sizes = [s for ref in self.tensors + self._program.outputs for s in traced[ref].shape]
         given = {str(size) for ref in self.tensors for size in traced[ref].shape[1:]}
@@ -245,7 +244,7 @@ class Cut:
             for symbol in self._sizes.free_symbols(size)
             if str(symbol) != str(size)
         }
-        # A size that must be large is a matrix of fields, which the model reads column by column.
+        # A size with a lower bound above 2 counts fields that the model reads one by one.
         return {
             name
             for name in given - tied
@@ -273,7 +272,7 @@ def _run_example(exported: ExportedProgram, leaves: list[Any]) -> list[torch.Ten
 
 
 def _name_tables(keys: Collection[str]) -> dict[str, str]:
-    """Each is its module's path, or its name in a TorchRec collection if no other has that."""
+    """Names each table by its name in a TorchRec collection if unique, else by its module path."""
     paths = {key: key.removesuffix(".weight") for key in keys}
     short = {key: re.sub(r"^(.*\.)?embedding_bags\.", "", path) for key, path in paths.items()}
     counts = Counter(short.values())

@@ -1,7 +1,7 @@
-"""Gives the keys of an exported KeyedJaggedTensor the names of the spec's features.
+"""Matches the spec's features to the keys of an exported KeyedJaggedTensor.
 
-The graph no longer holds the keys' names, only the tables that each key reads. A feature bound to
-the wrong key would send its ids to another feature's table, and no check could notice.
+The graph doesn't hold the keys' names, only the tables that each key reads. A feature bound to the
+wrong key would send its ids to another feature's table, and no check could notice.
 """
 
 import re
@@ -109,7 +109,7 @@ def _is_in_order(
     ]
 
     def resembled(index: int) -> set[tuple[str, ...]]:
-        """A name that only overlaps a table's, as `user_age` does `t_age`, confirms an order."""
+        """Returns the tables whose names overlap the section's, as `t_age` does `user_age`."""
         name = stem(sections[index].name)
         return {
             keys[i].tables

@@ -26,20 +26,20 @@ class Site:
     weights: Ref | None = None
     bag: str | None = None
     padding_id: int | None = None
-    # What took the rows off the first axis on the way from `ids` to the call, in order.
+    # The operations between `ids` and the call that moved the batch off axis 0, in order.
     moves: tuple[Node, ...] = ()
 
 
 class SiteFinder:
     def __init__(self, program: Lowered, sizes: Sizes, bags: Mapping[Ref, str]) -> None:
-        """`bags` names the bag input of each `embedding_bag` that has one."""
+        """`bags` maps an `embedding_bag` call to the name of its bag input, if it has one."""
         self._program, self._sizes, self._bags = program, sizes, bags
         self._nodes = {node.ref: node for node in program.nodes}
 
     def find(self, node: Node) -> Site | None:
         if node.family == "embedding" or self._picks_rows(node):
             table, ids = node.args[0], node.reads()[1]
-            # Positions and the like have no rows of a batch, and stay in the dense graph.
+            # A lookup whose ids come from no input, such as positions, stays in the dense stage.
             if table.kind != "constant" or not self._program.inputs_behind(ids):
                 return None
             ids, moves = self._with_rows_first(ids)
@@ -58,7 +58,7 @@ class SiteFinder:
         site = Site(node.ref, table, _BAG_MODES[mode], ids, weights, padding_id=padding)
         if call.ref in self._bags:
             return replace(site, bag=self._bags[call.ref])
-        # Torch flattens a matrix of ids, and makes the offsets itself.
+        # Given a matrix of ids, torch flattens the matrix and makes the offsets with `arange`.
         made = Stage(self._program.nodes, {"": offsets}).pruned().nodes
         if not any(maker.family == "arange" for maker in made):
             raise ModelError(
@@ -69,13 +69,11 @@ class SiteFinder:
         )
 
     def _picks_rows(self, node: Node) -> bool:
-        """`table[ids]` is a lookup too, and is then checked as one."""
+        """Whether the node is `table[ids]`, which counts as a lookup and gets its bounds check."""
         if node.family != "index" or len(node.args[1]) != 1 or node.args[0].kind != "constant":
             return False
-        table, ids = (
-            self._program.constants[node.args[0].name],
-            self._program.traced[node.args[1][0]],
-        )
+        table = self._program.constants[node.args[0].name]
+        ids = self._program.traced[node.args[1][0]]
         is_table = table.dim() == 2 and table.is_floating_point()
         return is_table and ids.dtype != torch.bool and self._sizes.has_rows_first(ids)
 
@@ -100,7 +98,7 @@ class SiteFinder:
 
 
 def restoring(site: Site, feature: Ref, program: Lowered) -> list[Node]:
-    """The nodes, if any, that turn what the native lookup gives into what the call gave."""
+    """Returns the nodes that give the native lookup's result the original call's shape and type."""
     dim = program.constants[site.table.name].shape[1]
     steps = [
         _with_vectors(move, program.traced[move.args[0]].dim(), dim)
@@ -119,7 +117,7 @@ def restoring(site: Site, feature: Ref, program: Lowered) -> list[Node]:
 
 
 def _with_vectors(move: Node, rank: int, dim: int) -> Node:
-    """The same move, less its first argument, where each id has become `dim` values."""
+    """Adapts a reshaping of ids to their `dim`-wide embeddings. The caller adds argument 0."""
     match move.family, *move.args[1:]:
         case "permute", order:
             return Node("", move.op, [[*(axis % rank for axis in order), rank]])

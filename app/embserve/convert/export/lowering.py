@@ -1,4 +1,4 @@
-"""From `torch.export`'s form of a model to embserve's nodes, with nothing cut out yet."""
+"""Exports a module, and converts the exported program to embserve's graph nodes."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,22 +25,23 @@ DATA_DEPENDENT = (
 
 @dataclass(frozen=True)
 class Lowered:
-    """All arithmetic is in fp32 or wider, even where the original's was in half precision."""
+    """A whole model as graph nodes, before it is cut. Half precision is widened to fp32."""
 
     nodes: list[Node]
     outputs: list[Ref]
     constants: dict[str, torch.Tensor]
-    # What export knew of each input and node: a tensor with symbolic sizes and no data.
+    # Export's record of each input and node, usually a tensor with symbolic sizes and no data.
     traced: dict[Ref, Any]
-    functions: dict[Ref, Callable[..., Any]]  # Each node's, whether or not it could be stored.
+    # Holds every node's function, even if the server doesn't allow the operation.
+    functions: dict[Ref, Callable[..., Any]]
 
     def inputs_behind(self, ref: Ref) -> list[Ref]:
-        """The inputs whose values, and not just sizes, reach `ref`."""
+        """Returns the inputs whose values, and not just sizes, reach `ref`."""
         nodes = [node for node in self.nodes if node.family not in ("sym_size", "sym_numel")]
         return Stage(nodes, {"": ref}).pruned().reads("input")
 
     def evaluate(self, ref: Ref, values: dict[Ref, Any]) -> Any:
-        """`values` holds the inputs, and keeps whatever is computed on the way."""
+        """Computes `ref`. `values` must hold the inputs, and caches every intermediate result."""
 
         def fetch(read: Ref) -> Any:
             if read == DEVICE:
@@ -56,8 +57,8 @@ class Lowered:
 def export(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
 ) -> ExportedProgram:
-    """Exports in eval mode, leaving free the rows, and the length of any possible sequence."""
-    # Export takes a tensor that is passed twice for one input.
+    """Exports in eval mode, with a dynamic batch size and dynamic lengths for likely sequences."""
+    # Export treats a tensor that is passed twice as one input, so each argument is cloned.
     args, kwargs = pytree.tree_map_only(
         torch.Tensor, torch.clone, (tuple(args), dict(kwargs or {}))
     )
@@ -90,7 +91,7 @@ def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
 
 
 def lower(exported: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
-    """`inputs` says what each of the program's flattened inputs is to be called."""
+    """Converts the program to nodes. `inputs` has a reference for each flattened input."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own tree specs.
@@ -131,7 +132,7 @@ def lower(exported: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
 
 
 def as_function(exported: ExportedProgram) -> Callable[[Sequence[Any]], list[Any]]:
-    """From flattened inputs to flattened outputs, without the guards that refuse a batch of one."""
+    """Returns the program as a function on flat lists, without the guards that refuse one row."""
     held = {**exported.state_dict, **exported.constants}
     signature = exported.graph_signature
 
@@ -148,18 +149,18 @@ def as_function(exported: ExportedProgram) -> Callable[[Sequence[Any]], list[Any
 
 
 def is_fixed(size: int | torch.SymInt) -> bool:
-    """A size that was left free can still have turned out to have one value."""
+    """Whether the size is a constant. Export may find that a dynamic size has only one value."""
     return str(size).isdigit()
 
 
 def input_names(exported: ExportedProgram) -> list[str]:
-    """The user's own argument names and dict keys, which export mangles."""
+    """Returns the user's own argument names and dict keys, which export's placeholders mangle."""
     spec = exported.call_spec.in_spec
     args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
     signature = exported.module_call_graph[0].signature
     names = (signature and signature.forward_arg_names) or [f"input_{i}" for i in range(len(args))]
     paths = _paths(dict(zip(names, args, strict=False)) | kwargs)
-    # A dict's keys stand alone, unless that would make two inputs alike.
+    # A dict's key alone names its input, unless two inputs would then have the same name.
     short = [path[1:] if len(path) > 1 and not path[1].isdigit() else path for path in paths]
     return ["_".join(path) for path in (short if len(set(short)) == len(short) else paths)]
 
@@ -196,7 +197,7 @@ def _name_placeholders(
         tensor = program.state_dict.get(target, program.constants.get(target))
         if not isinstance(tensor, torch.Tensor):
             raise ModelError(f"the model holds {target!r}, which is not a tensor")
-        # Tied weights go by the first of their names.
+        # Tied weights are stored once, under the first of their names.
         name = first_names.setdefault(
             (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), target
         )
@@ -208,12 +209,12 @@ def _name_placeholders(
 def _respelt(fx_node: torch.fx.Node, refs: Mapping[str, Ref]) -> Node | None:
     source = next(iter(fx_node.all_input_nodes), None)
     if source and fx_node.target is torch.ops.aten.squeeze.default:
-        # A bare squeeze would also take the rows from a batch of one.
+        # `squeeze()` without axes would also remove the batch axis from a batch of one row.
         sizes = source.meta["val"].shape
         axes = [axis for axis, size in enumerate(sizes) if is_fixed(size) and size == 1]
         return Node(fx_node.name, "aten.squeeze.dims", [refs[source.name], axes])
     if source and source.target is torch.ops.aten.split_with_sizes.default:
-        # As a slice, a part is known by its columns, so that it can be fused or named.
+        # A slice states its columns, which fusion and the spec's `columns` both need to know.
         split, (_, index) = _lower_node(source, refs), _lower_argument(fx_node.args, refs)
         whole, counts = split.args[:2]
         if all(isinstance(count, int) for count in counts):

@@ -1,4 +1,4 @@
-"""Makes cases by running the original model: on its example, and on batches varied from that."""
+"""Makes cases by running the original model on its example, and on variations of the example."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,15 +11,15 @@ from embserve.convert.export.cut import Cut
 from embserve.errors import ModelError
 from embserve.model.manifest import Input, Manifest
 
-# For each input of a request, its rows.
+# Maps each input's name to a list with one tensor for each row.
 _Batch = dict[str, list[torch.Tensor]]
 
-# An original in half precision is itself this far from exact.
+# A half-precision model's own rounding error is about this large.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
-# A difference of two probabilities has their rounding error, however small it is itself.
+# Even a tiny difference of two probabilities carries the rounding error of those probabilities.
 _LEAST_SCALE = 2.5e-3
 _BATCH_SIZES = (2, 7, 33)
-# Loading tries a model on sequences up to this long.
+# The dry run at load time uses sequences up to this long.
 _LONGEST_PROBE = 6
 
 
@@ -40,21 +40,18 @@ class Original:
                     self._example[name + suffix] = list(bags[index * cut.rows :][: cut.rows])
 
     def takes_longer_sequences(self, manifest: Manifest) -> bool:
-        """Export can leave free a length that a table of positions, say, holds to the example's."""
+        """Tries longer sequences, since a position table may limit a length that is dynamic."""
         longer = self._resized(self._example, manifest, lambda size: max(size, _LONGEST_PROBE))
         return self._outputs(longer) is not None
 
     def cases(self, manifest: Manifest) -> list[Case]:
-        """For each batch that the original answers, that batch, and then some rows of it alone."""
-        example = list(self._cases("the example batch", self._example, manifest, made_up=False))
-        varied = [
-            case
-            for name, batch in self._varied(manifest)
-            for case in self._cases(name, batch, manifest, made_up=True)
-        ]
-        if not example:
+        """Returns a case for each batch that the original accepts, and for some rows alone."""
+        cases = list(self._cases("the example batch", self._example, manifest, made_up=False))
+        if not cases:
             raise ModelError("the model gives no finite outputs for its example: is a weight NaN?")
-        return example + varied
+        for name, batch in self._varied(manifest):
+            cases += self._cases(name, batch, manifest, made_up=True)
+        return cases
 
     def _varied(self, manifest: Manifest) -> Iterator[tuple[str, _Batch]]:
         for rows in _BATCH_SIZES:
@@ -69,7 +66,7 @@ class Original:
             yield "a batch of long sequences", self._resized(batch, manifest, lambda n: n + 1)
 
     def _randomized(self, batch: _Batch, manifest: Manifest) -> _Batch:
-        """An example of zeros or of equal rows would prove little."""
+        """Randomizes the values, because an example of zeros or equal rows would prove little."""
 
         def vary(name: str, row: torch.Tensor) -> torch.Tensor:
             noise = torch.rand(row.shape, generator=self._random)
@@ -77,13 +74,13 @@ class Original:
                 return torch.randint(min(limits), row.shape, generator=self._random).to(row.dtype)
             if row.is_floating_point() and name not in self._cut.behind_ids:
                 return (row + noise).to(row.dtype)
-            # It may be an id, a length or a mask, and 1 is the likeliest to suit them all.
+            # The value may be an id, a length or a mask, and 1 is most likely to be valid for all.
             return torch.where(noise < 0.5, row, torch.ones_like(row))
 
         return {name: [vary(name, row) for row in rows] for name, rows in batch.items()}
 
     def _shortened(self, batch: _Batch, manifest: Manifest) -> _Batch:
-        """Row i keeps i ids of each bag, and of each padded sequence, whose padding is id 0."""
+        """Keeps i ids in row i of each bag and each sequence. Sequences are padded with id 0."""
         shortened = dict(batch)
         for spec in manifest.inputs:
             if spec.kind == "bag":
@@ -109,7 +106,7 @@ class Original:
         if (results := self._outputs(batch)) is None:
             return
         outputs = dict(zip((output.name for output in manifest.outputs), results, strict=True))
-        # A NaN, as from a history that is all padding, is an error to the server and no answer.
+        # Rows with a NaN, as from a history of only padding, are skipped: the server refuses them.
         finite = torch.stack([t.isfinite().reshape(len(t), -1).all(1) for t in results]).all(0)
         rows = finite.nonzero().flatten().tolist()
         if not rows:
@@ -127,7 +124,7 @@ class Original:
             yield case(f"row {row} of {name}, alone", [row], "the model mixes the rows of a batch")
 
     def _outputs(self, batch: _Batch) -> list[torch.Tensor] | None:
-        """None if the original refuses the batch."""
+        """Runs the original model. Returns None if the model refuses the batch."""
         cut = self._cut
         given = {ref: torch.stack(batch[ref.name]) for ref in cut.tensors}
         for jagged in cut.jagged:

@@ -1,4 +1,4 @@
-"""What export's symbolic sizes mean: which follow the batch's rows, and how."""
+"""Works out which of export's symbolic sizes depend on the batch size."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ _OTHER_SIZES = 7
 
 
 def symbols_in(traced: Any) -> set[Any]:
-    """Of a traced size, tensor, or list of them."""
+    """Returns the symbols in a traced size, in a tensor's shape, or in a list of either."""
     if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool):
         return set(traced.node.expr.free_symbols)
     parts = traced.shape if isinstance(traced, torch.Tensor) else traced
@@ -18,12 +18,15 @@ def symbols_in(traced: Any) -> set[Any]:
 
 
 class Sizes:
-    """Export may give each input's rows a symbol of its own, so sizes are compared by value."""
+    """Compares sizes by evaluating them at two batch sizes.
+
+    Comparing symbols wouldn't work, because export may give each input its own batch symbol.
+    """
 
     def __init__(self, lengths: Iterable[tuple[Any, int, int]], seen: Mapping[str, int]) -> None:
-        """`lengths` has each input's traced length, and the a and b for which it is a x rows + b.
+        """`lengths` has (traced length, a, b) for each input, whose length is a * rows + b.
 
-        `seen` has the example's other sizes, by symbol.
+        `seen` maps each of the other symbols to its value in the example.
         """
         self._seen = seen
         self._trials: list[dict[Any, Any]] = [{} for _ in _TRIAL_ROWS]
@@ -44,7 +47,7 @@ class Sizes:
         )
 
     def row_axes(self, traced: torch.Tensor) -> list[int]:
-        """Those that grow with the batch."""
+        """Returns the axes whose size depends on the batch size."""
         return [axis for axis, size in enumerate(traced.shape) if len(set(self._tried(size))) > 1]
 
     def free_symbols(self, size: Any) -> set[Any]:
