@@ -1,4 +1,4 @@
-"""Applies the keys of a spec that every kind of model takes."""
+"""Checks a spec against the model, and applies the keys that every kind of model takes."""
 
 import re
 from dataclasses import replace
@@ -13,7 +13,7 @@ from embserve.tables.rows import RowType
 
 
 def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted:
-    """Sets what applies to any kind of model: row types, policies, the score, the description."""
+    """Sets the row types, the policies for unknown ids, the score and the description."""
     manifest = model.manifest
     _check_names(manifest, spec)
     _check_lookups(model, spec)
@@ -33,7 +33,8 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
         own = policies.get(feature.name) or policies.get(feature.ids)
         if not own:
             return feature
-        if own.unknown == "skip" and own.padding:  # Its input drops them, and then pads.
+        # The input drops unknown ids before it pads, so the lookup has nothing to skip.
+        if own.unknown == "skip" and own.padding:
             return feature
         return replace(feature, unknown=own.unknown, default_id=own.default_id)
 

@@ -1,4 +1,4 @@
-"""Gives a converted model's inputs what its spec says about raw values."""
+"""Adds the spec's preprocessing to a model's inputs: id mapping, lengths, scaling and defaults."""
 
 from dataclasses import replace
 from math import isfinite
@@ -21,7 +21,7 @@ from embserve.runtime.in_process import Model
 
 
 def with_raw_inputs(model: Converted, spec: Spec) -> Converted:
-    """Raises ModelError, or the ValueError of a manifest that can't hold what is asked."""
+    """Raises ModelError for a bad spec, or ValueError if the manifest rejects a setting."""
     features = {feature.name: feature for feature in spec.features}
     reader = _IdReader(model.manifest, spec.folder)
     inputs = []
@@ -44,7 +44,7 @@ def with_raw_inputs(model: Converted, spec: Spec) -> Converted:
 
 
 def check_defaults(stored: Model, manifest: Manifest) -> None:
-    """A default that the model refuses would otherwise be found out by a caller."""
+    """Tries each input's default, so that a bad default fails the import and not a request."""
     request = {name: [value] for name, value in example_row(manifest).items()}
 
     def refusal(without: str) -> RequestError | None:
@@ -128,10 +128,7 @@ class _IdReader:
                 rows=rows,
                 default_id=default_id,
                 reserved=tuple(row for row in reserved if row is not None),
-                header=own.vocabulary.header,
-                column=own.vocabulary.column,
-                id_column=own.vocabulary.id_column,
-                separator=own.vocabulary.separator,
+                **own.vocabulary.model_dump(exclude={"file"}),
             )
         )
         if entries not in self._read:
@@ -176,23 +173,21 @@ def _with_scaling(given: Input, section: InputSpec) -> Input:
 
 
 def _scaling(steps: dict[str, Any]) -> Scaling:
-    """An infinite bound is how a list leaves one column unclipped."""
+    """Drops infinite bounds, which a spec's list uses to leave one column unclipped."""
     return Scaling(**{key: value for key, value in steps.items() if isfinite(value)})
 
 
 def _fills(given: Input, scaling: tuple[Scaling, ...]) -> Any:
-    """A row that is missing altogether is one whose every number is."""
+    """Returns the default for a missing input: a row with each column's `fill` value."""
     fills = torch.tensor([column.fill for column in scaling], dtype=torch.float64)
     shape = [int(size) for size in given.shape or ()]
-    return (
-        fills.expand(shape).tolist()
-        if len(fills) in (1, *shape[-1:]) and shape
-        else fills[0].item()
-    )
+    if shape and len(fills) in (1, shape[-1]):
+        return fills.expand(shape).tolist()
+    return fills[0].item()
 
 
 def _refuse_gaps(given: Input, model: Converted) -> None:
-    """Only a lookup can pass over an element of a tensor."""
+    """Refuses `unknown = "skip"` on an unpadded tensor that is read outside its lookup."""
     graph, padded = model.graph, given.length and given.length.padding_id is not None
     if graph and given.unknown == "skip" and given.kind != "bag" and not padded:
         own = Ref("input", given.name)

@@ -1,4 +1,4 @@
-"""Gives a graph the names that its spec asks for: of its outputs, and of a packed input's parts."""
+"""Renames a graph's outputs, and splits a packed input into named columns, as the spec asks."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class _Part:
     ref: Ref
     start: int
     stop: int
-    single: bool  # One column, sent as [B].
+    single: bool  # The part is one column, which requests send with the shape [B].
 
 
 def apply_names(model: Converted, spec: Spec) -> Converted:
@@ -36,7 +36,7 @@ def apply_names(model: Converted, spec: Spec) -> Converted:
 
 
 def renamed_case(case: Case, before: Converted, spec: Spec) -> Case:
-    """A case for the model `before` it had the spec's names, as one for the model after."""
+    """Rewrites a case for the model `before` to use the spec's input and output names."""
     inputs = dict(case.inputs)
     for name, own in spec.inputs.items():
         if own.columns and name in inputs:
@@ -77,7 +77,7 @@ def _parts(columns: Columns) -> list[_Part]:
 
 
 def _unpack(model: Converted, name: str, columns: Columns) -> Converted:
-    """Replaces an input by its parts. Those that are only ever cast to ids become integers."""
+    """Replaces an input by its parts. A part that is only cast to ids becomes an integer input."""
     manifest, graph, parts = model.manifest, model.graph, _parts(columns)
     matrices = {
         i.name: i for i in manifest.inputs if i.kind == "tensor" and len(i.shape or ()) == 1
@@ -95,7 +95,7 @@ def _unpack(model: Converted, name: str, columns: Columns) -> Converted:
         )
 
     whole = Ref("input", name)
-    # A lookup that took the whole input now has its ids joined for it.
+    # If a lookup reads the whole input, the ids stage must join the parts for that lookup.
     sources = {source for f in manifest.features for source in (f.ids, f.weights)}
     ids = Stage(graph.ids.nodes, graph.ids.outputs | ({name: whole} if name in sources else {}))
     ids, dense = (_read_parts(stage, whole, parts) for stage in (ids, graph.dense))
@@ -108,7 +108,7 @@ def _unpack(model: Converted, name: str, columns: Columns) -> Converted:
         datatype = "INT64" if is_ids else packed.datatype
         inputs[part.ref] = Input(part.ref.name, "tensor", datatype, shape, optional=not read)
 
-    # Ids that are now an input as it stands need no computing.
+    # If a lookup's ids are exactly one integer part, the lookup reads that input directly.
     casts = {node.ref: node.args[0] for node in ids.nodes if _casts_to_ids(node)}
     direct = {
         output: source.name
@@ -125,7 +125,7 @@ def _unpack(model: Converted, name: str, columns: Columns) -> Converted:
 
 
 def _read_parts(stage: Stage, whole: Ref, parts: Sequence[_Part]) -> Stage:
-    """Reads from one part what lies within it, and the rest from all of them joined."""
+    """Redirects each read of `whole` to the one part that covers it, or to all parts joined."""
     matrices = {
         part: Node(f"{whole.name}:{part.ref.name}", "aten.unsqueeze.default", [part.ref, 1])
         for part in parts

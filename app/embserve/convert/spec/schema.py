@@ -1,4 +1,4 @@
-"""A spec: what a checkpoint doesn't say about its own model."""
+"""Defines and reads the spec, a TOML file that says what a checkpoint doesn't (docs/spec.md)."""
 
 import tomllib
 from pathlib import Path
@@ -42,7 +42,7 @@ class _Section(BaseModel):
 
 
 def _short_for(key: str) -> BeforeValidator:
-    """Lets a section be written as the string that is its main key's value."""
+    """Accepts a plain string as shorthand for the section `{key: string}`."""
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
@@ -50,7 +50,7 @@ class VocabularySpec(_Section):
     file: Path
     header: bool | None = None
     column: str | int | None = None
-    # For the rows in the order of the lines, and for one value on each line, these take false.
+    # `id_column = false` numbers the rows in line order. `separator = false` keeps lines whole.
     id_column: StrictBool | str | int | None = None
     separator: Literal[False] | Annotated[str, Field(min_length=1, max_length=1)] | None = None
 
@@ -112,9 +112,9 @@ class TableSpec(_Section):
 
 
 class InputSpec(_Section):
-    # For each new input, its column, or its first and the one after its last.
+    # Maps each new input to one column, or to a range of columns as (start, stop).
     columns: dict[str, int | tuple[int, int]] = {}
-    # Each is one value for all columns, or one for each.
+    # Each scaling key takes one value for all columns, or a list with a value for each column.
     fill: FiniteFloat | list[FiniteFloat] | None = None
     min: float | list[float] | None = None
     max: float | list[float] | None = None
@@ -138,7 +138,7 @@ class Spec(_Section):
 
     @property
     def folder(self) -> Path:
-        """What the paths in it are relative to."""
+        """The spec file's folder, which relative paths in the spec start from."""
         return self._folder
 
 

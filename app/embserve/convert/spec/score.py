@@ -1,4 +1,4 @@
-"""Finds from the graph whether the output that live quality judges is a probability or a logit."""
+"""Infers from the graph whether a model's score is a probability or a logit."""
 
 from typing import Any, Literal
 
@@ -12,12 +12,12 @@ ScoreKind = Literal["probability", "logit"]
 
 _SIGMOIDS = {"sigmoid", "special_expit"}
 _COPIES = allowed_ops.RESHAPES | {"alias", "detach", "clone", "_to_copy"}
-# Each of these gives some or all values of its first argument, unchanged.
+# These operations return some or all values of their first argument, unchanged.
 _PICKS = _COPIES | allowed_ops.VIEWS | {"operator.getitem", "index", "index_select", "gather"}
 
 
 def settle_score(model: Converted, output: str | None, stated: ScoreKind | None) -> Score | None:
-    """`output` and `stated` are the spec's `score` and `score_kind`."""
+    """Returns the model's score. `output` and `stated` are the spec's `score` and `score_kind`."""
     default = model.manifest.score
     output = output or (default.output if default else None)
     if output is None:

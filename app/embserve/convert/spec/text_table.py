@@ -1,4 +1,4 @@
-"""Splits a text file into cells, as people and spreadsheets save it. Raises ValueError."""
+"""Decodes a text or CSV file and splits it into cells. A bad file raises ValueError."""
 
 import csv
 import logging
@@ -8,17 +8,17 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-# Each row's cells, by the number of its line. Blank rows are left out.
+# Maps a line number to that row's cells. Blank rows are left out.
 Rows = dict[int, tuple[str, ...]]
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # A file that is valid in several is the first of them.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # If several encodings fit a file, the first wins.
 
 
 def read_text(path: Path) -> str:
     data = path.read_bytes()
     if data.startswith(b"version https://git-lfs"):
         raise ValueError("this is a Git LFS pointer: fetch the file with `git lfs pull`")
-    # Ids look nothing like prose, so no encoding is ruled out for its looks.
+    # Ids don't look like prose, so the high threshold turns off the library's test for gibberish.
     matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
     found = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     is_legacy = found is not None and found.encoding == "cp1252"
@@ -35,7 +35,10 @@ def read_text(path: Path) -> str:
 
 
 def split(text: str, separator: str | None, titles: Collection[str], quoted: bool) -> Rows:
-    """Starts at the line that holds all `titles`, if there are any. It shows the separator too."""
+    """Splits the text into rows, starting at the header line that holds all `titles`, if any.
+
+    Without a `separator`, a `sep=` line or the first row shows which separator the file uses.
+    """
     lines = text.split("\n")
     top = [number for number, line in enumerate(lines[:100]) if line.strip(",;\t ")] or [0]
     if stated := re.fullmatch(r'"?sep=(.)"?[,;\t]*', lines[top[0]], re.I):
@@ -59,11 +62,11 @@ def split(text: str, separator: str | None, titles: Collection[str], quoted: boo
         strict=True,
     )
     try:
-        return dict((start + reader.line_num, tuple(r)) for r in reader if "".join(r).strip())  # noqa: C402 (The key moves with the reader.)
+        return dict((start + reader.line_num, tuple(r)) for r in reader if "".join(r).strip())  # noqa: C402 (line_num changes as the reader advances.)
     except csv.Error as error:
         raise ValueError(f"line {start + reader.line_num} is not valid CSV: {error}") from error
 
 
 def plain(title: str) -> str:
-    """A title as it is compared: without its case, spaces or punctuation."""
+    """Normalizes a column title for comparison, by removing case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", title).casefold()

@@ -1,7 +1,7 @@
-"""Gives each entry of a vocabulary file its row.
+"""Reads a user's vocabulary file, and finds the table row of each entry.
 
-A wrong guess would give every item another's embedding. So wherever the file gives evidence for
-two readings with different rows, the import stops and names the key that settles it.
+A wrong guess would give every item another item's embedding. So if the file has two plausible
+readings with different rows, the import stops and names the spec key that decides between them.
 """
 
 import json
@@ -26,18 +26,18 @@ _ROW_WORD = re.compile(r"^(row|index|idx)|(row|rowid|index|idx|encoded)$")
 _SAMPLE = 1000
 
 Column = Sequence[str]
-# The values, their rows unless their order gives those, and the line or entry that each is on.
+# The values, their rows (None if their order gives the rows), and their line or entry numbers.
 _Listing = tuple[Column, Column | None, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path
-    names: tuple[str, ...]  # The feature's, its table's and the file's, by which a title is known.
+    names: tuple[str, ...]  # The feature, table and file names, which a header may repeat.
     first_id: int = 0
-    rows: int | None = None  # The table's, where entries are its rows.
+    rows: int | None = None  # The table's row count, or None if the input has no table of its own.
     default_id: int | None = None
-    reserved: tuple[int, ...] = ()  # Rows with another use, if the spec states no first_id.
+    reserved: tuple[int, ...] = ()  # Padding and default rows. Empty if the spec sets `first_id`.
     header: bool | None = None
     column: str | int | None = None
     id_column: str | int | Literal[False] | None = None
@@ -45,22 +45,22 @@ class Source:
 
     @property
     def titles(self) -> list[str]:
-        """The columns that the spec names, which tell the header from any lines above it."""
+        """The column names in the spec, which tell the header from any lines above it."""
         return [key for key in (self.column, self.id_column) if isinstance(key, str)]
 
     @property
     def room(self) -> int | None:
-        """How many entries would fill the table."""
+        """The number of entries that would fill the table."""
         return self.rows and self.rows - self.first_id - (self.default_id == self.rows - 1)
 
     def fits(self, column: Column) -> bool:
-        """Whether most cells could be rows, so that a few odd ones don't hide such a column."""
+        """Whether most cells are valid row numbers. A few bad cells must not hide a row column."""
         numbers = map(whole_number, column[:_SAMPLE])
         fitting = sum(n is not None and 0 <= n <= (self.rows or 2**32) for n in numbers)
         return 2 * fitting > len(column[:_SAMPLE])
 
     def is_named(self, title: str) -> bool:
-        """Whether a title is one of `names`, as `movieId` is for `movie`."""
+        """Whether a column title matches one of `names`, as `movieId` matches `movie`."""
         stems = {plain(name.removeprefix("t_")).removesuffix("id") for name in self.names}
         either = "|".join(stem.removesuffix("s") for stem in stems if stem)
         return bool(re.fullmatch(f"(raw)?({either})s?(id|name|key|value)?s?", plain(title)))
@@ -142,7 +142,7 @@ def _read_table(text: str, source: Source) -> _Listing:
 
 
 def _refuse_other_cuts(rows: list[tuple[str, ...]], source: Source, is_csv: bool) -> None:
-    """A line such as `Oslo 2` may hold a row, and the cells `1,001` may be one number."""
+    """Refuses lines that split in two ways: `Oslo 2` may hold a row, `1,001` may be one number."""
     lines = [",".join(row).strip(", ") for row in rows]
     numbers = [line for line in lines if whole_number(line) is not None]
     fields = [parts for line in lines if len(parts := re.split(r"[,;|:= ]+", line)) > 1]
@@ -173,12 +173,13 @@ def _has_header(columns: Sequence[Column], source: Source, is_csv: bool) -> bool
     fills_table = count in (source.room, source.rows and source.rows - source.first_id)
     stands_out = any(map(_stands_out, columns))
     is_named = any(source.is_named(top) for top in tops)
-    is_indexed = len(tops) > 1 and not tops[0] and source.fits(columns[0][1:])  # As by pandas.
+    # pandas writes its index as a first column without a title.
+    is_indexed = len(tops) > 1 and not tops[0] and source.fits(columns[0][1:])
     if is_indexed or (stands_out and any(map(source.heads_rows, tops[1:]))):
         return True
     if is_named and (stands_out or not fills_table):
         return True
-    # A CSV file usually has a header, and pandas heads a column that has no name with 0.
+    # A CSV file usually has a header, and pandas gives an unnamed column the title 0.
     is_usual = (tops[-1] == "0" and columns[-1][1] != "1") or not (
         fills_table or SPECIAL.fullmatch(tops[0]) or re.search(r"\d", "".join(tops))
     )
@@ -196,7 +197,7 @@ def _has_header(columns: Sequence[Column], source: Source, is_csv: bool) -> bool
 
 
 def _stands_out(column: Column) -> bool:
-    """Whether the first cell has another pattern of digits than all the others have."""
+    """Whether the first cell's pattern of digits differs from that of every other cell."""
     shapes = [
         "0"
         if whole_number(cell) is not None
@@ -212,7 +213,7 @@ def _stands_out(column: Column) -> bool:
 def _choose_columns(
     columns: Sequence[Column], titles: Column, source: Source
 ) -> tuple[int, int | None]:
-    """Returns the column of values, and that of their rows unless their order gives those."""
+    """Returns the column of values, and the column of rows (None if line order gives the rows)."""
 
     def find(key: str | int) -> int:
         found = [i for i, title in enumerate(titles) if key in (i, title)]
@@ -237,7 +238,9 @@ def _choose_columns(
     others, order = [i for i in used if i != values], tuple(range(len(columns[values])))
     chosen = [i for i, title in enumerate(titles) if i != values and source.heads_rows(title)]
     rows = {i: tuple(map(whole_number, columns[i])) for i in {*numbered, *chosen} - {values}}
-    if chosen:  # Beside such a title, pandas' index, the order and repeating numbers are no rivals.
+    # A column is titled as the rows. Another column competes with it only if that column has a
+    # title, has no duplicates, and differs from the line order.
+    if chosen:
         rows = {
             i: r
             for i, r in rows.items()
@@ -255,7 +258,7 @@ def _choose_columns(
 
 
 def _counts_rows(column: Column) -> bool:
-    """Whether it holds each number from 0, 1 or 2 up, in any order."""
+    """Whether the column holds consecutive numbers that start at 0, 1 or 2, in any order."""
     numbers = set(map(whole_number, column)) if whole_number(column[0]) is not None else set()
     return any(numbers == set(range(start, start + len(column))) for start in range(3))
 
