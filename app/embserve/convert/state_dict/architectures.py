@@ -1,4 +1,4 @@
-"""The architectures whose state dicts can be imported. Only this file knows any by name."""
+"""Defines the architectures whose state dicts can be imported, and rebuilds them as graphs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,9 +19,9 @@ from embserve.model.manifest import Feature, Input, Manifest, Output, Score, Tab
 
 
 class _Interaction(nn.Module):
-    """Mixes the bottom MLP's vector with the features'. It takes those in a list, that first."""
+    """Combines a list of vectors: the bottom MLP's output first, then one for each feature."""
 
-    features: int  # How many the checkpoint's layers take.
+    features: int  # The number of features that the checkpoint's layers take.
 
 
 class _Dots(_Interaction):
@@ -50,7 +50,7 @@ class _LowRankCross(_Interaction):
 
 
 class _DeepAndFactorized(_Interaction):
-    """As in TorchRec, the factorization term takes every scalar for a field of its own."""
+    """DeepFM's interaction. As in TorchRec, the FM term treats every scalar as its own field."""
 
     def __init__(self, dim: int, deep: nn.Linear) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class _DeepAndFactorized(_Interaction):
 
 
 class _Ranker(nn.Module):
-    """The dense half of each architecture. A ReLU follows every layer but the last."""
+    """The dense stage of every architecture. A ReLU follows every layer but the last."""
 
     def __init__(
         self, bottom: Sequence[nn.Linear], interaction: _Interaction, top: Sequence[nn.Linear]
@@ -97,7 +97,7 @@ def _linear(weights: Weights, path: str) -> nn.Linear:
 
 
 def _vectors_with(pairs: int) -> int:
-    """The n for which n (n - 1) / 2 is `pairs`."""
+    """Returns the number of vectors n for which n * (n - 1) / 2 equals `pairs`."""
     count = (1 + isqrt(1 + 8 * max(pairs, 0))) // 2
     if count < 2 or count * (count - 1) // 2 != pairs:
         raise ModelError("the top MLP's width fits no dot interaction: check the architecture")
@@ -135,7 +135,7 @@ def _deepfm(weights: Weights) -> _Ranker:
 def _dlrm_research(weights: Weights) -> _Ranker:
     bottom, top = weights.layers("bot_l.{}", step=2), weights.layers("top_l.{}", step=2)
     count = len(weights.tables) + 1
-    # With the diagonal, there are as many pairs as one more vector would give without it.
+    # With the diagonal, n vectors give as many pairs as n + 1 vectors give without it.
     extra = _vectors_with(top[0].in_features - bottom[-1].out_features) - count
     if extra not in (0, 1):
         raise ModelError(f"the top MLP's width doesn't fit the checkpoint's {count - 1} tables")
@@ -144,7 +144,7 @@ def _dlrm_research(weights: Weights) -> _Ranker:
 
 @dataclass(frozen=True)
 class _Architecture:
-    mark: str  # The end of a key that none of those after it has.
+    mark: str  # A key suffix that no later architecture in `_RANKERS` has.
     build: Callable[[Weights], _Ranker]
 
 
@@ -158,7 +158,7 @@ ARCHITECTURES = [*sorted(_RANKERS), "tables"]
 
 
 def recognize(weights: Weights) -> tuple[str, int | None]:
-    """The architecture that the keys suggest, and how many features its layers take."""
+    """Returns the architecture that the keys suggest, and how many features its layers take."""
     name = _marked(weights)
     return (name, _RANKERS[name].build(weights).interaction.features) if name else ("tables", None)
 
@@ -199,9 +199,8 @@ def _bare_tables(weights: Weights, specs: Sequence[FeatureSpec]) -> Converted:
             matrices[spec.table] = weights.table(spec.table)
         pooled = spec.pooling != "none"
         inputs.append(Input(spec.name, "bag" if pooled else "tensor", weighted=spec.weighted))
-        outputs.append(
-            Output(spec.name, shape=(matrices[spec.table].shape[1],) if pooled else None)
-        )
+        dim = matrices[spec.table].shape[1]
+        outputs.append(Output(spec.name, shape=(dim,) if pooled else None))
         features.append(
             Feature(
                 spec.name,

@@ -1,4 +1,4 @@
-"""A first spec for a checkpoint that came without one, for its owner to confirm."""
+"""Drafts a spec for a state dict that came without one, for the user to confirm."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from embserve.errors import ModelError
 
 
 class SpecNeeded(ModelError):
-    """A state dict came without a spec. `draft` is the text of one."""
+    """Raised when a state dict comes without a spec. `draft` holds the text of a draft spec."""
 
     def __init__(self, weights: Weights) -> None:
         if not weights.tables:

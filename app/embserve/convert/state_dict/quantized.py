@@ -1,4 +1,4 @@
-"""Makes out tables that were saved as bytes, by TorchRec or by torch's `prepack` operations."""
+"""Reads quantized tables that TorchRec or torch's `prepack` operations saved as bytes."""
 
 import logging
 
@@ -25,14 +25,14 @@ _SAMPLE_ROWS = 4096
 
 
 def unwrap(table: Stored) -> tuple[Stored, RowType | None]:
-    """The bytes, and their row type if the checkpoint says it."""
+    """Returns the table's bytes, and its row type if the checkpoint records one."""
     if isinstance(table, PackedCodes):
         return table.elem, "int4" if table.N == 2 else "int2"
     return table, None
 
 
 def apparent_dim(packed: Stored, dtype: RowType, only_codes: bool = False) -> int:
-    """The width that TorchRec's rows seem to have, their padding being zeros."""
+    """Estimates the width of TorchRec's rows, by taking trailing zero bytes for padding."""
     used = packed[:_SAMPLE_ROWS][:, _HEAD_BYTES:].any(dim=0).nonzero().flatten().tolist()
     count: int = packed.shape[1] if only_codes else max(used, default=0) + 1
     return count * 8 // BITS[dtype]
@@ -41,7 +41,11 @@ def apparent_dim(packed: Stored, dtype: RowType, only_codes: bool = False) -> in
 def read_bytes(
     name: str, table: Stored, spec: TableSpec, affine: tuple[Stored, Stored] | None, torchrec: bool
 ) -> Matrix:
-    """`affine` is the scales and biases, if saved apart; `torchrec`, whether its key says so."""
+    """Works out a quantized table's layout from its row size and its spec.
+
+    `affine` holds the scales and biases if they were saved separately. `torchrec` says whether the
+    table's key belongs to a TorchRec collection.
+    """
     packed, known = unwrap(table)
     if known and spec.dtype not in (None, known):
         raise ModelError(f"table {name!r} holds {known} codes, but the spec says {spec.dtype}")

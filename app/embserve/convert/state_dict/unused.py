@@ -24,7 +24,7 @@ _COMPARED_ROWS = 1 << 16
 
 
 def check_unused(weights: Weights, spec: Spec) -> tuple[str, ...]:
-    """Returns the keys of the other weights that are left out, which can't change the answers."""
+    """Raises if an unused tensor could change the answers. Returns the harmless unused weights."""
     left = not_ignored(left_out(weights), spec.ignore, weights.state)
     tables = {weights.table_key(feature.table or "") for feature in spec.features}
     needed = left
@@ -60,7 +60,7 @@ def left_out(weights: Weights) -> list[str]:
 
 
 def not_ignored(keys: Iterable[str], patterns: Sequence[str], known: Collection[str]) -> list[str]:
-    """Raises if a pattern matches none of `known`, which are all of the checkpoint's keys."""
+    """Returns the `keys` that no pattern matches. Raises if a pattern matches no `known` key."""
     for pattern in patterns:
         if not any(_matches(key, pattern) for key in known):
             raise ModelError(
@@ -96,7 +96,8 @@ def in_lookups(
         named = key_names.words(".".join(parts))
         own = [len(stem) for stem in own_stems if key_names.contains(named, stem)]
         rivals = other_stems - {key_names.stem(key)} if key in others else other_stems
-        if kind == key_names.PROCESSOR:  # Its key names a feature, which may read any table.
+        # A processor is named after a feature, which may read any table.
+        if kind == key_names.PROCESSOR:
             rivals = rivals & set(map(key_names.stem, parts))
         other = [len(stem) for stem in rivals if key_names.contains(named, stem)]
         if own or other:
@@ -122,7 +123,7 @@ def describe(keys: Sequence[str]) -> str:
 
 
 def ignore_line(weights: Weights, keys: Sequence[str], listed: Sequence[str] = ()) -> str:
-    """In a long list, one pattern stands for the tensors of a module that is wholly unused."""
+    """Returns the spec's `ignore` line. In a long list, one pattern covers an unused module."""
     counts = Counter(key.rpartition(".")[0] for key in keys)
 
     def pattern(key: str) -> str:
@@ -136,7 +137,7 @@ def ignore_line(weights: Weights, keys: Sequence[str], listed: Sequence[str] = (
 
 
 def _matches(key: str, pattern: str) -> bool:
-    """As with a table's name, a pattern may leave out the prefixes of wrappers such as DDP."""
+    """Whether the key matches. The pattern may omit the prefixes of wrappers such as DDP."""
     return key == pattern or fnmatchcase(key, pattern) or fnmatchcase(key, f"*.{pattern}")
 
 
@@ -151,7 +152,7 @@ def _shared_depth(first: str, second: str) -> int:
 
 
 def _is_identity(tensor: Stored) -> bool:
-    """Whether it counts from 0 up, as a transformer's `position_ids` do, and so moves no id."""
+    """Whether the tensor is 0, 1, 2, ..., like a transformer's `position_ids`, so remaps no id."""
     count = tensor.shape.numel()
     if tensor.dtype not in (torch.int32, torch.int64) or count < 2:
         return False
@@ -159,7 +160,7 @@ def _is_identity(tensor: Stored) -> bool:
 
 
 def _is_tied(tensor: Stored, used: Stored) -> bool:
-    """Some formats store a tied weight once for each key, so equal values count as tied too."""
+    """Compares values as well as storage, because some formats copy a tied weight for each key."""
     tensor, used = quantized.unwrap(tensor)[0], quantized.unwrap(used)[0]
     if (tensor.shape, tensor.dtype) != (used.shape, used.dtype) or not tensor.shape:
         return False

@@ -1,4 +1,4 @@
-"""Finds a model's parts in its state dict, and remembers which were asked for."""
+"""Finds a model's tables and layers in its state dict, and records which keys were used."""
 
 import re
 from collections import Counter
@@ -19,7 +19,7 @@ _RESEARCH_TABLE = re.compile(r"(?:^|\.)(emb_l\.\d+)\.weight$")
 
 
 class Weights:
-    """Keys are found by their ends, so that any wrapper's prefix is fine."""
+    """A state dict whose keys are matched by suffix, so that a wrapper's prefix doesn't matter."""
 
     def __init__(self, state: StateDict, specs: Mapping[str, TableSpec]) -> None:
         self.state = state
@@ -37,7 +37,7 @@ class Weights:
         short = {key: match[1] for key, match in found.items() if match}
         counts = Counter(short.values())
         named = {name if counts[name] == 1 else key: key for key, name in short.items()}
-        # What looks like a table, by its shortest name; failing that, every matrix.
+        # Maps each likely table's shortest name to its key. If none is found, all matrices count.
         self.tables = named or {key: key for key in matrices}
         self._names = [*self.tables, *matrices]
 
@@ -50,7 +50,7 @@ class Weights:
         return keys[0] if keys else None
 
     def table_key(self, name: str) -> str:
-        """By its whole key, its name in a TorchRec collection, or its module's path."""
+        """Finds a table's key from the whole key, a TorchRec table name, or a module path."""
         known = name if name in self.state else self.tables.get(name)
         if key := known or self.key(f"{name}.weight") or self.key(name):
             return key
@@ -74,7 +74,7 @@ class Weights:
         return table
 
     def tensor(self, ending: str) -> torch.Tensor | None:
-        """A dense weight, in fp32."""
+        """Returns a dense weight in fp32, or None if no key has this ending."""
         key = self.key(ending)
         if key is None:
             return None
@@ -88,7 +88,7 @@ class Weights:
         return None if weight is None else as_linear(path, weight, self.tensor(f"{path}.bias"))
 
     def layers(self, path: str, step: int = 1) -> list[nn.Linear]:
-        """The linear layers that `path` gives for 0, `step`, and so on. There is at least one."""
+        """Returns the layers at `path.format(i)` for i = 0, `step`, ... Raises if there is none."""
         layers: list[nn.Linear] = []
         while layer := self.linear(path.format(step * len(layers))):
             layers.append(layer)
