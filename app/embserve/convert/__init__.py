@@ -1,1 +1,1 @@
-"""From checkpoints and modules to model folders."""
+"""Imports checkpoints and live modules as model versions that the server can load."""

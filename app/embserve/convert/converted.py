@@ -1,3 +1,5 @@
+"""Defines the in-memory model that the steps of an import pass to each other."""
+
 from dataclasses import dataclass, field
 
 from embserve.convert.checkpoints.matrices import Matrix
@@ -8,13 +10,13 @@ from embserve.model.manifest import Manifest
 
 @dataclass(frozen=True)
 class Converted:
-    """A model whose tables are still as its checkpoint holds them, and may be mapped from it."""
+    """A model whose tables are still in the checkpoint's format, and may be memory-mapped."""
 
     manifest: Manifest
     graph: Graph | None
     weights: dict[str, Matrix]
     unused: tuple[str, ...] = ()  # The keys of weights that the answers don't depend on.
-    vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # By stored file.
+    vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # By file name.
 
     def __post_init__(self) -> None:
         for name, constant in self.graph.constants.items() if self.graph else ():

@@ -1,4 +1,4 @@
-"""Requests with the outputs that they must give, and the file in which users write their own."""
+"""Defines the cases (inputs and expected outputs) that check an import, and reads `--check`."""
 
 import json
 from collections.abc import Mapping
@@ -21,11 +21,11 @@ class Case:
     name: str
     inputs: Mapping[str, Any]
     outputs: Mapping[str, torch.Tensor]
-    advice: str  # What to look at, if the outputs differ.
+    advice: str  # What the error message tells the user if the outputs differ.
     tolerance: float = TOLERANCE
-    least_scale: float = 0.0  # Of every output, however small its values are.
-    made_up: bool = False  # So its inputs may be ones that the model is right to refuse.
-    raw: bool = False  # As a request holds them, and not as the original model took them.
+    least_scale: float = 0.0  # A lower bound on the scale that errors are measured against.
+    made_up: bool = False  # The import generated the inputs, so the model may rightly refuse them.
+    raw: bool = False  # The inputs are raw values, which the server has yet to map or scale.
 
 
 def read_cases(path: Path, manifest: Manifest) -> list[Case]:
@@ -61,7 +61,7 @@ def _read_case(index: int, case: Mapping[str, Any], manifest: Manifest) -> Case:
 
 
 def _from_tensor(tensor: Mapping[str, Any]) -> tuple[str, Any]:
-    """Reads an input as the infer route takes one, whose data may be flat."""
+    """Reads an input in the infer route's tensor format, whose data may be a flat list."""
     return tensor["name"], np.array(tensor["data"], object).reshape(tensor["shape"]).tolist()
 
 

@@ -1,4 +1,4 @@
-"""An import from end to end: convert, apply the spec, write a draft, check it, and publish it."""
+"""Runs an import: converts the model, applies the spec, then writes, checks and publishes it."""
 
 import inspect
 import logging
@@ -31,7 +31,7 @@ from embserve.convert.state_dict.architectures import convert_state_dict
 from embserve.convert.state_dict.draft_spec import SpecNeeded
 from embserve.convert.state_dict.unused import not_ignored
 from embserve.convert.state_dict.weights import Weights
-from embserve.convert.verify import Drift, Rounding, verify
+from embserve.convert.verify import Drift, Verdict, verify
 from embserve.errors import ModelError
 from embserve.model.manifest import Manifest
 from embserve.runtime.update_rows import is_sound
@@ -41,26 +41,21 @@ from embserve.storage.survey import Survey
 from embserve.storage.vocabulary_file import write_vocabulary
 from embserve.tables.rows import ROW_TYPES, RowType
 
-# Told the bytes written so far, and their total.
+# A callback that receives the bytes written so far and the total bytes to write.
 Progress = Callable[[int, int], None]
 
 _log = logging.getLogger("embserve.import")
 
 
 @dataclass(frozen=True)
-class Imported:
+class Imported(Verdict):
     version: Path
     manifest: Manifest
-    cases: int
-    largest_error: float  # Before any rounding.
-    unchecked: list[str]
-    rounding: dict[str, Rounding]
-    drift: dict[str, Drift]
 
 
 @dataclass(frozen=True)
 class _Order:
-    """What the user asked for."""
+    """The options that the user gave for one import."""
 
     out: Path
     spec: Spec
@@ -84,11 +79,12 @@ def save(
     dtype: str | None = None,
     max_drift: float | None = None,
 ) -> Path:
-    """Imports a live module as the next version in the folder `path`, and returns that version's.
+    """Imports a live module as the next version in the folder `path`. Returns the version's path.
 
     `example_inputs` are the module's arguments, by position or by name, for two rows or more. The
-    stored model is checked against the module on them, and on batches varied from them. The options
-    are those of `embserve import`. Raises `ModelError`, and writes nothing, if that fails.
+    stored model is checked against the module on those inputs, and on batches varied from them. The
+    options are those of `embserve import`. If the import fails, it raises `ModelError` and writes
+    nothing.
     """
     order = _Order(
         Path(path), read_spec(Path(spec)) if spec else Spec(), _row_type(dtype), max_drift
@@ -112,7 +108,7 @@ def import_checkpoint(
     progress: Progress = lambda *_: None,
     max_drift: float | None = None,
 ) -> Imported:
-    """Raises `SpecNeeded`, with a draft, if `source` is a state dict and there is no `spec`."""
+    """Imports a saved model. For a state dict without a `spec`, raises `SpecNeeded`."""
     settings = read_spec(spec) if spec else Spec()
     order = _Order(out, settings, _row_type(dtype), max_drift, check, progress)
     if read.is_exported(source):
@@ -145,7 +141,7 @@ def _as_arguments(module: torch.nn.Module, example: Any) -> tuple[Sequence[Any],
 
 @contextmanager
 def _as_model_error(about: str = "") -> Iterator[None]:
-    """A manifest and a table refuse what they can't hold with a ValueError."""
+    """Turns the ValueError with which a manifest or a table rejects a value into a ModelError."""
     try:
         yield
     except ValueError as error:
@@ -200,11 +196,11 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
             f"servers refuse {version} until it is accepted: {manifest.breaks}. To accept it, use "
             f"the load route, or run `embserve pin {order.out} {version.name}`"
         )
-    return Imported(version, manifest, **vars(verdict))
+    return Imported(version=version, manifest=manifest, **vars(verdict))
 
 
 def _change_for_callers(out: Path, manifest: Manifest) -> str:
-    """Returns why the next version in `out` would break the callers of those before it."""
+    """Returns why the new version would break the callers of older versions, or ""."""
     survey = Survey.of(out)
     number = max(survey.stamps, default=0) + 1
     return survey.breaking(partial(is_sound, out), upcoming=(number, manifest)).get(number, "")
@@ -224,7 +220,7 @@ def _bound_drift(drift: Mapping[str, Drift], bound: float) -> None:
     if not drift:
         raise ModelError("no request could be made up to measure the drift on: pass --check")
     for name, moved in drift.items():
-        # A logit beside its own probability is the same answer, on a scale without bounds.
+        # The bound skips a logit, which repeats the probability on an unbounded scale.
         if moved.largest > bound and not (name == "logit" and "probability" in drift):
             raise ModelError(
                 f"rounding moves output {name!r} by up to {moved.largest:.3g} ({moved.mean:.3g} on "

@@ -1,8 +1,8 @@
-"""Checks a written version against its cases, and measures what rounding its tables has cost."""
+"""Checks a written version against its cases, and measures the error that quantizing adds."""
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,17 +29,17 @@ from embserve.storage import version_folder
 from embserve.tables.rows import FLOAT_TYPES, Table
 
 _Outputs = Mapping[str, torch.Tensor]
-_Request = tuple[Mapping[str, Any], bool]  # And whether its values are raw.
+_Request = tuple[Mapping[str, Any], bool]  # The inputs, and whether they are raw values.
 
 _SAMPLED_ELEMENTS = 1 << 20
 _SCALE_ROWS = 64
-# The rows of each made-up request, and the ids in each of its bags.
+# For each request that is generated to measure drift: its rows, and the ids in each bag.
 _MADE_UP = ((256, 1), (128, 4))
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """A table's error, on rows spread evenly through it."""
+    """A table's quantization error, measured on rows sampled evenly from the table."""
 
     before: TableInfo
     largest: float
@@ -48,7 +48,7 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Drift:
-    """How far rounding moved an output."""
+    """How far quantizing the tables moved one output."""
 
     largest: float
     mean: float
@@ -58,14 +58,17 @@ class Drift:
 @dataclass(frozen=True)
 class Verdict:
     cases: int
-    largest_error: float
-    unchecked: list[str]  # The steps from raw values to the model's inputs that no case took.
-    rounding: dict[str, Rounding]  # By table, for those that were rounded.
-    drift: dict[str, Drift]  # By output, if any table was.
+    largest_error: float  # Measured before the tables are quantized.
+    unchecked: list[str]  # The preprocessing steps, such as a vocabulary, that no case exercised.
+    rounding: dict[str, Rounding]  # By table name, for each table that was quantized.
+    drift: dict[str, Drift]  # By output name. Empty if no table was quantized.
 
 
 def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
-    """Cases are held to the checkpoint's own rows, so that rounding can't hide a wrong spec."""
+    """Checks the version in `draft`, and stores its recorded cases there.
+
+    The check uses the unquantized tables, so that quantization error can't hide a wrong spec.
+    """
     manifest = version_folder.read_manifest(draft)
     parts = read_parts(draft, manifest, mapped=model.weights)
     unrounded = {
@@ -87,8 +90,9 @@ def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
         cases = [_as_meant(exact, case, usual) for case in cases]
     errors = [error for case in cases if (error := _check(exact, case, usual)) is not None]
     rounding = {n: _rounding(unrounded[n], rows[n], parts.tables[n]) for n in unrounded}
-    drift = _drift(exact, stored, list(_requests(manifest, cases))) if unrounded else {}
-    record_cases(draft, stored, [(case.inputs, case.raw) for case in cases])
+    requests = [(case.inputs, case.raw) for case in cases]
+    drift = _drift(exact, stored, requests) if unrounded else {}
+    record_cases(draft, stored, requests)
     unchecked = _unchecked(manifest, cases)
     return Verdict(len(errors), max(errors, default=0.0), unchecked, rounding, drift)
 
@@ -101,7 +105,7 @@ def _start(parts: Parts) -> Engine:
 
 
 def _as_table(matrix: Matrix, scratch: Path) -> Table:
-    """In place where the checkpoint's layout is the served one, and otherwise through a file."""
+    """Views the matrix as a table, or copies it to a scratch file if its layout differs."""
     dtype, (rows, dim) = own_row_type(matrix), matrix.shape
     if (
         isinstance(matrix, torch.Tensor)
@@ -118,7 +122,7 @@ def _as_table(matrix: Matrix, scratch: Path) -> Table:
 
 
 def _preparation(given: Input) -> str:
-    """Names what the server does to an input's raw values, if anything."""
+    """Names the preprocessing that the server applies to the input, or returns ""."""
     if given.raw:
         return given.raw.kind
     return "scaling" if given.scaling else "length limit" if given.length else ""
@@ -140,7 +144,7 @@ def _has_value(given: Any) -> bool:
 
 
 def _usual_outputs(engine: Engine, cases: Sequence[Case]) -> _Outputs:
-    """Many values of each output, which show its scale even where the cases hold only one."""
+    """Collects many values of each output, because a case may hold too few to show a scale."""
     seen = [case.outputs for case in cases]
     with suppress(RequestError):  # A made-up request needn't suit a model that computes ids.
         seen.append(Model(engine, raw=False).infer(sample_request(engine.manifest, _SCALE_ROWS)))
@@ -152,7 +156,7 @@ def _usual_outputs(engine: Engine, cases: Sequence[Case]) -> _Outputs:
 
 
 def _as_meant(engine: Engine, case: Case, usual: _Outputs) -> Case:
-    """A user's case holds raw values, unless it matches only as the original model took it."""
+    """Treats a user's case as raw values, unless it passes only as preprocessed values."""
 
     def passes(reading: Case) -> bool:
         try:
@@ -166,7 +170,7 @@ def _as_meant(engine: Engine, case: Case, usual: _Outputs) -> Case:
 
 
 def _check(engine: Engine, case: Case, usual: _Outputs) -> float | None:
-    """Returns the largest error, as a share of its output's scale."""
+    """Returns the largest error relative to scale, or None if a generated case is refused."""
     try:
         found = Model(engine, raw=case.raw).infer(case.inputs)
     except RequestError as error:
@@ -201,14 +205,10 @@ def _rounding(before: TableInfo, exact: Table, stored: Table) -> Rounding:
     return Rounding(before, float(errors.abs().max()), float(errors.norm()) / size if size else 0.0)
 
 
-def _requests(manifest: Manifest, cases: Sequence[Case]) -> Iterator[_Request]:
-    yield from ((case.inputs, case.raw) for case in cases)
-    yield from ((sample_request(manifest, rows, length), False) for rows, length in _MADE_UP)
-
-
-def _drift(exact: Engine, stored: Engine, requests: Sequence[_Request]) -> dict[str, Drift]:
+def _drift(exact: Engine, stored: Engine, given: Sequence[_Request]) -> dict[str, Drift]:
+    made_up = [(sample_request(stored.manifest, rows, length), False) for rows, length in _MADE_UP]
     shifts: dict[str, list[torch.Tensor]] = defaultdict(list)
-    for request, raw in requests:
+    for request, raw in [*given, *made_up]:
         wanted = {}
         with suppress(RequestError):  # A made-up request needn't suit a model that computes ids.
             wanted = Model(exact, raw=raw).infer(request)
