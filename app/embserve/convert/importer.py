@@ -153,12 +153,6 @@ def _cut(
 ) -> tuple[Converted, list[Case]]:
     cut = Cut(exported, [Section(feature.name, feature.table) for feature in spec.features])
     original = Original(cut, call)
-    for name, table in spec.tables.items():
-        if table.layout:
-            raise ModelError(
-                f"the spec gives table {name!r} a layout, but the tables of an exported network "
-                "are not quantized: remove `layout`"
-            )
     with _as_model_error():
         model = cut.converted()
         if not original.takes_longer_sequences(model.manifest):
