@@ -1,5 +1,5 @@
-"""The operations that a stored graph may name. None touches a file, draws a random number, or
-gives a shape that depends on values."""
+"""The operations that a stored graph may use. None of them touches a file, draws a random number,
+or returns a shape that depends on a tensor's values."""
 
 import operator
 from collections.abc import Callable
@@ -9,12 +9,14 @@ import torch
 
 from embserve.errors import ModelError
 
-# Each takes the rows of a batch as they are, and changes only how they are indexed.
+# These operations change a tensor's shape, but keep its elements in the same order.
 RESHAPES = frozenset(["view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "flatten"])
 VIEWS = RESHAPES | {
     *("alias", "detach", "diagonal", "expand", "narrow", "permute", "select", "slice", "split"),
     *("split_with_sizes", "t", "transpose", "unbind", "unfold"),
 }
+# These operations read only a tensor's shape, and not its values.
+SIZES = frozenset(["sym_size", "sym_numel"])
 _MAKING = """
     _to_copy arange cat clone column_stack concat concatenate constant_pad_nd copy diag_embed
     embedding eye fill flip full full_like gather hstack index index_put index_select
@@ -53,18 +55,13 @@ _PRODUCTS = """
 _ATEN = VIEWS.union(
     *map(str.split, [_MAKING, _ARITHMETIC, _LOGIC, _ACTIVATIONS, _REDUCTIONS, _PRODUCTS])
 )
-# Of these, only one overload has a shape that its arguments' shapes settle.
+# Only this overload is allowed, because the others' result shapes depend on a tensor's values.
 _OVERLOADS = {"aten.repeat_interleave.self_int"}
-# Arithmetic on sizes, and picking one part of a result.
+# Python functions for arithmetic on sizes, and for picking one of an operation's several results.
 _PYTHON: dict[str, Callable[..., Any]] = {
     f"operator.{name}": getattr(operator, name)
     for name in ("add", "floordiv", "getitem", "mod", "mul", "neg", "pow", "sub", "truediv")
 } | {"torch.sym_float": float, "torch.sym_max": max, "torch.sym_min": min}
-
-
-def family(op: str) -> str:
-    """`linear` for `aten.linear.default`. Others keep their whole name."""
-    return op.split(".")[1] if op.startswith("aten.") else op
 
 
 def resolve(op: str) -> Callable[..., Any]:
@@ -80,5 +77,6 @@ def resolve(op: str) -> Callable[..., Any]:
 
 
 def _is_pure_kernel(overload: Any) -> bool:
-    """TorchScript's builtins go by the same names, and divide by zero or repeat lists unchecked."""
+    """Rejects overloads that modify an argument, and TorchScript's builtins. The builtins share
+    ATen's names, but don't check for a division by zero or for a huge list."""
     return not overload._schema.is_mutable and torch._C._dispatch_has_kernel(overload.name())

@@ -1,18 +1,20 @@
 """A model's stored computation, `dense(inputs, lookup(ids(inputs)))`, and its JSON form."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
 
-# `weights` is a bag input's weights, `rows` the batch's size, and `device` where the stage runs.
+# `weights` means a bag's weights, `rows` the batch size, and `device` the device of the stage.
 Kind = Literal["node", "constant", "input", "weights", "feature", "rows", "device"]
 _TORCH_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, order=True)
@@ -29,7 +31,7 @@ DEVICE = Ref("device")
 class Node:
     name: str
     op: str
-    args: list[Any]  # References, plain values, and lists of them.
+    args: list[Any]  # Each argument is a `Ref`, a plain value, or a list of arguments.
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -38,10 +40,11 @@ class Node:
 
     @property
     def family(self) -> str:
-        return allowed_ops.family(self.op)
+        """`linear` for `aten.linear.default`. An operation outside ATen keeps its whole name."""
+        return self.op.split(".")[1] if self.op.startswith("aten.") else self.op
 
     def reads(self) -> list[Ref]:
-        return list(_refs_in([self.args, list(self.kwargs.values())]))
+        return find_all(Ref, [self.args, *self.kwargs.values()])
 
     def with_refs(self, change: Callable[[Ref], Any]) -> "Node":
         kwargs = {key: substitute(value, change) for key, value in self.kwargs.items()}
@@ -56,21 +59,25 @@ class Stage:
     nodes: list[Node]
     outputs: dict[str, Ref]
 
+    def uses(self) -> Counter[Ref]:
+        """Counts how often the nodes and the outputs read each value."""
+        refs = [ref for node in self.nodes for ref in node.reads()]
+        return Counter([*refs, *self.outputs.values()])
+
     def reads(self, *kinds: Kind) -> list[Ref]:
-        """What it needs of these kinds, in order of first use."""
-        refs = [ref for node in self.nodes for ref in node.reads()] + list(self.outputs.values())
-        return list(dict.fromkeys(ref for ref in refs if ref.kind in kinds))
+        """Returns the values of these kinds that the stage reads, in order of first use."""
+        return [ref for ref in self.uses() if ref.kind in kinds]
 
     def inputs_behind(self) -> dict[str, set[str]]:
-        """For each output, the inputs whose values, and not just sizes, reach it."""
+        """Maps each output to the inputs whose values (not only their sizes) it depends on."""
         behind = {ref: {ref.name} for ref in self.reads("input")}
         for node in self.nodes:
-            if node.family not in ("sym_size", "sym_numel"):
+            if node.family not in allowed_ops.SIZES:
                 behind[node.ref] = {name for ref in node.reads() for name in behind.get(ref, ())}
         return {name: behind.get(ref, set()) for name, ref in self.outputs.items()}
 
     def pruned(self) -> "Stage":
-        """Without the nodes that no output needs."""
+        """Returns the stage without the nodes that no output needs."""
         needed = set(self.outputs.values())
         kept = []
         for node in reversed(self.nodes):
@@ -92,14 +99,13 @@ class Graph:
     @staticmethod
     def from_json(stored: Any, constants: dict[str, torch.Tensor]) -> "Graph":
         try:
-            return Graph(
-                _stage_from_json(stored["ids"]), _stage_from_json(stored["dense"]), constants
-            )
+            ids, dense = _stage_from_json(stored["ids"]), _stage_from_json(stored["dense"])
+            return Graph(ids, dense, constants)
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise ModelError(f"graph.json is malformed: {error!r}") from error
 
     def check(self, inputs: Iterable[Ref], features: Iterable[Ref]) -> None:
-        """Refuses an operation that is not allowed, and a reference to nothing."""
+        """Raises ModelError if a node uses a forbidden operation or reads an undefined value."""
         given = {ROWS, DEVICE, *inputs, *(Ref("constant", name) for name in self.constants)}
         for stage, known in (self.ids, given), (self.dense, given | set(features)):
             for node in stage.nodes:
@@ -115,12 +121,11 @@ def substitute(value: Any, change: Callable[[Ref], Any]) -> Any:
     return [substitute(item, change) for item in value] if type(value) is list else value
 
 
-def _refs_in(value: Any) -> Iterator[Ref]:
-    if isinstance(value, Ref):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _refs_in(item)
+def find_all(kind: type[T], value: Any) -> list[T]:
+    """Returns every instance of `kind` in a value, which may be nested lists and tuples."""
+    if isinstance(value, list | tuple):
+        return [found for item in value for found in find_all(kind, item)]
+    return [value] if isinstance(value, kind) else []
 
 
 def _require_known(refs: Iterable[Ref], known: set[Ref]) -> None:
@@ -130,15 +135,11 @@ def _require_known(refs: Iterable[Ref], known: set[Ref]) -> None:
 
 
 def _stage_to_json(stage: Stage) -> dict[str, Any]:
-    nodes = [
-        {"name": node.name, "op": node.op, "args": _encode(node.args)}
-        | (
-            {"kwargs": {key: _encode(value) for key, value in node.kwargs.items()}}
-            if node.kwargs
-            else {}
-        )
-        for node in stage.nodes
-    ]
+    nodes = []
+    for node in stage.nodes:
+        stored = {"name": node.name, "op": node.op, "args": _encode(node.args)}
+        kwargs = {key: _encode(value) for key, value in node.kwargs.items()}
+        nodes.append(stored | {"kwargs": kwargs} if kwargs else stored)
     return {"nodes": nodes, "outputs": {name: _encode(ref) for name, ref in stage.outputs.items()}}
 
 

@@ -1,3 +1,5 @@
+"""`embserve.hash_ids`, which lets training code hash values exactly as the server does."""
+
 from typing import Any, get_args
 
 import numpy as np
@@ -12,7 +14,7 @@ from embserve.model.tensors import describe
 def hash_ids(
     values: Any, size: int, *, function: HashFunction = "xxh64", seed: int = 0, first_id: int = 0
 ) -> NDArray[np.int64]:
-    """The ids that a served feature with this `hash` gives the values, for training on the same.
+    """Returns the ids that a served feature with this `hash` gives the values, for use in training.
 
     `values` is a string or a whole number, or an array, tensor or nested list of them. An id is
     `first_id + function(text, seed) % size`, where a number's text is its decimal digits.

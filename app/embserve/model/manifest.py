@@ -26,7 +26,7 @@ TORCH_TYPES: dict[Datatype, torch.dtype] = {
     "INT64": torch.int64,
     "BOOL": torch.bool,
 }
-# What follows the rows. A name stands for a size that each request chooses.
+# A shape without the batch dimension. A string names a free size, which each request chooses.
 RowShape = tuple[int | str, ...]
 UnknownIds = Literal["error", "skip", "default"]
 
@@ -40,11 +40,11 @@ class Input(Strict):
     weighted: bool = False
     optional: bool = False
     raw: RawIds | None = None
-    unknown: UnknownIds = "error"  # For a raw value that gets no id.
+    unknown: UnknownIds = "error"  # The policy for a raw value that maps to no id.
     default_id: int = 0
     length: Length | None = None
-    scaling: tuple[Scaling, ...] = ()  # One for all columns, or one for each.
-    default: Any = None  # As a request would send it for one row.
+    scaling: tuple[Scaling, ...] = ()  # One entry for all columns, or one for each column.
+    default: Any = None  # The value for one row, in the form that a request would send.
 
     def __post_init__(self) -> None:
         about, sizes = f"input {self.name!r}", self.shape or ()
@@ -81,7 +81,7 @@ class Feature(Strict):
     name: str
     table: str
     pooling: Pooling
-    # Each names an input, or an output of the `ids` stage; a bag's own weights are `NAME.weights`.
+    # These name an input or an output of the ids stage. A bag's own weights are `NAME.weights`.
     ids: str
     weights: str | None = None
     bag: str | None = None
@@ -97,8 +97,8 @@ class TableInfo(Strict):
     dim: int
     dtype: RowType
     file: str = "tables.safetensors"
-    fields: bool = True  # Whether offsets that are added to its ids may mark off fields.
-    copied_in_graph: bool = False  # Then new rows would reach its lookups, but not that copy.
+    fields: bool = True  # Whether offsets that the model adds to ids divide the table into fields.
+    copied_in_graph: bool = False  # If so, a row update would miss the graph's copy of the table.
 
     @property
     def row_bytes(self) -> int:
@@ -136,7 +136,7 @@ class StoredFile(Strict):
 @dataclass(frozen=True, kw_only=True)
 class Manifest(Strict):
     format_version: int = FORMAT_VERSION
-    id: str = ""  # Random, and given when the version is written. Format 1 has none.
+    id: str = ""  # A random id, assigned when the version is written. Format 1 has none.
     description: str = ""
     imported_at: float = 0.0
     inputs: tuple[Input, ...]
@@ -144,8 +144,8 @@ class Manifest(Strict):
     tables: tuple[TableInfo, ...]
     outputs: tuple[Output, ...]
     score: Score | None = None
-    breaks: str = ""  # Why its import found that it would break the callers of an older version.
-    files: tuple[StoredFile, ...] = ()  # All its other files. Format 1 lists none.
+    breaks: str = ""  # Why the import found that this version breaks an older version's callers.
+    files: tuple[StoredFile, ...] = ()  # The version's other files. Format 1 lists none.
 
     def __post_init__(self) -> None:
         for kind in ("inputs", "features", "tables", "outputs"):
@@ -170,15 +170,11 @@ class Manifest(Strict):
         return next(table for table in self.tables if table.name == feature.table)
 
     def holds_ids(self, candidate: Input) -> bool:
-        """Whether it may be sent as bags: with lengths, or as part of `sparse.values`."""
-        return (
-            candidate.kind == "bag"
-            or candidate.length is not None
-            or (
-                len(candidate.shape or ()) <= 1
-                and any(feature.ids == candidate.name for feature in self.features)
-            )
-        )
+        """Whether the input may be sent as bags: with lengths, or as part of `sparse.values`."""
+        if candidate.kind == "bag" or candidate.length is not None:
+            return True
+        is_looked_up = any(feature.ids == candidate.name for feature in self.features)
+        return is_looked_up and len(candidate.shape or ()) <= 1
 
 
 def _require_distinct(kind: str, names: Iterable[str]) -> None:

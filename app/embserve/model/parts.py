@@ -1,3 +1,5 @@
+"""The contents of a version's files, read into memory and checked against each other."""
+
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,12 +16,10 @@ from embserve.tables.rows import Table
 
 @dataclass(frozen=True)
 class Parts:
-    """A model version in memory, as it is stored."""
-
     manifest: Manifest
     tables: dict[str, Table]
     graph: Graph | None
-    vocabularies: dict[str, _native.IdMapping] = field(default_factory=dict)  # By file.
+    vocabularies: dict[str, _native.IdMapping] = field(default_factory=dict)  # By file name.
     remote: RemoteTables | None = None
 
     def __post_init__(self) -> None:
@@ -39,7 +39,7 @@ class Parts:
                 raise ModelError("each output of a graph needs a shape")
 
     def with_remote(self, remote: RemoteTables) -> "Parts":
-        """Its tables keep their shapes here, and no rows."""
+        """Returns a copy in which the tables that `remote` holds have a shape but no data."""
         absent = {name: self.tables[name].to(torch.device("meta")) for name in remote.names}
         return replace(self, tables=self.tables | absent, remote=remote)
 

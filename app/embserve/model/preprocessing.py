@@ -1,4 +1,4 @@
-"""The parts of a manifest that say how an input is read from the values that applications hold."""
+"""The parts of a manifest that say how raw values become ids and scaled numbers."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -75,7 +75,7 @@ RawIds = Vocabulary | Hash | Modulus | Buckets
 
 @dataclass(frozen=True, kw_only=True)
 class Length(Strict):
-    """The most ids that a row keeps. With a `padding_id`, every row has exactly so many."""
+    """Limits a row to `most` ids. With a `padding_id`, shorter rows are padded to that length."""
 
     most: int
     keep: Literal["first", "last"]
@@ -89,7 +89,7 @@ class Length(Strict):
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling(Strict):
-    """What is done to a column of numbers, in this order."""
+    """The steps that preprocess a column of numbers. They apply in the order of these fields."""
 
     fill: float | None = None
     min: float | None = None

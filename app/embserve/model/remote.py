@@ -1,6 +1,6 @@
-"""What a model needs of tables that other processes hold."""
+"""The interface to tables that shards hold in other processes. `cluster/` implements it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -9,27 +9,23 @@ from embserve.model.manifest import Manifest
 
 
 class RemoteTables(Protocol):
-    """Some tables of one version. They are held for as long as this object lives."""
+    """Some tables of one version. The shards keep them loaded for as long as this object lives."""
 
-    @property
-    def names(self) -> Collection[str]: ...
+    names: frozenset[str]
+    problem: str  # Why some rows are unavailable at the moment, or empty if all are available.
 
     @property
     def lookup(self) -> _native.RemoteLookup: ...
 
-    @property
-    def problem(self) -> str:
-        """Why some of their rows can't be had just now."""
-
     def prepare(self, update: int) -> None:
-        """Has the holders read the version's log up to there, or raises. No answer changes."""
+        """Has the shards read the log up to `update` without applying it. Raises if they can't."""
 
     def switch(self, update: int) -> None:
-        """Makes later lookups see a prepared update. It doesn't wait."""
+        """Makes later lookups see a prepared update. Returns without waiting for the shards."""
 
     def settle(self) -> None:
-        """Returns once every holder that answers has applied the last update switched to."""
+        """Waits until every responding shard has applied the update last passed to `switch`."""
 
 
-# Has a version's large tables loaded elsewhere, without their updates. None if it has none.
+# Loads a version's large tables on shards, without updates. Returns None if no table is large.
 Distribute = Callable[[Path, Manifest], RemoteTables | None]

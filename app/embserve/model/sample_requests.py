@@ -1,4 +1,4 @@
-"""Made-up requests that fit a model, for its warm-up, its metadata, its docs page and `inspect`."""
+"""Synthetic requests for a model's warm-up, its metadata, its docs page and `embserve inspect`."""
 
 from typing import Any
 
@@ -11,9 +11,10 @@ from embserve.model.preprocessing import Buckets, Hash, Modulus, Vocabulary
 def sample_request(
     manifest: Manifest, rows: int, length: int = 2, filler: int = 1, seed: int = 0
 ) -> dict[str, torch.Tensor]:
-    """Seeded. Free sizes and bags are `length` long. What ids may be computed from is `filler`.
+    """Returns a reproducible random request, in which bags and free sizes are `length` long.
 
-    Where a model computes its ids, nothing says which inputs are valid, so it may refuse this.
+    Inputs from which the model may compute ids are set to `filler`. The manifest doesn't say which
+    values are valid for those inputs, so the model may refuse the request.
     """
     generator = torch.Generator().manual_seed(rows + seed)
     request = {}
@@ -41,7 +42,7 @@ def sample_shape(spec: Input, rows: int, length: int) -> tuple[int, ...]:
 
 
 def raw_examples(spec: Input, quoted: bool = True) -> list[str | int | float]:
-    """Empty unless the input takes raw values. Unless `quoted`, it reveals no vocabulary entry."""
+    """Returns examples of the input's raw values, with real vocabulary entries only if `quoted`."""
     match spec.raw:
         case Vocabulary(whole_numbers=whole_numbers) if not quoted:
             return [0 if whole_numbers else spec.name.upper()]
@@ -57,12 +58,10 @@ def raw_examples(spec: Input, quoted: bool = True) -> list[str | int | float]:
 
 
 def example_row(manifest: Manifest, quoted: bool = True) -> dict[str, Any]:
-    """Each input's nested lists, for one row. A bag or a free size is one long."""
-    row = {}
+    """Returns one row of each input, as JSON values. Bags and free sizes have length 1."""
     raw = {spec.name: raw_examples(spec, quoted) for spec in manifest.inputs}
-    for name, tensor in sample_request(manifest, rows=1, length=1).items():
-        row[name] = _filled(tensor[0].tolist(), raw.get(name, []))
-    return row
+    request = sample_request(manifest, rows=1, length=1)
+    return {name: _filled(rows[0].tolist(), raw.get(name, [])) for name, rows in request.items()}
 
 
 def _filled(value: Any, examples: list[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""A caller's own tensors, and the host copies that a call may need of them."""
+"""Converts the tensors, arrays and lists of an in-process call to contiguous host tensors."""
 
 import operator
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -18,8 +18,8 @@ Array = torch.Tensor | NDArray[Any]
 class TensorList(MutableMapping[str, Array]):
     """Named tensors or NumPy arrays, registered once and edited in place between calls.
 
-    It holds the caller's own objects, and nothing else ever: a call that needs another device,
-    dtype or layout stages copies beside the list, so every call sees the latest edits.
+    The list only ever holds the caller's own objects. A call that needs another device, dtype or
+    layout makes temporary copies outside the list, so every call sees the latest edits.
     """
 
     def __init__(self, tensors: Mapping[str, Array] | None = None, /, **named: Array) -> None:
@@ -52,9 +52,9 @@ class TensorList(MutableMapping[str, Array]):
 
 @contextmanager
 def staged(*lists: Mapping[str, Any] | None) -> Iterator[dict[str, Staged]]:
-    """All the lists' tensors, contiguous and on the host, where requests are checked.
+    """Yields the tensors of all the lists, contiguous and on the host, where requests are checked.
 
-    One guard covers every list, and lets go of the copies on every way out.
+    The copies are released when the block ends, even if it raises.
     """
     tensors: dict[str, Staged] = {}
     try:
@@ -72,9 +72,9 @@ def stage(name: str, value: Any) -> Staged:
         if not isinstance(value, torch.Tensor):
             array = np.asarray(value)
             if array.dtype.kind in "OSTU" or _lost_digits(value, array):
-                # NumPy would write the 17.0 among some strings as "17.0", and drop trailing NULs.
+                # Use `value` itself: NumPy would turn 17.0 into "17.0", and drop trailing NULs.
                 return Strings(array.shape, map(_text, np.asarray(value, object).flat))
-            # torch takes no array that is read-only, byte-swapped or reversed.
+            # Copy the array, because torch rejects read-only, byte-swapped and reversed arrays.
             value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
     except (TypeError, ValueError) as error:
         raise RequestError(
@@ -87,7 +87,7 @@ def stage(name: str, value: Any) -> Staged:
 
 
 def _lost_digits(value: Any, array: NDArray[Any]) -> bool:
-    """NumPy makes floats of a list whose integers don't all fit in int64."""
+    """Whether NumPy rounded a list of integers to floats because they don't all fit in int64."""
     if array is value or array.dtype.kind != "f" or array.max(initial=0) < 2**63:
         return False
     return all(isinstance(item, int) for item in np.asarray(value, object).flat)

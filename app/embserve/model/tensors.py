@@ -1,4 +1,4 @@
-"""How torch tensors are described to the native code, which only borrows them."""
+"""Describes torch tensors to the native code, which borrows their memory and doesn't own it."""
 
 from collections.abc import Iterable, Mapping
 
@@ -23,7 +23,7 @@ DATATYPES = {
 
 
 class Strings:
-    """A BYTES tensor, packed as `message_of` in `csrc/bindings/requests.cpp` reads one."""
+    """A BYTES tensor, in the layout that `message_of` in `csrc/bindings/requests.cpp` reads."""
 
     def __init__(self, shape: tuple[int, ...], strings: Iterable[bytes]) -> None:
         self.shape = shape
@@ -38,7 +38,7 @@ Staged = torch.Tensor | Strings
 
 
 def describe(tensors: Mapping[str, Staged]) -> list[tuple[str, str, list[int], int]]:
-    """The tensors must be contiguous, on the host, and outlive the description's use."""
+    """The tensors must be contiguous and on the host, and must outlive any use of the result."""
     return [
         (name, "BYTES" if isinstance(t, Strings) else DATATYPES[t.dtype], [*t.shape], t.data_ptr())
         for name, t in tensors.items()
@@ -46,7 +46,7 @@ def describe(tensors: Mapping[str, Staged]) -> list[tuple[str, str, list[int], i
 
 
 def describe_rows(tensor: torch.Tensor) -> tuple[str, list[int], int, int]:
-    """Each row must be contiguous and on the host; the rows may lie any distance apart."""
-    # An empty tensor has no address to step from.
+    """Returns the datatype, row shape, address and stride of a host tensor with contiguous rows."""
+    # An empty tensor has a null address, to which the native code must not add a stride.
     stride = tensor.stride(0) * tensor.element_size() if tensor.numel() else 0
     return DATATYPES[tensor.dtype], list(tensor.shape[1:]), tensor.data_ptr(), stride
