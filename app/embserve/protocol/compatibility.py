@@ -1,4 +1,4 @@
-"""Whether a new version would refuse or misread what an older version's callers send."""
+"""Checks whether a new version would refuse or misread what an older version's callers send."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -11,7 +11,7 @@ from embserve.protocol.signature import TensorForm
 
 def breaks(old: Manifest, new: Manifest) -> str | None:
     """Returns the first change that would break existing callers, or None."""
-    # Servers have been serving format 1 without comparing meanings, and must go on serving it.
+    # Format 1 versions were deployed without the check of meanings, so they are exempt from it.
     meanings = _changes_of_meaning(old, new) if new.format_version > 1 else ()
     return next(chain(_changes_of_form(old, new), meanings), None)
 
@@ -19,7 +19,7 @@ def breaks(old: Manifest, new: Manifest) -> str | None:
 def _changes_of_form(old: Manifest, new: Manifest) -> Iterator[str]:
     before = {tensor.name: tensor for tensor in signature.inputs(old)}
     after = {tensor.name: tensor for tensor in signature.inputs(new)}
-    # A vocabulary or a hash takes strings and whole numbers alike.
+    # A vocabulary or a hash accepts both strings and whole numbers.
     any_type = {spec.name for spec in new.inputs if isinstance(spec.raw, Vocabulary | Hash)}
     for name, sent in before.items():
         if not (wanted := after.get(name)):
@@ -41,9 +41,8 @@ def _changes_of_meaning(old: Manifest, new: Manifest) -> Iterator[str]:
     for spec in old.inputs:
         if (was := _meaning(spec)) != (now := _meaning(inputs[spec.name])):
             yield f"the input {spec.name!r} now takes {now}, not {was}"
-    for place, (was_out, now_out) in enumerate(
-        zip(signature.outputs(old), signature.outputs(new), strict=False)
-    ):
+    outputs = zip(signature.outputs(old), signature.outputs(new), strict=False)
+    for place, (was_out, now_out) in enumerate(outputs):
         if was_out.name != now_out.name:
             yield (
                 f"the outputs are in another order: output {place} is now {now_out.name!r}, not "
@@ -55,7 +54,7 @@ def _changes_of_meaning(old: Manifest, new: Manifest) -> Iterator[str]:
         return
     if old.score.output == new.score.output:
         yield f"the output {new.score.output!r} is now a {new.score.kind}, not a {old.score.kind}"
-    elif old.score.output.startswith("output_"):  # Such a name gives only a place in a tuple.
+    elif old.score.output.startswith("output_"):  # A default name says only where the output is.
         yield f"the score has moved from {old.score.output!r} to {new.score.output!r}"
 
 
@@ -66,7 +65,7 @@ def _fits(sent: TensorForm, wanted: TensorForm) -> bool:
 
 
 def _kind(tensor: TensorForm) -> str:
-    """An integer or a float may be sent in any width."""
+    """Returns the datatype without its width, because callers may send numbers in any width."""
     return tensor.datatype.rstrip("0123456789")
 
 

@@ -1,4 +1,4 @@
-"""A model as the Open Inference Protocol and Triton's extensions describe one."""
+"""Describes a model in the formats of the Open Inference Protocol and of Triton's extensions."""
 
 import json
 import shlex
@@ -40,7 +40,7 @@ class ModelMetadata(BaseModel):
 def model_metadata(
     name: str, manifest: Manifest, versions: list[str], quoted: bool
 ) -> ModelMetadata:
-    """Unless `quoted`, it holds no entry of a vocabulary."""
+    """The result includes vocabulary entries, which may be users' ids, only if `quoted` is true."""
 
     def described(tensor: TensorForm, parameters: dict[str, Any] | None = None) -> TensorMetadata:
         return TensorMetadata(
@@ -67,7 +67,7 @@ def model_config(name: str, manifest: Manifest) -> dict[str, Any]:
     return {
         "name": name,
         "platform": PLATFORM,
-        # Flat ids and their lengths share no first axis, so to Triton's tools nothing is batched.
+        # To Triton, 0 means no batch axis. Flat ids and their lengths have no common first axis.
         "max_batch_size": 0,
         "input": [entry(t) | {"optional": t.optional} for t in signature.inputs(manifest)],
         "output": [entry(tensor) for tensor in signature.outputs(manifest)],

@@ -6,7 +6,7 @@ from enum import Enum, auto
 class Role(Enum):
     ANYONE = auto()
     CALLER = auto()  # Has the API key or the admin token, or the server has no key.
-    INSIDER = auto()  # Has the admin token. For the demo served with no token, a caller will do.
+    INSIDER = auto()  # Has the admin token. For the demo on a server without one, CALLER is enough.
     ADMIN = auto()  # Has the admin token.
 
 

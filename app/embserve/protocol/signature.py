@@ -1,4 +1,4 @@
-"""The tensors that a model takes and gives, as its callers see them."""
+"""The input and output tensors of a model, as its callers see them."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,12 @@ from embserve.model.manifest import Manifest, RowShape
 class TensorForm:
     name: str
     datatype: str
-    shape: list[int]  # The rows, and any other size that a request chooses, are -1.
+    shape: list[int]  # The batch size, and any other size that a request chooses, is -1.
     optional: bool = False
 
 
 def inputs(manifest: Manifest) -> list[TensorForm]:
-    """Each input in its usual form, followed by its lengths and weights if it takes them."""
+    """Lists each input in its usual form, followed by its lengths and weights if it has any."""
     listed = []
     for spec in manifest.inputs:
         shape, optional = _shape(spec.shape), spec.optional or spec.default is not None
@@ -28,14 +28,11 @@ def inputs(manifest: Manifest) -> list[TensorForm]:
 
 def outputs(manifest: Manifest) -> list[TensorForm]:
     dims = {feature.name: manifest.table_of(feature).dim for feature in manifest.features}
-    return [
-        TensorForm(
-            output.name,
-            output.datatype,
-            _shape((dims[output.name],) if output.shape is None else output.shape),
-        )
-        for output in manifest.outputs
-    ]
+    listed = []
+    for output in manifest.outputs:
+        row = (dims[output.name],) if output.shape is None else output.shape
+        listed.append(TensorForm(output.name, output.datatype, _shape(row)))
+    return listed
 
 
 def _shape(row: RowShape | None) -> list[int]:
