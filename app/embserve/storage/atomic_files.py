@@ -1,4 +1,4 @@
-"""Reading and writing a repository's files while other processes do the same."""
+"""Reads and writes a repository's files safely while other processes do the same."""
 
 import errno
 import logging
@@ -15,7 +15,7 @@ _log = logging.getLogger("embserve.storage")
 
 
 class ReadOnlyError(ModelError):
-    """This process may not write where a change would have to be stored."""
+    """A change can't be stored, because this process may not write to the folder."""
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 
 def write_synced(path: Path, content: bytes) -> None:
-    """Always makes a new file, since what has that name may be a link to one in use."""
+    """Writes and syncs a new file. An old one is unlinked, as it may be a link to a file in use."""
     path.unlink(missing_ok=True)
     try:
         with path.open("xb") as file:
@@ -38,12 +38,12 @@ def write_synced(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
     except OSError:
-        path.unlink(missing_ok=True)  # Or it would keep a full disk full.
+        path.unlink(missing_ok=True)  # A partial file would keep a full disk full.
         raise
 
 
 def put(path: Path, text: str | None) -> None:
-    """Replaces a small file in one step, or with None removes it."""
+    """Replaces a small file atomically. If `text` is None, removes the file."""
     with writing_in(path.parent):
         if text is not None:
             draft = path.with_name(f".{path.name}-{secrets.token_hex(8)}")
@@ -59,9 +59,9 @@ def put(path: Path, text: str | None) -> None:
 
 @contextmanager
 def after_commit(path: Path) -> Iterator[None]:
-    """For the steps that follow a change which other processes can see already.
+    """Logs an OSError instead of raising it, for steps that follow an already visible change.
 
-    The change stands whatever happens here, so its caller must not be told that it failed.
+    The change stays in effect even if these steps fail, so the caller must not see a failure.
     """
     try:
         yield
@@ -79,9 +79,9 @@ def sync(path: Path) -> None:
 
 
 def confine(path: Path, *homes: Path) -> Path:
-    """Refuses a link that leads out of all the homes, and a pipe or device, which could block.
+    """Returns `path`, unless it links outside all `homes`, or is a pipe or device that could block.
 
-    The folder that holds `path` must be known to lie in one of them.
+    The caller must already know that the parent folder of `path` is inside one of the `homes`.
     """
     try:
         mode = path.lstat().st_mode

@@ -1,4 +1,4 @@
-"""Proves that a version's files are whole, and are the ones that its import wrote."""
+"""Verifies the sizes and checksums of a version's files against those that its import recorded."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ def describe_file(path: Path) -> StoredFile:
 
 
 def require_present(version: Path, files: tuple[StoredFile, ...]) -> None:
-    """Finds an unfinished copy without reading any file."""
+    """Checks that each file has its recorded size, which detects an unfinished copy cheaply."""
     for file in files:
         try:
             size = (version / file.name).stat().st_size
@@ -27,7 +27,7 @@ def require_present(version: Path, files: tuple[StoredFile, ...]) -> None:
 
 
 def require_checksums(version: Path, checksums: Mapping[str, int]) -> None:
-    """Reads every byte of the files that have a checksum."""
+    """Verifies each file that has a checksum, which means reading the whole file."""
     for path in version.iterdir():
         if path.name in checksums and crc32_of(path) != checksums[path.name]:
             raise ModelError(
@@ -41,7 +41,7 @@ def crc32_of(
     count: int | None = None,
     on_progress: Callable[[], None] = lambda: None,
 ) -> int:
-    """Covers `count` bytes from `start`, or by default the whole file."""
+    """Returns the checksum of `count` bytes from `start`, or by default of the whole file."""
     total, chunk = 0, memoryview(bytearray(_CHUNK_BYTES))
     left = path.stat().st_size if count is None else count
     with path.open("rb", buffering=0) as file:

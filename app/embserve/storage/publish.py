@@ -1,4 +1,4 @@
-"""Adds a version to a model's folder: whole, or not at all."""
+"""Adds a version to a model's folder atomically, so that servers never see a partial version."""
 
 import errno
 import fcntl
@@ -19,7 +19,7 @@ _SECONDS_TO_LOCK = 60
 
 
 def require_model_folder(out: Path) -> None:
-    """Refuses a repository or a version's folder, either of which is an easy slip for a model's."""
+    """Raises ModelError if the user named a repository or a version instead of a model's folder."""
     if (out / version_folder.MANIFEST).exists() or (
         out.name.isdecimal() and holds_versions(out.absolute().parent) and not holds_versions(out)
     ):
@@ -38,7 +38,8 @@ def require_model_folder(out: Path) -> None:
 
 @contextmanager
 def draft_in(out: Path, needed_bytes: int) -> Iterator[Path]:
-    """A folder that servers ignore. Afterwards it is gone, with any folders made only for it."""
+    """Yields a temporary folder that servers ignore. Afterwards removes it, along with any parent
+    folders that were created for it and are still empty."""
     made = [path for path in (out, *out.absolute().parents) if not path.exists()]
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -51,30 +52,29 @@ def draft_in(out: Path, needed_bytes: int) -> Iterator[Path]:
             tempfile.TemporaryDirectory(prefix=_PREFIX, dir=out) as holder,
             _lock_of(holder) as lock,
         ):
-            with suppress(OSError):  # A file system without locks.
+            with suppress(OSError):  # The file system may not support locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             draft = Path(holder) / "version"
-            draft.mkdir()  # With the usual permissions, which the holder lacks.
+            draft.mkdir()  # Unlike its private parent, this folder has the usual permissions.
             yield draft
     except OSError as error:
         raise ModelError(f"no version can be written in {out}: {error.strerror}") from error
     finally:
         for path in made:
-            with suppress(OSError):  # It holds the new version, or another import's.
+            with suppress(OSError):  # The folder holds the new version, or another import's draft.
                 path.rmdir()
 
 
 def publish(draft: Path, out: Path) -> Path:
-    """Makes the draft the next version, durably, and returns its folder."""
+    """Syncs the draft to disk, renames it to the next version number, and returns the new path."""
     for path in [*draft.rglob("*"), draft]:
         atomic_files.sync(path)
-    while True:
+    while True:  # Retries if another import takes the number first.
         version = out / str(max(version_folder.versions(out), default=0) + 1)
         try:
             draft.rename(version)
         except OSError as error:
-            taken = error.errno in (errno.ENOTEMPTY, errno.EEXIST)  # By another import.
-            if not taken:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
         else:
             with atomic_files.after_commit(version):
@@ -83,7 +83,7 @@ def publish(draft: Path, out: Path) -> Path:
 
 
 def _remove_abandoned(out: Path) -> None:
-    """An import that was killed leaves its draft, but no longer holds the lock on it."""
+    """Deletes the drafts of killed imports. A running import holds the lock on its draft."""
     for holder in out.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if time.time() - holder.stat().st_mtime > _SECONDS_TO_LOCK:
@@ -93,5 +93,5 @@ def _remove_abandoned(out: Path) -> None:
 
 
 def _lock_of(holder: str | Path) -> BinaryIO:
-    """NFS shares a lock between hosts only if it is on a file that is open for writing."""
+    """Opens the lock file for writing, because only then does NFS share the lock between hosts."""
     return Path(holder, "lock").open("ab")

@@ -1,4 +1,4 @@
-"""What the repository's folders say, which is all that decides what is served."""
+"""Scans a repository's folders, whose contents alone decide which versions are served."""
 
 import os
 from collections.abc import Callable
@@ -16,16 +16,16 @@ Numbered = tuple[int, Manifest]
 
 
 def find_models(repository: Path) -> dict[str, Path]:
-    """Each model's folder, by name. A folder with no numbered version is not a model.
+    """Maps each model's name to its folder. A folder with no numbered version is not a model.
 
-    A caller's name for a model is only ever looked up here, and never made into a path.
+    A model name from a caller must only be looked up in the result, and never used to build a path.
     """
     if not repository.is_dir():
         raise ModelError(f"{repository} is not a folder")
     found = {}
-    # A folder with versions of its own is a model. It hides none of the models beside them.
+    # The repository may itself be a model's folder, and may still contain other models.
     if is_model := holds_versions(repository):
-        name = Path(os.path.normpath(repository.absolute())).name  # A link keeps its own name.
+        name = Path(os.path.normpath(repository.absolute())).name  # Doesn't resolve symlinks.
         found[as_utf8(name)] = repository
     has_versions = holds_versions if is_model else version_folder.versions
     for path in sorted(repository.iterdir()):
@@ -33,7 +33,7 @@ def find_models(repository: Path) -> dict[str, Path]:
             if not path.name.startswith(".") and has_versions(path):
                 found[as_utf8(path.name)] = path
         except PermissionError:
-            if not is_model and path.name != "lost+found":  # It is then refused by name.
+            if not is_model and path.name != "lost+found":  # Its load will report the error.
                 found[as_utf8(path.name)] = path
     return found
 
@@ -52,10 +52,10 @@ def as_utf8(text: str) -> str:
 
 @dataclass(frozen=True)
 class Survey:
-    """One model's folder at one moment. While two are equal, there is nothing to do."""
+    """A snapshot of one model's folder. If two snapshots are equal, nothing needs reloading."""
 
     path: Path
-    stamps: dict[int, version_folder.Stamp] = field(default_factory=dict)  # In rising order.
+    stamps: dict[int, version_folder.Stamp] = field(default_factory=dict)  # Oldest first.
     accepted: frozenset[int] = frozenset()
     pinned: int | None = None
     unloaded: bool = False
@@ -66,20 +66,16 @@ class Survey:
         unloaded = os.path.lexists(path / version_folder.UNLOADED)
         try:
             known = version_folder.require_versions(path)
-            return Survey(
-                path,
-                {number: version_folder.stamp(path / str(number)) for number in known},
-                frozenset(
-                    n for n in known if os.path.lexists(path / str(n) / version_folder.ACCEPTED)
-                ),
-                version_folder.pinned_version(path, known),
-                unloaded,
-            )
+            folders = {number: path / str(number) for number in known}
+            stamps = {number: version_folder.stamp(folders[number]) for number in known}
+            accepted = {n for n in known if os.path.lexists(folders[n] / version_folder.ACCEPTED)}
+            pinned = version_folder.pinned_version(path, known)
+            return Survey(path, stamps, frozenset(accepted), pinned, unloaded)
         except (ModelError, OSError) as error:
             return Survey(path, unloaded=unloaded, problem=first_line(error))
 
     def candidates(self) -> list[int]:
-        """Best first. A pin is exact: nothing else stands in for it."""
+        """Returns the versions to try, highest first. If one is pinned, there is no fallback."""
         return list(self.stamps)[::-1] if self.pinned is None else [self.pinned]
 
     def breaking(
@@ -98,10 +94,10 @@ class Survey:
         """
         line: list[Numbered] = []
         for number in self.stamps:
-            with suppress(ModelError):  # A load will say why.
+            with suppress(ModelError):  # Loading this version will report the error.
                 line.append((number, version_folder.read_manifest(self.path / str(number))))
         line += [upcoming] if upcoming else []
-        if serving and serving not in line:  # It was deleted or replaced, and still has callers.
+        if serving and serving not in line:  # It is gone from disk, but still has callers.
             imported_at = serving[1].imported_at
             later = (i for i, (_, other) in enumerate(line) if other.imported_at >= imported_at)
             line.insert(next(later, len(line)), serving)
@@ -115,20 +111,20 @@ class Survey:
                 elif why := _why_breaking(standard, manifest):
                     reasons[number] = why
                 elif entry == upcoming and not standard and reasons:
-                    # Only refused versions are left, so nothing shows that it suits the callers.
+                    # All older versions are refused, so no accepted version can be compared with.
                     reasons[number] = reasons[max(reasons)]
                 else:
                     standard = entry
-            # A version that can't be loaded never had callers, so it holds back no later one.
+            # A version that can't be loaded never had callers, so compare again without it.
             if not standard or standard in (line[-1], serving) or is_sound(standard[0]):
                 return reasons
             line.remove(standard)
 
     def accept(self, number: int) -> None:
-        """Records that an operator wants a version, whatever that means for older callers.
+        """Records that an operator accepts a version, even if it breaks older callers.
 
-        The later versions that only this one held back are marked too. Their manifests still name
-        the change, and would have them refused again once this version is deleted.
+        Also marks the later versions that were refused only for this version's change. Their
+        manifests name that change too, so they would be refused again once this version is deleted.
         """
         atomic_files.put(self.path / str(number) / version_folder.ACCEPTED, "")
         breaking = replace(self, accepted=self.accepted | {number}).breaking(lambda _: True)

@@ -1,4 +1,4 @@
-"""Tables in safetensors files, streamed: the library would hold a whole table in memory twice."""
+"""Streams tables to and from safetensors files. The library would need twice a table's memory."""
 
 import json
 import mmap
@@ -22,7 +22,7 @@ _READ_BYTES = 16 << 20
 
 
 def write_tables(path: Path, tables: Sequence[TableInfo], chunks: Iterable[torch.Tensor]) -> None:
-    """`chunks` holds the bytes of all tables, in order."""
+    """Writes all the tables to one file. `chunks` yields their bytes, in the order of `tables`."""
     entries, start = {}, 0
     for table in tables:
         entries[table.name] = _entry(table) | {"data_offsets": [start, start + table.bytes]}
@@ -42,9 +42,9 @@ def read_tables(
     only: Mapping[str, range] | None = None,
     on_progress: Callable[[], None] = lambda: None,
 ) -> dict[str, Table]:
-    """Those named in `mapped` are mapped privately, and the rest are read into huge pages.
+    """Memory-maps the tables in `mapped` (copy-on-write), and reads the others into huge pages.
 
-    `only` gives for each table the rows to take, instead of all.
+    If `only` is given, it maps each table's name to the range of rows to load.
     """
     starts = table_starts(folder, tables)
     if only:
@@ -65,10 +65,23 @@ def read_tables(
 
 
 def table_starts(folder: Path, tables: Sequence[TableInfo]) -> dict[str, int]:
-    """Where in its file each table's first row is."""
-    starts: dict[str, int] = {}
+    """Returns each table's byte offset in its file, after checking it against the manifest."""
+    starts = {}
     for name in {table.file for table in tables}:
-        starts |= _locate(folder / name, [table for table in tables if table.file == name])
+        path, held = folder / name, [table for table in tables if table.file == name]
+        try:
+            with path.open("rb") as file:
+                stored, _ = read_header(file)
+            found = [stored[table.name] for table in held]
+        except (ValueError, KeyError) as error:
+            raise ModelError(f"{name} is not a safetensors file of this model's tables") from error
+        size = path.stat().st_size
+        for table, tensor in zip(held, found, strict=True):
+            start = starts[table.name] = tensor.span.start
+            if tensor != StoredTensor(**_entry(table), span=range(start, start + table.bytes)):
+                raise ModelError(f"table {table.name!r} in {name} is not as the manifest says")
+            if tensor.span.stop > size:
+                raise ModelError(f"{name} is cut off within table {table.name!r}")
     return starts
 
 
@@ -76,24 +89,6 @@ def _entry(table: TableInfo) -> dict[str, Any]:
     if table.dtype in _FLOAT_CODES:
         return {"dtype": _FLOAT_CODES[table.dtype], "shape": [table.rows, table.dim]}
     return {"dtype": "U8", "shape": [table.rows, table.row_bytes]}
-
-
-def _locate(path: Path, tables: Sequence[TableInfo]) -> dict[str, int]:
-    """Where each table starts, having checked that it is there whole and as the manifest says."""
-    try:
-        with path.open("rb") as file:
-            stored, _ = read_header(file)
-        found = [stored[table.name] for table in tables]
-    except (ValueError, KeyError) as error:
-        raise ModelError(f"{path.name} is not a safetensors file of this model's tables") from error
-    size, starts = path.stat().st_size, {}
-    for table, tensor in zip(tables, found, strict=True):
-        start = starts[table.name] = tensor.span.start
-        if tensor != StoredTensor(**_entry(table), span=range(start, start + table.bytes)):
-            raise ModelError(f"table {table.name!r} in {path.name} is not as the manifest says")
-        if tensor.span.stop > size:
-            raise ModelError(f"{path.name} is cut off within table {table.name!r}")
-    return starts
 
 
 def _fill(
@@ -111,7 +106,7 @@ def _fill(
 
 def _map(table: TableInfo, file: BinaryIO, start: int) -> torch.Tensor:
     lead = start % mmap.ALLOCATIONGRANULARITY
-    # Without this flag, a private mapping larger than RAM is refused. Python names it from 3.13.
+    # MAP_NORESERVE allows a private mapping larger than RAM. Python defines it only from 3.13.
     flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
     mapping = mmap.mmap(file.fileno(), lead + table.bytes, flags=flags, offset=start - lead)
     return memory.view(mapping, lead, table.rows, table.row_bytes)

@@ -1,4 +1,4 @@
-"""A model's folder: its versions, and the files of each. Nothing read here can run code."""
+"""Lists a model's versions, and reads and writes their files. Reading them never runs code."""
 
 import json
 import secrets
@@ -24,29 +24,29 @@ MANIFEST = "manifest.json"
 CONSTANTS = "dense.safetensors"
 CASES = "cases.json"
 UPDATES = "updates"
-# In a version's folder: an operator chose it, whatever that means for the callers of older ones.
+# A marker in a version's folder: an operator accepted the version even if it breaks callers.
 ACCEPTED = "accepted"
-# In a model's folder.
+# These two files are in the model's folder.
 PINNED = "pinned"
 UNLOADED = "unloaded"
 _GRAPH = "graph.json"
 _MANIFESTS = TypeAdapter(Manifest)
 
-# Changes whenever one of the files that a version is loaded from does.
+# The name, size, mtime and ctime of each file that a version is loaded from, to detect changes.
 Stamp = frozenset[tuple[str, int, int, int]]
-# As a stamp, but the same on every host, and after a change of owner or mode.
+# A stamp without the ctime, so that it is equal on every host, and after a chown or chmod.
 Fingerprint = frozenset[tuple[str, int, int]]
 
 
 def versions(model: Path) -> list[int]:
-    """In rising order."""
+    """Returns the model's version numbers in ascending order."""
     if not model.is_dir():
         return []
     return sorted(int(path.name) for path in model.iterdir() if _is_version(path))
 
 
 def served_version(path: Path) -> Path:
-    """A version's own folder, or else the pinned or highest version in a model's."""
+    """Returns `path` if it is a version's folder, or else the model's pinned or highest version."""
     if (path / MANIFEST).is_file() and _is_version(path.absolute()):
         return path.absolute()
     known = require_versions(path)
@@ -73,7 +73,7 @@ def pinned_version(model: Path, known: list[int]) -> int | None:
 
 
 def stamp(version: Path) -> Stamp:
-    """Empty if the folder can't be read."""
+    """Returns an empty stamp if the folder can't be read."""
     try:
         found = [(path.name, path.stat()) for path in _model_files(version)]
     except OSError:
@@ -86,7 +86,7 @@ def fingerprint(version: Path) -> Fingerprint:
 
 
 def read_manifest(version: Path) -> Manifest:
-    """Also makes sure that no file of the version leads anywhere but to its model's own."""
+    """Reads the manifest, after checking that no file is a link out of the model's folder."""
     try:
         for path in _model_files(version):
             confine(path, version, version.parent)
@@ -107,7 +107,7 @@ def read_manifest(version: Path) -> Manifest:
 
 
 def require_listed(version: Path, manifest: Manifest) -> None:
-    """From format 2 on, nothing is read from a file that the manifest has no checksum for."""
+    """Checks that the manifest lists every file that a load reads. Format 1 is exempt."""
     needed = {table.file for table in manifest.tables}
     needed |= {spec.raw.file for spec in manifest.inputs if isinstance(spec.raw, Vocabulary)}
     needed |= {name for name in (_GRAPH, CONSTANTS, CASES) if (version / name).exists()}
@@ -119,7 +119,7 @@ def read_graph(version: Path) -> Graph | None:
     if not (version / _GRAPH).exists() and not (version / CONSTANTS).exists():
         return None
     try:
-        # From bytes: a mapped file could change under the model.
+        # Read the file instead of mapping it, because it could change while the model runs.
         constants = safetensors.torch.load((version / CONSTANTS).read_bytes())
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{CONSTANTS} can't be read: {error}") from error
@@ -129,7 +129,7 @@ def read_graph(version: Path) -> Graph | None:
 def write_version(
     version: Path, manifest: Manifest, graph: Graph | None, table_chunks: Iterable[torch.Tensor]
 ) -> None:
-    """Gives the version its id. Any vocabularies must be in the folder already."""
+    """Writes a version with a new random id. Its vocabularies must already be in the folder."""
     write_tables(version / manifest.tables[0].file, manifest.tables, table_chunks)
     if graph:
         constants = {name: tensor.contiguous().clone() for name, tensor in graph.constants.items()}
@@ -139,7 +139,7 @@ def write_version(
 
 
 def write_manifest(version: Path, manifest: Manifest) -> None:
-    """Adds to the manifest's list the files that have joined the folder."""
+    """Writes the manifest, and adds to its `files` any model files that it doesn't list yet."""
     listed = {MANIFEST, *(file.name for file in manifest.files)}
     joined = [describe_file(p) for p in sorted(_model_files(version)) if p.name not in listed]
     manifest = replace(manifest, files=(*manifest.files, *joined))
@@ -168,7 +168,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def _lay_out(value: Any, indent: str = "") -> str:
-    """A line for each item of a list, which is a part or a node, so that files diff well."""
+    """Formats JSON with one line for each list item, so that files diff well."""
     inner = indent + "  "
     if isinstance(value, dict) and value:
         members = (f"{inner}{json.dumps(k)}: {_lay_out(v, inner)}" for k, v in value.items())

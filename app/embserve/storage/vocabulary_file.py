@@ -1,4 +1,4 @@
-"""A vocabulary as a model stores it."""
+"""Reads and writes the safetensors file in which a version stores a vocabulary."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,17 +19,16 @@ _TYPES = {"text": np.uint8, "lengths": np.int32, "ids": np.int64}
 
 
 def write_vocabulary(path: Path, ids: Mapping[str, int]) -> None:
-    lengths = np.fromiter((len(entry.encode()) for entry in ids), np.int32, len(ids))
     arrays: dict[str, NDArray[Any]] = {
         "text": np.frombuffer("".join(ids).encode(), np.uint8),
-        "lengths": lengths,
+        "lengths": np.fromiter((len(entry.encode()) for entry in ids), np.int32, len(ids)),
         "ids": np.fromiter(ids.values(), np.int64, len(ids)),
     }
     path.write_bytes(safetensors.numpy.save(arrays))
 
 
 def read_vocabularies(version: Path, manifest: Manifest) -> dict[str, _native.IdMapping]:
-    """By file, so that inputs which share one hold it once."""
+    """Returns the vocabularies by file name, so that inputs which share a file share one copy."""
     named = {i.raw.file: i.raw for i in manifest.inputs if isinstance(i.raw, Vocabulary)}
     return {file: read_vocabulary(version / file, about) for file, about in named.items()}
 
