@@ -1,4 +1,4 @@
-"""Runs a stored model on a few rows, and looks at each operation before torch does.
+"""Runs a stored model on a few rows, and checks each operation before torch runs it.
 
 Torch trusts its arguments. One wrong number in a manifest or a graph could ask it for any amount of
 memory, or crash it, and that would end the server with every other model in it.
@@ -10,19 +10,22 @@ from typing import Any
 import torch
 
 from embserve.compiler.interpreter import Interpreter, TorchStep, Values
-from embserve.compiler.result_sizes import count, estimate, tensors_in
+from embserve.compiler.result_sizes import count, estimate
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
-from embserve.model.graph import DEVICE, ROWS, Node, Ref, Stage, substitute
+from embserve.model.graph import DEVICE, ROWS, Node, Ref, Stage, find_all, substitute
 from embserve.model.manifest import TORCH_TYPES, Manifest
 from embserve.model.parts import Parts
 from embserve.model.sample_requests import sample_shape
 
-# No smaller than any batch that is made up at load.
+# The rows and the free size of each sample batch from which the compiler infers shapes. They are
+# chosen so that a size computed from one number is unlikely to equal the other in both batches.
+SAMPLE_SIZES = [(3, 4), (7, 6)]
+# The dry run's batch must be at least as large as any other sample batch that a load runs.
 _ROWS, _LENGTH = 7, 6
-# Besides those that follow from the constants. At this rate, a batch of 512 takes over 30 GiB.
+# The budget, before an allowance for constants. A batch of 512 rows would then take over 30 GiB.
 _MOST_ELEMENTS = 1 << 27
-# Torch also takes a number for these, and indexes by it unchecked.
+# Torch also accepts an integer for these types, and uses it as an index without a bounds check.
 _ENUMS = {
     "ScalarType": torch.dtype,
     "Layout": torch.layout,
@@ -63,19 +66,17 @@ def try_out(parts: Parts) -> None:
 
 
 def sample_ids_stage(parts: Parts, rows: int, length: int) -> Values:
-    """The inputs and all that the ids stage makes of them, with the right shapes and no meaning."""
+    """Returns every value of the ids stage for a dummy batch. Only the shapes are meaningful."""
     assert parts.graph
-    stage = Interpreter.unfused(parts.graph.ids, parts.graph.constants, torch.device("cpu"))
+    stage = Interpreter.unfused(parts.graph.ids, parts.graph.constants)
     return stage.evaluate(sample_inputs(parts.manifest, rows, length), [])
 
 
 def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:
-    """What the dense stage reads, with the right shapes and no meaning."""
+    """Returns the dense stage's inputs for a dummy batch. Only the shapes are meaningful."""
     assert parts.graph
-    known, values = (
-        sample_ids_stage(parts, rows, length),
-        sample_inputs(parts.manifest, rows, length),
-    )
+    values = sample_inputs(parts.manifest, rows, length)
+    known = sample_ids_stage(parts, rows, length)
     ids = {name: known[ref] for name, ref in parts.graph.ids.outputs.items()}
     shapes = feature_shapes(parts.manifest, values, ids)
     return values | {ref: torch.ones(shape, dtype=torch.float32) for ref, shape in shapes.items()}
@@ -93,7 +94,7 @@ def sample_inputs(manifest: Manifest, rows: int, length: int) -> Values:
 def feature_shapes(
     manifest: Manifest, inputs: Values, computed: dict[str, torch.Tensor]
 ) -> dict[Ref, tuple[int, ...]]:
-    """What the lookup gives for these inputs, and the ids computed from them."""
+    """Returns the shape of each feature's embeddings. `computed` holds the ids stage's outputs."""
     ids = computed | {ref.name: tensor for ref, tensor in inputs.items() if ref.kind == "input"}
     shapes = {}
     for feature in manifest.features:
@@ -113,18 +114,20 @@ def _run(stage: Stage, inputs: Values, budget: _Budget) -> dict[str, torch.Tenso
         with torch.inference_mode():
             TorchStep(node).run(values, [])
         charge = budget.require if node.family in allowed_ops.VIEWS else budget.spend
-        charge(what, sum(count(tensor.shape) for tensor in tensors_in(values[node.ref])))
+        charge(
+            what, sum(count(tensor.shape) for tensor in find_all(torch.Tensor, values[node.ref]))
+        )
     return {name: values[ref] for name, ref in stage.outputs.items()}
 
 
 def _require_numbers(what: str, operands: Iterable[Any]) -> None:
-    """Python would also multiply text and lists, and square an integer without end."""
+    """Python's operators would also repeat strings and lists, and grow integers without limit."""
     if not all(isinstance(n, int | float) and abs(n) < 2**63 for n in operands):
         raise ModelError(f"{what} is arithmetic on sizes, and so takes only numbers of 64 bits")
 
 
 def _checked_arguments(what: str, node: Node, values: Values) -> dict[str, Any]:
-    """By their names in torch's schema."""
+    """Returns the node's arguments by their names in torch's schema, after checking the enums."""
     function: Any = allowed_ops.resolve(node.op)
     kinds = {argument.name: str(argument.real_type) for argument in function._schema.arguments}
     given = dict(zip(kinds, node.args, strict=False)) | node.kwargs

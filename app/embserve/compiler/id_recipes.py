@@ -1,7 +1,8 @@
-"""Folds the usual end of the `ids` stage into recipes that the native request checker runs.
+"""Replaces the last nodes of the ids stage with recipes, which native code runs without torch.
 
-A chain of nodes is folded by what it does to two sample batches, not by how it is spelt: a tensor
-of the source's own positions goes through its views, and shows where each id comes from.
+A recipe picks columns, casts them to integers and applies arithmetic with constants. It is found by
+tracing two sample batches, not by matching operations: a tensor that holds each source element's
+position goes through the chain's views, and so shows where each id comes from.
 """
 
 from collections import defaultdict
@@ -43,15 +44,15 @@ class Folded(NamedTuple):
 
 class _Link(NamedTuple):
     node: Node
-    before: Ref  # Its one argument that depends on a request's values.
+    before: Ref  # The node's only argument that depends on a request's values.
 
 
 def fold_ids(manifest: Manifest, stage: Stage, samples: Sequence[Values]) -> dict[str, Folded]:
-    """For each feature. `samples` hold all the stage's values, for batches of different sizes."""
+    """Returns each feature's recipe. `samples` are the stage's values at several batch sizes."""
     nodes = {node.ref: node for node in stage.nodes}
     varying = set(stage.reads("input", "weights"))
     for node in stage.nodes:
-        if node.family not in ("sym_size", "sym_numel") and varying.intersection(node.reads()):
+        if node.family not in allowed_ops.SIZES and varying.intersection(node.reads()):
             varying.add(node.ref)
 
     folded = {}
@@ -71,7 +72,7 @@ def fold_ids(manifest: Manifest, stage: Stage, samples: Sequence[Values]) -> dic
 
 
 def cast_inputs(stage: Stage) -> list[tuple[Ref, Ref]]:
-    """Each input of which some columns are cast to integers as they are, with those columns."""
+    """Finds casts of an input's unchanged columns to integers. Returns (input, columns) pairs."""
     origins = {ref: ref for ref in stage.reads("input")}
     found = []
     for node in stage.nodes:
@@ -104,7 +105,7 @@ def _link(node: Node | None, varying: set[Ref], sample: Values) -> _Link | None:
 
 
 def _offsets_in(ref: Ref, nodes: dict[Ref, Node], varying: set[Ref], sample: Values) -> Any:
-    """What was last added to each element of a tensor, as in `cat([user, item + 10], 1)`."""
+    """Returns the constant last added to each element: 0 and 10 for `cat([a, b + 10], 1)`."""
     node, value = nodes.get(ref), sample[ref]
     link = _link(node, varying, sample)
     if node and link and node.family == "add":
@@ -123,17 +124,14 @@ def _constant(link: _Link, sample: Values) -> torch.Tensor:
 def _fold(
     source: Ref, chain: Sequence[_Link], samples: Sequence[Values], offsets: Sequence[Any]
 ) -> Folded | None:
-    """None if nothing can be folded. `offsets` are those in the source, for each sample."""
+    """Returns None if the chain can't be folded. `offsets` has `_offsets_in` for each sample."""
     value = samples[0][source]
-    # A computed float may be meant to be cut off by its cast, but an input's must be whole.
-    if not isinstance(value, torch.Tensor) or (
-        value.is_floating_point() and source.kind != "input"
-    ):
+    # A recipe rejects fractional ids, but a model may rely on a cast to truncate a computed float.
+    if not torch.is_tensor(value) or (value.is_floating_point() and source.kind != "input"):
         return None
-    # What a slice keeps of a free length can't be told from a few lengths.
-    is_free = len({sample[source].shape[1:] for sample in samples}) > 1 or value.shape[:1] != (
-        samples[0][ROWS],
-    )
+    # A few samples can't show what a slice keeps of an axis whose length each request chooses.
+    row_shapes = {sample[source].shape[1:] for sample in samples}
+    is_free = len(row_shapes) > 1 or value.shape[:1] != (samples[0][ROWS],)
     if is_free and any(node.family in _SLICES and not is_whole_slice(node) for node, _ in chain):
         return None
     added = offsets if offsets and offsets[0].any() else [None] * len(samples)
@@ -148,8 +146,8 @@ def _trace(
 ) -> Recipe | None:
     source, rows = sample[start], sample[ROWS]
     positions = torch.arange(source.numel()).view(source.shape)
-    tracks, names = [positions], []  # For each id, its position and then each step's constant.
-    if offsets is not None:  # Taken off and put back, so that fields are checked in between.
+    tracks, names = [positions], []  # Each id's source position, then each step's constant.
+    if offsets is not None:  # Subtract and re-add the offsets, to check fields in between.
         tracks, names = [positions, -offsets, offsets], ["add", "add"]
     for node, before in chain:
         if node.family in _ARITHMETIC:
@@ -161,7 +159,7 @@ def _trace(
             tracks = [_run(node, sample | {before: track}) for track in tracks]
 
     def row_of(track: torch.Tensor) -> list[int]:
-        """Empty unless all rows are alike."""
+        """Returns the first row, or an empty list if the rows are not all equal."""
         alike = track.shape[:1] == (rows,) and bool((track == track[0]).all())
         return track[0].flatten().tolist() if alike else []
 
@@ -186,7 +184,7 @@ def _run(node: Node, values: Values) -> torch.Tensor:
 
 
 def _with_fields(manifest: Manifest, folded: dict[str, Folded]) -> dict[str, Folded]:
-    """Where a table is entered at several offsets, an id must stay below the next offset."""
+    """Adds range checks for tables with several fields: an id must stay below the next offset."""
     split = {name: _without_offsets(own.recipe or Recipe()) for name, own in folded.items()}
     starts: dict[str, set[int]] = defaultdict(set)
     by_column = {f.table for f in manifest.features if len(split[f.name][1]) > 1}
@@ -194,17 +192,15 @@ def _with_fields(manifest: Manifest, folded: dict[str, Folded]) -> dict[str, Fol
         starts[feature.table].update(split[feature.name][1])
 
     for feature in manifest.features:
-        bounds = [*sorted(starts[feature.table]), manifest.table_of(feature).rows]
+        table = manifest.table_of(feature)
+        bounds = [*sorted(starts[feature.table]), table.rows]
         sizes = {start: end - start for start, end in pairwise(bounds)}
-        # Offsets one apart are positions, and a small one for a whole input passes reserved rows.
+        # Offsets that are one apart are positions, not fields. A small offset on a whole input only
+        # skips reserved rows.
         has_fields = any(sizes[start] > 1 for start in bounds[:-2]) and (
             feature.table in by_column or bounds[-2] > _MOST_RESERVED_ROWS
         )
-        if (
-            has_fields
-            and manifest.table_of(feature).fields
-            and 0 <= bounds[0] <= bounds[-2] < bounds[-1]
-        ):
+        if has_fields and table.fields and 0 <= bounds[0] <= bounds[-2] < bounds[-1]:
             recipe, own = split[feature.name]
             recipe = replace(recipe, field_starts=own, field_sizes=[sizes[start] for start in own])
             folded[feature.name] = Folded(folded[feature.name].source, recipe)

@@ -1,5 +1,6 @@
 """Tells whether an index that is out of range came from a request or from the model itself."""
 
+from embserve.model.allowed_ops import SIZES
 from embserve.model.graph import Node, Ref, Stage
 
 # Which argument holds the indices, for each operation that takes some.
@@ -13,7 +14,6 @@ _INDEX_ARGUMENT = {
     "scatter": 2,
     "scatter_add": 2,
 }
-_SIZES = ("sym_size", "sym_numel")
 
 
 def indices_of(node: Node) -> list[Ref]:
@@ -25,15 +25,15 @@ def indices_of(node: Node) -> list[Ref]:
 
 
 def indexed_by_weights(dense: Stage) -> frozenset[str]:
-    """The names of the nodes whose indices come from the tables' rows, and from no input."""
+    """Returns the names of the nodes whose indices depend on embeddings, but on no input."""
     from_rows, from_request = set(dense.reads("feature")), set(dense.reads("input"))
     blamed = set()
     for node in dense.nodes:
         indices, reads = set(indices_of(node)), set(node.reads())
         if indices & from_rows and not indices & from_request:
             blamed.add(node.name)
-        if node.family in _SIZES:
-            if node.args[1:] != [0]:  # A caller chooses a sequence's length.
+        if node.family in SIZES:
+            if node.args[1:] != [0]:  # Any size but the batch size is the caller's choice.
                 from_request.add(node.ref)
             continue
         for origin in from_rows, from_request:

@@ -1,4 +1,4 @@
-"""Runs a stage step by step: torch's own operations, and fused native programs between them."""
+"""Runs a stage as a list of steps, each of which is a torch operation or a fused native program."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,9 @@ Values = dict[Ref, Any]
 
 _SHORT_NAMES = {"float32": "fp32", "float64": "fp64", "float16": "fp16", "bfloat16": "bf16"}
 _CPU_ISA = torch.backends.cpu.get_cpu_capability().lower()
+_CPU = torch.device("cpu")
+_STRICT_VIEWS = {"aten.view.default", "aten._unsafe_view.default"}
+_NO_KERNEL = allowed_ops.VIEWS | allowed_ops.SIZES
 
 
 class BadIndexError(IndexError):
@@ -24,12 +27,12 @@ class BadIndexError(IndexError):
 
 
 def one_row(ref: Ref) -> Ref:
-    """The name of a value that all rows share, while it is held as a batch of one row."""
+    """Returns the key under which a value that all rows share is held as a batch of one row."""
     return Ref("node", f"one row of {ref.kind} {ref.name}")
 
 
 class Kernel(NamedTuple):
-    """One entry of a dtype trace."""
+    """A kernel that ran, with its device and dtypes, as a request's trace lists it."""
 
     op: str
     device: str
@@ -42,14 +45,14 @@ class Kernel(NamedTuple):
 
 class Step(Protocol):
     def run(self, values: Values, ran: list[Kernel]) -> None:
-        """Adds its results to `values`, and what it did to `ran`."""
+        """Adds the step's results to `values`, and the kernels that it ran to `ran`."""
 
 
 class TorchStep:
     def __init__(self, node: Node, *, shared: bool = False) -> None:
         self.node = node
         self._result = node.ref
-        # Strides here needn't be those at export, so a view might have to copy.
+        # Strides may differ from those at export. Then `view` would fail, while `reshape` copies.
         op = "aten.reshape.default" if node.op in _STRICT_VIEWS else node.op
         self._function = allowed_ops.resolve(op)
         self._name = f"aten.{node.family}{'_shared' if shared else ''}"
@@ -72,19 +75,15 @@ class TorchStep:
             ran.append(Kernel(self._name, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
 
 
-_STRICT_VIEWS = {"aten.view.default", "aten._unsafe_view.default"}
-_NO_KERNEL = allowed_ops.VIEWS | {"sym_size", "sym_numel"}
-
-
 class Interpreter:
-    """Immutable, and safe to run from many threads."""
+    """Runs a stage's steps in order. It is immutable, so many threads may call it at once."""
 
     def __init__(
         self,
         steps: Sequence[Step],
         outputs: Mapping[str, Ref],
         constants: Mapping[Ref, torch.Tensor],
-        device: torch.device,
+        device: torch.device = _CPU,
     ) -> None:
         self.steps = list(steps)
         self.outputs = dict(outputs)
@@ -93,7 +92,7 @@ class Interpreter:
 
     @staticmethod
     def unfused(
-        stage: Stage, constants: Mapping[str, torch.Tensor], device: torch.device
+        stage: Stage, constants: Mapping[str, torch.Tensor], device: torch.device = _CPU
     ) -> "Interpreter":
         used = {ref: constants[ref.name] for ref in stage.reads("constant")}
         return Interpreter([TorchStep(node) for node in stage.nodes], stage.outputs, used, device)
@@ -104,7 +103,7 @@ class Interpreter:
         return other
 
     def evaluate(self, inputs: Values, ran: list[Kernel]) -> Values:
-        """Every value, the intermediate ones too."""
+        """Runs all steps, and returns every value, including the intermediate ones."""
         values = self._given | inputs
         with torch.inference_mode():
             for step in self.steps:

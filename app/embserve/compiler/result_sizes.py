@@ -1,6 +1,6 @@
-"""How large an operation's result will be, known before it runs.
+"""Estimates the size of an operation's result before the operation runs.
 
-Torch's meta device is exact, but takes seconds to import, and wants a folder to write in.
+Torch's meta device would be exact, but it takes seconds to import and needs a writable folder.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,18 +11,21 @@ from typing import Any
 import torch
 
 from embserve.model import allowed_ops
+from embserve.model.graph import find_all
 
-# What a tensor's own object weighs, in elements.
+# The memory overhead of one tensor object, counted in elements.
 _PER_TENSOR = 256
 
 
 def estimate(family: str, arguments: dict[str, Any]) -> float:
-    """About how many elements it makes. `arguments` go by their names in torch's schema."""
-    shapes = [tensor.shape for tensor in tensors_in(list(arguments.values()))]
+    """Returns the result's approximate element count. `arguments` use torch's schema names."""
+    shapes = [tensor.shape for tensor in find_all(torch.Tensor, list(arguments.values()))]
     match family, arguments, shapes:
         case "split" | "split_with_sizes" | "unbind", _, [shape]:
             axis = arguments.get("dim", 0) % max(len(shape), 1)
-            return count(shape[axis : axis + 1]) * _PER_TENSOR // _piece(arguments)
+            size = arguments.get("split_size")
+            piece = max(size, 1) if isinstance(size, int) else 1
+            return count(shape[axis : axis + 1]) * _PER_TENSOR // piece
         case _ if family in allowed_ops.VIEWS:
             return 0
         case _, {"size": size}, _:
@@ -65,21 +68,10 @@ def estimate(family: str, arguments: dict[str, Any]) -> float:
     return _broadcast(shapes)
 
 
-def _piece(arguments: dict[str, Any]) -> int:
-    size = arguments.get("split_size")
-    return max(size, 1) if isinstance(size, int) else 1
-
-
 def count(sizes: Iterable[int]) -> int:
-    """An empty axis counts as 1, since a sum over it is as large as the others are."""
+    """Counts elements. An empty axis counts as 1, because a sum over it gives a nonempty result."""
     return prod(max(int(size), 1) for size in sizes)
 
 
 def _broadcast(shapes: Iterable[Sequence[int]]) -> int:
     return count(map(max, zip_longest(*map(reversed, shapes), fillvalue=1)))
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []

@@ -1,4 +1,4 @@
-"""Where the batch's rows lie in each value of a stage, found by running it."""
+"""Finds the batch axis and the row shape of each value in a stage, by running sample batches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,16 +14,16 @@ Sizes = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Shapes:
-    # Of each tensor that has exactly one axis as long as the batch.
+    # The batch axis of each tensor that has exactly one axis as long as the batch.
     row_axes: dict[Ref, int]
     floats: frozenset[Ref]
-    # Of one row, for the fp32 tensors whose first axis is that one and whose others never change.
+    # The shape of one row, for each fp32 tensor with the batch axis first and other sizes fixed.
     fixed_rows: dict[Ref, Sizes]
 
 
 def find_shapes(stage: Stage, constants: Constants, samples: Sequence[Values]) -> Shapes:
     """`samples` are the stage's inputs for batches that differ in every size that can differ."""
-    unfused = Interpreter.unfused(stage, constants, torch.device("cpu"))
+    unfused = Interpreter.unfused(stage, constants)
     runs = [unfused.evaluate(sample, []) for sample in samples]
     row_axes, floats, fixed_rows = {}, set(), {}
     for ref, first in runs[0].items():

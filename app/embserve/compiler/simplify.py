@@ -1,6 +1,5 @@
-"""Rewrites a stage at load so that fusion sees its plain shape. The results don't change."""
+"""Drops no-ops and folds constants and batch norms at load, so that fusion sees a simpler graph."""
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ def simplify(stage: Stage, constants: Constants, sample: Values) -> tuple[Stage,
     """`sample` holds the stage's inputs for some batch; only their ranks matter."""
     constants = dict(constants)
     stage = _fold_constants(_drop_identities(stage), constants)
-    values = Interpreter.unfused(stage, constants, torch.device("cpu")).evaluate(sample, [])
+    values = Interpreter.unfused(stage, constants).evaluate(sample, [])
     return _fold_batch_norms(stage.pruned(), constants, values).pruned(), constants
 
 
@@ -41,7 +40,7 @@ def is_whole_slice(node: Node) -> bool:
 
 
 def _fold_constants(stage: Stage, constants: Constants) -> Stage:
-    """Runs once what doesn't depend on a request."""
+    """Precomputes the nodes that don't depend on a request, and adds the results to `constants`."""
     known: Values = {Ref("constant", name): tensor for name, tensor in constants.items()}
     known[DEVICE] = torch.device("cpu")
 
@@ -66,11 +65,10 @@ def _fold_constants(stage: Stage, constants: Constants) -> Stage:
 def _fold_batch_norms(stage: Stage, constants: Constants, values: Values) -> Stage:
     """Turns `getitem(batch_norm(linear(x)), 0)` into one linear layer."""
     made_by = {node.ref: node for node in stage.nodes}
-    uses = Counter(ref for node in stage.nodes for ref in node.reads())
-    uses.update(stage.outputs.values())
+    uses = stage.uses()
 
     def source(node: Node | None, family: str) -> Node | None:
-        """What makes the node's first argument, if it has only constant parameters and one use."""
+        """Returns the `family` node that feeds only `node`, if its parameters are all constants."""
         first = node.args[0] if node and node.args else None
         maker = made_by.get(first) if isinstance(first, Ref) else None
         if not maker or maker.family != family or uses[maker.ref] != 1:
@@ -81,7 +79,7 @@ def _fold_batch_norms(stage: Stage, constants: Constants, values: Values) -> Sta
         is_first_part = node.op == "operator.getitem" and node.args[1] == 0
         norm = source(node, "_native_batch_norm_legit_no_training") if is_first_part else None
         linear = source(norm, "linear")
-        # With more axes, the two would act on different ones.
+        # With more than two axes, the linear layer and the batch norm act on different axes.
         if not norm or not linear or values[linear.ref].dim() != 2:
             return node
         weight, bias, gain, shift, mean, variance = (

@@ -1,8 +1,6 @@
-"""Gathers the nodes that `patterns` recognizes into as few native steps as can be."""
+"""Groups the nodes that `patterns.py` matches into as few native steps as possible."""
 
 from collections import defaultdict
-
-import torch
 
 from embserve.compiler.dense.native_step import Fused, NativeStep
 from embserve.compiler.dense.patterns import Match, find_matches
@@ -18,19 +16,17 @@ def fuse(
 ) -> Interpreter:
     stage = _use_known_rows(stage, shapes)
     matches = find_matches(stage, constants, shapes.fixed_rows)
-    if len(matches) < len(stage.nodes):  # Otherwise a batch needs no torch at all.
+    if len(matches) < len(stage.nodes):  # If every node matches, fuse all to avoid torch.
         matches = _worth_fusing(matches)
     steps = _schedule(stage, matches, shapes, dtype, threads)
-    needed = [ref for step in steps if isinstance(step, TorchStep) for ref in step.node.reads()]
-    used = {
-        r: constants[r.name] for r in [*needed, *stage.outputs.values()] if r.kind == "constant"
-    }
-    return Interpreter(steps, stage.outputs, used, torch.device("cpu"))
+    left = Stage([step.node for step in steps if isinstance(step, TorchStep)], stage.outputs)
+    used = {ref: constants[ref.name] for ref in left.reads("constant")}
+    return Interpreter(steps, stage.outputs, used)
 
 
 def _use_known_rows(stage: Stage, shapes: Shapes) -> Stage:
-    """Asking a tensor for its rows would force it out of a native step, and would make the work on
-    a shared row seem to depend on that tensor."""
+    """Replaces `x.size(batch_axis)` with `ROWS`. Otherwise a native step would have to output `x`,
+    and work on a shared row would seem to depend on `x`."""
     counts = {
         node.ref
         for node in stage.nodes
@@ -41,7 +37,7 @@ def _use_known_rows(stage: Stage, shapes: Shapes) -> Stage:
 
 
 def _worth_fusing(matches: dict[Ref, Match]) -> dict[Ref, Match]:
-    """What computes, and what is joined to that through other matches."""
+    """Keeps the matches that do heavy work, and those connected to them through other matches."""
     neighbours = defaultdict(list)
     for ref, match in matches.items():
         for read in filter(matches.__contains__, match.reads):
@@ -59,13 +55,13 @@ def _worth_fusing(matches: dict[Ref, Match]) -> dict[Ref, Match]:
 def _schedule(
     stage: Stage, matches: dict[Ref, Match], shapes: Shapes, dtype: DenseDtype, threads: int
 ) -> list[Step]:
-    """Grows one native graph until a torch node needs something from it, then starts another."""
+    """Grows a native graph until a torch node needs one of its results, then starts another."""
 
     def reads(node: Node) -> list[Ref]:
         return matches[node.ref].reads if node.ref in matches else node.reads()
 
     nodes: list[Node] = []
-    last_use = dict.fromkeys(stage.outputs.values(), -1)  # Counted from the end.
+    last_use = dict.fromkeys(stage.outputs.values(), -1)  # Positions count back from the end.
     for node in reversed(stage.nodes):
         if node.ref in last_use:
             last_use = dict.fromkeys(reads(node), len(nodes)) | last_use

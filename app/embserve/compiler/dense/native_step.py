@@ -1,4 +1,4 @@
-"""A fused run of a dense graph, and how one is put together."""
+"""Builds a native graph from part of the dense stage, and runs it as one interpreter step."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from embserve.compiler.interpreter import Kernel, Values, one_row
 from embserve.compiler.shapes import Sizes
 from embserve.model.graph import ROWS, Ref
 
-# A tensor's row, flattened, as the pieces of a native graph's values that make it up.
+# One flattened row of a tensor, as a list of column ranges in a native graph's values.
 Spans = list[Columns]
 
 
 class Fused:
-    """A native graph, and which tensors go in and come out. `fusion` grows it, then seals it."""
+    """A native graph with its input and output tensors. `fusion.py` builds and seals it."""
 
     def __init__(self, row_shapes: dict[Ref, Sizes], dtype: DenseDtype) -> None:
         self.graph = _native.DenseGraph(dtype)
@@ -29,7 +29,7 @@ class Fused:
         self._given: dict[Ref, Spans] = {}
 
     def spans(self, ref: Ref) -> Spans:
-        """Where a tensor is, which becomes an input unless the graph itself makes it."""
+        """Returns a tensor's columns. A tensor that the graph doesn't compute becomes an input."""
         if ref in self.made:
             return self.made[ref]
         if ref not in self._given:
@@ -38,7 +38,7 @@ class Fused:
         return self._given[ref]
 
     def runs(self, ref: Ref, width: int) -> list[Spans]:
-        """A tensor's row, cut into runs of `width` elements."""
+        """Splits a tensor's row into consecutive runs of `width` elements."""
         spans, end = self.spans(ref), prod(self.row_shapes[ref])
         return [_native.cut_spans(spans, first, width) for first in range(0, end, width)]
 
@@ -50,7 +50,7 @@ class Fused:
 
 @dataclass(frozen=True)
 class _Port:
-    key: Ref  # Among an interpreter's values.
+    key: Ref  # The tensor's key in the interpreter's values.
     row_shape: Sizes
     shared: bool
 
@@ -60,7 +60,7 @@ class _Port:
 
 class NativeStep:
     def __init__(self, fused: Fused, threads: int, shared: Collection[Ref] = ()) -> None:
-        """What is in `shared`, and what follows from that alone, goes by its `one_row` name."""
+        """Inputs in `shared`, and outputs that depend only on them, use their `one_row` keys."""
         self.fused, self.threads = fused, threads
         self.program = _native.DenseProgram(fused.graph, [ref in shared for ref in fused.inputs])
         self.kernels = [Kernel(*kernel) for kernel in self.program.kernels()]
@@ -92,7 +92,7 @@ class NativeStep:
 
 
 def _as_matrix(tensor: torch.Tensor, port: _Port, rows: int) -> torch.Tensor:
-    # The program trusts its addresses, and the shapes it was built for came from samples.
+    # The native program has no bounds checks, and its shapes were only inferred from samples.
     if tensor.shape != port.shape_for(rows) or tensor.dtype != torch.float32:
         raise ValueError(f"{port.key.name} has the unexpected shape {list(tensor.shape)}")
     matrix = tensor if tensor.dim() == 2 else tensor.reshape(len(tensor), -1)

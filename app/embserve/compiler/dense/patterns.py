@@ -1,11 +1,10 @@
 """Finds the nodes that native code can compute: linear layers, dot interactions, elementwise
-arithmetic (which makes cross layers), sums, and the joins between them.
+arithmetic (which covers cross layers), sums, and the concatenations between them.
 
-A match goes by what a node computes, not by how its author spelt it: any mix of `cat`, `stack`,
-views and slices that only rearranges whole columns is followed symbolically, and costs nothing.
+Matching depends on what a node computes, not on how the model wrote it. Any mix of `cat`, `stack`,
+views and slices that only rearranges whole columns is resolved at load, and costs nothing to run.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
@@ -20,22 +19,22 @@ from embserve.compiler.simplify import Constants
 from embserve.model import allowed_ops
 from embserve.model.graph import Node, Ref, Stage
 
-# A layer is applied to each of a row's vectors in turn. With more, torch's one product is faster.
+# Native code applies a layer to a row's vectors one by one. With more vectors, torch is faster.
 _MOST_VECTORS = 64
 
 
 @dataclass(frozen=True)
 class Match:
-    """How to make a node's result natively, from the tensors that it reads."""
+    """How to compute a node's result in a native graph, from the tensors in `reads`."""
 
     reads: list[Ref]
     emit: Callable[[Fused], Spans]
-    computes: bool = False  # Otherwise it is worth fusing only beside something that does.
+    computes: bool = False  # Heavy work. Other matches are worth fusing only next to heavy work.
 
 
 @dataclass(frozen=True)
 class _Affine:
-    """`weight @ x + bias`, for each run `x` of the source's row."""
+    """`weight @ x + bias`, applied to each consecutive vector `x` in a row of `source`."""
 
     source: Ref
     weight: torch.Tensor
@@ -54,8 +53,7 @@ class _Matcher:
         self._nodes = {node.ref: node for node in stage.nodes}
         self._constants = constants
         self._shapes = row_shapes
-        self._uses = Counter(ref for node in stage.nodes for ref in node.reads())
-        self._uses.update(stage.outputs.values())
+        self._uses = stage.uses()
 
     def match(self, node: Node) -> Match | None:
         if node.ref not in self._shapes:
@@ -72,7 +70,7 @@ class _Matcher:
         return self._constants[ref.name] if is_constant else None
 
     def _constant_row(self, value: Any, shape: Sizes) -> torch.Tensor | None:
-        """A number or a constant, as it would be broadcast to one row."""
+        """Broadcasts a number or a constant to one flattened row. Returns None for other values."""
         is_number = isinstance(value, int | float)
         tensor = torch.tensor(value, dtype=torch.float32) if is_number else self._constant(value)
         if tensor is None:
@@ -83,7 +81,7 @@ class _Matcher:
         return self._nodes.get(ref) if self._uses[ref] == 1 else None
 
     def _is_outermost(self, ref: Ref, axis: Any) -> bool:
-        """Whether a row's elements along this axis are whole runs of its flattened form."""
+        """Whether each index along `axis` selects a contiguous part of the flattened row."""
         shape = self._shapes.get(ref)
         if shape is None or not isinstance(axis, int):
             return False
@@ -103,10 +101,8 @@ class _Matcher:
             weight = affine.weight.contiguous()
             bias = 0 if affine.bias is None else affine.bias.data_ptr()
             layer = fused.graph.add_layer(weight.data_ptr(), bias, inputs, outputs)
-            return [
-                fused.graph.add_linear(run, layer, relu)
-                for run in fused.runs(affine.source, inputs)
-            ]
+            runs = fused.runs(affine.source, inputs)
+            return [fused.graph.add_linear(run, layer, relu) for run in runs]
 
         return Match([affine.source], emit, computes=True)
 
@@ -132,7 +128,7 @@ class _Matcher:
         return None
 
     def _product(self, source: Ref, axis: int, weights: Any, weight_axis: int) -> _Affine | None:
-        """Of a tensor and a constant matrix or vector, along one axis of each."""
+        """Matches the product of a tensor and a constant matrix or vector, along the given axes."""
         shape, weight = self._shapes.get(source), self._constant(weights)
         if shape is None or weight is None or weight.dim() > 2:
             return None
@@ -164,7 +160,7 @@ class _Matcher:
         return self._elementwise(node, *found) if found else None
 
     def _as_arithmetic(self, node: Node | None) -> tuple[str, list[Any]] | None:
-        """The native operation that a node amounts to, and its operands."""
+        """Returns the native elementwise operation that equals the node, and its operands."""
         if not node or node.kwargs or node.ref not in self._shapes:
             return None
         match node.family, node.args:
@@ -179,7 +175,7 @@ class _Matcher:
             case "addcmul", [addend, x, y]:
                 return "fma", [x, y, addend]
             case "matmul" | "bmm", [x, y] if self._shapes.get(y, ())[-2:] == (1, 1):
-                return "mul", [x, y]  # A column, scaled.
+                return "mul", [x, y]  # A product with a 1 x 1 matrix only scales a column.
         return None
 
     def _elementwise(self, node: Node, name: str, arguments: list[Any]) -> Match | None:
@@ -193,7 +189,7 @@ class _Matcher:
         )
 
     def _operand(self, value: Any, shape: Sizes) -> Match | None:
-        """Broadcast to a row of this shape, or left as one number."""
+        """Matches an operand that is one number, or that can be broadcast to a row of `shape`."""
         if (row := self._constant_row(value, shape)) is not None:
             return Match([], lambda fused: [fused.graph.add_constant(row.data_ptr(), len(row))])
         own = self._shapes.get(value)
@@ -227,7 +223,7 @@ class _Matcher:
         return Match([source], emit)
 
     def _interaction(self, node: Node) -> Match | None:
-        """`bmm(x, x.transpose(1, 2))[:, i, j]`, for constant i and j."""
+        """Matches the dot interaction `bmm(x, x.transpose(1, 2))[:, i, j]`, for constant i, j."""
         product = self._sole_maker(node.args[0]) if node.family == "index" else None
         if not product or product.family not in ("bmm", "matmul"):
             return None

@@ -1,4 +1,4 @@
-"""The type in which fused linear layers hold their weights and take their inputs."""
+"""Chooses the dtype of the weights and inputs of fused linear layers."""
 
 import logging
 from typing import Literal
@@ -12,7 +12,7 @@ _log = logging.getLogger("embserve.model")
 
 
 def usable_dense_dtype(wanted: DenseDtype, device: torch.device) -> DenseDtype:
-    """Without the instructions, bf16 would be both slower and less exact than fp32."""
+    """Falls back to fp32 without bf16 instructions, where bf16 would be slower and less exact."""
     if wanted == "fp32":
         return wanted
     if device.type != "cpu":

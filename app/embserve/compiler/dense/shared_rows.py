@@ -1,8 +1,8 @@
-"""Rewrites a dense stage for a request whose rows share some inputs, so that what follows from
-those alone runs once, as a batch of one row."""
+"""Rewrites a dense stage for a request whose rows share some inputs, such as one user for many
+items. Values that depend only on shared inputs are computed once, as a batch of one row."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from embserve.compiler.dense.native_step import NativeStep
 from embserve.compiler.interpreter import Interpreter, Kernel, Step, TorchStep, Values, one_row
@@ -14,7 +14,7 @@ _NOT_OF_A_REQUEST = ("constant", "device")
 
 @dataclass(frozen=True)
 class _Expand:
-    """Shows a shared row to all rows, without copying it."""
+    """A step that broadcasts a shared row to the batch size, without copying it."""
 
     ref: Ref
     axis: int
@@ -26,7 +26,7 @@ class _Expand:
 
 
 def with_shared_rows(dense: Interpreter, shapes: Shapes, given: Set[Ref]) -> Interpreter:
-    """The result takes each of the `given` inputs by its `one_row` name."""
+    """Returns an interpreter that expects each of the `given` inputs under its `one_row` key."""
     shared = set(given)
     steps: list[TorchStep | NativeStep] = []
     for step in dense.steps:
@@ -39,7 +39,7 @@ def with_shared_rows(dense: Interpreter, shapes: Shapes, given: Set[Ref]) -> Int
         if all(r in shared or r == ROWS or r.kind in _NOT_OF_A_REQUEST for r in step.node.reads()):
             shared.add(step.node.ref)
 
-    # From the outputs back, to find which values are wanted for all rows, and which for one.
+    # Walk back from the outputs to find which values are needed for all rows, and which for one.
     for_all, for_one = set(dense.outputs.values()), set[Ref]()
     backwards: list[Step] = []
 
@@ -57,8 +57,8 @@ def with_shared_rows(dense: Interpreter, shapes: Shapes, given: Set[Ref]) -> Int
                 (for_one if ref in shared else for_all).add(ref)
             continue
         ref = step.node.ref
-        # Sizes and indices may count the rows, and a batch folded into another axis can't be
-        # expanded. Those are made again, from what they read.
+        # Only floats with a batch axis can be expanded. Other values are recomputed for all rows:
+        # sizes and indices may depend on the batch size, or the batch axis may have been merged.
         if ref in shared and ref in shapes.floats:
             expand(ref)
         elif ref in for_all:
@@ -78,5 +78,4 @@ def _on_one_row(node: Node) -> Node:
             return ref
         return 1 if ref == ROWS else one_row(ref)
 
-    renamed = node.with_refs(rename)
-    return Node(one_row(node.ref).name, node.op, renamed.args, renamed.kwargs)
+    return replace(node.with_refs(rename), name=one_row(node.ref).name)
