@@ -1,4 +1,4 @@
-"""Merges a version's updates into one file, beside running servers and writers."""
+"""Merges a version's updates into one file. Servers and writers may keep running meanwhile."""
 
 import time
 from collections import defaultdict
@@ -21,13 +21,13 @@ class Compacted:
 
 
 def compact(version: Path, skip_broken: bool = False) -> Compacted | None:
-    """Merges the updates so far into the last one's file. None if there are none."""
+    """Merges the existing updates into the last update's file. Returns None if there are none."""
     manifest = version_folder.read_manifest(version)
     log = UpdateLog(version, manifest.id)
     if not (log.acknowledged() or log.numbers()):
         return None
     with log.compacting():
-        # What is written from now on is left alone, or a busy writer would keep this going.
+        # Ignore updates that arrive after this point, or a busy writer could keep the loop going.
         acknowledged, numbers = log.acknowledged(), log.numbers()
         newest, reader = max([acknowledged, *numbers]), UpdateReader(log, manifest)
         parts: dict[str, list[Rows]] = defaultdict(list)
@@ -51,7 +51,7 @@ def compact(version: Path, skip_broken: bool = False) -> Compacted | None:
                 _gather(parts, entry.rows)
             reader.move_to(entry.number, entry.written_at)
         merged = {table: Rows.merged(rows) for table, rows in parts.items()}
-        # A new time has servers reload, so those that applied a lost update agree with the rest.
+        # A new timestamp makes servers reload, so that none keeps the rows of a skipped update.
         written_at = time.time_ns() if gave_up else reader.written_at or 0
         log.replace_up_to(reader.last, merged, written_at)
     rows = sum(len(part.ids) for part in merged.values())
@@ -59,7 +59,8 @@ def compact(version: Path, skip_broken: bool = False) -> Compacted | None:
 
 
 def _gather(parts: dict[str, list[Rows]], update: Update) -> None:
-    """Merges as it goes, as a binary counter carries, so memory follows the distinct rows."""
+    """Adds an update to `parts`, and merges parts of similar size. That keeps the memory in
+    proportion to the number of distinct rows, without merging everything after each update."""
     for table, rows in update.items():
         held = parts[table]
         held.append(rows)

@@ -1,4 +1,4 @@
-"""The file of one update: `TABLE.ids` and `TABLE.rows` in safetensors, with optional metadata."""
+"""The file of one update: safetensors with `TABLE.ids`, `TABLE.rows` and optional metadata."""
 
 import os
 import zlib
@@ -20,7 +20,7 @@ from embserve.updates.rows import Update, checked_update
 
 @dataclass(frozen=True)
 class Header:
-    # In nanoseconds. It tells apart two updates that have had one number, and outlasts compaction.
+    # In nanoseconds. It distinguishes updates that have had the same number. Compaction keeps it.
     written_at: int
     version_id: str = ""
     merged: bool = False
@@ -37,7 +37,7 @@ def encode(update: Update, header: Header) -> bytes:
 
 
 def read_header(file: BinaryIO) -> Header:
-    """A file from another writer has no metadata, and is known by its modification time."""
+    """If another program wrote the file without metadata, its mtime serves as `written_at`."""
     try:
         _, metadata = safetensors_header.read_header(file)
         return Header(
@@ -51,7 +51,7 @@ def read_header(file: BinaryIO) -> Header:
 
 
 def read(file: BinaryIO, manifest: Manifest) -> tuple[Header, Update | RequestError]:
-    """Returns the rows, or why every reader rejects them. A damaged file is a ModelError."""
+    """Returns the header, and the rows or why they are invalid. Raises ModelError if damaged."""
     header = read_header(file)
     if header.version_id not in ("", manifest.id):
         raise ModelError("it was written for another import")
@@ -79,7 +79,7 @@ def _checksum(arrays: Mapping[str, NDArray[Any]]) -> int:
 
 
 def _from_tensors(manifest: Manifest, tensors: dict[str, torch.Tensor]) -> Update:
-    """Checks the tensors as it would a request's."""
+    """Validates a file's tensors with the same checks as an update that a request sends."""
     tables = sorted({name.rpartition(".")[0] for name in tensors})
     if set(tensors) != {f"{table}.{part}" for table in tables for part in ("ids", "rows")}:
         raise RequestError("its tensors must be pairs, named TABLE.ids and TABLE.rows")

@@ -1,10 +1,11 @@
 """A version's `updates/` folder, which any number of processes write, follow and compact.
 
-Files count from 1, appear whole, and leave no gap. A merged file stands for every update up to its
-own number. Only files below a merged one are removed, lowest first. Readers take no lock.
+Files are numbered from 1 without gaps, and appear atomically. A merged file replaces every update
+up to its own number. Only files below a merged file are deleted, lowest first. Readers take no
+lock.
 
-Writers record the last number that they acknowledged, so the loss of the newest file shows too.
-One copy of that record lies outside `updates/`, where it outlasts a restore of the folder.
+Writers record the last number that they acknowledged, so that losing the newest file is noticed. A
+second copy of that record is outside `updates/`, so it survives restoring the folder from a backup.
 """
 
 import fcntl
@@ -12,7 +13,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,7 +49,7 @@ class UpdateLog:
         return self.folder / f"{number}.safetensors"
 
     def numbers(self) -> list[int]:
-        """In rising order."""
+        """Returns the numbers of the existing update files, in ascending order."""
         try:
             names = os.listdir(self.folder)  # noqa: PTH208 (A Path for each takes 20 times as long.)
         except FileNotFoundError:
@@ -56,11 +57,11 @@ class UpdateLog:
         return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
 
     def acknowledged(self) -> int:
-        """The highest number that a writer has recorded. Its file was in place before that."""
+        """Returns the highest number recorded. A writer records it only after storing the file."""
         return max(map(_read_number, self._records))
 
     def append(self, update: Update, after: int = 0) -> tuple[int, Header]:
-        """Returns a number above `after` once the update is synced, or raises and stores none."""
+        """Durably stores an update, numbered above `after`. If it raises, nothing was stored."""
         header = Header(time.time_ns(), self._version_id)
         content, draft = file_format.encode(update, header), self.folder / ".appending"
         with self._locked(".last"):
@@ -80,18 +81,16 @@ class UpdateLog:
                 draft.unlink()
         return number, header
 
-    @contextmanager
-    def compacting(self) -> Iterator[None]:
-        with self._locked(".compaction"):
-            yield
+    def compacting(self) -> AbstractContextManager[None]:
+        return self._locked(".compaction")
 
     def replace_up_to(self, number: int, merged: Update, written_at: int) -> None:
-        """Call it while `compacting`."""
+        """Replaces all updates up to `number` with one file. The caller must hold `compacting`."""
         draft, header = self.folder / ".merging", Header(written_at, self._version_id, merged=True)
         atomic_files.write_synced(draft, file_format.encode(merged, header))
         draft.replace(self.path(number))
         atomic_files.sync(self.folder)
-        # From here on, no writer looks for a free number among those about to be removed.
+        # Record the number first, so that no writer reuses a number that is deleted below.
         with self._locked(".last"):
             self._record(max(number, self.acknowledged()), synced=True)
         for older in self.numbers():
@@ -117,7 +116,7 @@ class UpdateLog:
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[None]:
-        """The kernel lets go of the lock however this process ends."""
+        """Holds an exclusive file lock, which the kernel releases if this process is killed."""
         with atomic_files.writing_in(self._version):
             if not atomic_files.confine(self.folder, self._version).is_dir():
                 self.folder.mkdir(exist_ok=True)
@@ -137,7 +136,7 @@ def _opened(path: Path, flags: int) -> Iterator[int]:
 
 
 def _link(draft: Path, path: Path) -> bool:
-    """Unlike a rename, this never replaces a file, not even of a writer that took no lock."""
+    """Returns False if `path` exists. A rename could overwrite a file written without the lock."""
     try:
         os.link(draft, path)
     except FileExistsError:

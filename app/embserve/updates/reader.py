@@ -11,12 +11,12 @@ from embserve.updates import file_format
 from embserve.updates.log import StalledError, UpdateLog
 from embserve.updates.rows import Update
 
-# Listing a long log is slow, and while its files are in order only finds that nothing is amiss.
+# Listing a long log is slow, and is only needed to detect lost files, so it is rate-limited.
 _SECONDS_BETWEEN_LISTINGS = 5
 
 
 class RewrittenError(ModelError):
-    """Numbers that a reader has passed now belong to other updates, so it must start again."""
+    """An update that a reader has already read was replaced, so the reader must start again."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Entry:
 
 
 class UpdateReader:
-    """A place in a log. For one thread at a time."""
+    """A cursor in an update log. Only one thread may use it at a time."""
 
     def __init__(self, log: UpdateLog, manifest: Manifest) -> None:
         self._log, self._manifest = log, manifest
@@ -35,24 +35,24 @@ class UpdateReader:
         self.move_to(0)
 
     def move_to(self, number: int, written_at: int | None = None) -> None:
-        """Passes every update up to `number`. `written_at` is None for one that was never read."""
+        """Moves the cursor past update `number`. `written_at` is None if it was never read."""
         self.last, self.written_at = number, written_at
         self._last_file: object = None
 
     def __iter__(self) -> Iterator[Entry]:
-        """Passes an update only when the next is asked for, so one that failed comes again."""
+        """Advances only when the caller asks for the next update, so a failed update is retried."""
         while entry := self.peek():
             yield entry
             self.move_to(entry.number, entry.written_at)
 
     def peek(self) -> Entry | None:
-        """Returns the update after `last`. Raises `StalledError` or `RewrittenError`."""
+        """Returns the update after `last`, if any. May raise StalledError or RewrittenError."""
         while (number := self._next_number()) is not None:
             try:
                 with self._log.open(number) as file:
                     header, rows = file_format.read(file, self._manifest)
             except FileNotFoundError:
-                continue  # It has just been merged into a later one.
+                continue  # Compaction has just merged this update into a later file.
             except (OSError, ModelError) as error:
                 problem = f"can't be read ({first_line(error)})"
                 raise StalledError(self._log, number, problem) from error
@@ -67,14 +67,14 @@ class UpdateReader:
         except (RewrittenError, StalledError) as error:
             if isinstance(error, StalledError) and error.number > self.last:
                 raise
-            self.move_to(0)  # What it has read is gone, so it judges the log as it now stands.
+            self.move_to(0)  # The updates read so far are gone, so check the log from the start.
             self.require_whole()
 
     def _next_number(self) -> int | None:
         log, following = self._log, self.last + 1
         has_last = self._check_last()
         while not log.path(following).exists():
-            # Since files go lowest first, `following` wasn't merged away if the last is there.
+            # Compaction deletes lowest first, so if `last` exists, `following` wasn't merged away.
             if has_last and time.monotonic() < self._next_listing and self._check_last():
                 return None
             acknowledged, numbers = log.acknowledged(), log.numbers()
@@ -85,13 +85,13 @@ class UpdateReader:
             for number in later:
                 if (header := log.header(number)) and header.merged:
                     return number
-            # Unless the folder changed while it was listed.
+            # Check again, because the folder may have changed while it was listed.
             if os.path.lexists(log.path(later[0])) and not log.path(following).exists():
                 raise StalledError(log, following, "is missing")
         return following
 
     def _check_last(self) -> bool:
-        """Returns whether the last update's file is there, and raises if it holds another."""
+        """Returns whether the file of `last` exists. Raises if it holds a different update."""
         try:
             status = self._log.path(self.last).stat()
         except OSError:
@@ -104,13 +104,13 @@ class UpdateReader:
         return True
 
     def _require_nothing_lost(self, numbers: list[int], acknowledged: int) -> None:
-        """For a log in which no file follows `last`."""
+        """Raises if an applied or acknowledged update is lost. No file may follow `last`."""
         log, newest = self._log, max(numbers, default=0)
         if newest < self.last:
             header = log.header(newest)
             if header and self.written_at and header.written_at > self.written_at:
                 raise RewrittenError(f"update {newest} has been replaced by another")
-            # Compaction can give up only an update that the folder has a record of.
+            # Compaction can skip a lost update only if the log has recorded its number.
             cure = None if acknowledged >= self.last else "restart the server to do without it"
             raise StalledError(log, self.last, "was applied, but its file is gone", cure)
         if acknowledged > self.last and not log.path(acknowledged).exists():

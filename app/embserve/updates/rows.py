@@ -1,4 +1,4 @@
-"""New rows for a model's tables: checked, encoded, and written into memory."""
+"""Validates and encodes new rows for a model's tables, and writes them into loaded tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ class Rows:
 
     ids: NDArray[np.int64]
     values: NDArray[np.float32]
-    encoded: NDArray[np.uint8]  # In the table's own layout.
+    encoded: NDArray[np.uint8]  # The same rows in the table's row type.
 
     @staticmethod
     def latest(ids: NDArray[np.int64], values: NDArray[Any], encoded: NDArray[Any]) -> "Rows":
-        """Where an id is repeated, its last row counts."""
+        """Removes duplicates. If an id is repeated, its last row is kept."""
         rising = np.sort(ids)
         if (rising[1:] != rising[:-1]).all():
             return Rows(ids, values, encoded)
@@ -39,15 +39,15 @@ class Rows:
         return Rows.latest(*map(np.concatenate, columns))
 
     def prefetch(self, table: Table) -> None:
-        """Reads the old rows, so that no lookup waits while a mapped page comes from disk."""
+        """Pages in the old rows of a mapped table, so that lookups aren't paused for disk reads."""
         if table.data.is_cpu:
             table.data.numpy().take(self.ids, axis=0)
 
     def write_into(self, table: Table) -> None:
-        """Nothing may read the table meanwhile."""
+        """Overwrites the table's rows. The caller must keep lookups out of the table meanwhile."""
         data = table.data
         if data.is_cpu:
-            data.numpy()[self.ids] = self.encoded  # Copies whole rows, where torch goes by byte.
+            data.numpy()[self.ids] = self.encoded  # NumPy copies whole rows; torch, single bytes.
             return
         ids, encoded = (torch.from_numpy(part).to(data.device) for part in (self.ids, self.encoded))
         data.index_copy_(0, ids, encoded)
@@ -55,12 +55,12 @@ class Rows:
         torch.cuda.current_stream(data.device).synchronize()
 
 
-# By the table's name.
+# Maps a table's name to its new rows.
 Update = dict[str, Rows]
 
 
 def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Update:
-    """Takes tensors, arrays or lists. Any fault is a RequestError."""
+    """Builds an update from tensors, arrays or lists. Raises RequestError if they are invalid."""
     known = {info.name: info for info in manifest.tables}
     if table not in known:
         message = f"there is no table {table[:100]!r}; {suggest(table[:100], known)}"
@@ -93,7 +93,7 @@ def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Updat
 
 
 def _as_array(name: str, value: Any, as_floats: bool = False) -> NDArray[Any]:
-    """Keeps out of torch where it can: beside lookups, each of its calls runs from a cold cache."""
+    """Avoids torch if possible: lookups evict its code from the CPU cache, so it runs slowly."""
     usual = np.float32 if as_floats else np.int64
     if type(value) is np.ndarray and value.dtype == usual and value.flags.carray:
         return value
