@@ -1,4 +1,4 @@
-"""Builds an engine from a version's parts, and proves that it runs before it takes traffic."""
+"""Builds an engine from a version's parts, and tests it before it takes traffic."""
 
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
@@ -46,10 +46,10 @@ def build_engine(
     on_gpu: Set[str] = frozenset(),
     check: Callable[[Engine], None] = lambda _: None,
 ) -> Engine:
-    """Returns a warm engine, with the tables named in `on_gpu` copied to the GPU.
+    """Returns a warmed-up engine, with the tables named in `on_gpu` copied to the GPU.
 
-    `check` may run requests of its own on the engine. Like the warm-up, they are not traffic: they
-    don't count in the statistics, and the users' limits on a request's size don't apply to them.
+    `check` may run its own requests on the engine. Those requests and the warm-up don't count in
+    the statistics, and the configured limits on a request's size don't apply to them.
     """
     dense_dtype = usable_dense_dtype(compute.dense_dtype, compute.device)
     health = Health(name, parts.remote)
@@ -86,7 +86,7 @@ def build_engine(
 
 
 def _warm_up(engine: Engine, rows: int, seed: int = 0) -> Probe | None:
-    """Returns a made-up request that the model answered, or None if it refused each of them."""
+    """Returns a sample request that the model answered, or None if it refused every sample."""
     for filler in 1, 0:
         sample = sample_request(engine.manifest, rows, filler=filler, seed=seed)
         try:

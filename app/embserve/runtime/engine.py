@@ -1,4 +1,4 @@
-"""One loaded version, as the server and `Model.infer` both use it. `build.py` makes one."""
+"""One loaded version, which both the server and `Model.infer` use. `build.py` creates it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from embserve.tables.rows import Table
 
 @dataclass(frozen=True, eq=False)
 class Engine:
-    """Any thread may use it. A thread that writes to `tables` must first pause every queue."""
+    """Any thread may use an engine. To write to `tables`, first pause every queue."""
 
     name: str
     version: str
@@ -36,7 +36,7 @@ class Engine:
         return self.decoder.stats
 
     def infer(self, tensors: Mapping[str, Staged]) -> dict[str, torch.Tensor]:
-        """Runs ids and scaled numbers on this thread."""
+        """Runs a request on this thread. Its inputs are ids and scaled numbers, not raw values."""
         return self.run_here(self.decoder.accept(tensors))
 
     def run_here(self, call: _native.Call) -> dict[str, torch.Tensor]:

@@ -1,6 +1,7 @@
 """Runs batches on a runner, and confines a failure to the request that caused it."""
 
 from collections.abc import Set
+from dataclasses import dataclass
 
 from embserve import _native
 from embserve.compiler.interpreter import BadIndexError
@@ -13,31 +14,25 @@ from embserve.telemetry.failures import FailureLog
 _failures = FailureLog("embserve.model")
 
 
+@dataclass(eq=False)
 class Executor:
-    """Any thread may use it."""
+    """Runs the batches of one loaded version. Any thread may use it."""
 
-    def __init__(
-        self,
-        name: str,
-        version: str,
-        runner: Runner,
-        limits: Limits,
-        health: Health,
-        indexed_by_weights: Set[str],
-    ) -> None:
-        """A bad index in one of the `indexed_by_weights` nodes is the fault of the model itself."""
-        self.runner = runner
-        self._name, self._version = name, version
-        self._limits, self._health, self._indexed_by_weights = limits, health, indexed_by_weights
+    name: str
+    version: str
+    runner: Runner
+    limits: Limits
+    health: Health
+    indexed_by_weights: Set[str]  # The nodes in which a bad index is the model's own fault.
 
     def new_queue(self) -> _native.Queue:
-        limits = self._limits
+        limits = self.limits
         return _native.Queue(
             limits.max_batch_rows, limits.max_batch_ids, limits.max_queue_rows, limits.max_queue_ids
         )
 
     def run(self, batch: _native.Batch) -> list[int]:
-        """Ends the batch whatever happens, and returns the tickets of the requests that ended."""
+        """Finishes the batch, even on an error. Returns the tickets of the requests that ended."""
         try:
             return self.runner.run(batch)
         except Exception as error:
@@ -59,13 +54,13 @@ class Executor:
         """Returns what the caller is told about a request that failed in a batch of its own."""
         if isinstance(error, RequestError):  # A shard failed, so the model is not at fault.
             return error
-        self._health.suspect, problem = True, first_line(error)
+        self.health.suspect, problem = True, first_line(error)
         if (
             isinstance(error, BadIndexError)
-            and error.node not in self._indexed_by_weights
-            and not self._health.probe_failure
+            and error.node not in self.indexed_by_weights
+            and not self.health.probe_failure
         ):
             return RequestError(f"an input is too long or too large for what it indexes: {problem}")
-        refusal = failure_of(error, f"model {self._name!r} failed: {problem}")
-        _failures.write("a batch failed", refusal, error, model=self._name, version=self._version)
+        refusal = failure_of(error, f"model {self.name!r} failed: {problem}")
+        _failures.write("a batch failed", refusal, error, model=self.name, version=self.version)
         return refusal

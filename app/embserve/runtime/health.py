@@ -1,4 +1,4 @@
-"""Tells a model that has failed from a request that has failed."""
+"""Distinguishes a broken model from a bad request, for the server's readiness check."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,8 +13,8 @@ Probe = Mapping[str, torch.Tensor]
 class Health:
     """Whether one loaded version can still answer. Any thread may use it.
 
-    A failed request only makes the model `suspect`. The verdict comes from `probes`, which are
-    requests that passed at load, so that no caller's input can make the server unready.
+    A failed request only marks the model as `suspect`. `check` then decides by running `probes`,
+    which are requests that passed at load. So no caller's input can make the server unready.
     """
 
     def __init__(self, name: str, remote: RemoteTables | None) -> None:

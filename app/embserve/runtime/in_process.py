@@ -1,3 +1,5 @@
+"""`embserve.Model`, which runs a loaded version in the caller's process, without a server."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +16,7 @@ class Model:
     """A model version that `embserve.load` has loaded. Many threads may call it at once."""
 
     def __init__(self, engine: Engine, *, raw: bool = True) -> None:
-        """Unless `raw`, it takes ids and scaled numbers, as the original model did."""
+        """If `raw` is false, `infer` takes ids and scaled numbers, as the original model did."""
         self._engine = engine
         self._raw = raw
         self._quality = QualityMetrics()
@@ -33,16 +35,16 @@ class Model:
 
     @property
     def quality(self) -> QualityMetrics:
-        """Fed by the labels that come with calls to `infer`."""
+        """The quality metrics for the labels that have been passed to `infer`."""
         return self._quality
 
     def infer(
         self, inputs: Mapping[str, Any], extras: Mapping[str, Any] | None = None
     ) -> dict[str, torch.Tensor]:
-        """The server's path without HTTP. Returns new tensors, on the host.
+        """Runs a request as the server would, without HTTP. Returns new tensors, on the host.
 
         `inputs` holds tensors, arrays or nested lists, on any device, in any form that a request
-        may take, raw values included. `extras` holds `label` and, if wanted, `label.weights`, for
+        may take, raw values included. `extras` holds `label` and optionally `label.weights`, for
         `quality`. Either may be a `TensorList`. Bad input raises `RequestError`.
         """
         if unknown := set(extras or ()) - {"label", "label.weights"}:

@@ -1,4 +1,4 @@
-"""Opens a stored version. The server, `load`, `pin` and `update_rows` all make these checks."""
+"""Verifies and loads a stored version, for the server, `load`, `pin` and `update_rows` alike."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -20,23 +20,23 @@ from embserve.runtime import memory
 from embserve.runtime.build import Compute, build_engine
 from embserve.runtime.engine import Engine
 from embserve.runtime.in_process import Model
-from embserve.runtime.recorded_cases import check_cases, checksums_in_cases
+from embserve.runtime.recorded_cases import check_cases, read_record
 from embserve.runtime.runners import placement
 from embserve.runtime.updater import Updater
 from embserve.storage import checksums, version_folder
 from embserve.storage.table_file import read_tables
 from embserve.storage.vocabulary_file import read_vocabularies
 
-# Equal for two folders, or for one at two moments, if they hold the same model.
+# Two identities are equal if their folders held the same model when they were read.
 Identity = tuple[Manifest, dict[str, int] | version_folder.Fingerprint]
 
 
 class MachineError(ModelError):
-    """The machine failed the load, so that it says nothing of the version."""
+    """The load ran out of memory or hit an I/O error, so the version itself may be valid."""
 
 
 class UpdatesMissingError(ModelError):
-    """The version is sound, but it can't be brought up to date until `is_mended()`."""
+    """The version is valid, but its updates can't all be applied until `is_mended()` is true."""
 
     def __init__(self, message: str, is_mended: Callable[[], bool]) -> None:
         super().__init__(message)
@@ -56,7 +56,7 @@ class Loader:
     compute: Compute = field(default_factory=Compute)
     limits: Limits = field(default_factory=Limits)
     maps_tables: bool = False
-    gpu_table_bytes: int | None = None  # By default, the tables may take what is free.
+    gpu_table_bytes: int | None = None  # By default, tables may use the GPU's free memory.
     distribute: Distribute | None = None
 
     def open(self, path: Path, name: str, with_updates: bool = True) -> Opened:
@@ -79,7 +79,7 @@ class Loader:
             if is_out_of_memory(error) or isinstance(error, OSError):
                 kind = MachineError
             problem = "memory ran out" if is_out_of_memory(error) else first_line(error)
-        # This is outside the handlers, so that no traceback keeps a half-loaded model in memory.
+        # Raise outside the handlers, so that no traceback keeps a half-loaded model in memory.
         raise kind(refusal(name, path.name, problem))
 
     def _open(self, path: Path, name: str, with_updates: bool) -> Opened:
@@ -89,7 +89,7 @@ class Loader:
         version_folder.require_listed(path, manifest)
         checksums.require_present(path, manifest.files)
         on_gpu = self._tables_on_gpu(manifest)
-        # A table that is bound for the GPU only passes through the host, so it isn't copied.
+        # Tables that go to the GPU are mapped, because they need no copy in host memory.
         mapped = {table.name for table in manifest.tables} if self.maps_tables else on_gpu
         parts = self._read_verified(path, manifest, mapped)
         check = partial(check_cases, path)
@@ -131,7 +131,7 @@ def load(
 ) -> Model:
     """Loads the pinned or highest version in a model's folder, or a version's own folder.
 
-    It has the row updates that are stored by now, and doesn't follow later ones.
+    The model includes the row updates that are already stored, but doesn't apply later ones.
 
     The options are those of `embserve serve`. Raises `ModelError` if the model can't be loaded.
     """
@@ -157,12 +157,12 @@ def read_parts(version: Path, manifest: Manifest, mapped: Collection[str]) -> Pa
 
 
 def identity_of(path: Path, manifest: Manifest) -> Identity:
-    """A version of format 1 with no checksums is known only by its files' sizes and times."""
+    """Identifies a version by its checksums, or if it has none, by its files' sizes and mtimes."""
     return manifest, _checksums(path, manifest) or version_folder.fingerprint(path)
 
 
 def _checksums(path: Path, manifest: Manifest) -> dict[str, int]:
-    return {file.name: file.crc32 for file in manifest.files} or checksums_in_cases(path)
+    return {file.name: file.crc32 for file in manifest.files} or read_record(path).crc32
 
 
 def refusal(name: str, version: str, problem: str) -> str:

@@ -1,4 +1,4 @@
-"""The host memory that loading a version takes."""
+"""Estimates, checks and releases the host memory that a loaded version takes."""
 
 import gc
 import mmap
@@ -17,22 +17,22 @@ from embserve.storage import version_folder
 from embserve.tables.rows import Table
 from embserve.updates.log import UpdateLog
 
-# As read, as tensors, and as packed for the kernels.
+# The file's bytes, the tensors, and the packed weights of the kernels.
 _COPIES_OF_WEIGHTS = 3
-# As read, as tensors, encoded, and both of those without repeated ids.
+# The file's bytes, the float rows, the encoded rows, and deduplicated copies of the last two.
 _COPIES_OF_AN_UPDATE = 5
-# As read, and with its index.
+# The file's contents, and the native copy with its hash index.
 _COPIES_OF_A_VOCABULARY = 3
-# Rounding up to huge pages, the warm-up's buffers, and the workers' stacks.
+# Covers rounding up to huge pages, the warm-up's buffers, and the workers' stacks.
 _FIXED_BYTES = 32 << 20
 
 
 class TooLargeError(ModelError):
-    """Unlike other refusals, this one may pass without a change to the version's files."""
+    """The version doesn't fit in memory. A retry may succeed without any change to its files."""
 
 
 def load_bytes(version: Path, manifest: Manifest, mapped: Collection[str]) -> int:
-    """At its peak. A swap needs this much beside the version that is being served."""
+    """Returns the peak memory of loading the version. A swap needs it on top of the old version."""
     log = UpdateLog(version)
     largest_update = max((_size(log.path(number)) for number in log.numbers()), default=0)
     vocabularies = {i.raw.file for i in manifest.inputs if isinstance(i.raw, Vocabulary)}
@@ -46,7 +46,7 @@ def load_bytes(version: Path, manifest: Manifest, mapped: Collection[str]) -> in
 
 
 def require_room(needed: int, free: int | None = None) -> None:
-    """Memory is granted lazily, so without this the kernel would end the process instead."""
+    """Raises TooLargeError up front, because Linux overcommits and would kill the process later."""
     free = available_memory() if free is None else free
     if needed > free:
         raise TooLargeError(
@@ -67,7 +67,7 @@ def preload(tables: Iterable[Table]) -> None:
 
 
 def release_memory() -> None:
-    """Gives back to the system what a version held, once nothing refers to it but itself."""
+    """Gives an unloaded version's memory back to the system, even if it is in reference cycles."""
     gc.collect()
     torch.cuda.empty_cache()  # Does nothing unless a GPU is in use.
     return_free_memory()

@@ -1,4 +1,4 @@
-"""`cases.json`: what a version answered at its import."""
+"""Writes and checks `cases.json`: sample requests, and a version's answers to them at import."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -32,10 +32,10 @@ class _Record(BaseModel):
 def record_cases(
     version: Path, stored: Engine, requests: Iterable[tuple[Mapping[str, Any], bool]]
 ) -> None:
-    """Writes what `stored`, loaded from the finished folder `version`, answers to `requests`.
+    """Records the answers of `stored`, which was loaded from the finished folder `version`.
 
-    Each says whether its values are raw. A made-up one is added.
-    Those that are refused, or large, are left out.
+    Each request is paired with a flag that says whether its values are raw. One synthetic request
+    is added. Requests that are large, or that the model refuses, are left out.
     """
     candidates = [(sample_request(stored.manifest, rows=4), False), *requests]
     cases = [case for request in candidates[:_MOST_CASES] if (case := _answered(stored, *request))]
@@ -46,42 +46,37 @@ def record_cases(
 
 
 def check_cases(version: Path, engine: Engine) -> None:
-    """Before any update is applied."""
-    for index, case in enumerate(_read(version).cases):
+    """Raises ModelError if an answer has changed. Call it before any row update is applied."""
+    for index, case in enumerate(read_record(version).cases):
         about = f"in case {index} of {version_folder.CASES}"
         try:
             found = Model(engine, raw=case.raw).infer(case.inputs)
         except RequestError as error:
-            # Anyone may read this reason, and a refusal's own message can quote a user's values.
+            # Any caller can read this message, so omit a refusal's text, which may quote users.
             why = error if error.is_servers_fault else f"the request is refused ({error.kind})"
             raise ModelError(f"{about}, {why}") from error
         expected = {n: torch.tensor(v, dtype=torch.float64) for n, v in case.outputs.items()}
         require_close(expected, found, about, engine.dense_dtype)
 
 
-def checksums_in_cases(version: Path) -> dict[str, int]:
-    return _read(version).crc32
-
-
 def _answered(stored: Engine, request: Mapping[str, Any], raw: bool) -> _Case | None:
-    # As they will be read back, so that what passes here passes there.
+    # Convert the inputs to lists first, so that they run exactly as they will at load.
     inputs = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in request.items()}
     try:
         found = Model(stored, raw=raw).infer(inputs)
     except RequestError:
         return None
     outputs = {name: output.tolist() for name, output in found.items()}
-    size = _count([*inputs.values(), *outputs.values()])
-    return (
-        _Case(inputs=inputs, raw=raw, outputs=outputs) if size <= _MOST_NUMBERS_IN_A_CASE else None
-    )
+    if _count([*inputs.values(), *outputs.values()]) > _MOST_NUMBERS_IN_A_CASE:
+        return None
+    return _Case(inputs=inputs, raw=raw, outputs=outputs)
 
 
 def _count(value: Any) -> int:
     return sum(map(_count, value)) if isinstance(value, list | tuple) else 1
 
 
-def _read(version: Path) -> _Record:
+def read_record(version: Path) -> _Record:
     if not (version / version_folder.CASES).exists():
         return _Record(cases=[])
     try:

@@ -1,4 +1,4 @@
-"""How far an output may lie from its expected value, given the output's own scale."""
+"""Decides how far an output may differ from its expected value, relative to the output's scale."""
 
 from collections.abc import Mapping
 
@@ -7,16 +7,16 @@ import torch
 from embserve.compiler.dense.precision import DenseDtype
 from embserve.errors import ModelError
 
-# For the rounding of another processor. Linear layers in bf16 are inexact by design.
+# Relative tolerances for another processor's rounding. Linear layers in bf16 are less exact.
 _ACROSS_PROCESSORS = {"fp32": 2e-3, "bf16": 5e-2}
 _LEAST_SCALE = {"fp32": 1e-3, "bf16": 1.0}
-# A small value that comes from subtracting large ones, as `1 - p` does, has their rounding error.
-# That error is larger where zeros suggest a ReLU, since it follows a sum of many terms.
+# A small difference of large values, such as `1 - p`, keeps the large values' rounding error. Zeros
+# in an output suggest a ReLU, whose input is a sum of many terms and so has a larger error.
 _LEAST_SHARE_OF_LARGEST, _LEAST_SHARE_BESIDE_ZEROS = 2e-3, 2e-2
 
 
 def scales(expected: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
-    """For each expected value, the size that its error is measured against.
+    """Returns, for each expected value, the magnitude that its error is measured against.
 
     `usual` holds any number of values that the same output has taken.
     """
@@ -38,7 +38,7 @@ def require_close(
     about: str,
     dense_dtype: DenseDtype = "fp32",
 ) -> None:
-    """Compares a stored model's answers on two processors, by each output's largest value."""
+    """Raises ModelError if an output's error is too large for its largest expected value."""
     for name, wanted in expected.items():
         if name not in found or found[name].numel() != wanted.numel():
             raise ModelError(f"{about}, output {name!r} is missing or has another shape")

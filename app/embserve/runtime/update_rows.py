@@ -41,11 +41,11 @@ def update_rows(model: str | PathLike[str], table: str, ids: Any, rows: Any) -> 
 
 
 def is_sound(model: Path, number: int) -> bool:
-    """Whether a version passes the checks that a server makes of its files."""
+    """Whether a version passes the checks that a server runs when it loads the version."""
     version = model.absolute() / str(number)
     try:
         return isinstance(_verified(version, version_folder.stamp(version)), _Writer)
-    except ModelError:  # This machine can't tell, so it gets the benefit of the doubt.
+    except ModelError:  # This machine can't check the version, so assume that it is valid.
         return True
 
 
@@ -74,7 +74,7 @@ class _Writer:
         return self._reader.with_lock(self._write, update)
 
     def _write(self, reader: UpdateReader, update: Update) -> int:
-        reader.require_whole()  # Servers would stop short of this update otherwise.
+        reader.require_whole()  # Servers can't reach an update that follows a lost one.
         number, header = self._log.append(update, after=reader.last)
         if number == reader.last + 1:
             reader.move_to(number, header.written_at)
@@ -83,9 +83,9 @@ class _Writer:
 
 @lru_cache(_VERSIONS_REMEMBERED)
 def _verified(version: Path, stamp: version_folder.Stamp) -> _Writer | str:
-    """Returns a writer, or why the version is refused. Either holds until its `stamp` changes."""
+    """Returns a writer, or why the version is refused. `stamp` is only part of the cache key."""
     try:
-        # The trainer may have an autocast or a default device of its own.
+        # The calling trainer may have enabled autocast or changed the default device.
         with torch.autocast("cpu", enabled=False), torch.device("cpu"):
             opened = Loader(maps_tables=True).open(version, version.parent.name, with_updates=False)
         return _Writer(version, opened.engine.manifest)

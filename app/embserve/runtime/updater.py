@@ -1,4 +1,4 @@
-"""Keeps a loaded version's tables in step with its updates."""
+"""Applies a version's row updates to its loaded tables."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -26,12 +26,12 @@ class Progress:
     last: int = 0
     rows: int = 0
     rejected: int = 0
-    stalled: str = ""  # Why later updates have to wait.
-    rewritten: bool = False  # Then only a reload can bring the tables in line with the log.
+    stalled: str = ""  # Why later updates have to wait, or empty if they don't.
+    rewritten: bool = False  # An applied update was replaced, so the version needs a reload.
 
 
 class Updater:
-    """Any thread may call anything. Rows are written within `alone()`, which keeps lookups out."""
+    """Any thread may use an updater. It writes rows inside `alone()`, which must pause lookups."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Updater:
         return self._reader.with_lock(self._write, update)
 
     def log_check(self) -> Callable[[], bool]:
-        """Returns a check of whether the rest of the log can be read. It holds no table."""
+        """Returns a function that tells whether the log is readable. It keeps no table alive."""
         return partial(_is_whole, self._reader.with_lock(copy))
 
     def _write(self, reader: UpdateReader, update: Update) -> int:
@@ -76,9 +76,9 @@ class Updater:
             number, header = self._log.append(update, after=reader.last)
         except StalledError as error:
             raise _not_stored(str(error)) from error
-        # If no other writer came between, and no shard can fail, it needn't be read back.
+        # Skip reading the file back if no other writer came in between and there are no shards.
         if number == reader.last + 1 and not self._remote:
-            with suppress(Exception):  # It is then tried again below, where a failure is recorded.
+            with suppress(Exception):  # `_catch_up` retries below, and records a failure.
                 self._apply(number, update)
                 reader.move_to(number, header.written_at)
         if reader.last < number:
@@ -86,7 +86,7 @@ class Updater:
         return number
 
     def _require_same_version(self) -> None:
-        """A deleted version's number can be used again, and its updates are then another's."""
+        """Raises if the version was deleted, and another import has reused its number."""
         status = (self._version / version_folder.MANIFEST).stat()
         if (file := (status.st_ino, status.st_ctime_ns)) != self._checked_file:
             if version_folder.read_manifest(self._version) != self._manifest:
@@ -108,15 +108,14 @@ class Updater:
             for entry in reader:
                 self._require_same_version()
                 if isinstance(entry.rows, RequestError):
-                    _log.error(
-                        f"update {entry.number} is rejected: {entry.rows}", extra=self._about
-                    )
+                    message = f"update {entry.number} is rejected: {entry.rows}"
+                    _log.error(message, extra=self._about)
                     progress = self.progress
                     self.progress = Progress(entry.number, progress.rows, progress.rejected + 1)
                 else:
                     self._apply(entry.number, entry.rows)
         except (StalledError, RewrittenError):
-            self._require_same_version()  # If the log is another import's, that is the cause.
+            self._require_same_version()  # If the version was replaced, report that instead.
             raise
 
     def _apply(self, number: int, update: Update) -> None:

@@ -1,3 +1,5 @@
+"""Decodes and validates a request, and produces the native call that a queue takes."""
+
 from collections.abc import Mapping
 
 from embserve import _native
@@ -9,7 +11,7 @@ from embserve.runtime.decode.native_schema import build_schema
 
 
 class Decoder:
-    """Makes checked calls of what arrives, or raises RequestError. Any thread may use it."""
+    """Any thread may use a decoder. Its methods raise RequestError for an invalid request."""
 
     def __init__(self, parts: Parts, name: str, version: str, limits: Limits) -> None:
         # The native schema counts rows, ids and kernels into these statistics.
@@ -22,12 +24,12 @@ class Decoder:
     def decode(
         self, guard: _native.ContextGuard, body: bytes, json_bytes: int | None
     ) -> _native.Call:
-        """A body with no `json_bytes` is that of `:predict`."""
+        """Decodes an HTTP body. `json_bytes` is None for `:predict`, or else the JSON's length."""
         return self._bind(_native.Call(self._schema, guard, body, json_bytes))
 
     def accept(self, tensors: Mapping[str, Staged], *, raw: bool = False) -> _native.Call:
-        """Copies contiguous host tensors: `raw` ones as requests hold them, or else as the model
-        reads them, with ids for values and numbers already scaled."""
+        """Copies contiguous host tensors into a call. If `raw`, they hold raw values, as a request
+        does. Otherwise they hold ids and scaled numbers, as the model reads them."""
         return self._bind(_native.Call(self._schema, describe(tensors), raw))
 
     def _bind(self, call: _native.Call) -> _native.Call:

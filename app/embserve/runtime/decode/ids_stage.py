@@ -1,9 +1,9 @@
-"""Computes ids from a request's inputs, before it is queued, so that they are checked like any."""
+"""Computes ids from a request's inputs before it is queued, so they are checked like sent ids."""
 
 import torch
 
 from embserve import _native
-from embserve.compiler.dry_run import sample_ids_stage
+from embserve.compiler.dry_run import SAMPLE_SIZES, sample_ids_stage
 from embserve.compiler.id_recipes import Folded, cast_inputs, fold_ids
 from embserve.compiler.interpreter import Interpreter, Kernel, Values
 from embserve.errors import ErrorKind, RequestError, first_line
@@ -12,11 +12,9 @@ from embserve.model.manifest import TORCH_TYPES
 from embserve.model.parts import Parts
 from embserve.model.tensors import describe
 
-_PROBES = [(3, 4), (7, 6)]  # Rows and free sizes.
-
 
 class IdsStage:
-    """Folds what it can into `features`' recipes. `bind` runs the rest, `left`, through torch."""
+    """Splits the ids stage into native recipes (`features`) and nodes that `bind` runs (`left`)."""
 
     def __init__(self, parts: Parts) -> None:
         manifest, graph = parts.manifest, parts.graph
@@ -24,14 +22,14 @@ class IdsStage:
         self.left = Stage([], {})
         if not graph or not graph.ids.outputs:
             return
-        samples = [sample_ids_stage(parts, *probe) for probe in _PROBES]
+        samples = [sample_ids_stage(parts, rows, length) for rows, length in SAMPLE_SIZES]
         self.features = fold_ids(manifest, graph.ids, samples)
         weights = [f.weights for f in manifest.features if f.weights in graph.ids.outputs]
         needed = [own.source for own in self.features.values() if own.source.kind != "input"]
         needed += [graph.ids.outputs[name] for name in weights if name]
         self.left = Stage(graph.ids.nodes, {ref.name: ref for ref in needed}).pruned()
 
-        self._interpreter = Interpreter.unfused(self.left, graph.constants, torch.device("cpu"))
+        self._interpreter = Interpreter.unfused(self.left, graph.constants)
         places = {spec.name: (index, spec) for index, spec in enumerate(manifest.inputs)}
         self._reads = [(ref, *places[ref.name]) for ref in self.left.reads("input", "weights")]
         self._behind = self.left.inputs_behind()

@@ -1,4 +1,4 @@
-"""Translates a manifest into what the native request checker needs: indices in place of names."""
+"""Translates a manifest into the native decoder's schema, which uses indices instead of names."""
 
 import json
 from collections import defaultdict
@@ -55,32 +55,26 @@ class OutputSpec(NamedTuple):
     row_shape: list[int] | None
 
 
-class _Sizes:
-    """Gives each free size a negative number of its own."""
-
-    def __init__(self) -> None:
-        self._symbols: dict[str, int] = {}
-
-    def __call__(self, shape: RowShape | None) -> list[int] | None:
-        if shape is None:
-            return None
-        symbols = self._symbols
-        return [
-            n if isinstance(n, int) else symbols.setdefault(n, -1 - len(symbols)) for n in shape
-        ]
+def _row_shape(shape: RowShape | None, symbols: dict[str, int]) -> list[int] | None:
+    """Replaces each named size by a negative number of its own, and records that in `symbols`."""
+    if shape is None:
+        return None
+    return [n if isinstance(n, int) else symbols.setdefault(n, -1 - len(symbols)) for n in shape]
 
 
 def build_schema(
     parts: Parts, stage: IdsStage, limits: Limits, stats: _native.ModelStats
 ) -> _native.Schema:
-    manifest, sizes = parts.manifest, _Sizes()
+    manifest, symbols = parts.manifest, dict[str, int]()
     behind = parts.graph.ids.inputs_behind() if parts.graph else {}
     fed = defaultdict(list)
     for feature in manifest.features:
         for name in behind.get(feature.ids, [feature.ids]):
             fed[name].append(feature)
-    inputs = [_input(parts, spec, fed[spec.name], sizes) for spec in manifest.inputs]
-    outputs = [OutputSpec(out.name, out.datatype, sizes(out.shape)) for out in manifest.outputs]
+    inputs = [_input(parts, spec, fed[spec.name], symbols) for spec in manifest.inputs]
+    outputs = [
+        OutputSpec(o.name, o.datatype, _row_shape(o.shape, symbols)) for o in manifest.outputs
+    ]
     score = manifest.score
     score_output = [out.name for out in outputs].index(score.output) if score else -1
     is_logit = score is not None and score.kind == "logit"
@@ -88,21 +82,21 @@ def build_schema(
     return _native.Schema(inputs, features, outputs, score_output, is_logit, limits, stats)
 
 
-def _input(parts: Parts, spec: Input, fed: list[Feature], sizes: _Sizes) -> InputSpec:
-    """`fed` are the features whose ids come from it."""
+def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int]) -> InputSpec:
+    """`fed` lists the features that get ids from this input, directly or via the ids stage."""
     manifest = parts.manifest
     direct = [feature for feature in fed if feature.ids == spec.name]
     mapping, unknown, default_id = _mapping(parts, spec), spec.unknown, spec.default_id
     read_elsewhere = len(fed) > len(direct) or spec in parts.dense_inputs
     if not mapping and read_elsewhere and {feature.unknown for feature in direct} == {"default"}:
-        # Whatever else reads the input must see the default too.
+        # The ids stage and the dense stage must also see the default id in place of an unknown id.
         mapping = _native.IdMapping.range(min(manifest.table_of(f).rows for f in direct))
         unknown, default_id = "default", direct[0].default_id
     return InputSpec(
         name=spec.name,
         bag=spec.kind == "bag",
         datatype=spec.datatype,
-        row_shape=sizes(spec.shape),
+        row_shape=_row_shape(spec.shape, symbols),
         weighted=spec.weighted,
         optional=spec.optional,
         holds_ids=manifest.holds_ids(spec),

@@ -1,4 +1,4 @@
-"""Reads Python lists as the server reads JSON, where a number has no type of its own."""
+"""Converts Python lists by the server's rules for JSON, where the input decides a number's type."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -65,7 +65,7 @@ def _number(value: Any) -> Any:
 
 
 def _bucketed(value: Any) -> Any:
-    """See `find_buckets` in csrc/schema/id_mapping.cpp."""
+    """Rounds to fp32, as training does. See `find_buckets` in `csrc/schema/id_mapping.cpp`."""
     is_narrow = isinstance(value, float) and abs(value) < 2**24
     return float(np.float32(value)) if is_narrow else _number(value)
 

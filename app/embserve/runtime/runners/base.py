@@ -1,4 +1,4 @@
-"""What runs a model's batches, and the parts of that job that all devices share."""
+"""The `Runner` interface, and the code that the CPU and GPU runners share."""
 
 from collections.abc import Collection, Sequence
 from itertools import compress
@@ -15,7 +15,7 @@ from embserve.model.parts import Parts
 
 
 class Runner(Protocol):
-    # The most rows and ids of a batch that is sure to end within about a millisecond.
+    # A batch with at most this many rows and ids is sure to end within about a millisecond.
     brief_work: tuple[int, int]
 
     def run(self, batch: _native.Batch) -> list[int]:
@@ -26,7 +26,7 @@ class Runner(Protocol):
 
 
 class BatchViews:
-    """Sees a merged batch and its lookup as the tensors that the dense stage reads."""
+    """Views a merged batch and its lookup's result as the tensors that the dense stage reads."""
 
     def __init__(self, parts: Parts) -> None:
         self._inputs = [(Ref("input", i.name), TORCH_TYPES[i.datatype]) for i in parts.dense_inputs]
@@ -35,7 +35,7 @@ class BatchViews:
         self._output_ranks = [len(output.shape or ()) for output in parts.manifest.outputs]
 
     def shared(self, batch: _native.Batch) -> frozenset[Ref]:
-        """The inputs and features whose one row stands for all."""
+        """Returns the inputs and features that have one row, which the whole batch shares."""
         return frozenset(compress(self._refs, batch.shared()))
 
     def dense_inputs(
@@ -46,7 +46,7 @@ class BatchViews:
         pooled: torch.Tensor,
         shared: Collection[Ref] = (),
     ) -> Values:
-        """Those in `shared` are given by their `one_row` names."""
+        """Returns the dense stage's inputs. Values in `shared` are under their `one_row` keys."""
         values: Values = {ROWS: layout.dense_rows}
         places = zip(self._inputs, layout.dense_inputs, batch.dense_shapes(), strict=True)
         for (ref, dtype), start, shape in places:

@@ -1,3 +1,5 @@
+"""Runs batches on the CPU, in one native call if the whole dense stage could be fused."""
+
 from functools import lru_cache, partial
 
 import torch
@@ -7,7 +9,7 @@ from embserve.compiler.dense.fusion import fuse
 from embserve.compiler.dense.native_step import NativeStep
 from embserve.compiler.dense.precision import DenseDtype
 from embserve.compiler.dense.shared_rows import with_shared_rows
-from embserve.compiler.dry_run import sample_dense_inputs
+from embserve.compiler.dry_run import SAMPLE_SIZES, sample_dense_inputs
 from embserve.compiler.interpreter import Interpreter, Kernel
 from embserve.compiler.shapes import find_shapes
 from embserve.compiler.simplify import simplify
@@ -17,9 +19,7 @@ from embserve.model.tensors import describe_rows
 from embserve.runtime.runners.base import BatchViews
 from embserve.tables.lookup import Lookup
 
-# Rows and free sizes, chosen so that no likely function of one equals the other in both.
-_PROBES = [(3, 4), (7, 6)]
-# Callers choose which inputs to share, though few use more than one or two ways.
+# Each set of shared inputs needs its own interpreter. Callers choose the sets, so limit the cache.
 _MOST_WAYS_OF_SHARING = 32
 
 
@@ -31,7 +31,7 @@ class CpuRunner:
         self._views = BatchViews(parts)
         self.dense: Interpreter | None = None
         if parts.graph:
-            samples = [sample_dense_inputs(parts, rows, length) for rows, length in _PROBES]
+            samples = [sample_dense_inputs(parts, rows, length) for rows, length in SAMPLE_SIZES]
             stage, constants = simplify(parts.graph.dense, parts.graph.constants, samples[0])
             shapes = find_shapes(stage, constants, samples)
             self.dense = fuse(stage, constants, shapes, dense_dtype, threads)
@@ -44,9 +44,6 @@ class CpuRunner:
     def run(self, batch: _native.Batch) -> list[int]:
         if self._pipeline:
             return self._pipeline.run(batch, self._threads)
-        return self._run_in_steps(batch)
-
-    def _run_in_steps(self, batch: _native.Batch) -> list[int]:
         assert self.dense
         layout = batch.lay_out(batch.rows, repeat_shared=False)
         merged = torch.empty(layout.bytes, dtype=torch.uint8, device="cpu")
@@ -64,7 +61,7 @@ class CpuRunner:
         return batch.finish([describe_rows(output) for output in outputs])
 
     def _as_one_call(self, parts: Parts) -> _native.Pipeline | None:
-        """With nothing left for torch, a batch needs the GIL only before and after."""
+        """Returns a pipeline that runs a batch without the GIL, or None if torch is needed."""
         if not self.dense:
             return _native.Pipeline(self._lookup.plan, None, [], self._remote)
         match self.dense.steps:

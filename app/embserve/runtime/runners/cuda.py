@@ -1,4 +1,5 @@
-"""Runs batches on a GPU: one copy in, one launch for all tables, one graph replay, one wait."""
+"""Runs batches on a GPU. A usual batch takes one copy to the device, one lookup kernel for all
+tables, one CUDA graph replay and one synchronization."""
 
 import gc
 import queue
@@ -27,7 +28,7 @@ _LARGEST_GRAPH_ROWS = 8192
 
 @dataclass(frozen=True)
 class _Memory:
-    """A merged batch on both sides, and its lookup's result."""
+    """Buffers for a merged batch on the host and on the device, and for the lookup's result."""
 
     host: torch.Tensor
     device: torch.Tensor
@@ -44,7 +45,7 @@ class _Memory:
 
 @dataclass(frozen=True)
 class _Replay:
-    """The dense stage at one padded size, down to the copy of its outputs to the host."""
+    """A CUDA graph of the dense stage at one padded batch size. It copies outputs to the host."""
 
     graph: torch.cuda.CUDAGraph
     outputs: list[torch.Tensor]
@@ -53,7 +54,7 @@ class _Replay:
 
 @dataclass(frozen=True)
 class _Lane:
-    """All that one worker needs for a batch, so that workers overlap and share nothing."""
+    """One worker's stream, buffers and graphs. Lanes share nothing, so batches can overlap."""
 
     stream: torch.cuda.Stream
     memory: _Memory
@@ -64,7 +65,7 @@ class CudaRunner:
     brief_work = 0, 0
 
     def __init__(self, parts: Parts, device: torch.device, threads: int) -> None:
-        """The tables in `parts` are already where they will stay."""
+        """Each table in `parts` must already be on its final device, the GPU or the host."""
         self._device = device
         self._threads = threads
         self._views = BatchViews(parts)
@@ -86,7 +87,7 @@ class CudaRunner:
         self._shapes: object = None
 
     def prepare(self, sample: Callable[[], _native.Batch], limits: Limits, workers: int) -> None:
-        """Makes the lanes. Batches shaped like the sample get CUDA graphs; others run op by op."""
+        """Creates the lanes. Only batches that are shaped like the sample use CUDA graphs."""
         batch = sample()
         self._shapes = batch.dense_shapes(), batch.feature_shapes()
         most_rows = min(limits.max_batch_rows, _LARGEST_GRAPH_ROWS)
@@ -95,11 +96,11 @@ class CudaRunner:
         bags = len(self._on_device.features) * most_rows
         merged_bytes = batch.lay_out(most_rows).bytes + 8 * bags + 12 * limits.max_batch_ids + 256
         merged_bytes += 4 * most_rows * self._host_width(batch)
-        torch.cuda.synchronize(self._device)  # Lanes' streams don't wait for the tables' upload.
-        gc.collect()  # An older model's graphs mustn't be destroyed during a capture.
+        torch.cuda.synchronize(self._device)  # Other streams don't wait for the tables' upload.
+        gc.collect()  # Free an older model's graphs first: that is not allowed during a capture.
         for _ in range(workers):
             stream = cuda.private_stream(self._device)
-            # Memory made in the caller's inference mode couldn't be written outside it.
+            # Tensors made in a caller's inference mode couldn't be written outside that mode.
             with torch.inference_mode(False), torch.cuda.stream(stream):
                 memory = _Memory.allocate(merged_bytes, most_rows * batch.width, self._device)
                 pool = torch.cuda.graph_pool_handle()
@@ -118,7 +119,7 @@ class CudaRunner:
                 try:
                     outputs = self._enqueue(batch, lane)
                 finally:
-                    # Even after a failure, since its memory is about to be reused.
+                    # Wait even after a failure, because the next batch reuses the lane's memory.
                     lane.stream.synchronize()
             size = sum(output.numel() * output.element_size() for output in outputs)
             batch.moved("outputs", str(self._device), "cpu", size)
@@ -158,7 +159,7 @@ class CudaRunner:
         rows, width = batch.rows, batch.width
         host, device = memory.host.data_ptr(), memory.device.data_ptr()
         batch.merge(layout, host)
-        # What the host pools goes after the batch, and crosses in the same copy.
+        # Results from host tables follow the batch in the buffer, so one copy uploads both.
         size = layout.bytes + 4 * rows * self._host_width(batch)
         if self._host_features:
             batch.look_up(self._on_host.plan, layout, host, host + layout.bytes, self._threads)
@@ -210,7 +211,7 @@ class CudaRunner:
         layout = batch.lay_out(rows)
         pooled = self._look_up(batch, layout, memory)
         values = self._views.dense_inputs(batch, layout, memory.device, pooled)
-        # A first run lets libraries set themselves up, which they can't do during a capture.
+        # Run once first, because libraries such as cuBLAS can't initialize during a capture.
         outputs = [_to_host(output) for output in self._run_dense(values, rows, [])]
         torch.cuda.current_stream().synchronize()
 

@@ -1,4 +1,4 @@
-"""Which device runs a model, and which of its tables fit there."""
+"""Chooses the device that runs a model, and the tables that go into the GPU's memory."""
 
 import logging
 
@@ -11,9 +11,9 @@ from embserve.model.manifest import Manifest
 from embserve.tables import cuda
 
 _log = logging.getLogger("embserve.model")
-# For activations, CUDA graphs and cuBLAS.
+# GPU memory that is kept free for activations, CUDA graphs and cuBLAS.
 _RESERVED_BYTES = 2 << 30
-# Their results are in range whatever a request holds.
+# The results of these operations are valid indices, whatever values a request holds.
 _BOUNDED = ("argmax", "argmin", "sym_numel", "sym_size")
 
 
@@ -40,7 +40,7 @@ def free_table_bytes(device: torch.device) -> int:
 
 
 def tables_on_gpu(manifest: Manifest, budget: int) -> frozenset[str]:
-    """Smallest first, since a small table saves the host as much work as a large one."""
+    """Picks the smallest tables first, because each table saves the host about the same work."""
     chosen = []
     for table in sorted(manifest.tables, key=lambda table: table.bytes):
         budget -= table.bytes
@@ -51,7 +51,7 @@ def tables_on_gpu(manifest: Manifest, budget: int) -> frozenset[str]:
 
 
 def refuse_unchecked_indices(dense: Stage) -> None:
-    """On the CPU a bad index fails one request. On a GPU it would end every model's service."""
+    """Refuses indices from inputs, because one bad index on a GPU would break every model there."""
     origins = {ref: ref.name for ref in dense.reads("input")}
     for node in dense.nodes:
         for ref in indices_of(node):
