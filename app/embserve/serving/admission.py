@@ -4,7 +4,7 @@
         body = ...  # The transport calls `lease.grow` as the body arrives.
         reply, json_bytes = await lease.answer(guard, body, json_bytes)
 
-Everything here is for the event loop only.
+Use this module only on the event loop's thread.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ class Lease(Reservation):
         else:
             run_in = asyncio.get_running_loop().run_in_executor
             call = await run_in(served.codec, decode, guard, body, json_bytes)
-        # A tiny request can ask for a large reply, so the room for that is taken before it runs.
+        # A tiny request can ask for a large reply, so the reply's bytes are reserved up front.
         self.grow(call.expected_bytes)
         if call.rows:
             await served.batcher.run(call, self._caller)

@@ -1,4 +1,4 @@
-"""Hands requests from the event loop to a model's workers, and their endings back."""
+"""Passes requests from the event loop to a model's worker threads, and reports when they end."""
 
 import asyncio
 import math
@@ -20,10 +20,10 @@ _SECONDS_BETWEEN_SWEEPS = 0.004
 
 
 class Batcher:
-    """`start` and `run` are for the event loop's thread, which alone touches `_waiting`."""
+    """Call `start` and `run` on the event loop's thread. No other thread may touch `_waiting`."""
 
     def __init__(self, engine: Engine, workers: int = 1, runs_on_loop: bool = False) -> None:
-        """With `runs_on_loop`, the event loop runs a brief batch itself, and wakes no worker."""
+        """With `runs_on_loop`, the event loop runs small batches itself, instead of a worker."""
         self.workers = workers
         self._engine = engine
         self._queue = engine.executor.new_queue()
@@ -47,7 +47,7 @@ class Batcher:
             self._threads.append(worker)
 
     def stop(self) -> None:
-        """Lets the workers finish what is queued."""
+        """Waits for the workers to finish the queued requests and exit."""
         self._queue.close()
         for worker in self._threads:
             worker.join()
@@ -58,7 +58,7 @@ class Batcher:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Waits for the requests that have begun, and lets no other begin. One thread at a time."""
+        """Waits for running requests, and holds back the rest. Only one thread may pause."""
         self._queue.pause()
         try:
             yield
@@ -66,19 +66,19 @@ class Batcher:
             self._queue.resume()
 
     def cancel_sweep(self) -> None:
-        """A pending timer would keep the model in memory."""
+        """Cancels the timeout timer, which would otherwise keep a retired model in memory."""
         if self._sweep:
             self._sweep.cancel()
         self._sweep, self._sweep_at = None, math.inf
 
     async def run(self, call: _native.Call, caller: Caller) -> None:
-        """Returns once the call has its answer or its failure. Raises if it won't get either."""
+        """Waits for `call` to run. Raises on overload, timeout, disconnect or a worker's crash."""
         if caller.gone:
             raise caller_left()
         self._last_ticket = ticket = self._last_ticket + 1
         if not self._queue.push(call, ticket):
             raise overloaded(f"model {self._engine.name!r} has too much work waiting")
-        # At the end of this turn of the loop, so that the requests read in it share a batch.
+        # Wakes a worker after this loop iteration, so that requests read together share a batch.
         if not self._wake_is_due:
             self._wake_is_due = True
             self._loop.call_soon(self._wake)
@@ -97,7 +97,7 @@ class Batcher:
                 del self._deadlines[ticket]
 
     def _plan_sweep(self, at: float) -> None:
-        """One timer serves all deadlines, and outlasts the request that it was set for."""
+        """Sets the one timer that all deadlines share. It stays set if a request ends in time."""
         self.cancel_sweep()
         delay = at - time.monotonic() + _TIMER_SLACK_SECONDS
         self._sweep, self._sweep_at = self._loop.call_later(delay, self._expire), at
@@ -139,7 +139,7 @@ class Batcher:
                 if batch is None:
                     return
                 tickets = self._run(batch)
-                del batch  # Or its requests would stay in memory until the next one comes.
+                del batch  # Frees the batch's requests before this thread waits for the next batch.
                 if tickets:
                     self._loop.call_soon_threadsafe(self._end, tickets)
             except Exception as error:
@@ -155,7 +155,7 @@ class Batcher:
         return tickets
 
     def _lose_batch(self, error: Exception) -> None:
-        """With the batch, it is lost which requests it held."""
+        """Fails every waiting request, because it isn't known which ones were in the lost batch."""
         refusal = failure_of(error, "a worker failed: try again")
         _failures.write("a worker failed", refusal, error, self._engine.name)
         self._loop.call_soon_threadsafe(self._fail_all, refusal)

@@ -1,4 +1,4 @@
-"""Limits the bytes of bodies, outputs and unsent replies. For the event loop only."""
+"""Limits the memory of bodies, outputs and unsent replies. Use it only on the event loop."""
 
 from collections import defaultdict
 from typing import Self
@@ -7,10 +7,10 @@ from embserve.errors import overloaded
 
 
 class ByteBudget:
-    """Counts bytes by owner. An owner is a model's name, or "" for every route but inference.
+    """Counts bytes by owner. An owner is a model's name, or "" for all non-inference routes.
 
-    Each owner may hold half of the budget, so that no owner shuts out the others. A request that is
-    larger than that by itself is admitted only while the server holds little else.
+    Each owner may hold half of the budget, so that no owner starves the others. A single request
+    that exceeds half is admitted only while other requests hold at most an eighth of the budget.
     """
 
     def __init__(self, most_bytes: int) -> None:
@@ -19,7 +19,7 @@ class ByteBudget:
         self._held: dict[str, int] = defaultdict(int)
 
     def take(self, owner: str, size: int, already: int) -> None:
-        """Adds `size` bytes to a request that holds `already`, or refuses it as overloaded."""
+        """Reserves `size` more bytes for a request that holds `already`, or raises if full."""
         total, held = self._total + size, self._held[owner] + size
         if (held > self._share or total > self._most) and size > 0:
             # One owner's oversized request doesn't count against the other owners.

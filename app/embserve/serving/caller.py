@@ -1,4 +1,4 @@
-"""What a transport and the serving layer both know about one client. It imports without torch."""
+"""The state of one client that transports share with the serving layer. It needs no torch."""
 
 import asyncio
 
@@ -6,18 +6,18 @@ from embserve.errors import ErrorKind, RequestError
 
 
 class Caller:
-    """One connection, which has one request under way at a time. For the event loop only."""
+    """One connection, which runs one request at a time. Use it only on the event loop."""
 
     __slots__ = ("gone", "model", "reply_bytes", "waiting")
 
     def __init__(self) -> None:
         self.gone = False
-        self.model = ""  # The last model that it asked. Its unsent replies count against that one.
+        self.model = ""  # The model of the last request, whose budget pays for unsent replies.
         self.reply_bytes = 0  # The last reply stays in memory until all of it has been sent.
         self.waiting: asyncio.Future[None] | None = None
 
     def leave(self) -> None:
-        """Ends the wait of the request that is under way, because the connection has closed."""
+        """Records that the connection has closed, and fails its request if one is waiting."""
         self.gone = True
         if self.waiting and not self.waiting.done():
             self.waiting.set_exception(caller_left())

@@ -1,4 +1,4 @@
-"""What a server holds of one model, and how that is brought in line with the model's folder."""
+"""Decides which versions of one model to serve, given the model's folder, and loads them."""
 
 import logging
 import math
@@ -23,17 +23,15 @@ _HOW_TO_ACCEPT = "to serve it all the same, pin it or use the load route"
 @dataclass(frozen=True)
 class Refused:
     reason: str
-    stamp: version_folder.Stamp | None = (
-        None  # Of the files that failed, which needn't be tried again.
-    )
+    stamp: version_folder.Stamp | None = None  # Identifies the files that failed to load.
     too_large: bool = False
-    # Set if it lacks an update. Returns whether the update has arrived, or has been given up.
+    # Set if a row update is missing. Returns whether the update has since arrived or been given up.
     is_mended: Callable[[], bool] | None = field(default=None, compare=False)
     retry_at: float = field(default=math.inf, compare=False)  # Set if the machine was at fault.
 
     @property
     def may_pass(self) -> bool:
-        """Whether the version is sound, so that it could load with no change to its files."""
+        """Whether the failure may be temporary, so that the same files could load later."""
         return self.too_large or self.is_mended is not None or self.retry_at < math.inf
 
     def is_worth_retrying(self) -> bool:
@@ -44,12 +42,12 @@ class Refused:
 
 @dataclass(frozen=True)
 class Holding:
-    """By version. A fault of the whole folder is refused under the version ""."""
+    """One model's served and refused versions. A fault of the whole folder is under version ""."""
 
     survey: Survey | None = None
-    default: Served | None = None  # For requests that name no version.
+    default: Served | None = None  # Answers the requests that name no version.
     served: Mapping[str, Served] = field(default_factory=dict)
-    refused: Mapping[str, Refused] = field(default_factory=dict)  # The best version first.
+    refused: Mapping[str, Refused] = field(default_factory=dict)  # The best version comes first.
     load_failures: int = 0
 
     @property
@@ -58,14 +56,14 @@ class Holding:
 
     @property
     def problem(self) -> str:
-        """Why the model isn't ready, though it should be."""
+        """Why the model isn't ready. It is empty if the model is ready or was unloaded."""
         if self.default:
             return self.default.engine.health.failure
         return "; ".join(refused.reason for refused in list(self.refused.values())[:3])
 
     @property
     def is_outdated(self) -> bool:
-        """Whether the log of a served version has been rewritten, so that it must be reloaded."""
+        """Whether a served version must be reloaded, because its update log was rewritten."""
         return any(served.updater.progress.rewritten for served in self.served.values())
 
     @property
@@ -76,14 +74,14 @@ class Holding:
 
 @dataclass(frozen=True)
 class Policy:
-    """Its methods read and load, so they belong off the event loop. They change no holding."""
+    """Chooses and loads versions. Its methods block, so call them off the event loop."""
 
-    load: Callable[[str, Path], Served]  # It takes a model's name and a version's folder.
+    load: Callable[[str, Path], Served]  # Takes a model's name and a version's folder.
     all_versions: bool
     watches: bool
 
     def accept_best(self, survey: Survey, old: Holding) -> None:
-        """Records that an operator wants the best version, so that no server refuses it."""
+        """Marks the pinned or highest version as accepted, even if it breaks existing callers."""
         breaking = partial(survey.breaking, lambda _: True, serving=old.serving)
         for best in survey.candidates()[:1]:
             if best in breaking(guard_format_1=True) or survey.names_a_break(best):
@@ -94,7 +92,11 @@ class Policy:
                         raise
 
     def follow(self, name: str, survey: Survey, old: Holding, asked: bool) -> Holding:
-        """If `asked`, it also retries refused versions, and reloads changed or troubled ones."""
+        """Returns the holding that `survey` calls for, which is `old` if there is nothing to do.
+
+        `asked` means that an operator called the load route. Refused versions are then retried, and
+        changed or unhealthy versions are reloaded.
+        """
         retried = {v for v, refused in old.refused.items() if asked or refused.is_worth_retrying()}
         if survey == old.survey and not (asked or retried or old.is_outdated):
             return old
@@ -126,7 +128,7 @@ class Policy:
     def _choose(
         self, name: str, survey: Survey, old: Holding, obtain: Callable[[int], Served | Refused]
     ) -> tuple[Served | None, dict[str, Served], dict[str, Refused]]:
-        """Returns the default version, all that are served, and those that are refused."""
+        """Returns the default version, the served versions and the refused versions."""
 
         def is_sound(number: int) -> bool:
             outcome = obtain(number)
@@ -149,7 +151,7 @@ class Policy:
                 outcome = obtain(number)
             if isinstance(outcome, Refused):
                 refused[version] = outcome
-                # An older version in its place would hide that acknowledged updates are lost.
+                # Falling back to an older version would hide that acknowledged updates are lost.
                 is_settled |= may_lead and outcome.is_mended is not None
                 outcome = old.served.get(version)
             if outcome:
@@ -192,5 +194,5 @@ def _needs_reload(held: Served, path: Path, stamp: version_folder.Stamp, asked: 
 
 
 def _is_news(refused: Refused, before: Refused | None) -> bool:
-    """The free memory that a reason quotes is never the same twice."""
+    """Whether to log a refusal. Repeats of "too large" differ in the free memory they quote."""
     return refused != before and not (before and before.too_large and refused.too_large)

@@ -1,4 +1,4 @@
-"""The models that one server holds, and their swaps."""
+"""Holds a server's models, watches their folders, and swaps in new versions."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _LOADING = "the models are still loading"
 
 
 class Repository:
-    """For the event loop's thread. `models` is replaced and never changed, so any may read it."""
+    """Use it on the event loop. Any thread may read `models`, which is replaced, never mutated."""
 
     def __init__(
         self,
@@ -37,17 +37,17 @@ class Repository:
         self.models: Mapping[str, Holding] = {}
         self._root, self._built_in, self._policy = root, built_in, policy
         self._scoreboard, self._watch_seconds = scoreboard, watch_seconds
-        # One load at a time, so that one spare model's worth of memory is enough for all swaps.
+        # Loads one version at a time, so that swaps need spare memory for only one model.
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="embserve-loader")
         self._changing = asyncio.Lock()
-        # For each model, so that no swap comes between storing an update and applying it.
+        # A lock for each model keeps a swap from coming between storing an update and applying it.
         self._writing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._retiring: set[asyncio.Task[None]] = set()
         self._watching: asyncio.Task[None] | None = None
-        self._expected: frozenset[str] | None = None  # The models at the start, once they load.
+        self._expected: frozenset[str] | None = None  # The startup models, set after they load.
 
     async def start(self) -> None:
-        """A model that can't be loaded is noted, and doesn't stop the others."""
+        """Loads every model. A model that fails is recorded, and doesn't stop the others."""
         await self._scan()
         self._expected = frozenset(self.models)
         self._watching = asyncio.create_task(self._watch())
@@ -88,9 +88,9 @@ class Repository:
         return (served for holding in self.models.values() for served in holding.served.values())
 
     def problems(self) -> list[str]:
-        """Why the server isn't ready.
+        """Returns the reasons why the server isn't ready.
 
-        A model that arrives broken later doesn't count: it would fail every replica at once.
+        A broken model that is added after startup doesn't count, or every replica would go unready.
         """
         if self._expected is None:
             return [_LOADING]
@@ -104,7 +104,7 @@ class Repository:
         return found
 
     async def load(self, name: str) -> None:
-        """Returns once the version that the folder calls for is served."""
+        """Returns once the model's pinned or highest version is served, or raises."""
         async with self._changing:
             path = await self._folder_of(name)
             await self._aside(atomic_files.put, path / version_folder.UNLOADED, None)
@@ -128,8 +128,8 @@ class Repository:
     async def write(
         self, name: str, version: str | None, change: Callable[[Served], Result]
     ) -> Result:
-        """Runs `change` on another thread, while its version stays served."""
-        self.find(name, version)  # So that no lock is made for a name that means nothing.
+        """Runs `change` on another thread, and holds back the model's swaps until it returns."""
+        self.find(name, version)  # Raises for an unknown name, before a lock is created for it.
         async with self._writing[name]:
             return await asyncio.to_thread(change, self.find(name, version))
 
@@ -149,15 +149,15 @@ class Repository:
             folders = await self._aside(self._find_folders)
             for name, path in folders.items():
                 await self._follow(name, path)
-            # With every model gone at once, the volume is more likely at fault.
+            # If all models vanish at once, the volume has probably failed, so they stay loaded.
             if folders != self._built_in:
                 for name in self.models.keys() - folders.keys():
                     await self._swap(name, None)
 
     async def _recover(self) -> None:
-        """Without --watch, the versions stay those of the last look at the folder.
+        """Retries the versions of the last scan, without looking for new ones, if --watch is off.
 
-        A version is still loaded again if its log is rewritten, or if a missing update arrives.
+        This reloads a version whose update log was rewritten, or whose missing update has arrived.
         """
         async with self._changing:
             for name, held in self.models.items():
@@ -192,14 +192,14 @@ class Repository:
             task.add_done_callback(self._retiring.discard)
 
     async def _retire(self, last: list[Served]) -> None:
-        """`last` holds the one reference that this keeps, to be let go of off the event loop."""
+        """Drains and frees a version. It comes in a list, so that another thread can drop it."""
         while last[0].open:
             await asyncio.sleep(_RETIRE_POLL_SECONDS)
         last[0].batcher.cancel_sweep()
         self._scoreboard.retire(last[0].engine)
         await asyncio.to_thread(lambda: last[0].stop())
         _log.info("unloaded", extra=_about(last[0]))
-        # On the loader's thread, since a CUDA graph mustn't be destroyed while one is captured.
+        # Uses the loader's thread, since no CUDA graph may be destroyed while a load captures one.
         await self._aside(_release, last)
 
     def _find_folders(self) -> dict[str, Path]:
@@ -215,6 +215,7 @@ class Repository:
         return RequestError(f"there is no model {name[:100]!r}; {hint}", ErrorKind.NOT_FOUND)
 
     async def _aside(self, work: Callable[..., Result], *arguments: object) -> Result:
+        """Runs `work` on the loader's thread."""
         return await asyncio.get_running_loop().run_in_executor(self._loader, work, *arguments)
 
 

@@ -1,4 +1,4 @@
-"""The live quality of each version, kept for as long as feedback on its replies can still come."""
+"""Keeps each version's live quality for as long as feedback on its replies can still arrive."""
 
 import math
 import time
@@ -10,32 +10,32 @@ from embserve.errors import ErrorKind, RequestError
 from embserve.runtime.engine import Engine
 from embserve.telemetry.quality import QualityMetrics
 
-# After its last feedback could have come, so that the result can still be read and scraped.
+# How long a retired version's metrics stay readable after the last feedback could have arrived.
 _SECONDS_ON_SHOW = 600
 
 
 @dataclass
 class Scored:
-    """One load of one version. It holds none of the model's memory."""
+    """The quality of one load of one version. It doesn't keep the model in memory."""
 
     name: str
     version: str
     identity: tuple[str, float]
     has_score: bool
     quality: QualityMetrics
-    expires: float = math.inf  # It is finite once the version is no longer served.
+    expires: float = math.inf  # Set when the version is retired.
     has_feedback: bool = False
 
 
 class Scoreboard:
-    """For the event loop's thread. `_by_serial` is replaced and never changed, so any may read."""
+    """Change it only on the event loop. Any thread may read: `_by_serial` is copied on write."""
 
     def __init__(self, stores: _native.Stores, feedback_seconds: float) -> None:
         self._stores, self._seconds = stores, feedback_seconds + _SECONDS_ON_SHOW
         self._by_serial: Mapping[int, Scored] = {}
 
     def enter(self, engine: Engine, quality: QualityMetrics) -> QualityMetrics:
-        """Returns the metrics that the engine is to count into. Call it before the engine answers.
+        """Registers an engine before its first request, and returns the metrics to use for it.
 
         A version that has been served before keeps its earlier metrics, in place of `quality`.
         """
@@ -52,7 +52,7 @@ class Scoreboard:
         self._by_serial[engine.stats.serial].expires = time.monotonic() + seconds
 
     def find(self, name: str, version: str) -> Scored | None:
-        """Returns the latest load under that number."""
+        """Returns the latest load of that model and version number, or None."""
         loads = reversed(self._current().values())
         return next((each for each in loads if (each.name, each.version) == (name, version)), None)
 
@@ -60,7 +60,7 @@ class Scoreboard:
         return any(each.name == name and each.has_score for each in self._by_serial.values())
 
     def with_feedback(self) -> list[Scored]:
-        """The latest load under each number that has had feedback."""
+        """Returns, for each version, the latest of its loads that have received feedback."""
         loads = [each for each in self._current().values() if each.has_feedback]
         return list({(each.name, each.version): each for each in loads}.values())
 

@@ -1,4 +1,4 @@
-"""One loaded version, with the threads that run it and keep its rows current."""
+"""One loaded version, with the threads that run its batches and apply its row updates."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from embserve.telemetry.quality import QualityMetrics
 
 _POLL_SECONDS = 0.1
 _TROUBLED_POLL_SECONDS = 1.0
-# Few, since each may hold a whole inflated body that isn't counted yet.
+# These threads are few, because each may hold a decompressed body that the budget hasn't counted.
 _CODEC_THREADS = 2
 
 
@@ -20,13 +20,13 @@ class Served:
         self.name, self.version, self.quality = opened.engine.name, opened.engine.version, quality
         self.engine, self.updater = opened.engine, opened.updater
         self.stamp, self.identity = opened.stamp, opened.identity
-        if self.updater.progress.last:  # The load tried the rows that the updates have replaced.
+        if self.updater.progress.last:  # The loader's checks ran before the updates were applied.
             self.engine.check_health()
         self.batcher = Batcher(self.engine, workers, runs_on_loop)
         self.updater.alone = self.batcher.paused
-        # Its own, so that one model's large bodies don't hold up another's.
+        # Each version has its own pool, so that one model's large bodies don't delay another's.
         self.codec = ThreadPoolExecutor(_CODEC_THREADS, thread_name_prefix="embserve-codec")
-        # Requests that have been routed here and haven't ended. For the event loop only.
+        # Counts the admitted requests that haven't ended. Only the event loop may use it.
         self.open = 0
         self._stopping = threading.Event()
         self._follower = threading.Thread(target=self._follow, name="embserve-updates", daemon=True)
@@ -36,12 +36,12 @@ class Served:
         return self.engine.health.failure or self.updater.progress.stalled
 
     def start(self) -> None:
-        """On the event loop's thread."""
+        """Starts the threads. Call it on the event loop."""
         self.batcher.start()
         self._follower.start()
 
     def stop(self) -> None:
-        """Returns once what is queued has run."""
+        """Stops the threads, after the queued requests have run."""
         self._stopping.set()
         self._follower.join()
         self.batcher.stop()
@@ -50,6 +50,6 @@ class Served:
     def _follow(self) -> None:
         while not self._stopping.wait(_TROUBLED_POLL_SECONDS if self.trouble else _POLL_SECONDS):
             self.updater.catch_up()
-            # A model that isn't ready gets no traffic that could show it has recovered.
+            # An unready model gets no traffic, so only this check can show that it has recovered.
             if self.engine.health.failure or self.engine.health.suspect:
                 self.engine.check_health()

@@ -1,20 +1,24 @@
-"""All that a running server holds, apart from its transports. `launch.py` builds it."""
+"""The state of a running server, apart from its transports. `launch.py` builds it."""
 
 import asyncio
 import threading
 import time
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.registry import Collector
 
 from embserve import _native
 from embserve.serving.admission import Admission
 from embserve.serving.repository import Repository
 from embserve.serving.scoreboard import Scoreboard
 from embserve.serving.served import Served
-from embserve.telemetry import metrics
+from embserve.telemetry.metrics import Scrape
 
 DRAINING = "the server is shutting down"
 
 
-class Service:
+class Service(Collector):
     def __init__(
         self,
         repository: Repository,
@@ -25,7 +29,9 @@ class Service:
         self.repository, self.admission = repository, admission
         self.scoreboard, self.stores = scoreboard, stores
         self.unrouted = _native.ModelStats("", "", [])  # Counts requests that reach no model.
-        self.metrics = metrics.registry(self._read)
+        self.metrics = CollectorRegistry()
+        self.metrics.register(self)
+        ProcessCollector(registry=self.metrics)
         self.draining = False
         self.loading: asyncio.Task[None] | None = None  # The first load, until it has succeeded.
 
@@ -44,40 +50,48 @@ class Service:
         """Returns the reasons why the server isn't ready."""
         return [DRAINING] if self.draining else self.repository.problems()
 
+    def collect(self) -> Iterable[Metric]:
+        """Returns the server's metrics. Each scrape calls it, off the event loop."""
+        scrape = Scrape()
+        # Quality comes first because it may wait, and the loops below keep versions in memory.
+        # It includes retired versions, which may still be getting feedback.
+        qualities = {(s.name, s.version): s.quality for s in self.scoreboard.with_feedback()}
+        qualities |= {(s.name, s.version): s.quality for s in self.repository.all_served()}
+        for (name, version), quality in qualities.items():
+            scrape.add_quality(quality, model=name, version=version)
+        scrape.add("loading", int(self.loading is not None))
+        scrape.add("ready", int(not self.problems()))
+        scrape.add("request_contexts_open", self.stores.open_contexts())
+        scrape.add("feedback_waiting_bytes", self.stores.prediction_bytes())
+        loop_seconds = time.clock_gettime(self._loop_clock) - self._loop_seconds_at_start
+        scrape.add("event_loop_busy_seconds", loop_seconds)
+        scrape.add("log_dropped_records", _native.dropped_log_records())
+        for status, count in self.unrouted.totals().requests_by_status.items():
+            scrape.add("requests", count, model="", version="", status=str(status))
+        for name, holding in self.repository.models.items():
+            scrape.add("model_load_failures", holding.load_failures, model=name)
+        for served in self.repository.all_served():
+            _add_version(scrape, served)
+        return scrape.families.values()
+
     async def _load(self) -> None:
         await self.repository.start()
         self.loading = None
 
-    def _read(self) -> metrics.ServerReading:
-        repository = self.repository
-        models = [_read_model(served) for served in repository.all_served()]
-        quality = {(s.name, s.version): s.quality for s in self.scoreboard.with_feedback()}
-        return metrics.ServerReading(
-            models=models,
-            quality=quality | {(m.stats.model, m.stats.version): m.quality for m in models},
-            loading=self.loading is not None,
-            ready=not self.problems(),
-            load_failures={name: held.load_failures for name, held in repository.models.items()},
-            unrouted=self.unrouted,
-            stores=self.stores,
-            event_loop_seconds=time.clock_gettime(self._loop_clock) - self._loop_seconds_at_start,
-        )
 
-
-def _read_model(served: Served) -> metrics.ModelReading:
+def _add_version(scrape: Scrape, served: Served) -> None:
     engine, progress = served.engine, served.updater.progress
+    own = {"model": served.name, "version": served.version}
+    scrape.add_stats(engine.stats)
+    scrape.add("queue_depth", served.batcher.depth, **own)
+    scrape.add("workers", served.batcher.workers, **own)
+    scrape.add("model_age_seconds", time.time() - engine.manifest.imported_at, **own)
+    scrape.add("model_ready", int(not engine.health.failure), **own)
+    scrape.add("last_update", progress.last, **own)
+    scrape.add("updated_rows", progress.rows, **own)
+    scrape.add("updates_rejected", progress.rejected, **own)
+    scrape.add("updates_stalled", int(bool(progress.stalled)), **own)
     places = {name: str(table.data.device) for name, table in engine.tables.items()}
     places |= dict.fromkeys(engine.remote.names if engine.remote else (), "shards")
-    return metrics.ModelReading(
-        stats=engine.stats,
-        quality=served.quality,
-        tables=[(places[table.name], table.bytes) for table in engine.manifest.tables],
-        imported_at=engine.manifest.imported_at,
-        queue_depth=served.batcher.depth,
-        workers=served.batcher.workers,
-        ready=not engine.health.failure,
-        last_update=progress.last,
-        updated_rows=progress.rows,
-        updates_rejected=progress.rejected,
-        updates_stalled=bool(progress.stalled),
-    )
+    for table in engine.manifest.tables:
+        scrape.add("table_bytes", table.bytes, **own, table=table.name, device=places[table.name])

@@ -1,4 +1,4 @@
-"""Logs failures at a bounded rate, so that a flood of one kind hides no other kind."""
+"""Rate-limits the logging of failures, so that a flood of one kind doesn't hide other kinds."""
 
 import logging
 import threading
@@ -9,16 +9,16 @@ from embserve.synchronized import Synchronized
 _WINDOW_SECONDS = 5.0
 _RECORDS_IN_A_WINDOW = 5
 
-# The log's message, the status, the error's kind and the model. No caller can add values to these.
+# The log message, status, error kind and model. Clients can't create new values, so keys are few.
 _Kind = tuple[str, int, ErrorKind, str]
-# The other failures of the server, such as overload, are logged as warnings.
+# These kinds are logged as errors. Other kinds, such as overload, are logged as warnings.
 _SEVERE = (ErrorKind.INTERNAL, ErrorKind.STORAGE, ErrorKind.OUT_OF_MEMORY)
 
 
 class FailureLog:
-    """Writes the first few failures of each kind in a window, and then a count of the rest.
+    """Logs the first few failures of each kind in a time window, and then a count of the rest.
 
-    Any thread may call it. Only the counting takes a lock; writing a record takes none.
+    Any thread may call `write`. The lock covers only the counting, and not the logging.
     """
 
     def __init__(self, logger: str) -> None:
@@ -33,7 +33,7 @@ class FailureLog:
         model: str = "",
         **fields: object,
     ) -> None:
-        """`refusal` is what the caller was told, and `error` the exception behind it, if any."""
+        """Logs `refusal`, which the client received, and the exception that caused it, if any."""
         kind = message, refusal.status, refusal.kind, model
         count = self._counts.with_lock(_count, kind)
         if count <= _RECORDS_IN_A_WINDOW:

@@ -10,20 +10,14 @@ from typing import Literal
 from embserve import _native
 
 _EXIT_PATIENCE_SECONDS = 2.0
-# Whatever else a record has came from its `extra`.
-_STANDARD = {
-    *vars(logging.makeLogRecord({})),
-    "message",
-    "color_message",
-    "time",
-    "level",
-    "logger",
-}
+# Every other attribute of a record came from its `extra`, and is logged as a field.
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+_STANDARD |= {"time", "level", "logger"}  # The native log writes these fields itself.
 
 
 class _RingHandler(logging.Handler):
     def handle(self, record: logging.LogRecord) -> bool:
-        """Unlike the base class, takes no lock: each thread has a ring of its own."""
+        """Skips the base class's lock, because each thread writes to its own ring buffer."""
         try:
             message = record.getMessage()
         except (TypeError, ValueError):
@@ -43,7 +37,7 @@ def start(level: str, style: Literal["auto", "json", "text"]) -> None:
     _native.start_log(stream, style == "json" or (style == "auto" and not os.isatty(stream)), least)
     logging.basicConfig(level=least, handlers=[_RingHandler()], force=True)
     logging.captureWarnings(True)
-    # Libraries' own handlers would write to stderr directly, and stall when it blocks.
+    # Replaces libraries' own handlers, which write to stderr directly and stall if it blocks.
     for logger in logging.root.manager.loggerDict.values():
         if isinstance(logger, logging.Logger) and not logger.propagate:
             logger.handlers = [_RingHandler()] if logger.handlers else []

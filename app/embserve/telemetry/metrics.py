@@ -1,12 +1,12 @@
-"""Prometheus metrics, read from the stores at each scrape. No label comes from a caller."""
+"""Defines the server's Prometheus metrics. `serving/service.py` fills them in at each scrape.
 
-import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+No label's value comes from a client, so clients can't make the number of series grow.
+"""
+
+from collections import Counter
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector
-from prometheus_client.registry import Collector
+from prometheus_client import Metric
 from prometheus_client.utils import floatToGoString
 
 from embserve import _native
@@ -46,42 +46,9 @@ _FAMILIES = {
 }
 
 
-@dataclass(frozen=True)
-class ModelReading:
-    stats: _native.ModelStats
-    quality: QualityMetrics
-    tables: list[tuple[str, int]]  # The device and bytes of each, in the order of `stats.tables`.
-    imported_at: float
-    queue_depth: int
-    workers: int
-    ready: bool
-    last_update: int
-    updated_rows: int
-    updates_rejected: int
-    updates_stalled: bool
+class Scrape:
+    """Collects the samples of one scrape. Metrics are named by their keys in `_FAMILIES`."""
 
-
-@dataclass(frozen=True)
-class ServerReading:
-    models: list[ModelReading]
-    # By model and version. A version that is no longer served may still be getting feedback.
-    quality: dict[tuple[str, str], QualityMetrics]
-    loading: bool
-    ready: bool
-    load_failures: dict[str, int]
-    unrouted: _native.ModelStats  # Requests that named no served model.
-    stores: _native.Stores
-    event_loop_seconds: float
-
-
-def registry(read: Callable[[], ServerReading]) -> CollectorRegistry:
-    collectors = CollectorRegistry()
-    collectors.register(_StoresCollector(read))
-    ProcessCollector(registry=collectors)
-    return collectors
-
-
-class _Scrape:
     def __init__(self) -> None:
         self.families = {
             name: Metric(f"embserve_{name}", description, kind)
@@ -92,81 +59,39 @@ class _Scrape:
         family = self.families[name]
         family.add_sample(family.name + "_total" * (family.type == "counter"), labels, value)
 
-    def add_histogram(self, name: str, histogram: _native.Histogram, **labels: str) -> None:
+    def add_stats(self, stats: _native.ModelStats) -> None:
+        """Adds the counters and histograms that native code keeps for one loaded version."""
+        own, totals = {"model": stats.model, "version": stats.version}, stats.totals()
+        for status, count in ({200: 0} | totals.requests_by_status).items():
+            self.add("requests", count, **own, status=str(status))
+        for stage, histogram in totals.stage_seconds.items():
+            self._add_histogram("request_duration_seconds", histogram, **own, stage=stage)
+        self._add_histogram("batch_rows", totals.batch_rows, **own)
+        self._add_histogram("score", totals.scores, **own)
+        self.add("worker_busy_seconds", totals.busy_ns / 1e9, **own)
+        calls = Counter[tuple[str, str, str]]()  # Different kernels can have the same labels.
+        for op, device, dtype, count in totals.kernel_calls:
+            calls[op, device, dtype] += count
+        for (op, device, dtype), count in calls.items():
+            self.add("kernel_calls", count, **own, op=op, device=device, dtype=dtype)
+        tables = zip(stats.tables, totals.ids_by_table, stats.unknown_ids(), strict=True)
+        for table, ids, unknown in tables:
+            self.add("ids", ids, **own, table=table)
+            self.add("unknown_ids", unknown, **own, table=table)
+
+    def add_quality(self, quality: QualityMetrics, **own: str) -> None:
+        spans = {"total": quality.compute(), "window": quality.compute(window=True)}
+        self.add("quality_labels", spans["total"]["count"], **own)
+        self.add("quality_dropped_updates", quality.dropped, **own)
+        for span, metrics in spans.items():
+            for name in ("auc", "normalized_entropy", "calibration", "click_rate"):
+                if metrics[name] is not None:
+                    self.add(f"quality_{name}", metrics[name], **own, span=span)
+
+    def _add_histogram(self, name: str, histogram: _native.Histogram, **labels: str) -> None:
         family = self.families[name]
-        bounds = [*histogram.bounds, float("inf")]
+        bounds = map(floatToGoString, [*histogram.bounds, float("inf")])
         for bound, count in zip(bounds, accumulate(histogram.counts), strict=True):
-            family.add_sample(
-                f"{family.name}_bucket", {**labels, "le": floatToGoString(bound)}, count
-            )
+            family.add_sample(f"{family.name}_bucket", {**labels, "le": bound}, count)
         family.add_sample(f"{family.name}_count", labels, sum(histogram.counts))
         family.add_sample(f"{family.name}_sum", labels, histogram.sum)
-
-
-class _StoresCollector(Collector):
-    def __init__(self, read: Callable[[], ServerReading]) -> None:
-        self._read = read
-
-    def collect(self) -> Iterator[Metric]:
-        server, scrape = self._read(), _Scrape()
-        scrape.add("loading", int(server.loading))
-        scrape.add("ready", int(server.ready))
-        scrape.add("request_contexts_open", server.stores.open_contexts())
-        scrape.add("feedback_waiting_bytes", server.stores.prediction_bytes())
-        scrape.add("event_loop_busy_seconds", server.event_loop_seconds)
-        scrape.add("log_dropped_records", _native.dropped_log_records())
-        for status, count in server.unrouted.totals().requests_by_status.items():
-            scrape.add("requests", count, model="", version="", status=str(status))
-        for name, count in server.load_failures.items():
-            scrape.add("model_load_failures", count, model=name)
-        for model in server.models:
-            _add_serving(
-                scrape, model, {"model": model.stats.model, "version": model.stats.version}
-            )
-        for (name, version), quality in server.quality.items():
-            _add_quality(scrape, quality, {"model": name, "version": version})
-        yield from scrape.families.values()
-
-
-def _add_serving(scrape: _Scrape, model: ModelReading, own: dict[str, str]) -> None:
-    totals = model.stats.totals()
-    for status, count in ({200: 0} | totals.requests_by_status).items():
-        scrape.add("requests", count, **own, status=str(status))
-    for stage, histogram in totals.stage_seconds.items():
-        scrape.add_histogram("request_duration_seconds", histogram, **own, stage=stage)
-    scrape.add_histogram("batch_rows", totals.batch_rows, **own)
-    scrape.add_histogram("score", totals.scores, **own)
-    scrape.add("queue_depth", model.queue_depth, **own)
-    scrape.add("workers", model.workers, **own)
-    scrape.add("worker_busy_seconds", totals.busy_ns / 1e9, **own)
-    scrape.add("model_age_seconds", time.time() - model.imported_at, **own)
-    scrape.add("model_ready", int(model.ready), **own)
-    scrape.add("last_update", model.last_update, **own)
-    scrape.add("updated_rows", model.updated_rows, **own)
-    scrape.add("updates_rejected", model.updates_rejected, **own)
-    scrape.add("updates_stalled", int(model.updates_stalled), **own)
-    for (op, device, dtype), calls in _merged(totals.kernel_calls).items():
-        scrape.add("kernel_calls", calls, **own, op=op, device=device, dtype=dtype)
-    tables = model.stats.tables, totals.ids_by_table, model.stats.unknown_ids(), model.tables
-    for table, ids, unknown, (device, size) in zip(*tables, strict=True):
-        scrape.add("ids", ids, **own, table=table)
-        scrape.add("unknown_ids", unknown, **own, table=table)
-        scrape.add("table_bytes", size, **own, table=table, device=device)
-
-
-def _merged(calls: Iterable[tuple[str, str, str, int]]) -> dict[tuple[str, str, str], int]:
-    """Kernels can differ in what the labels leave out."""
-    merged: dict[tuple[str, str, str], int] = {}
-    for op, device, dtype, count in calls:
-        merged[op, device, dtype] = merged.get((op, device, dtype), 0) + count
-    return merged
-
-
-def _add_quality(scrape: _Scrape, quality: QualityMetrics, own: dict[str, str]) -> None:
-    spans = {"total": quality.compute(), "window": quality.compute(window=True)}
-    scrape.add("quality_labels", spans["total"]["count"], **own)
-    scrape.add("quality_dropped_updates", quality.dropped, **own)
-    for span, metrics in spans.items():
-        for name in ("auc", "normalized_entropy", "calibration", "click_rate"):
-            if metrics[name] is not None:
-                scrape.add(f"quality_{name}", metrics[name], **own, span=span)

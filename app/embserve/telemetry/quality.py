@@ -1,6 +1,9 @@
+"""Computes live model quality from predictions and labels, on a background thread."""
+
 import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,18 +20,15 @@ _IDLE_SECONDS = 2
 
 
 class _History:
-    """Tallies of the window's slices, and of all that has left it."""
+    """Keeps a tally for each time slice of the sliding window, and one for all older slices."""
 
     def __init__(self, window_seconds: float) -> None:
         self._slice_seconds = window_seconds / _WINDOW_SLICES
-        self._slices: dict[int, Tally] = {}
-        self._earlier: list[Tally] = []  # At most one, made when it is first needed.
+        self._slices: dict[int, Tally] = defaultdict(Tally)
+        self._earlier: list[Tally] = []  # Has at most one tally, created late because it is large.
 
     def add(self, columns: Floats, at: float) -> None:
-        current = self._advance(at)
-        if current not in self._slices:
-            self._slices[current] = Tally()
-        self._slices[current].add(*columns)
+        self._slices[self._advance(at)].add(*columns)
 
     def tally(self, window: bool, at: float) -> Tally:
         self._advance(at)
@@ -45,7 +45,7 @@ _Job = tuple[Floats, float] | threading.Event
 
 
 class _Backlog:
-    """Counts what waits, so that the queue is bounded in rows as well as in updates."""
+    """Counts the queued updates and their rows, so that the queue can limit both."""
 
     def __init__(self, most_updates: int, most_rows: int) -> None:
         self._most_updates, self._most_rows = most_updates, most_rows
@@ -67,9 +67,9 @@ class _Backlog:
 
 
 class QualityMetrics:
-    """AUC, normalized entropy, calibration and click rate, worked out on a thread of its own.
+    """Computes AUC, normalized entropy, calibration and click rate on a background thread.
 
-    Any thread may call anything. `clock` gives seconds, and need only be set to replay a past log.
+    All methods are thread-safe. `clock` returns seconds. Set it only to replay a past log.
     """
 
     def __init__(
@@ -101,11 +101,11 @@ class QualityMetrics:
         return self._backlog.with_lock(self._queue, _clone(predictions, labels, weights))
 
     def compute(self, *, window: bool = False) -> dict[str, Any]:
-        """The metrics of all updates so far, or of the sliding window's. Waits for queued ones."""
+        """Waits for queued updates, and returns the metrics of all time or of the window."""
         return self._tally(window).metrics()
 
     def counts(self, *, window: bool = False) -> dict[str, Any]:
-        """The sums behind `compute`, which can be added to those of other processes."""
+        """Returns the sums behind `compute`, which can be added to other processes' sums."""
         return self._tally(window).counts()
 
     @property
@@ -119,7 +119,7 @@ class QualityMetrics:
         return self._history.with_lock(_History.tally, window, self._clock())
 
     def _queue(self, backlog: _Backlog, columns: Floats) -> bool:
-        # The thread runs only while labels come, since a server keeps the metrics of old versions.
+        # The thread exits when idle, because a server keeps the metrics of old versions too.
         if not backlog.has_thread:
             threading.Thread(target=self._work, name="embserve-quality", daemon=True).start()
             backlog.has_thread = True
@@ -153,9 +153,9 @@ class QualityMetrics:
 
 
 def count_labels(quality: QualityMetrics, call: _native.Call) -> None:
-    """Counts the labels that came with a request, once the request's outputs have been taken.
+    """Counts the labels that came with a request. Call it after taking the request's outputs.
 
-    If the queue drops the labels, the request stays unlabelled, so they can be sent as feedback.
+    If the queue is full, the request stays unlabelled, so its labels can be resent as feedback.
     """
     if labelled := call.labelled_scores():
         scores, labels, weights = labelled
@@ -164,7 +164,7 @@ def count_labels(quality: QualityMetrics, call: _native.Call) -> None:
 
 
 def _clone(*arguments: ArrayLike | torch.Tensor | None) -> Floats:
-    """Predictions, labels and weights as the rows of one new array, checked after the copy."""
+    """Copies predictions, labels and weights into the rows of one array, and checks the copy."""
     given = [np.ravel(_on_host(argument)) for argument in arguments if argument is not None]
     if len({len(values) for values in given}) > 1:
         sizes = " and ".join(str(len(values)) for values in given)

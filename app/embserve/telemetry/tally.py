@@ -1,4 +1,4 @@
-"""Sums from which quality follows. Tallies add up, so windows and replicas can be combined."""
+"""The sums behind the quality metrics. Tallies can be added, to combine windows or replicas."""
 
 from dataclasses import dataclass, field
 from math import isfinite, log
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-# Equal steps of the logit, so that rare clicks are resolved as finely as common ones. Scores whose
-# logits differ by under 0.001 count as tied.
+# The bins are evenly spaced in the logit, so that small probabilities are resolved as finely as
+# large ones. Scores in the same bin, which is about 0.001 wide, count as tied in the AUC.
 BINS = 1 << 15
 LOGIT_LIMIT = 16.0
 _EPSILON = float(np.finfo(np.float64).eps)
@@ -21,7 +21,7 @@ class Tally:
     rows: int = 0
     predicted: float = 0.0
     log_loss: float = 0.0
-    # The weight of positives, then of negatives, in each bin.
+    # Row 0 holds the total weight of the positives in each bin, and row 1 that of the negatives.
     bins: Floats = field(default_factory=lambda: np.zeros((2, BINS)))
 
     def add(self, predictions: Floats, labels: Floats, weights: Floats) -> None:
@@ -45,7 +45,7 @@ class Tally:
         )
 
     def metrics(self) -> dict[str, Any]:
-        """A metric that needs a class which hasn't been seen is None."""
+        """Returns the metrics. An undefined one, such as the AUC without any positives, is None."""
         positives, negatives = (float(weights.sum()) for weights in self.bins)
         weight = positives + negatives
         auc = normalized_entropy = None
