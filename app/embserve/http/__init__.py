@@ -1,1 +1,1 @@
-"""The HTTP face of the server."""
+"""The server's HTTP API: its routes, its access checks and its transport."""

@@ -1,4 +1,4 @@
-"""Who may do what. Tokens are compared in constant time, and appear in no message."""
+"""Checks bearer tokens. Tokens are compared in constant time, and never appear in messages."""
 
 import hashlib
 import hmac
@@ -21,7 +21,7 @@ class Access:
         self._serves_only_demo = serves_only_demo
 
     def refusal(self, operation: str, scope: Scope, of_demo: bool = False) -> RequestError | None:
-        """`of_demo` says that the operation reveals nothing but the demo."""
+        """Returns why access is denied, or None. `of_demo` means only the demo is revealed."""
         role = ROLES.get(operation)
         if role is Role.ANYONE or (role is Role.CALLER and self._key is None):
             return None
@@ -46,7 +46,7 @@ class Access:
 def _digest_of(secret: SecretStr | None) -> bytes | None:
     if secret is None:
         return None
-    # A secret that was read from a file often ends in a newline, which no header can.
+    # A secret from a file often ends in a newline, which a header can't contain.
     if not (token := secret.get_secret_value().strip()):
         raise EmbserveError("--admin-token and --api-key can't be blank")
     return _digest(token.encode(errors="surrogateescape"))
@@ -59,7 +59,7 @@ def _presented(scope: Scope) -> bytes:
 
 
 def _digest(token: bytes) -> bytes:
-    """Digests are equally long, so a comparison doesn't give away even the length."""
+    """Hashes a token to a fixed length, so that comparisons don't reveal the token's length."""
     return hashlib.blake2s(token).digest()
 
 

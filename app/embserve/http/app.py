@@ -1,4 +1,4 @@
-"""The ASGI application: inference goes straight to its handler, and all else through FastAPI."""
+"""The ASGI application. Inference goes straight to its handler, and other routes to FastAPI."""
 
 import asyncio
 import logging
@@ -86,12 +86,12 @@ class App:
                 _access_log.log(self._access_level, "request", extra=fields)
             await send(message)
 
-        # HEAD is answered as GET is. uvicorn still sees HEAD, and leaves out the body.
+        # Routes HEAD as GET. uvicorn still sees HEAD, and leaves out the body.
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
         try:
             await self._api({**scope, "method": method, "id": request_id}, receive, send_with_id)
         except Exception:
-            # Starlette raises again an error that `_handle_error` has logged and answered.
+            # Starlette re-raises errors that `_handle_error` has already logged and answered.
             if not answered:
                 raise
 

@@ -1,7 +1,7 @@
-"""A shard's ASGI application: one inference route, for its front end alone.
+"""A shard's ASGI application, with one inference route that only its front end may call.
 
-It looks up on the event loop, and large orders on the pool. Orders are batches already, so a queue
-and its workers would add nothing but two hand-offs.
+Lookups run on the event loop, and large ones also use the native thread pool. Each request is
+already a batch, so a queue with workers would only add two thread switches.
 """
 
 import re
@@ -19,7 +19,7 @@ from embserve.serving.budget import ByteBudget, Reservation
 
 _PATH = re.compile(r"/v2/models/([^/]+)/infer")
 _UPDATE = UPDATE_HEADER.encode()
-# The front end's limits have been applied, and no one else's body is read.
+# A shard needs no size limit, since it reads only bodies from the front end, which has its own.
 _ANY_SIZE = 1 << 40
 
 

@@ -12,37 +12,27 @@ from embserve.http.routes.router import SECURITY_SCHEMES, Router, TheService, ma
 from embserve.protocol import metadata
 
 _SCHEMA = "/openapi.json"
-_PREDICT = {
-    "response_model": schemas.PredictReply,
-    "openapi_extra": schemas.request_body(schemas.PredictRequest),
-}
 
 router = Router()
 
 
-@router.of_model(
-    "POST",
-    "/infer",
-    response_model=schemas.InferReply,
-    openapi_extra=schemas.request_body(schemas.InferRequest),
-)
-async def infer(name: str) -> None:
+@router.of_model("POST", "/infer", openapi_extra=schemas.request_body(schemas.InferRequest))
+async def infer(name: str) -> schemas.InferReply:
     """Runs a model, on tensors in JSON or in binary."""
     raise AssertionError("the infer handler is ahead of FastAPI")
 
 
-async def predict(name: str) -> None:
+@router.of_model(
+    "POST", ":predict", api="v1", openapi_extra=schemas.request_body(schemas.PredictRequest)
+)
+async def predict(name: str) -> schemas.PredictReply:
     """Scores or ranks rows of raw values."""
     raise AssertionError("the infer handler is ahead of FastAPI")
 
 
-for _model in "/v1/models/{name}", "/v1/models/{name}/versions/{version}":
-    router.add_api_route(f"{_model}:predict", predict, methods=["POST"], **_PREDICT)
-
-
 @router.get(_SCHEMA, include_in_schema=False)
 async def openapi(request: Request, service: TheService) -> JSONResponse:
-    """The inference examples are filled in for one served model, so that they can be tried."""
+    """Returns the schema, with inference examples that work on one of the served models."""
     schema: dict[str, Any] = deepcopy(request.app.openapi())
     schema["components"]["securitySchemes"] = SECURITY_SCHEMES
     if served := next(service.repository.all_served(), None):

@@ -1,5 +1,5 @@
-"""The inference routes. They are plain ASGI and make no task or timer, since HTTP's own work is
-most of a small request's cost."""
+"""The inference routes, in plain ASGI. They create no asyncio task or timer, because HTTP overhead
+is most of a small request's cost."""
 
 from starlette.types import Receive, Scope, Send
 
@@ -43,9 +43,9 @@ class InferHandler:
                 refusal = refusal_for(error, guard.request_id, stats.model)
                 status, cause = refusal.status, refusal.kind
                 reply, reply_headers = error_reply(refusal)
-                # The traceback would keep the request's body in memory until the next collection.
+                # The traceback would keep the body in memory until the next garbage collection.
                 refusal.__traceback__ = None
-            del target  # A caller that is slow to read mustn't keep an old version in memory.
+            del target  # A client that reads slowly mustn't keep a retired version in memory.
             caller.reply_bytes = size = len(reply)
             reply_headers += (b"content-length", b"%d" % size), (b"x-request-id", guard.request_id)
             # Sending waits if the caller hasn't read an earlier reply on this connection.

@@ -55,6 +55,7 @@ async def ready(request: Request, service: TheService) -> Response:
     """503 while the models load, during shutdown, or if a model that should be served can't be."""
     if not (reason := "; ".join(service.problems())):
         return JSONResponse({"live": True, "ready": True})
+    # This call only logs the 503. The reply has a body of its own.
     refusal_for(RequestError(reason, ErrorKind.NOT_READY), request.scope["id"])
     if access_of(request).refusal("see_why_not_ready", request.scope):
         reason = "the server is not ready; send the API key to see why"
@@ -85,14 +86,11 @@ def _index_entries(name: str, holding: Holding) -> Iterator[schemas.IndexEntry]:
         )
 
 
-# Ahead of the models' own routes, where `stats` would be taken for a name.
+# This route must come before `/v2/models/{name}`, which would take `stats` for a model's name.
 @router.get("/v2/models/stats")
 async def all_statistics(service: TheService) -> dict[str, Any]:
-    return {
-        "model_stats": [
-            metadata.model_statistics(s.engine.stats) for s in service.repository.all_served()
-        ]
-    }
+    versions = service.repository.all_served()
+    return {"model_stats": [metadata.model_statistics(served.engine.stats) for served in versions]}
 
 
 @router.of_model("GET", "", response_model_exclude_none=True)

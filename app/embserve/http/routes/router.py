@@ -1,9 +1,9 @@
-"""What all FastAPI routes share: the check of their role, their errors, and their dependencies."""
+"""What all FastAPI routes share: the role check, the documented errors and the dependencies."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel, ValidationError
@@ -20,7 +20,7 @@ from embserve.serving.service import Service
 Body = TypeVar("Body", bound=BaseModel)
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-# Listed one by one, since generators of clients pass over a range such as 5XX.
+# Each status is listed, because client generators ignore a range such as 5XX.
 _ERRORS = {
     400: "The body or an input is wrong.",
     401: "A token is missing or wrong.",
@@ -51,7 +51,7 @@ class BodyLimits:
 
 
 class Router(APIRouter):
-    """Each of its routes checks the role that `ROLES` gives its handler, and documents it."""
+    """Makes each route require the role that `ROLES` lists for its handler, and documents that."""
 
     def add_api_route(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         operation = endpoint.__name__
@@ -71,19 +71,22 @@ class Router(APIRouter):
         }
         super().add_api_route(path, endpoint, **options)
 
-    def of_model(self, method: str, suffix: str, **options: Any) -> Callable[[Handler], Handler]:
-        """Adds a route under a model, with and without its version."""
+    def of_model(
+        self, method: str, suffix: str, api: str = "v2", **options: Any
+    ) -> Callable[[Handler], Handler]:
+        """Adds a route under a model's path, both with and without a version."""
 
         def register(handler: Handler) -> Handler:
-            for model in "/v2/models/{name}", "/v2/models/{name}/versions/{version}":
-                self.add_api_route(model + suffix, handler, methods=[method], **options)
+            for model in "{name}", "{name}/versions/{version}":
+                path = f"/{api}/models/{model}{suffix}"
+                self.add_api_route(path, handler, methods=[method], **options)
             return handler
 
         return register
 
 
 def _security(role: Role | None) -> list[dict[str, list[str]]]:
-    """In OpenAPI, an empty requirement stands for no token, which a server with no key accepts."""
+    """Returns a role's OpenAPI security. `{}` means no token, for a server without an API key."""
     if role is Role.ANYONE:
         return []
     if role is Role.CALLER:
@@ -92,18 +95,15 @@ def _security(role: Role | None) -> list[dict[str, list[str]]]:
 
 
 def access_of(request: Request) -> Access:
-    access: Access = request.app.state.access
-    return access
+    return cast(Access, request.app.state.access)
 
 
 def limits_of(request: Request) -> BodyLimits:
-    limits: BodyLimits = request.app.state.limits
-    return limits
+    return cast(BodyLimits, request.app.state.limits)
 
 
 async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+    return cast(Service, request.app.state.service)
 
 
 TheService = Annotated[Service, Depends(_service)]
@@ -130,9 +130,9 @@ async def body_of(request: Request, limit: int) -> AsyncIterator[bytes]:
 
 
 async def read_json(request: Request, model: type[Body]) -> Body:
-    """Whatever the Content-Type says: stock clients send none, and curl a form's."""
+    """Parses JSON under any Content-Type, since stock clients send none and curl sends a form's."""
     limits = limits_of(request)
-    # These bodies are parsed on the event loop, so they get only the room that feedback needs.
+    # Parsing blocks the event loop, so the limit is only as large as feedback needs.
     async with body_of(request, min(limits.max_bytes, 1024 + 64 * limits.max_rows)) as body:
         try:
             return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf") or b"{}")

@@ -1,4 +1,4 @@
-"""The JSON bodies of the routes. Those with tensors are here for the OpenAPI page alone."""
+"""The routes' JSON bodies. Bodies with tensors are parsed natively, and are here for OpenAPI."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -53,10 +53,10 @@ class UpdateReceipt(BaseModel):
 
 
 class Feedback(BaseModel):
-    # Stops at the first fault: describing each of a million would hold up the event loop.
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     request_id: str = Field(description="The reply's X-Request-Id.")
+    # `fail_fast` stops at the first bad value. Describing a million would block the event loop.
     labels: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(fail_fast=True)] = Field(
         description="One for each row returned."
     )
@@ -129,7 +129,7 @@ class PredictReply(BaseModel):
 
 
 def request_body(model: type[BaseModel]) -> dict[str, Any]:
-    """OpenAPI for a body that a route reads by itself, as it must to ignore the Content-Type."""
+    """Returns the OpenAPI for a body that its route parses itself, to ignore the Content-Type."""
     schema = model.model_json_schema()
     definitions = schema.pop("$defs", {})
 

@@ -1,4 +1,4 @@
-"""Metrics, traces, feedback and live quality. Routes that may wait run on FastAPI's threads."""
+"""Metrics, traces, feedback and quality. Handlers that may block run on FastAPI's threads."""
 
 from typing import Annotated, Any
 
@@ -22,7 +22,7 @@ def metrics(service: TheService) -> Response:
 def list_traces(
     service: TheService, limit: Annotated[int, Query(ge=1, le=100_000)] = 20
 ) -> Response:
-    """The most recent, the slowest and the latest failed of the traces that are kept."""
+    """Lists the most recent, the slowest and the most recently failed of the stored traces."""
     return Response(service.stores.list_traces(limit), media_type="application/json")
 
 
@@ -58,12 +58,11 @@ async def feedback(name: str, request: Request, service: TheService) -> schemas.
 def quality(
     name: str, request: Request, service: TheService, counts: bool = False
 ) -> dict[str, Any]:
-    """With `counts`, also the sums behind each span, which add up across replicas."""
+    """Returns live quality. `counts` adds the underlying sums, which add up across replicas."""
     version = request.path_params.get("version")
     # A version that is no longer served may still be getting feedback.
-    judged = (version and service.scoreboard.find(name, version)) or service.repository.find(
-        name, version
-    )
+    scored = service.scoreboard.find(name, version) if version else None
+    judged = scored or service.repository.find(name, version)
 
     def span(window: bool) -> dict[str, Any]:
         sums = {"counts": judged.quality.counts(window=window)} if counts else {}

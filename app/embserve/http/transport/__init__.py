@@ -1,1 +1,1 @@
-"""Sockets, connections and bodies: all that touches uvicorn. It imports without torch."""
+"""Sockets, connections and bodies. Only this package uses uvicorn, and it needs no torch."""

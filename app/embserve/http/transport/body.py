@@ -1,4 +1,4 @@
-"""Reads and inflates request bodies, within the server's limits."""
+"""Reads and decompresses request bodies, within the server's limits."""
 
 import asyncio
 import zlib
@@ -23,7 +23,7 @@ async def read_body(
     reservation: Reservation,
     codec: Executor | None = None,
 ) -> bytes:
-    """Returns the inflated body, whose bytes `reservation` then holds. `codec` inflates it."""
+    """Reads a body, decompresses it on `codec`, and counts its bytes in `reservation`."""
     if int(headers.get(b"content-length", 0)) > limit:
         raise _too_large(limit)
     chunks, size = [], 0

@@ -1,4 +1,4 @@
-"""One HTTP connection: uvicorn's, with limits on the time and memory that a caller can take."""
+"""Extends uvicorn's HTTP protocol with timeouts, memory limits and a fast path for inference."""
 
 import asyncio
 import math
@@ -30,7 +30,7 @@ class _Phase(Enum):
 
 
 class _Flow(FlowControl):
-    """Reads no further while pipelined requests wait, since each read may bring thousands more."""
+    """Stops reading while pipelined requests wait, since one read may bring thousands more."""
 
     def __init__(self, transport: asyncio.Transport, pipeline: object) -> None:
         super().__init__(transport)
@@ -42,18 +42,19 @@ class _Flow(FlowControl):
 
 
 class Connection(HttpToolsProtocol):
-    """It has no timer: the server calls `sweep` on all of its connections."""
+    """One connection. It has no timer, because the server calls `sweep` on all connections."""
 
     def __init__(self, *args: Any, budget: ByteBudget, largest_body: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # Tells a waiting request that its caller has left. In ASGI that would take a task for each.
+        # Tells a waiting request of a disconnect. Plain ASGI would need a task for each request.
         self._caller = Caller()
         self.app_state = {"caller": self._caller}
         self._budget, self._largest_body = budget, largest_body
         self._unsent = "", 0
         self._head_bytes = 0
         self._answered = 0
-        # The body so far of a request that has no cycle yet, since this read may hold all of it.
+        # Collects an inference body during one read. If the whole body arrives in that read, the
+        # request runs as a `WholeRequest`. Otherwise it gets uvicorn's usual request cycle.
         self._arriving: list[bytes] | None = None
         self._discarding = False
         self._left_to_discard = math.inf
@@ -61,7 +62,7 @@ class Connection(HttpToolsProtocol):
         self._seen_since = 0.0
 
     def sweep(self, now: float, idle_seconds: float, transfer_seconds: float) -> None:
-        """Ends the connection if it has been at one and the same step for too long."""
+        """Times out the connection if it has been in one phase of one request for too long."""
         phase = self._phase()
         if self._seen != (phase, self._answered):
             self._seen, self._seen_since = (phase, self._answered), now
@@ -82,7 +83,7 @@ class Connection(HttpToolsProtocol):
             self.cycle.keep_alive = False
 
     def shutdown(self) -> None:
-        """Leaves to `sweep` a connection whose request is arriving, or whose first is still due."""
+        """Closes an idle connection. One that awaits its first request is left to `sweep`."""
         if self._answered and self._phase() is _Phase.IDLE:
             self.transport.close()
 
@@ -117,7 +118,7 @@ class Connection(HttpToolsProtocol):
                 self.transport.close()
             return
         earlier = self.scope
-        self._head_bytes += len(data)  # Until it turns out to hold some of a body.
+        self._head_bytes += len(data)  # Counts as header bytes until `on_body` resets the count.
         while True:
             try:
                 self.parser.feed_data(data)
@@ -134,7 +135,7 @@ class Connection(HttpToolsProtocol):
                 if self.parser.get_method() == b"CONNECT":
                     self._refuse(HttpError("the server is not a proxy", 400))
                     return
-                # HTTP lets a server ignore the offer, but the parser must then start afresh.
+                # Ignores the upgrade, as HTTP allows. A new parser reads the request without it.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
         if self._arriving is not None:
@@ -189,7 +190,7 @@ class Connection(HttpToolsProtocol):
         self._answered += 1
         if self.pipeline:
             super().on_response_complete()
-        else:  # As the base class does, less its timer.
+        else:  # Does what the base class does, but starts no keep-alive timer.
             self._resume_reading()
 
     def _resume_reading(self) -> None:
@@ -256,10 +257,10 @@ class Connection(HttpToolsProtocol):
         self._budget.charge(*self._unsent)
 
     def _refuse(self, error: Exception) -> None:
-        """In the form of every other error, for what never reaches the application whole."""
+        """Sends the usual JSON error for a request that fails in the transport, and closes."""
         refusal = refusal_for(error, request_id := _native.new_request_id())
         body, headers = error_reply(refusal)
         headers += [CLOSE, (b"content-length", b"%d" % len(body)), (b"x-request-id", request_id)]
         self._outlet.write(head(STATUS_LINE[refusal.status], headers) + body)
-        self._left_to_discard = self._largest_body  # Nothing says where this request ends.
+        self._left_to_discard = self._largest_body  # The request's real length is unknown.
         self._close_gently()

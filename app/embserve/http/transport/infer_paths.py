@@ -9,7 +9,7 @@ _PREDICT_PATH = re.compile(r"/v1/models/([^/]+)(?:/versions/([^/]+))?:predict")
 
 @lru_cache(maxsize=256)
 def infer_route(path: str) -> tuple[str, str | None, bool] | None:
-    """Returns the model, its version and whether the route is `:predict`, or else None."""
+    """Returns (model, version, is `:predict`) for an inference path, and None for other paths."""
     named = _INFER_PATH.fullmatch(path) or _PREDICT_PATH.fullmatch(path)
     return (named[1], named[2], named.re is _PREDICT_PATH) if named else None
 

@@ -1,4 +1,4 @@
-"""A connection's transport, as the cycles that answer its requests see it."""
+"""Wraps the transport that requests write replies to, so that the connection controls closing."""
 
 import asyncio
 from collections import deque
@@ -8,7 +8,7 @@ _SLICE_BYTES = 64 << 10
 
 
 class Outlet:
-    """Writes straight to the transport, and leaves closing to the connection's `close`."""
+    """Writes straight to the transport, but calls the given `close` instead of closing it."""
 
     def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
         self.write: Callable[[bytes], None] = transport.write
@@ -17,7 +17,7 @@ class Outlet:
         self._transport = transport
 
     def shut(self) -> None:
-        """Drops whatever is written from now on."""
+        """Discards all later writes."""
         self.write, self.writelines = (lambda _: None), (lambda _: None)
 
     def close_when_sent(self) -> None:
@@ -27,16 +27,16 @@ class Outlet:
         """Called when the transport has room again."""
 
     def release(self) -> None:
-        """Called when the connection is lost, to end the reference cycles that it is part of."""
+        """Breaks the outlet's reference cycles. Call it when the connection is lost."""
         self.shut()
         self.close = self._transport.close
 
 
 class TlsOutlet(Outlet):
-    """Hands over a reply a slice at a time, and only while the transport has room.
+    """Writes a reply in slices, and only while the transport has room.
 
-    A TLS transport takes one large write whole and reports an empty buffer. The reply would then be
-    neither counted against the limit on bytes, nor timed out.
+    A TLS transport accepts one large write whole, and then reports an empty buffer. Without slices,
+    an unsent reply would escape both the byte budget and the transfer timeout.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ _HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-af
 
 
 class HttpError(RequestError):
-    """A fault in the use of HTTP itself, such as a wrong method, which has a status of its own."""
+    """An error in the use of HTTP itself, such as a wrong method. It carries its own status."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message, ErrorKind.MALFORMED)
@@ -26,7 +26,7 @@ class HttpError(RequestError):
 
 
 def refusal_for(error: Exception, request_id: bytes, model: str = "") -> RequestError:
-    """Returns what the caller is told. Every reply with a 5xx status must pass through here."""
+    """Returns the error to send, and logs it if it is a 5xx. Every 5xx reply must call this."""
     if isinstance(error, RequestError):
         refusal, unexpected = error, None
     else:

@@ -30,7 +30,7 @@ _log = logging.getLogger("embserve.http")
 
 _SHUTDOWN_PATIENCE_SECONDS = 25
 _SWEEP_SECONDS = 0.5
-# The requests of one batch hold more objects than Python's usual 700, and none of them is garbage.
+# One batch's live requests exceed Python's default of 700 objects, and would trigger useless GCs.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 # The timeout for slow and idle connections while file descriptors are short or the server stops.
 _HURRIED_SECONDS = 1.0
@@ -52,7 +52,7 @@ class Application(Protocol):
 
 @dataclass(frozen=True)
 class Timeouts:
-    """Each is in seconds, and is described by the flag of `embserve serve` with its name."""
+    """The values of --idle-seconds, --transfer-seconds and --drain-seconds."""
 
     idle: float
     transfer: float
@@ -66,7 +66,7 @@ class Tls:
 
     def __post_init__(self) -> None:
         try:
-            # With no password at all, an encrypted key would prompt for one.
+            # The empty password keeps an encrypted key from prompting for one.
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(self.certificate, self.key, password="")
         except OSError as error:
@@ -77,7 +77,7 @@ class Tls:
 
 
 def listen(host: str, port: int, check_address: Callable[[str], None]) -> socket.socket:
-    """Returns a listening socket. `check_address` may refuse the address of `host`."""
+    """Returns a listening socket. `check_address` gets the resolved address, and may raise."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         address = socket.getaddrinfo(host or None, port, family, flags=socket.AI_PASSIVE)[0][4]

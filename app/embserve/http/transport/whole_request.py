@@ -1,7 +1,8 @@
-"""uvicorn's request cycle, cut down for an inference request that has arrived whole.
+"""A faster replacement for uvicorn's request cycle, for inference requests that arrive whole.
 
-The usual one takes a task, an event and two checked writes, which cost more than a small inference.
-The application is the same, but here it may await only futures, and must reply in one piece.
+uvicorn's cycle needs a task, an event and two checked writes, which cost more than a small
+inference. Here the same application runs without a task, so it may await only futures. It must also
+send its reply's body in one piece.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ _log = logging.getLogger("embserve.http")
 
 
 class WholeRequest:
-    """Its public attributes are those that uvicorn's protocol reads and sets."""
+    """Runs one request. uvicorn's protocol reads and sets the public attributes."""
 
     more_body = False
     message_event = asyncio.Event()  # Nothing waits on it.
@@ -77,5 +78,5 @@ class WholeRequest:
 
 
 def head(start_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
-    """`start_line` has its own line break."""
+    """Formats an HTTP message's head. `start_line` must already end in a line break."""
     return b"%b%b\r\n\r\n" % (start_line, b"\r\n".join(map(b": ".join, headers)))
