@@ -1,4 +1,4 @@
-"""All that is asked of Ray: to place shards, and to start and restart them."""
+"""Uses Ray to place, start and restart the shards' processes. Lookups don't go through Ray."""
 
 import logging
 import signal
@@ -34,7 +34,7 @@ class EmbserveShard:
 
 
 class RayActor:
-    """For one thread."""
+    """The front end's handle to one shard actor. Only one thread may use it."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -42,7 +42,7 @@ class RayActor:
 
     def sync(self, wanted: Mapping[str, Wanted], seconds: float) -> Report:
         try:
-            # So that calls don't pile up on one that is stalled.
+            # Waits for the previous call first, so that calls don't pile up on a stalled actor.
             if self._unanswered:
                 ray.get(self._unanswered, timeout=seconds)
             self._unanswered = self._handle.sync.remote(wanted)
@@ -70,7 +70,7 @@ def started(
     start_seconds: float,
     log_level: str,
 ) -> Iterator[list[list[RayActor]]]:
-    """Yields the actors, by shard and then by replica. Each calls `make_shard` with its address.
+    """Yields the actors by shard and replica. Each calls `make_shard` with its node's IP address.
 
     The actors belong to this process, so Ray ends them even if this process is killed.
     """
@@ -100,7 +100,7 @@ def _connect(address: str) -> None:
     logger.setLevel(logging.WARNING)
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        if address != "auto":  # Ray itself would go on trying for minutes.
+        if address != "auto":  # Fails fast on a bad address, which Ray would retry for minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address, configure_logging=False, log_to_driver=False)
@@ -114,7 +114,7 @@ def _connect(address: str) -> None:
 
 
 def _deal(group: PlacementGroup, shards: int) -> list[list[int]]:
-    """Gives out each node's bundles to one shard after another, to keep replicas apart."""
+    """Assigns bundles to shards round-robin, to put a shard's replicas on different nodes."""
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     bundles = sorted(nodes, key=nodes.get)
     dealt = [bundles[shard::shards] for shard in range(shards)]

@@ -1,4 +1,4 @@
-"""A front end's shards: it tells them what to hold, and knows which of them answer."""
+"""Manages a front end's shards: tells them which tables to hold, and tracks which are up."""
 
 import threading
 from collections import Counter
@@ -23,7 +23,7 @@ _HEARTBEAT_SECONDS = 0.5
 
 
 class Fleet(Collector):
-    """A thread for each replica keeps it in step. Any thread may call anything."""
+    """Runs one heartbeat thread for each replica. All methods are thread-safe."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Fleet(Collector):
         self._min_bytes, self._timeout_seconds = min_bytes, timeout_seconds
         self._changed = threading.Condition()
         self._closed = False
-        # Weak, so that a version leaves the shards just when it leaves this process.
+        # The set is weak, so that the shards drop a version once this process has freed it.
         self._versions = WeakSet[ShardedTables]()
         self._shards = [[Replica(s, r) for r in range(len(own))] for s, own in enumerate(actors)]
         self._replicas = [replica for own in self._shards for replica in own]
@@ -72,7 +72,7 @@ class Fleet(Collector):
             keeper.join()
 
     def distribute(self, version: Path, manifest: Manifest) -> ShardedTables | None:
-        """See `model.remote.Distribute`."""
+        """Loads a version's large tables on the shards. See `model.remote.Distribute`."""
         plan = plan_shards(manifest, len(self._shards), self._min_bytes)
         if not any(plan):
             return None
@@ -106,8 +106,8 @@ class Fleet(Collector):
         yield from (up, contexts)
 
     def _require_room(self, plan: Plan) -> None:
-        """Before any shard reads a byte, since such a refusal is tried again and again."""
-        needed, free = Counter[str](), {}  # By node, since shards on one node share its memory.
+        """Checks memory before any shard reads a table, because this refusal is retried often."""
+        needed, free = Counter[str](), {}  # Counted by node, because a node's shards share memory.
         for shard, slices in enumerate(plan):
             reports = [each.report for each in self._shards[shard] if each.report]
             if slices and not reports:
@@ -127,7 +127,7 @@ class Fleet(Collector):
             self._sync(replica, actor)
 
     def _sync(self, replica: Replica, actor: Actor) -> None:
-        """Returns when the next one is due."""
+        """Sends one heartbeat, and waits until the next one is due."""
         wanted = self._wanted(replica)
         news: Report | DownError
         try:
@@ -147,6 +147,7 @@ class Fleet(Collector):
                 )
 
     def _reroute(self) -> None:
+        """This loop is separate so that `_sync` holds no version alive while it waits."""
         for tables in self._versions:
             tables.reroute()
 

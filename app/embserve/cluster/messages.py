@@ -1,7 +1,7 @@
-"""What a front end and a shard tell each other through Ray.
+"""The heartbeat messages that a front end and a shard exchange through Ray.
 
-The front end always says all that it wants, and the shard all that it has. So a lost message needs
-no care, and a shard that has just been restarted is no special case.
+The front end always sends the whole state that it wants, and the shard reports its whole state. A
+lost message or a restarted shard therefore needs no special handling.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from embserve.cluster.plan import Slice
 from embserve.model.manifest import Manifest
 from embserve.storage import version_folder
 
-# Of a lookup: the update whose rows it must see.
+# This header of a lookup request gives the number of the row update that the lookup must see.
 UPDATE_HEADER = "embserve-update"
 
 
@@ -23,14 +23,14 @@ class Assignment:
     fingerprint: version_folder.Fingerprint
     manifest: Manifest
     slices: list[Slice]
-    checksums: list[int]  # Of each slice, as the front end read it.
+    checksums: list[int]  # One for each slice, computed by the front end.
 
 
 @dataclass(frozen=True)
 class Wanted:
-    assignment: Assignment | None  # Left out, for its size, while the shard says it is loaded.
-    prepared: int  # The updates up to this one are to be read,
-    applied: int  # and those up to this one written into the tables.
+    assignment: Assignment | None  # It is large, so it is left out once the shard has loaded it.
+    prepared: int  # The shard should read the updates up to this number.
+    applied: int  # The shard should write the updates up to this number into its tables.
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Held:
     loaded: bool = False
     prepared: int = 0
     applied: int = 0
-    problem: str = ""  # Why its last try to catch up failed.
-    reads: int = 0  # It grows for as long as a load makes progress.
+    problem: str = ""  # Why the shard's last attempt to load or update failed.
+    reads: int = 0  # Grows while a load makes progress, to tell a slow load from a hung one.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Report:
     host: str
     port: int
     pid: int
-    parts: dict[str, Held]  # By the key that they were wanted under.
-    busy: bool  # Whether it is still catching up.
-    free_bytes: int  # What its node can still take before Ray kills a worker.
+    parts: dict[str, Held]  # Uses the same keys as the front end's message.
+    busy: bool  # Whether the shard is still loading or updating.
+    free_bytes: int  # The memory that the node can still use before Ray kills a worker.
     open_contexts: int

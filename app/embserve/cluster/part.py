@@ -19,10 +19,10 @@ from embserve.updates.rows import Rows, Update
 
 
 class Part:
-    """Any thread may `answer`, while one at a time calls `catch_up`.
+    """Any thread may call `answer`, but only one thread at a time may call `catch_up`.
 
-    An update is read ahead, and written when the first lookup names it or when it is told to. So
-    all shards change between the same two batches, and no batch waits for a file.
+    A row update is read ahead of time, and applied when a lookup or `catch_up` first names it. All
+    shards therefore switch between the same two batches, and no batch waits for the disk.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Part:
     def answer(
         self, guard: _native.ContextGuard, body: bytes, json_bytes: int, update: int
     ) -> tuple[bytes, int]:
-        """The reply to an order, and the length of its JSON."""
+        """Runs an order (see `csrc/cluster/order.h`). Returns the reply and its JSON's length."""
         with self._using:
             self._apply(update)
             if self.applied < update:
@@ -70,7 +70,7 @@ class Part:
     def _read_next(self) -> None:
         if not (entry := self._reader.peek()):
             raise ModelError(f"it can't see {self._log.path(self.prepared + 1)}")
-        # The front end rejects the same ones.
+        # Skips an invalid update, as the front end does.
         own = {} if isinstance(entry.rows, RequestError) else self._own_rows(entry.rows)
         for name, rows in own.items():
             rows.prefetch(self._tables[name])
@@ -88,7 +88,7 @@ class Part:
         return own
 
     def _apply(self, update: int) -> None:
-        """It goes past `update` only if that has been merged into a later one."""
+        """Applies updates up to `update`, or up to a later one that compaction merged it into."""
         while self.applied < update and self._pending:
             number, own = self._pending[0]
             for name, rows in own.items():

@@ -1,4 +1,4 @@
-"""Which rows each shard holds. It follows from the manifest alone."""
+"""Plans which table rows each shard holds, from the manifest alone."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,10 +10,11 @@ from embserve.model.manifest import Feature, Manifest, TableInfo
 from embserve.storage.checksums import crc32_of
 from embserve.storage.table_file import table_starts
 
-# A table stays whole unless it is this many even shares, or puts a shard this far over its share.
+# A shard's share is the tables' total size divided by the number of shards. A table is split if it
+# is larger than this many shares, or would put every shard this many bytes over its share.
 _MOST_SHARES = 1.25
 _MOST_BYTES_OVER = 128 << 20
-# Where the manifest doesn't say how many ids a row has.
+# The number of ids to assume for a row when the manifest doesn't say.
 _LIKELY_LENGTH = 10
 
 
@@ -27,12 +28,12 @@ class Slice:
         return len(self.rows) * self.table.row_bytes
 
 
-# By shard. A shard has at most one slice of a table, and a table's slices rise with the shards.
+# Each shard's slices. A shard has at most one slice of a table, and later shards hold later rows.
 Plan = list[list[Slice]]
 
 
 def plan_shards(manifest: Manifest, shards: int, min_bytes: int) -> Plan:
-    """Tables under `min_bytes` are left out."""
+    """Balances bytes and lookups across the shards. Tables under `min_bytes` are left out."""
     plan: Plan = [[] for _ in range(shards)]
     tables = [table for table in manifest.tables if table.bytes >= min_bytes]
     lookups = expected_lookups(manifest)
@@ -61,7 +62,7 @@ def bytes_of(slices: list[Slice]) -> int:
 def checksums_of(
     version: Path, slices: list[Slice], on_progress: Callable[[], None] = lambda: None
 ) -> list[int]:
-    """Lets a shard verify its own rows, without reading the rest of their file."""
+    """Returns each slice's checksum, so a shard can verify its rows without reading the rest."""
     starts = table_starts(version, [each.table for each in slices])
     return [
         crc32_of(
@@ -75,7 +76,7 @@ def checksums_of(
 
 
 def expected_lookups(manifest: Manifest) -> Counter[str]:
-    """The ids that each table is likely to get for one row of a request."""
+    """Estimates how many ids each table gets for one row of a request."""
     lookups = Counter[str]()
     for feature in manifest.features:
         lookups[feature.table] += _expected_ids(manifest, feature)
@@ -94,7 +95,7 @@ def _expected_ids(manifest: Manifest, feature: Feature) -> int:
 
 
 def _pour(tables: list[TableInfo], plan: Plan) -> None:
-    """Splits the tables by rows, so that they fill the emptiest shards to one level."""
+    """Splits the tables by rows across the emptiest shards, so those end up equally full."""
     poured, held = sum(table.bytes for table in tables), sorted(map(bytes_of, plan))
     level = min((poured + sum(held[:count])) / count for count in range(1, len(plan) + 1))
     shards = [slices for slices in plan if bytes_of(slices) < level]

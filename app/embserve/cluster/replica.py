@@ -22,11 +22,11 @@ class Actor(Protocol):
 
 
 class Replica:
-    """Guarded by its fleet's lock."""
+    """One replica's state as of its last heartbeat. The fleet's lock guards it."""
 
     def __init__(self, shard: int, number: int) -> None:
         self.shard, self.number = shard, number
-        self.report: Report | None = None  # None while it is down.
+        self.report: Report | None = None  # None while the replica is down.
         self.endpoint: _native.Endpoint | None = None
         self.down = DownError("it is starting")
 

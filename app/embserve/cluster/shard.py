@@ -1,4 +1,4 @@
-"""A shard: a server of lookups, which holds whatever its front end wants."""
+"""A shard, which loads the table rows that its front end assigns and serves lookups in them."""
 
 import logging
 import os
@@ -18,19 +18,19 @@ from embserve.machine import available_memory, total_memory, usable_cpus
 from embserve.runtime.memory import require_room
 
 _log = logging.getLogger("embserve.cluster")
-# So that most updates take one round trip, while a load holds up no heartbeat.
+# How long `sync` waits for its jobs: enough for most updates, but a load won't stall heartbeats.
 _REPORT_DELAY_SECONDS = 0.05
 _SECONDS_BETWEEN_LOADS = 2
 # Ray kills a worker once its node's memory is this full. The margin is for lookups and updates.
 _RAY_THRESHOLD = "RAY_memory_usage_threshold", 0.95
 _MARGIN = 0.01
 
-# Answers HTTP for a shard on a socket that listens, for good.
+# Serves a shard's HTTP requests on a listening socket, until the process ends.
 ServeShard = Callable[["Shard", socket.socket], None]
 
 
 class _Follower:
-    """Brings one part to where it is wanted, one job at a time."""
+    """Loads one part and applies its row updates, in one background job at a time."""
 
     def __init__(self, maps_tables: bool, threads: int) -> None:
         self.part: Part | None = None
@@ -78,22 +78,22 @@ class _Follower:
 
 
 def free_for_shards() -> int:
-    """The bytes that this node can still take before Ray would kill a worker for them."""
+    """Returns the bytes that this node can still use before Ray would kill a worker."""
     threshold = float(os.environ.get(*_RAY_THRESHOLD))
     return max(0, available_memory() - int(total_memory() * (1 - threshold + _MARGIN)))
 
 
 class Shard:
-    """One thread calls `sync`, and the server's calls `find`."""
+    """The actor's thread calls `sync`, and the HTTP server's thread calls `find`."""
 
     def __init__(
         self, serve: ServeShard, maps_tables: bool, threads: int | None, host: str
     ) -> None:
         self._new_follower = partial(_Follower, maps_tables, threads or usable_cpus())
         self.stats = _native.ModelStats("", "", [])
-        # What a call did is in its reply, and is kept with the front end's trace.
+        # A shard keeps no traces. Its replies say what each call did, for the front end's trace.
         self.stores = _native.Stores(0, 0, 0, 0, 0, access_log=False)
-        self._followers: Mapping[str, _Follower] = {}  # Replaced, and never changed.
+        self._followers: Mapping[str, _Follower] = {}  # Replaced, never mutated, so needs no lock.
         self._jobs = ThreadPoolExecutor(thread_name_prefix="embserve-loader")
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
@@ -107,9 +107,9 @@ class Shard:
         raise RequestError("it doesn't hold that version", ErrorKind.NOT_FOUND)
 
     def sync(self, wanted: Mapping[str, Wanted]) -> Report:
-        """Lets go of the parts that aren't named, and starts to catch up on those that are."""
+        """Handles a heartbeat: drops parts that aren't wanted, and loads or updates the rest."""
         if not self._server.is_alive():
-            os._exit(1)  # So that it is restarted.
+            os._exit(1)  # Ray then restarts the shard.
         self._followers = followers = {
             key: self._followers.get(key) or self._new_follower() for key in wanted
         }

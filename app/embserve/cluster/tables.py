@@ -22,7 +22,7 @@ _DISK_PATIENCE_SECONDS = 30
 
 
 class ShardedTables:
-    """The cluster's `RemoteTables`. Its fleet calls `wanted` and `reroute`, holding `changed`."""
+    """Implements `RemoteTables`. The fleet holds `changed` when it calls `wanted` or `reroute`."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class ShardedTables:
         timeout_seconds: float,
     ) -> None:
         self._replicas, self._changed, self._secret = replicas, changed, secret
-        # Not the version's number, which other files may have had, and may have later.
+        # A random key identifies this load, because another import can reuse the version's number.
         self._load = token_hex(8)
         files = fingerprint(version)
         self._assignments = {
@@ -64,7 +64,7 @@ class ShardedTables:
         return {key: Wanted(assignment, self._prepared, self._applied)}
 
     def reroute(self) -> None:
-        """Sends lookups to those replicas alone that have every update."""
+        """Routes lookups only to the replicas that have read every applied update."""
         routes, problems = [], []
         for shard, replicas in enumerate(self._replicas):
             held = self._held(shard)
@@ -78,7 +78,7 @@ class ShardedTables:
         self.problem = "; ".join(problems)
 
     def wait_until_loaded(self) -> None:
-        """Waits for as long as any replica makes progress, so a large load has no fixed limit."""
+        """Waits while any replica makes progress, so that a large load has no fixed timeout."""
 
         def reads() -> list[int]:
             return [held.reads for shard in self._assignments for held in self._held(shard)]
@@ -86,9 +86,7 @@ class ShardedTables:
         with self._changed:
             while True:
                 before = reads()
-                has_ended = self._wait(
-                    lambda held: held.loaded or bool(held.problem), _DISK_PATIENCE_SECONDS
-                )
+                has_ended = self._wait(lambda held: held.loaded or bool(held.problem))
                 if has_ended or reads() == before:
                     break
             for shard in self._assignments:
@@ -103,18 +101,14 @@ class ShardedTables:
                         "disk, and load the model again"
                     )
             if self.problem:
-                raise TooLargeError(self.problem)  # The kind that is tried again.
+                raise TooLargeError(self.problem)  # The repository retries this kind of error.
 
     def prepare(self, update: int) -> None:
         with self._changed:
             self._prepared = update
-            self._wait(
-                lambda held: (
-                    not self._serves(held) or held.prepared >= update or bool(held.problem)
-                ),
-                _DISK_PATIENCE_SECONDS,
-            )
-            # Old rows are better than none. A shard that is down catches up before it serves.
+            self._wait_for_serving(lambda held: held.prepared >= update or bool(held.problem))
+            # If no serving replica of a shard has the update, raising keeps the old rows in use.
+            # A shard that is down doesn't count, because it catches up before it serves again.
             for shard in self._assignments:
                 serving = list(filter(self._serves, self._held(shard)))
                 if serving and all(held.prepared < update for held in serving):
@@ -128,17 +122,17 @@ class ShardedTables:
 
     def settle(self) -> None:
         with self._changed:
-            self._wait(
-                lambda held: not self._serves(held) or held.applied >= self._applied,
-                _DISK_PATIENCE_SECONDS,
-            )
+            self._wait_for_serving(lambda held: held.applied >= self._applied)
 
-    def _wait(self, done: Callable[[Held], bool], seconds: float) -> bool:
-        """Tells the replicas what is wanted now, and returns whether `done` holds for each."""
+    def _wait_for_serving(self, done: Callable[[Held], bool]) -> None:
+        self._wait(lambda held: not self._serves(held) or done(held))
+
+    def _wait(self, done: Callable[[Held], bool]) -> bool:
+        """Triggers heartbeats, and waits until every replica is `done`. False means a timeout."""
         self._changed.notify_all()
         return self._changed.wait_for(
             lambda: all(done(held) for shard in self._assignments for held in self._held(shard)),
-            seconds,
+            _DISK_PATIENCE_SECONDS,
         )
 
     def _serves(self, held: Held) -> bool:
@@ -148,7 +142,7 @@ class ShardedTables:
         return [replica.held(self._key(shard)) for replica in self._replicas[shard]]
 
     def _key(self, shard: int) -> str:
-        """It names the shard too, in case another has taken over its port."""
+        """The key includes the shard's number, in case another shard has taken over its port."""
         return f"{self._load}-{shard}"
 
     def _head(self, shard: int) -> str:
