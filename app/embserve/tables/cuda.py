@@ -1,4 +1,4 @@
-"""Whether this installation and this machine can use a GPU."""
+"""Checks whether this installation and this machine can use a GPU, and creates CUDA streams."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +20,7 @@ def _why_not_built() -> str:
 
 
 def why_unusable(index: int | None = None) -> str | None:
-    """Returns why GPU `index`, or else torch's current GPU, can't be used, or None if it can."""
+    """Returns why GPU `index` (by default the current one) can't be used, or None if it can."""
     if not is_built():
         return _why_not_built()
     from embserve import _cuda
@@ -41,9 +41,9 @@ def why_unusable(index: int | None = None) -> str | None:
 
 
 def private_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch deals its own streams out in turn, so two users of one could spoil a graph capture.
+    """Creates a stream outside torch's pool, since sharing a stream can break a graph capture.
 
-    It is never destroyed, since torch records events on it when it frees pinned memory.
+    The stream is never destroyed, because torch records events on it when freeing pinned memory.
     """
     from embserve import _cuda
 

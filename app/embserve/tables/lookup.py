@@ -1,4 +1,4 @@
-"""One lookup over many tables, planned once for the device that holds them."""
+"""Looks up and pools the ids of many features in one native call, on the CPU or a GPU."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, NoReturn, get_args
@@ -14,7 +14,7 @@ POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
 
 _IS_WIDE = {torch.int32: False, torch.int64: True}
 _EXCHANGE = _native.TorchExchange(torch.Tensor)
-# `torch.cuda.current_stream()` takes longer than a small lookup. CPU builds lack this name.
+# `torch.cuda.current_stream()` is slower than a small lookup. CPU builds lack this faster function.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
@@ -24,21 +24,21 @@ class Feature(NamedTuple):
 
 
 class Lookup:
-    """Immutable, and safe to call from many threads. Features on another device are left out."""
+    """An immutable, thread-safe lookup. It skips features whose table is on another device."""
 
     def __init__(self, features: Sequence[Feature], device: torch.device) -> None:
-        self.features = tuple(features)  # The plan only borrows their rows.
+        self.features = tuple(features)  # Keeps alive the tables that the plan points to.
         self.device = device
         self.plan = _native.LookupPlan()
         for table, pooling in features:
-            # A table with no rows has no address, but is not absent.
+            # Address 0 marks a table on another device, so an empty table gets a dummy address.
             address = (table.data.data_ptr() or 16) if table.data.device == device else 0
             if device.type == "cuda" and address % 16:
                 raise ValueError("on a GPU, a table must start at a multiple of 16 bytes")
             self.plan.add(address, table.rows, table.dim, table.dtype, pooling)
         self._unpooled = any(feature.pooling == "none" for feature in features)
         self._width = sum(feature.table.dim for feature in features)
-        # A microsecond faster than `torch.empty` with a dtype and a device.
+        # `new_empty` is a microsecond faster than `torch.empty` with a dtype and a device.
         self._new_result = torch.empty(0, dtype=torch.float32, device=device).new_empty
 
         self.on_gpu = device.type == "cuda"
@@ -60,7 +60,7 @@ class Lookup:
         status: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """See `EmbeddingTables.forward`."""
-        # Asking tensors about themselves from Python takes longer than a small lookup.
+        # The fast path checks the tensors natively, because Python's checks outlast a small lookup.
         if self._pools_on_cpu and weights is None and status is None:
             pooled = self.plan.pool_plain(_EXCHANGE, ids, offsets, torch.get_num_threads())
             if pooled is not None:
@@ -121,7 +121,7 @@ class Lookup:
         return out
 
     def _explain(self, ids: torch.Tensor, offsets: torch.Tensor, batch: int) -> NoReturn:
-        """The kernels say only that something is wrong. This finds the first such thing."""
+        """Finds the first bad offset or id and raises, since kernels don't report where it is."""
         if offsets[0] != 0 or offsets[-1] != len(ids):
             raise ValueError(
                 f"offsets must run from 0 to the number of ids, {len(ids)}, "
@@ -143,7 +143,7 @@ class Lookup:
 
 
 def check_unpooled(dims: Sequence[int], poolings: Sequence[str]) -> None:
-    """Unpooled results are one row for each id, so they share a matrix only with their like."""
+    """Checks that the features fit one output matrix. An unpooled output has a row for each id."""
     if "none" in poolings and (set(poolings) != {"none"} or len(set(dims)) > 1):
         raise ValueError(
             "with pooling 'none', all features must be unpooled and equally wide: "

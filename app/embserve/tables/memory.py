@@ -1,8 +1,9 @@
-"""Host memory for tables. Random rows miss the TLB unless they lie in huge pages."""
+"""Allocates host memory for tables in huge pages, which avoid TLB misses on random row reads."""
 
 import mmap
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 import torch
 
@@ -14,14 +15,12 @@ _CACHE_LINE = 64
 
 
 def allocate(shapes: Sequence[tuple[int, int]]) -> list[torch.Tensor]:
-    """Byte matrices in one mapping, which is returned to the system with the last of them."""
-    starts = [0]
-    for rows, width in shapes:
-        starts.append(starts[-1] + round_up(rows * width, _CACHE_LINE))
+    """Allocates uint8 matrices in one mapping, which is unmapped when the last one is freed."""
+    starts = [0, *accumulate(round_up(rows * width, _CACHE_LINE) for rows, width in shapes)]
     size = round_up(starts[-1], _HUGE_PAGE) + _HUGE_PAGE
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if starts[-1] >= _HUGE_PAGE // 2:
-        with suppress(OSError):  # A kernel built without huge pages.
+        with suppress(OSError):  # The kernel may have been built without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
     skipped = -torch.frombuffer(memory, dtype=torch.uint8, count=1).data_ptr() % _HUGE_PAGE
     return [
@@ -37,7 +36,7 @@ def view(memory: mmap.mmap, start: int, rows: int, width: int) -> torch.Tensor:
 
 
 def build_tables(weights: Sequence[torch.Tensor], dtypes: Sequence[RowType]) -> list[Table]:
-    """Copies float matrices into their served layout. A ValueError names the table and row."""
+    """Encodes float matrices as tables. For a bad value, a ValueError names the table and row."""
     pairs = list(zip(weights, dtypes, strict=True))
     matrices = allocate([(len(w), _native.row_bytes(dtype, w.shape[1])) for w, dtype in pairs])
     tables: list[Table] = []

@@ -1,3 +1,5 @@
+"""`EmbeddingTables`, which offers embserve's lookup as a torch module."""
+
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -36,9 +38,9 @@ class EmbeddingTables(torch.nn.Module):
     ) -> Self:
         """Copies float matrices of shape [rows, width] into tables, on the device of the first.
 
-        `dtype` is fp32, fp16, bf16, int8, int4 or int2, for all tables or for each; by default each
-        keeps its own. `pooling` is sum, mean or none, for all features or for each.
-        `feature_tables` gives each feature's table; by default there is one feature for each.
+        `dtype` is fp32, fp16, bf16, int8, int4 or int2, and by default each table keeps its own.
+        `pooling` is sum, mean or none. Give one name, or a name for each table or feature.
+        `feature_tables` gives each feature's table. By default, each table has one feature.
         """
         weights = [torch.as_tensor(weight) for weight in weights]
         for index, weight in enumerate(weights):
@@ -67,14 +69,16 @@ class EmbeddingTables(torch.nn.Module):
         *,
         status: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Pools feature-major `ids`, cut by features x B + 1 `offsets`, into [B, sum of widths].
+        """Looks up `ids`, pools each bag, and returns an fp32 tensor of shape [B, sum of widths].
 
-        The result is fp32. Unpooled tables give [ids, width]. `weights` has a factor for each id.
+        `ids` holds the first feature's B bags, then the second feature's, and so on. `offsets` has
+        the features x B + 1 boundaries of the bags, and `weights` has a factor for each id.
+        Unpooled tables return [ids, width].
 
-        A bad id raises IndexError, and bad offsets ValueError; on a GPU the call waits to find out.
-        With `status`, one int32 on the tables' device, it neither raises nor waits, but sets that
-        to 0 (good), 1 (a bad id) or 2 (bad offsets). Nor does it wait under CUDA graph capture.
-        Whenever it can't raise, a bag with a bad id becomes NaN.
+        A bad id raises IndexError, and bad offsets raise ValueError, so on a GPU the call waits for
+        the kernel. It neither waits nor raises under CUDA graph capture, or if you pass `status`.
+        A bag with a bad id then becomes NaN. `status` is one int32 on the tables' device, and is
+        set to 0 (good), 1 (a bad id) or 2 (bad offsets).
         """
         if not torch.compiler.is_compiling():
             return self._lookup(ids, offsets, weights, status)
@@ -93,7 +97,7 @@ class EmbeddingTables(torch.nn.Module):
         return result
 
     def dequantize(self, table: int) -> torch.Tensor:
-        """The fp32 values that lookups see in one table."""
+        """Returns one table's values in fp32, as lookups see them."""
         return self._tables()[table].dequantize()
 
     def extra_repr(self) -> str:
@@ -106,7 +110,7 @@ class EmbeddingTables(torch.nn.Module):
         return [Table(*parts) for parts in zip(self._data(), self._dims, self._dtypes, strict=True)]
 
     def _plan(self) -> None:
-        """Must follow anything that replaces a buffer, since the plan holds their addresses."""
+        """Rebuilds the lookup, which holds the buffers' addresses. Call it if a buffer changes."""
         tables = self._tables()
         device = tables[0].data.device
         if device.type not in ("cpu", "cuda") or any(t.data.device != device for t in tables):
@@ -119,7 +123,7 @@ class EmbeddingTables(torch.nn.Module):
         device = fn(old[0].new_empty(0)).device
         if device.type == "cuda" and (reason := cuda.why_unusable(device.index)):
             raise RuntimeError(f"the tables can't move to {device}: {reason}")
-        # All move before any is replaced, so running out of memory leaves the module as it was.
+        # Moves all tables before replacing any, so running out of memory leaves the module intact.
         if device.type == "cpu" and old[0].is_cuda:
             homes = memory.allocate([(data.shape[0], data.shape[1]) for data in old])
             moved = [home.copy_(data) for home, data in zip(homes, old, strict=True)]

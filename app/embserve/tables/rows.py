@@ -1,4 +1,4 @@
-"""Tables in their served layout, which `csrc/tables/row_format.h` defines."""
+"""Encodes and decodes table rows, in the layout that `csrc/tables/row_format.h` defines."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ _CHUNK_ELEMENTS = 1 << 22
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    # Bytes, one row of them for each row, so that no cast of a module can reinterpret them.
+    # The encoded rows. They are uint8, so that a cast such as `module.half()` leaves them alone.
     data: torch.Tensor
     dim: int
     dtype: RowType
@@ -42,7 +42,7 @@ class Table:
         return replace(self, data=self.data.to(device))
 
     def dequantize(self) -> torch.Tensor:
-        """The fp32 values that a lookup sees."""
+        """Returns the table's values in fp32, as lookups see them."""
         if self.dtype in FLOAT_TYPES:
             return self.data.view(FLOAT_TYPES[self.dtype]).to(torch.float32, copy=True)
         bits = int(self.dtype.removeprefix("int"))
@@ -54,12 +54,12 @@ class Table:
 
 
 def row_type_of(weight: torch.Tensor) -> RowType:
-    """The row type that keeps `weight` as it is, or fp32."""
+    """Returns the row type that matches the dtype of `weight`, or fp32 if none does."""
     return next((name for name, kept in FLOAT_TYPES.items() if kept == weight.dtype), "fp32")
 
 
 def encode_rows(weight: torch.Tensor, dtype: RowType) -> Iterator[torch.Tensor]:
-    """Yields the served bytes of a float matrix, some rows at a time, in bounded memory."""
+    """Yields a float matrix's encoded rows in chunks, to bound the memory that encoding takes."""
     step = max(1, _CHUNK_ELEMENTS // weight.shape[1])
     for start in range(0, len(weight), step):
         chunk = weight[start : start + step].detach().cpu()
