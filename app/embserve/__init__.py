@@ -30,7 +30,7 @@ __all__ = [
     "update_rows",
 ]
 
-# Imported on first use: `--help` needs no torch, and the tables need nothing but torch and NumPy.
+# Imports are lazy, so that `--help` doesn't load torch and the tables need only torch and NumPy.
 _HOMES = {
     "EmbeddingTables": "tables.module",
     "EmbserveError": "errors",

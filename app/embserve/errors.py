@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user, and says what to change."""
+"""embserve's exceptions, whose messages are written for the user and say what to change."""
 
 import errno
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class ModelError(EmbserveError):
 class ErrorKind(StrEnum):
     """Why a request failed. Each transport maps a kind to a code of its own.
 
-    Traces and logs keep a kind's value as the `cause`, because a message may quote users' values.
+    Traces and logs record the kind as `cause`, because a message may contain users' data.
     """
 
     BAD_INPUT = auto()
@@ -43,7 +43,7 @@ class ErrorKind(StrEnum):
     TIMEOUT = auto()
 
 
-# HTTP's mapping is here, and not in `http/`, because `RequestError.status` is public.
+# This table is here, and not in `http/`, because `RequestError.status` is public.
 _HTTP_STATUSES = {
     ErrorKind.BAD_INPUT: 400,
     ErrorKind.MALFORMED: 400,
@@ -84,7 +84,7 @@ class RequestError(EmbserveError, ValueError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Returns a hint that ends a message about a name which isn't one of `known`."""
+    """Returns a hint, such as "did you mean ...?", for a name that isn't in `known`."""
     choices = list(known)
     if nearest := get_close_matches(name, choices, n=1):
         return f"did you mean {nearest[0]!r}?"
@@ -109,7 +109,7 @@ def overloaded(problem: str) -> RequestError:
 
 
 def failure_of(error: BaseException, message: str) -> RequestError:
-    """Returns what a caller is told about an exception that no code expected."""
+    """Converts an unexpected exception into the error that the client receives."""
     if is_out_of_memory(error):
         return RequestError("memory ran out: try again shortly", ErrorKind.OUT_OF_MEMORY)
     return RequestError(message, ErrorKind.INTERNAL)

@@ -48,7 +48,7 @@ from embserve.telemetry.quality import QualityMetrics
 
 _log = logging.getLogger("embserve.http")
 
-# More workers than this only contend for the GIL. Large batches use all threads through the pool.
+# More workers would only contend for the GIL. Large batches still use the native thread pool.
 _MOST_WORKERS = 4
 # One worker prepares a batch while the GPU runs another worker's.
 _LEAST_GPU_WORKERS = 2
@@ -58,7 +58,7 @@ def serve(settings: Settings, on_ready: Callable[[str, Service], None]) -> None:
     """Serves until SIGTERM or SIGINT. `on_ready` gets the URL once the models have loaded."""
     tls = _tls(settings)
     with (
-        # The port is taken first, so that no other process can take it while the models load.
+        # Binds the port first, so that no other process can take it while the models load.
         server.listen(settings.host, settings.port, partial(_require_key, settings)) as listener,
         _fleet(settings) as fleet,
         build_service(settings, fleet.distribute if fleet else None) as service,
@@ -77,7 +77,7 @@ def serve(settings: Settings, on_ready: Callable[[str, Service], None]) -> None:
 
 
 def serve_shard(secret: SecretStr, shard: Shard, listener: socket.socket) -> None:
-    """Answers the lookups of the front end that knows `secret`. It runs in the shard's process."""
+    """Runs in a shard's process, and serves lookups to the front end that knows `secret`."""
     app = ShardApp(shard, Access(api_key=secret))
     server.run(app, listener, _timeouts(Settings.model_construct()))
 
@@ -90,7 +90,7 @@ def build_app(settings: Settings, service: Service) -> App:
 
 @contextmanager
 def build_service(settings: Settings, distribute: Distribute | None = None) -> Iterator[Service]:
-    """Yields a service that has loaded no model yet. The service must stop within the block."""
+    """Yields a service that isn't started yet. Stop the service before leaving the block."""
     _require_models(settings)
     load = _version_loader(settings, distribute)
     policy = Policy(load, all_versions=settings.versions == "all", watches=settings.watch)
@@ -123,8 +123,8 @@ def _version_loader(
     maps = settings.table_memory == "mmap"
     compute = Compute(device, threads, workers, settings.dense_dtype)
     loader = Loader(compute, settings.limits(), maps, settings.gpu_table_bytes, distribute)
-    # On one CPU, handing a brief batch to a worker would only add two thread switches. No batch is
-    # sure to be brief on mapped tables, because a page may have to come from disk.
+    # On one CPU, handing a small batch to a worker would only add two thread switches. With mapped
+    # tables, though, even a small batch could block the event loop on a disk read.
     runs_on_loop = usable_cpus() == 1 and not maps
 
     def load(name: str, path: Path) -> Served:
@@ -151,7 +151,7 @@ def _fleet(settings: Settings) -> Iterator[Fleet | None]:
         raise EmbserveError("--ray needs Ray: pip install 'embserve[ray]'")
     from embserve.cluster import actors
 
-    # The shards get a secret of their own, and none of the front end's.
+    # The shards get a secret of their own, and never see the API key or the admin token.
     secret, maps = SecretStr(token_urlsafe(32)), settings.table_memory == "mmap"
     make_shard = partial(Shard, partial(serve_shard, secret), maps, settings.threads)
     with actors.started(
@@ -172,7 +172,7 @@ def _fleet(settings: Settings) -> Iterator[Fleet | None]:
 def _demo_folder(settings: Settings, scratch: ExitStack) -> Path:
     installed = Path(str(files("embserve") / "demo_repository" / "demo"))
     if settings.admin_token:  # An admin's changes go to a copy, and not into the installed package.
-        with suppress(FileNotFoundError):  # No folder is writable, so the package isn't either.
+        with suppress(FileNotFoundError):  # No folder is writable, as on a read-only filesystem.
             folder = scratch.enter_context(TemporaryDirectory(prefix="embserve-"))
             return shutil.copytree(installed, Path(folder, "demo"))
     return installed

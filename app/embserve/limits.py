@@ -1,9 +1,11 @@
+"""The default size limits, for code that may not import `Settings`."""
+
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Limits:
-    """How large a request, a batch and a queue may be. `Settings` describes each."""
+    """How large a request, a batch and a queue may be. `Settings` documents each field."""
 
     max_rows: int = 65_536
     max_ids: int = 4_194_304

@@ -1,4 +1,4 @@
-"""What this process may use of the machine."""
+"""Finds the CPUs, memory and open files that this process may use, including in a container."""
 
 import ctypes
 import os
@@ -11,30 +11,30 @@ _MOST_OPEN_FILES = 65_536
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The affinity mask, cut to the tightest CPU quota of any cgroup that holds this process."""
+    """Counts the CPUs in the affinity mask, capped by the lowest cgroup CPU quota."""
     cpus = len(os.sched_getaffinity(0))
     return max(1, min([cpus, *(int(quota) for quota in _cpu_quotas(root))]))
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be had without swapping, within every cgroup that holds this process."""
+    """Returns the bytes that can be allocated without swapping or exceeding a cgroup limit."""
     headrooms = (limit - used for limit, used in _memory_limits(root))
     return max(0, min([_host_memory(root, "MemAvailable"), *headrooms]))
 
 
 def total_memory(root: Path = Path("/")) -> int:
-    """The host's memory, or the tightest limit of any cgroup that holds this process."""
+    """Returns the host's memory in bytes, capped by the lowest cgroup limit."""
     return min([_host_memory(root, "MemTotal"), *(limit for limit, _ in _memory_limits(root))])
 
 
 def return_free_memory() -> None:
-    """glibc keeps what was freed amid its heaps, unless asked."""
+    """Asks glibc to return freed memory to the system. It otherwise keeps gaps in its heaps."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def raise_open_files_limit() -> int:
-    """Returns the new limit. The usual 1,024 is for the sake of `select`, which is not used."""
+    """Returns the new limit. The usual limit of 1,024 protects `select`, which we don't use."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     raised = max(soft, min(hard, _MOST_OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
@@ -42,13 +42,13 @@ def raise_open_files_limit() -> int:
 
 
 def huge_pages() -> str:
-    """The kernel's policy for transparent huge pages: always, madvise or never."""
+    """Returns the kernel's policy for transparent huge pages: always, madvise or never."""
     policy = re.search(r"\[(\w+)\]", _read(Path("/sys/kernel/mm/transparent_hugepage/enabled")))
     return policy[1] if policy else "never"
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of those above it, in version 1 or 2."""
+    """Yields the folders of this process's cgroup and its ancestors, for cgroups v1 or v2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -71,7 +71,7 @@ def _host_memory(root: Path, field: str) -> int:
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Each cgroup's limit, and how much of it is in use."""
+    """Yields each cgroup's memory limit and usage, in bytes."""
     for folder in _cgroups(root, "memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
@@ -79,7 +79,7 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
         ):
             limit, usage = _read(folder / limit_file).strip(), _read(folder / usage_file).strip()
             if limit.isdigit() and usage.isdigit():
-                # Usage counts cached files, which the kernel drops to make room.
+                # The usage includes the page cache, which the kernel can drop to make room.
                 pattern = rf"^{prefix}(?:in)?active_file (\d+)"
                 cached = re.findall(pattern, _read(folder / "memory.stat"), re.M)
                 yield int(limit), int(usage) - sum(map(int, cached))

@@ -29,14 +29,14 @@ class Settings(BaseSettings):
     watch: bool = False
     """Follow new models, new versions and pins as they appear in the repository."""
     watch_seconds: float = Field(1, gt=0)
-    """How often --watch looks."""
+    """How often --watch checks the repository."""
     drain_seconds: float = Field(0, ge=0)
     """How long to keep answering after SIGTERM, while readiness fails."""
 
     admin_token: SecretStr | None = Field(None, min_length=1)
     """The bearer token for changing models, listing traces and seeing vocabulary entries."""
     api_key: SecretStr | None = Field(None, min_length=1)
-    """A bearer token that every route but the server's health then needs."""
+    """A bearer token to require on every route except the server's health checks."""
     allow_anonymous: bool = False
     """Listen beyond loopback with no API key. Anyone who reaches the port can then read rows."""
     tls_cert: Path | None = None
@@ -51,20 +51,20 @@ class Settings(BaseSettings):
     dense_dtype: Literal["fp32", "bf16"] = "fp32"
     """bf16 is faster and less exact in linear layers. It needs a CPU with AVX512-BF16."""
     table_memory: Literal["copy", "mmap"] = "copy"
-    """Copy tables into huge pages, or map them: for more than fits in RAM, or to share."""
+    """Copy tables into huge pages, or memory-map them to exceed RAM or to share memory."""
     gpu_table_bytes: ByteSize | None = None
     """GPU memory for each model's tables; the rest stay on the host. By default, what fits."""
 
     ray: str | None = Field(None, pattern=r"^(auto|[^/]+:\d{1,5})$")
     """Keep large tables on a Ray cluster: its head's HOST:PORT, or auto. Needs --shards."""
     shards: int | None = Field(None, ge=1, le=1024)
-    """How many shards divide the large tables among them."""
+    """How many shards to split the large tables across."""
     replicas: int = Field(1, ge=1, le=64)
-    """How many copies of each shard run. With more than one, losing one fails no request."""
+    """How many copies of each shard run. With two or more, requests survive the loss of one."""
     shard_min_bytes: ByteSize = ByteSize(64 << 20)
-    """Smaller tables stay on the front end."""
+    """Tables smaller than this stay on the front end."""
     shard_cpus: float = Field(0.25, ge=0.001, allow_inf_nan=False)
-    """The CPUs that Ray reserves for each copy of a shard, which may use more."""
+    """The CPUs that Ray reserves for each copy of a shard. A shard may use more."""
     shard_timeout_seconds: float = Field(2, gt=0, le=3600)
     """How long a shard may take to answer."""
     shard_start_seconds: float = Field(120, gt=0, le=86_400)
@@ -100,7 +100,7 @@ class Settings(BaseSettings):
     """How long a connection may stay open between requests."""
 
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
-    """The least severe records to log."""
+    """The lowest severity to log."""
     log_format: Literal["auto", "json", "text"] = "auto"
     """JSON lines or readable text; auto gives text on a terminal."""
     access_log: bool = False
@@ -110,7 +110,7 @@ class Settings(BaseSettings):
     trace_seconds: float = Field(600, gt=0)
     """How long to keep a finished trace."""
     slow_seconds: float = Field(0.1, ge=0)
-    """A request this slow has its trace kept for longer, as a failed one has."""
+    """Traces of requests this slow are kept for longer, like those of failed requests."""
     feedback_bytes: ByteSize = ByteSize(32 << 20)
     """Memory for predictions that wait for feedback; 0 keeps none."""
     feedback_seconds: float = Field(3600, gt=0)

@@ -1,3 +1,5 @@
+"""Pairs a value with its lock, so that no thread can forget to take the lock."""
+
 from collections.abc import Callable
 from threading import Lock
 from typing import Concatenate, Generic, ParamSpec, TypeVar
@@ -8,8 +10,6 @@ Arguments = ParamSpec("Arguments")
 
 
 class Synchronized(Generic[T]):
-    """A value that can be reached only while its lock is held."""
-
     def __init__(self, value: T) -> None:
         self.__lock = Lock()
         self.__value = value
