@@ -1,7 +1,8 @@
 #pragma once
 
-// For helpers in headers that several instruction sets, or host and device, compile. They must
-// leave no out-of-line copy: the linker could hand the AVX-512 one to baseline code.
+// Compiler attributes for code that is built for several instruction sets, or for both CPU and GPU.
+// Such functions must always be inlined: if one had an out-of-line copy, the linker could pick the
+// AVX-512 copy for code that must run on any CPU.
 #ifdef __CUDACC__
 #define EMBSERVE_INLINE __host__ __device__ __forceinline__
 #define EMBSERVE_UNROLL _Pragma("unroll")

@@ -1,4 +1,4 @@
-// Reinterpreting memory, and the two 16-bit float formats.
+// Small helpers for kernels: unaligned reads, integer rounding, and fp16 and bf16 decoding.
 #pragma once
 
 #include <cstdint>

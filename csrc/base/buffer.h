@@ -9,24 +9,24 @@
 
 namespace embserve {
 
-// Uninitialized memory that starts on a cache line.
+// A growable array of uninitialized memory, aligned to a cache line.
 template <class T>
 class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(size_t size) { reserve(size); }
 
-  // Growing discards the contents.
+  // Makes room for `size` elements and returns their address. Growing discards the contents.
   T* reserve(size_t size) {
     if (size > capacity_ || !block_) {
-      // Aligned by hand, since glibc's aligned allocation skips its per-thread cache.
+      // `data` aligns the address by hand, because glibc's aligned malloc skips its thread cache.
       block_ = std::make_unique_for_overwrite<std::byte[]>(size * sizeof(T) + kAlignment);
       capacity_ = size;
     }
     return data();
   }
 
-  // For scratch memory, which one unusual request must not leave huge for good.
+  // Frees a very large block, so that one unusual request doesn't hold scratch memory forever.
   void release_if_huge() {
     if (capacity_ * sizeof(T) > kHugeBytes) *this = {};
   }

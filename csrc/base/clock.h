@@ -1,3 +1,4 @@
+// Reads the monotonic clock and the wall clock, in nanoseconds.
 #pragma once
 
 #include <time.h>
@@ -19,7 +20,7 @@ inline Nanos wall_now() { return read_clock(CLOCK_REALTIME); }
 
 class Stopwatch {
  public:
-  // The time since the last lap, or since it was made.
+  // Returns the time since the previous call, or since construction on the first call.
   Nanos lap() {
     const Nanos previous = last_;
     last_ = monotonic_now();

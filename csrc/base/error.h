@@ -1,3 +1,4 @@
+// The error that fails a request, and helpers that build its message.
 #pragma once
 
 #include <stdexcept>
@@ -29,8 +30,8 @@ inline constexpr std::string_view kErrorKindNames[] = {
 
 inline std::string_view name_of(ErrorKind kind) { return kErrorKindNames[static_cast<int>(kind)]; }
 
-// A request that can't be answered. The message is for the caller and may quote the values that
-// were sent, so traces and logs keep only the kind.
+// Thrown when a request can't be answered. The message goes to the caller and may quote the values
+// that the caller sent, so traces and logs keep only the kind.
 class RequestError : public std::runtime_error {
  public:
   RequestError(ErrorKind kind, const std::string& message)
@@ -55,7 +56,7 @@ std::string text(const Parts&... parts) {
   return joined;
 }
 
-// Cuts valid UTF-8 between characters.
+// Returns at most `most_bytes` of a valid UTF-8 string, without splitting a character.
 inline std::string_view truncated(std::string_view value, size_t most_bytes) {
   if (value.size() <= most_bytes) return value;
   while (most_bytes > 0 && (value[most_bytes] & 0xc0) == 0x80) --most_bytes;

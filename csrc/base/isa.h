@@ -1,4 +1,4 @@
-// Which builds of the CPU kernels this processor can run.
+// The CPU kernels are built once for each instruction set (ISA). This file picks a build to run.
 #pragma once
 
 #include <vector>
@@ -9,19 +9,19 @@ enum class Isa { kPortable, kAvx2, kAvx512, kNeon };
 
 const char* name_of(Isa isa);
 
-// From the slowest to the fastest.
+// Returns the instruction sets that this processor supports, from the slowest to the fastest.
 std::vector<Isa> supported_isas();
 
-// The fastest, or the one that EMBSERVE_ISA names. Throws if this processor lacks that one.
+// Returns the fastest supported set, or the one that the environment variable EMBSERVE_ISA names.
+// Throws if this processor doesn't support the named set.
 Isa default_isa();
 
-// Whether that build multiplies bf16 in hardware on this processor.
+// Returns whether the kernels for `isa` multiply bf16 in hardware on this processor.
 bool has_bf16_instructions(Isa isa);
 
 }  // namespace embserve
 
-// Declares a name in the namespace of every build, and picks one of them at run time.
-#if defined(__x86_64__)
+// Repeats a declaration in every instruction set's namespace. Only compiled sets define it.
 #define EMBSERVE_DECLARE_PER_ISA(...) \
   namespace portable {                \
   __VA_ARGS__;                        \
@@ -31,22 +31,17 @@ bool has_bf16_instructions(Isa isa);
   }                                   \
   namespace avx512 {                  \
   __VA_ARGS__;                        \
-  }
-#define EMBSERVE_FOR_ISA(isa, name) \
-  ((isa) == Isa::kAvx512 ? avx512::name : (isa) == Isa::kAvx2 ? avx2::name : portable::name)
-#elif defined(__aarch64__)
-#define EMBSERVE_DECLARE_PER_ISA(...) \
-  namespace portable {                \
-  __VA_ARGS__;                        \
   }                                   \
   namespace neon {                    \
   __VA_ARGS__;                        \
   }
+
+// Picks the definition of `name` that was built for `isa`, at run time.
+#if defined(__x86_64__)
+#define EMBSERVE_FOR_ISA(isa, name) \
+  ((isa) == Isa::kAvx512 ? avx512::name : (isa) == Isa::kAvx2 ? avx2::name : portable::name)
+#elif defined(__aarch64__)
 #define EMBSERVE_FOR_ISA(isa, name) ((isa) == Isa::kNeon ? neon::name : portable::name)
 #else
-#define EMBSERVE_DECLARE_PER_ISA(...) \
-  namespace portable {                \
-  __VA_ARGS__;                        \
-  }
 #define EMBSERVE_FOR_ISA(isa, name) (portable::name)
 #endif

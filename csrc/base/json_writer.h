@@ -8,7 +8,7 @@
 
 namespace embserve {
 
-// Appends strict JSON to a string, and places the commas. Strings must be valid UTF-8.
+// Appends strict JSON to a string, and inserts the commas. Strings must be valid UTF-8.
 class JsonWriter {
  public:
   explicit JsonWriter(std::string& out) : out_(out) {}
@@ -38,7 +38,7 @@ class JsonWriter {
   void value(const char* string) { value(std::string_view(string)); }
   void value(bool flag) { raw(flag ? "true" : "false"); }
 
-  // A float gets the fewest digits that read back as the same value.
+  // Writes a float with the fewest digits that read back exactly, or as null if it isn't finite.
   template <class Number>
     requires std::is_arithmetic_v<Number>
   void value(Number number) {

@@ -10,7 +10,7 @@
 namespace embserve {
 namespace {
 
-// The share of both names that their longest common subsequence covers, whatever the case.
+// Returns a similarity from 0 to 1, based on the longest common subsequence and ignoring case.
 double likeness(std::string_view a, std::string_view b) {
   std::vector<size_t> longest(b.size() + 1);
   for (const unsigned char c : a) {

@@ -6,7 +6,7 @@
 
 namespace embserve {
 
-// The end of a message about a name that isn't one of `known`: the nearest, or else the choices.
+// Returns a hint for an error about an unknown name: the closest known name, or else the choices.
 std::string suggest(std::string_view name, std::span<const std::string_view> known);
 
 }  // namespace embserve

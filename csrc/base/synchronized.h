@@ -7,8 +7,8 @@
 
 namespace embserve {
 
-// A value that can be reached only while its lock is held. A callback must not let a pointer into
-// the value escape, nor lock the same object again.
+// A value that can be reached only while its mutex is held. A callback must not keep a pointer into
+// the value, and must not lock the same object again.
 template <class T>
 class Synchronized {
  public:
@@ -29,7 +29,7 @@ class Synchronized {
     return use(value_);
   }
 
-  // Sleeps on `changed` until `ready(value)` holds, then acts as `with`.
+  // Waits on `changed` until `ready(value)` is true, then calls `use(value)` under the lock.
   template <class Ready, class Use>
   auto when(std::condition_variable& changed, Ready&& ready, Use&& use) {
     refuse_escape<std::invoke_result_t<Use, T&>>();

@@ -150,7 +150,7 @@ std::string Shape::to_string() const {
 }
 
 void convert(const TensorView& tensor, DType to, void* out) {
-  if (tensor.count() == 0) return;  // An empty list has no type to get wrong.
+  if (tensor.count() == 0) return;  // An empty tensor is accepted whatever its type.
   switch (to) {
     case DType::kBool:
       return convert_flags(tensor, static_cast<uint8_t*>(out));

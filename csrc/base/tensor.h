@@ -1,4 +1,4 @@
-// Tensors as the Open Inference Protocol types them.
+// Tensor types, shapes and views for the Open Inference Protocol, and conversions between types.
 #pragma once
 
 #include <array>
@@ -21,7 +21,7 @@ enum class DType : uint8_t {
 
 const char* name_of(DType dtype);
 std::optional<DType> dtype_named(std::string_view name);
-int size_of(DType dtype);  // In memory, where BYTES are views of their text.
+int size_of(DType dtype);  // Bytes per element in memory. A BYTES element is a string_view.
 constexpr bool is_integer(DType dtype) { return DType::kUint8 <= dtype && dtype <= DType::kInt64; }
 constexpr bool is_float(DType dtype) { return DType::kFp16 <= dtype && dtype <= DType::kFp64; }
 
@@ -34,14 +34,14 @@ class Shape {
     for (int64_t dim : dims) append(dim);
   }
 
-  void append(int64_t dim);  // Throws past kMaxRank.
+  void append(int64_t dim);  // Throws a RequestError if the rank would exceed kMaxRank.
   int rank() const { return rank_; }
   int64_t operator[](int axis) const { return dims_[axis]; }
   const int64_t* begin() const { return dims_.data(); }
   const int64_t* end() const { return dims_.data() + rank_; }
   bool operator==(const Shape&) const = default;
 
-  // Saturates instead of overflowing.
+  // Returns the number of elements, or INT64_MAX if that number overflows.
   int64_t count() const;
   Shape without_rows() const;
   Shape with_rows(int64_t rows) const;
@@ -52,11 +52,11 @@ class Shape {
   int rank_ = 0;
 };
 
-// Borrowed, row-major and possibly unaligned.
+// A tensor that doesn't own its data. The data is row-major and may be unaligned.
 struct TensorView {
   std::string_view name;
   DType sent_as;
-  DType dtype;  // Of `data`. Numbers read from JSON are held wider than they were declared.
+  DType dtype;  // The type of `data`. For numbers read from JSON, it may be wider than `sent_as`.
   Shape shape;
   const std::byte* data;
 
@@ -71,14 +71,14 @@ struct TensorView {
   }
 };
 
-// Copies to BOOL, INT32, INT64, FP32 or FP64. Floats must come from floats and be finite; integers
-// must come from integers and fit. Anything else is a RequestError that names the tensor.
+// Copies a tensor to `out` as BOOL, INT32, INT64, FP32 or FP64. Floats must come from finite
+// floats, and integers from integers that fit. If not, a RequestError names the tensor.
 void convert(const TensorView& tensor, DType to, void* out);
 
-// As `convert` to INT64, but also from floats that are whole, and too small to have been rounded.
+// Converts to INT64, and also accepts floats that are whole and too small to have been rounded.
 void convert_to_ids(const TensorView& tensor, int64_t* out);
 
-// Copies numbers of any type, or flags, finite or not.
+// Copies numbers or booleans of any type to doubles. NaN and infinities are allowed.
 void widen(const TensorView& tensor, double* out);
 
 }  // namespace embserve

@@ -18,7 +18,8 @@ class Job {
  public:
   Job(int count, const std::function<void(int)>& task) : count_(count), task_(task) {}
 
-  // `task_` dies with the caller's frame, so it is touched only after claiming an unfinished index.
+  // A pool thread may get here after `parallel_for` has returned and `task_` is gone. It therefore
+  // uses `task_` only after claiming an index, which the caller must still be waiting for.
   void work() {
     for (int index; (index = next_.fetch_add(1)) < count_;) {
       std::exception_ptr failure;
@@ -89,8 +90,8 @@ class Pool {
   std::condition_variable invited_;
 };
 
-// Never destroyed, since its helpers outlive static destructors. A forked child has none of the
-// helpers, and starts a pool of its own.
+// The pool is never destroyed, because its threads outlive static destructors. A forked child
+// inherits none of those threads, so it gets a new pool.
 Pool& pool() {
   static Pool* current = [] {
     pthread_atfork(nullptr, nullptr, [] { current = new Pool; });

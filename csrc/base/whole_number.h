@@ -8,7 +8,7 @@
 
 namespace embserve {
 
-// Any signed or unsigned 64-bit integer, since applications' ids are of both kinds.
+// Holds any int64 or uint64 value, because applications use both types for their ids.
 struct WholeNumber {
   using Digits = std::array<char, 21>;
 
@@ -20,7 +20,7 @@ struct WholeNumber {
     return {value < 0, value < 0 ? 0 - bits : bits};
   }
 
-  // Decimal digits, with a sign and a fraction of zeros if it has them.
+  // Parses decimal digits, with an optional minus sign and an optional fraction of zeros ("-7.00").
   static std::optional<WholeNumber> parse(std::string_view text) {
     WholeNumber number{text.starts_with('-'), 0};
     const char* const end = text.data() + text.size();
@@ -32,7 +32,7 @@ struct WholeNumber {
     return error == std::errc() && whole ? std::optional(number) : std::nullopt;
   }
 
-  // Its one spelling, as Python's `str` gives it.
+  // Writes the number into `out` as Python's `str` would, and returns a view of that text.
   std::string_view write(Digits& out) const {
     out[0] = '-';
     char* const first = out.data() + (negative && magnitude);
@@ -42,7 +42,7 @@ struct WholeNumber {
   bool fits_int64() const { return magnitude <= uint64_t{INT64_MAX} + negative; }
   uint64_t bits() const { return negative ? 0 - magnitude : magnitude; }
 
-  // Never negative, as in Python. The divisor is positive.
+  // Returns a remainder that is never negative, like Python's `%`. `divisor` must be positive.
   int64_t remainder(int64_t divisor) const {
     const auto rest = static_cast<int64_t>(magnitude % divisor);
     return negative && rest ? divisor - rest : rest;

@@ -1,4 +1,4 @@
-// See vec.h.
+// The AVX2 version of the vector operations that vec.h describes.
 #pragma once
 
 #include <immintrin.h>
@@ -54,7 +54,7 @@ EMBSERVE_INLINE Vec load_bytes(const void* address, int count) {
   return v;
 }
 
-// Masked stores are microcoded on Zen, and slower than this.
+// Avoids a masked store, which is microcoded on AMD Zen and slower than these branches.
 EMBSERVE_INLINE void store_first(float* address, Vec value, int count) {
   __m128 part = _mm256_castps256_ps128(value);
   if (count & 4) {

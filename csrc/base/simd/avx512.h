@@ -1,4 +1,4 @@
-// See vec.h.
+// The AVX-512 version of the vector operations that vec.h describes.
 #pragma once
 
 #include <immintrin.h>
@@ -36,7 +36,8 @@ EMBSERVE_INLINE Vec load_bf16(const uint8_t* address) {
   return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
 }
 
-// For narrow codes a permutation masks and converts at once: it reads four bits of each lane.
+// For 4-bit and 2-bit codes, one permutation both masks the code and converts it to a float,
+// because the instruction reads only the low four bits of each index.
 template <int kBits>
 EMBSERVE_INLINE Vec load_codes(const uint8_t* address) {
   if constexpr (kBits == 8) {

@@ -1,4 +1,4 @@
-// See vec.h.
+// The ARM NEON version of the vector operations that vec.h describes.
 #pragma once
 
 #include <arm_neon.h>

@@ -1,4 +1,4 @@
-// See vec.h.
+// The version of the vector operations in vec.h that runs on any processor.
 #pragma once
 
 #include "base/bits.h"

@@ -1,12 +1,12 @@
-// A thin vector of floats for the instruction set being compiled, which the build names in
-// EMBSERVE_ISA. Each back end gives, in the namespace of that name:
+// SIMD vectors of floats for the instruction set being compiled, which the build names in the macro
+// EMBSERVE_ISA. Each instruction set's header defines these names in its own namespace:
 //
-//   Vec, kLanes                      a GCC vector type, so + * < and ?: work on it
-//   splat, fma, sum4                 sum4 writes the totals of four vectors
-//   dot_bf16                         fma for lanes that hold two bf16 each, adding both products
-//   load_fp16, load_bf16             kLanes elements, widened
-//   load_codes<bits>                 kLanes unsigned codes, the first in the low bits
-//   load_bytes, store_first          less than a whole vector, touching nothing past the count
+//   Vec, kLanes                a GCC vector type, on which + * < and ?: work, and its length
+//   splat, fma, sum4           broadcast, multiply-add, and the totals of four vectors
+//   dot_bf16                   like fma, but each lane holds two bf16, and both products are added
+//   load_fp16, load_bf16       load kLanes elements, and convert them to fp32
+//   load_codes<bits>           loads kLanes unsigned codes, the first from the low bits
+//   load_bytes, store_first    load or store part of a vector, touching no memory past the count
 //
 // No address needs alignment.
 #pragma once
@@ -25,14 +25,14 @@ namespace embserve::EMBSERVE_ISA {
 
 EMBSERVE_INLINE Vec load(const void* address) { return read_unaligned<Vec>(address); }
 
-// Not a memcpy: that may alias anything, and would force reloads in the loops around it.
+// Avoids memcpy, which may alias anything and so would force reloads in the surrounding loops.
 EMBSERVE_INLINE void store(float* address, Vec value) {
   typedef float Unaligned __attribute__((vector_size(sizeof(Vec)), aligned(1)));
   *reinterpret_cast<Unaligned*>(address) = value;
 }
 
 #if !defined(EMBSERVE_ISA_AVX512)
-// What `vdpbf16ps` computes, in its order, except that it takes subnormal numbers for zero.
+// Emulates `vdpbf16ps`, adding in the same order. Only the real instruction treats subnormals as 0.
 EMBSERVE_INLINE Vec dot_bf16(Vec a, Vec b, Vec sum) {
   typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
   sum = fma(Vec(Bits(a) & 0xffff0000), Vec(Bits(b) & 0xffff0000), sum);
