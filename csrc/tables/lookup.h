@@ -1,4 +1,4 @@
-// What a lookup is asked to do. The CPU and CUDA kernels both take exactly this.
+// The arguments of an embedding lookup. The CPU and CUDA kernels both take these same structs.
 #pragma once
 
 #include <cstdint>
@@ -9,9 +9,10 @@ namespace embserve {
 
 enum class Pooling : int32_t { kSum, kMean, kNone };
 
-// One feature's view of its table. Features that share a table share `rows`.
+// One feature and the table that it reads. Features that share a table have the same `rows`.
 struct alignas(16) Feature {
-  const uint8_t* rows;  // Null if another device holds the table: the feature is then left alone.
+  // Null if another device or a shard holds the table. The lookup then skips the feature.
+  const uint8_t* rows;
   int64_t row_count;
   int64_t column;  // The sum of the earlier features' widths.
   int32_t dim;
@@ -27,7 +28,7 @@ struct Slot {
   int64_t column;
 };
 
-// An array of int32 or int64.
+// A borrowed array of int64 if `wide` is set, and otherwise of int32.
 struct Indices {
   const void* data;
   bool wide;
@@ -43,22 +44,22 @@ struct Indices {
 
 enum class LookupStatus : int32_t { kOk, kBadId, kBadOffsets };
 
-// Ids and offsets are not trusted; everything else is. Nothing here outlives the call.
+// Kernels check the ids and offsets, and trust all other fields. They keep no pointer after a call.
 struct LookupCall {
   const Feature* features;
   int32_t feature_count;
-  int64_t batch;      // The most bags that any feature has.
-  const Slot* slots;  // Null means `batch` bags for each feature, and the features' own columns.
+  int64_t batch;      // The largest number of bags that any feature has.
+  const Slot* slots;  // If null, each feature has `batch` bags and writes at its own `column`.
 
-  Indices ids;  // Feature-major.
+  Indices ids;  // All ids of the first feature, then all of the second, and so on.
   int64_t id_count;
   bool spare_ids;  // Whether the last offset may fall short of `id_count`.
   Indices offsets;
   const float* weights;  // One for each id, or null.
 
-  // A bag's result goes to its row of `out`, at its slot's column; an unpooled bag's rows go there
-  // side by side, and must fit. With a stride of 0 all features are unpooled and equally wide, and
-  // id i gives row i.
+  // The result of bag b goes to row b of `out`, starting at its slot's column. An unpooled bag's
+  // embeddings go there side by side, and must fit. If `out_stride` is 0, all features must be
+  // unpooled and equally wide, and the embedding of id i goes to row i.
   float* out;
   int64_t out_stride;
 
@@ -70,7 +71,7 @@ struct LookupCall {
     return out_stride ? out + bag * out_stride + slot.column : out;
   }
 
-  // Where the results go of a bag that lies `bags_on` after the one given to `first_row`.
+  // Returns the output address of the bag that comes `bags_on` bags after `first_row`'s bag.
   EMBSERVE_INLINE float* destination(float* first_row, int64_t bags_on, int64_t first_id,
                                      int32_t dim) const {
     return first_row + (out_stride ? bags_on * out_stride : first_id * dim);

@@ -7,7 +7,7 @@
 
 namespace embserve {
 
-// Everything about a set of features that can be worked out before a call. It borrows the rows.
+// Describes a set of features once, so that each lookup can reuse it. The tables must outlive it.
 class LookupPlan {
  public:
   void add(const void* rows, int64_t row_count, int64_t dim, RowType type, Pooling pooling) {

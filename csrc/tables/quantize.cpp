@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kElementsPerTask = 1 << 18;
 
-// Floats order as these integers do, and integer reductions vectorize.
+// Maps a float's bits to an integer that sorts the same way, because integer min and max vectorize.
 int32_t order_key(int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
 
 template <int kBits>
@@ -28,7 +28,7 @@ bool quantize_row(const float* values, int64_t dim, uint8_t* codes, uint8_t* row
   if (!(range <= FLT_MAX)) return false;
 
   constexpr float kTopCode = (1 << kBits) - 1;
-  // A subnormal scale has no finite inverse. The row is then constant to within 3e-36.
+  // A subnormal scale may have no finite inverse, so use 0. Such a row is constant to within 3e-36.
   const float scale = range / kTopCode >= FLT_MIN ? range / kTopCode : 0;
   const float inverse = scale > 0 ? 1 / scale : 0;
   for (int64_t i = 0; i < dim; ++i) {
@@ -58,7 +58,7 @@ int64_t quantize_rows(const float* values, int64_t count, int64_t dim, RowType t
   const int64_t per_task = ceil_div(kElementsPerTask, dim);
   std::vector<int64_t> refused(ceil_div(count, per_task), -1);
   parallel_for(static_cast<int>(refused.size()), threads, [&](int task) {
-    std::vector<uint8_t> codes(round_up<int64_t>(dim, 32));  // Its zero tail becomes the padding.
+    std::vector<uint8_t> codes(round_up<int64_t>(dim, 32));  // The extra zeros pad each row.
     for (int64_t i = task * per_task; i < std::min(count, (task + 1) * per_task); ++i) {
       if (!quantize(values + i * dim, dim, codes.data(), rows + i * bytes, bytes)) {
         refused[task] = i;

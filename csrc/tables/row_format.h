@@ -1,8 +1,8 @@
-// How a row is laid out, on disk, on the host and on the device alike.
+// The layout of a table's rows, which is the same on disk, in host memory and on the GPU.
 //
-// A float row is its elements and nothing else. A quantized row is its unsigned codes, the first in
-// the low bits, padded to a multiple of 8 bytes, then an fp32 scale and an fp32 bias. An element is
-// code * scale + bias.
+// A float row holds only its elements. A quantized row holds unsigned codes (the first in the low
+// bits), padding to a multiple of 8 bytes, an fp32 scale and an fp32 bias. The value of an element
+// is code * scale + bias.
 #pragma once
 
 #include <cstdint>

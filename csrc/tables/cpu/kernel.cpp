@@ -1,4 +1,4 @@
-// The CPU lookup. Compiled once for each instruction set.
+// The CPU lookup kernel. This file is compiled once for each instruction set.
 #include "tables/cpu/kernel.h"
 
 #include "tables/cpu/sums-inl.h"
@@ -8,21 +8,23 @@ namespace {
 
 constexpr int kLineBytes = 64;
 constexpr int kIdsAhead = 10;
-// A row's first line is requested earlier still, so that its page walk is over by then.
+// A row's first cache line is prefetched this many ids earlier still, to hide the page-table walk.
 constexpr int kFirstLineIdsEarlier = 12;
-// Further into a row the hardware's own prefetcher has taken over.
+// Beyond this many bytes of a row, the hardware prefetcher takes over.
 constexpr int kMostBytesPrefetched = 1024;
 
 EMBSERVE_INLINE void prefetch(uintptr_t address, int bytes) {
   for (int offset = 0; offset < bytes; offset += kLineBytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
   }
-  // Rows that are whole lines start on one, in tables that embserve has allocated.
+  // A row may straddle one more cache line. Rows that are a whole number of lines don't, because
+  // embserve aligns the tables that it allocates.
   if (bytes % kLineBytes) __builtin_prefetch(reinterpret_cast<const void*>(address + bytes - 1));
 }
 
-// Requests rows ahead of their use, in one stream that runs across bags and tables, one row for
-// each row used: bursts stall the sums. A bad id is harmless here, since a prefetch never faults.
+// Prefetches table rows before they are summed, continuing across bags and tables. It prefetches
+// one row for each row summed, because bursts stall the sums. A bad id is harmless here, because a
+// prefetch never faults.
 template <class Id>
 class RowPrefetcher {
  public:
@@ -31,7 +33,7 @@ class RowPrefetcher {
     for (int i = 0; i < kIdsAhead; ++i) step(call);
   }
 
-  // `kLikelyBytes` is the caller's own row size, if that is a constant: the loop then unrolls.
+  // `kLikelyBytes` is the caller's row size if known at compile time, which lets the loop unroll.
   template <int kLikelyBytes = 0>
   EMBSERVE_INLINE void step(const LookupCall& call) {
     while (next_ == end_) [[unlikely]] {
@@ -101,7 +103,7 @@ LookupStatus pool_span(const LookupCall& call, const Span& span, RowPrefetcher<I
     if (unpooled && i == end) continue;
     const int64_t divisor = feature.pooling == Pooling::kMean ? end - i : 1;
     float* out = call.destination(first_row, bag, i, feature.dim);
-    // Once for a pooled bag, and once for each id of an unpooled one.
+    // This loop runs once for a pooled bag, and once for each id of an unpooled bag.
     do {
       Sum sum(out, feature.dim);
       for (const int64_t stop = unpooled ? i + 1 : end; i < stop; ++i) {

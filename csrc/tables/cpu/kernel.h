@@ -1,3 +1,4 @@
+// The entry point of the CPU lookup kernel, which has one build for each instruction set.
 #pragma once
 
 #include "base/isa.h"
@@ -5,13 +6,13 @@
 
 namespace embserve {
 
-// A place in a call's bags, taken feature by feature.
+// Identifies one bag of a call. Bags are ordered by feature, and then by their index.
 struct BagPosition {
   int32_t feature;
   int64_t bag;
 };
 
-// Pools the bags from `begin` up to `end`, and stops at the first fault.
+// Pools the bags from `begin` up to but excluding `end`. Stops at the first bad id or offset.
 EMBSERVE_DECLARE_PER_ISA(LookupStatus pool_bags(const LookupCall& call, BagPosition begin,
                                                 BagPosition end))
 

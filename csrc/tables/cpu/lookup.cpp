@@ -10,7 +10,7 @@
 namespace embserve {
 namespace {
 
-// About 50 µs of work, several times what waking a helper costs.
+// A task of this size takes about 50 µs, which is several times the cost of waking a pool thread.
 constexpr double kLeastBytesPerTask = 1 << 20;
 constexpr int kTasksPerThread = 4;
 
@@ -25,7 +25,7 @@ double bytes_moved(const LookupCall& call, int index) {
          static_cast<double>(results) * feature.dim * sizeof(float);
 }
 
-// Cuts the bags into tasks of about equal work. Task i runs from cut i to cut i + 1.
+// Splits the bags into tasks of about equal work. Task i runs from `cuts[i]` to `cuts[i + 1]`.
 std::vector<BagPosition> cut_evenly(const LookupCall& call, double total, int tasks,
                                     BagPosition end) {
   std::vector<BagPosition> cuts{{0, 0}};

@@ -5,8 +5,8 @@
 
 namespace embserve {
 
-// Runs a call on up to `threads` threads; a small one stays on the caller's. Calls share no state.
-// After a fault the output is unspecified.
+// Runs a lookup on up to `threads` threads, or only on the calling thread if it is small. Calls
+// share no state. Unless the status is kOk, the contents of the output are unspecified.
 LookupStatus lookup_on_cpu(const LookupCall& call, Isa isa, int threads);
 
 }  // namespace embserve

@@ -1,4 +1,4 @@
-// Adding up rows of any format. Compiled once for each instruction set.
+// Sums table rows of any row type. This file is compiled once for each instruction set.
 #pragma once
 
 #include "base/simd/vec.h"
@@ -10,7 +10,7 @@ template <RowType kType>
 struct Rows {
   static constexpr int kVectorBytes = kLanes * bits_of(kType) / 8;
 
-  // The elements of a float row, or the codes of a quantized one.
+  // Loads one vector of a float row's elements, or of a quantized row's codes.
   EMBSERVE_INLINE static Vec vector(const uint8_t* row, int index) {
     const uint8_t* address = row + index * kVectorBytes;
     if constexpr (kType == RowType::kFp32) {
@@ -24,8 +24,8 @@ struct Rows {
     }
   }
 
-  // A row's last, partly used vector. Past a quantized row's codes lie its own padding, scale and
-  // bias, so a whole vector can be read.
+  // Loads a row's last, partial vector. A quantized row's codes are followed by its padding, scale
+  // and bias, so reading a whole vector stays inside the row.
   EMBSERVE_INLINE static Vec tail(const uint8_t* row, int index, int lanes) {
     if constexpr (is_quantized(kType)) {
       return vector(row, index);
@@ -35,7 +35,7 @@ struct Rows {
     }
   }
 
-  // Returns what to multiply the row's vectors by. Biases are summed apart, and added once.
+  // Returns the row's multiplier, and adds the row's bias to `bias`, which `result` applies once.
   EMBSERVE_INLINE static Vec factor(const uint8_t* row, int row_bytes, float weight, float& bias) {
     if constexpr (is_quantized(kType)) {
       const auto affine = read_unaligned<Affine>(row + row_bytes - sizeof(Affine));
@@ -51,7 +51,7 @@ struct Rows {
   }
 };
 
-// For the usual widths, which are a whole number of vectors.
+// Sums rows in registers. It serves the common widths, which are a whole number of vectors.
 template <RowType kType, int kVectors>
 class RegisterSum {
  public:
@@ -82,11 +82,11 @@ class RegisterSum {
   float* out_;
 };
 
-// For any width: whole vectors add up in the output itself, which stays in the first-level cache.
+// Sums rows of any width. Whole vectors accumulate in the output, which stays in the L1 cache.
 template <RowType kType>
 class InPlaceSum {
  public:
-  static constexpr int kRowBytes = 0;  // Not a constant.
+  static constexpr int kRowBytes = 0;  // The row size is known only at run time.
 
   EMBSERVE_INLINE InPlaceSum(float* out, int dim)
       : out_(out), vectors_(dim / kLanes), tail_lanes_(dim % kLanes) {}

@@ -1,5 +1,5 @@
-# The kernels are a project of their own, because any fault in nvcc is fatal to the project that
-# enables CUDA. kernels.cmake builds this one, and can go on if it fails.
+# The CUDA kernels are a separate CMake project, because any nvcc failure is fatal to a project that
+# enables CUDA. kernels.cmake builds this project, and can continue without CUDA if the build fails.
 cmake_minimum_required(VERSION 3.24)
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   # The driver compiles the PTX of 80-virtual for any card that is newer than these.

@@ -1,5 +1,5 @@
-// Choosing a device. A context takes hundreds of megabytes of its GPU, and `cudaSetDevice` makes
-// one even when it only switches back to the device that was current.
+// Selects a GPU without creating CUDA contexts on other GPUs. A context takes hundreds of MB, and
+// `cudaSetDevice` creates one even when it only switches back to the previous device.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -12,12 +12,12 @@ namespace embserve::cuda {
 
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
-  cudaGetLastError();  // So that the next call isn't blamed for it.
+  cudaGetLastError();  // Clears the error, so that the next CUDA call doesn't report it again.
   throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
 }
 
-// Runs `task` with `device` current, and makes no context on any other device. The current device
-// belongs to a thread, so a new thread has nothing to switch back to.
+// Runs `task` with `device` as the current device. If that needs a switch, the task runs on a new
+// thread: the current device is set per thread, so the caller's thread never has to switch back.
 template <class Task>
 auto on_device(int device, Task task) {
   int current;

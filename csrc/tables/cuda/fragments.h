@@ -1,4 +1,4 @@
-// The part of a row that one GPU thread loads and adds up. Also compiles for the host, for tests.
+// A fragment is the part of a row that one GPU thread loads and sums. Tests also run it on the CPU.
 #pragma once
 
 #include <type_traits>
@@ -11,13 +11,13 @@
 
 namespace embserve::cuda {
 
-// `kCount` elements, aligned to their joint size so that they move in one instruction.
+// Holds `kCount` elements, aligned to their total size so that one instruction moves them all.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Packet {
   T at[kCount];
 };
 
-// Reads memory that no thread of the launch writes.
+// Loads through the read-only cache. No thread of the launch may write to that memory.
 template <class T>
 EMBSERVE_INLINE T load_readonly(const void* address) {
 #ifdef __CUDA_ARCH__
@@ -28,7 +28,7 @@ EMBSERVE_INLINE T load_readonly(const void* address) {
   const Word word = __ldg(static_cast<const Word*>(address));
   return read_unaligned<T>(&word);
 #else
-  return *static_cast<const T*>(address);  // So that UBSan checks the alignment.
+  return *static_cast<const T*>(address);  // A typed load lets UBSan check the alignment.
 #endif
 }
 
@@ -54,8 +54,8 @@ EMBSERVE_INLINE float widen_fp16(uint16_t bits) {
 #endif
 }
 
-// How many elements of a row each thread takes: 16 bytes of floats, or 8 codes. Float rows that
-// aren't a multiple of 16 bytes are not aligned for that, and go one element at a time.
+// Returns how many elements of a row each thread takes: 16 bytes of floats, or 8 codes. If a float
+// row's size isn't a multiple of 16 bytes, such loads would be misaligned, so a thread takes one.
 EMBSERVE_INLINE constexpr int fragment_width(RowType type, int row_bytes) {
   return is_quantized(type) ? 8 : row_bytes % 16 == 0 ? 128 / bits_of(type) : 1;
 }
@@ -74,7 +74,7 @@ class Fragment {
     }
   }
 
-  // Biases are summed apart, and added once.
+  // Adds the weighted elements to `sums`. Biases go to `bias`, which the caller adds at the end.
   EMBSERVE_INLINE void add_to(float (&sums)[kWidth], float& bias, float weight) const {
     if constexpr (is_quantized(kType)) {
       bias += weight * affine_.bias;
@@ -99,7 +99,7 @@ class Fragment {
     } else if constexpr (kType == RowType::kBf16) {
       return float_from_bits(bits << 16);
     } else {
-      // Integer conversion is a slow instruction. This puts the code under the exponent of 2^23.
+      // Converting an integer is slow, so build the float 2^23 + code from bits and subtract 2^23.
       return float_from_bits((bits & ((1 << kBits) - 1)) | 0x4b000000) - 0x1p23f;
     }
   }

@@ -1,32 +1,33 @@
-// How a call is cut into tiles, and which tile a block takes.
+// Splits a CUDA lookup into tiles (see tile.h), and assigns one tile to each thread block.
 #pragma once
 
 #include "tables/cuda/tile.h"
 
 namespace embserve::cuda {
 
-// How many threads a multiprocessor should hold, which sets the registers that each may use. A
-// kernel for one row type needs fewer than the one for any mix.
+// Returns how many threads should fit on a multiprocessor, which limits each thread's registers. A
+// kernel for one row type needs fewer registers than the kernel for mixed types.
 constexpr int resident_threads(int row_type) {
   if (row_type == kMixedTypes) return 768;
   return row_type == static_cast<int>(RowType::kFp32) ? 1536 : 1024;
 }
 
-// Starts from a bag for each of a block's groups. `resident` blocks fill the card.
+// Returns the number of bags in a tile, starting from one bag for each of a block's thread groups.
+// `resident` is the number of blocks that the GPU can run at once.
 inline int64_t choose_tile_bags(const LookupCall& call, int64_t groups, int64_t resident) {
   const int64_t bags = call.batch * call.feature_count;
   int64_t tile = groups;
   if (call.id_count <= 2 * bags) {
-    // Starting a block costs as much as a very short bag, so a group takes up to four.
+    // Starting a block costs as much as a very short bag, so each group takes up to four bags.
     while (tile < 4 * groups && bags / (2 * tile) >= resident * 3 / 4) tile *= 2;
   } else if (bags / tile < resident * 9 / 10) {
-    // With the card part empty, the longest bag sets the time: let more groups share each.
+    // On a partly idle GPU the longest bag sets the time, so let more groups share each bag.
     while (tile > 1 && bags / tile < 2 * resident) tile /= 2;
   }
   return tile;
 }
 
-// `host_features` is the host's copy of `call.features`, of which there is at least one.
+// `host_features` is the host's copy of `call.features`. The call must have at least one feature.
 inline Launch plan_launch(const LookupCall& call, const Feature* host_features,
                           LookupStatus* status, int multiprocessors) {
   int row_type = static_cast<int>(host_features[0].type);
@@ -60,7 +61,7 @@ EMBSERVE_INLINE void run_tile(const Launch& launch, const Feature& feature, cons
   }
 }
 
-// Blocks go feature by feature, so that rows which a batch names twice are often still in cache.
+// Blocks are ordered by feature, so a row that a batch reads twice is often still in the cache.
 template <int kRowType, class Block>
 EMBSERVE_INLINE void run_block(const Launch& launch, uint32_t index, Block& block) {
   const LookupCall& call = launch.call;
@@ -71,7 +72,7 @@ EMBSERVE_INLINE void run_block(const Launch& launch, uint32_t index, Block& bloc
   const uint32_t feature_index = index / launch.tiles_per_feature;
   const uint32_t tile = index % launch.tiles_per_feature;
   const int64_t first_bag = int64_t{tile} * launch.tile_bags;
-  // A small lookup is a chain of cache misses. This overlaps the first two.
+  // A small lookup mostly waits for cache misses. The prefetch overlaps the first two misses.
   if (!call.slots) prefetch(call.offsets.from(feature_index * call.batch + first_bag).data);
   const Feature feature = call.features[feature_index];
   const Slot slot = call.slot(feature_index);

@@ -1,5 +1,5 @@
-# Compiles the kernels at configure time, since only that shows whether nvcc can.
-# Sets `cuda_libraries` to what the extension must link, or `why_no_cuda` to the reason it can't.
+# Compiles the CUDA kernels at configure time, which is the only way to learn whether nvcc works.
+# Sets `cuda_libraries` to the libraries to link, or on failure sets `why_no_cuda` to the reason.
 function(build_cuda_kernels)
   if(CMAKE_CUDA_COMPILER)
     set(nvcc "${CMAKE_CUDA_COMPILER}")

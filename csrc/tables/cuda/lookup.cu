@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kRowType>)
   run_block<kRowType>(launch, blockIdx.x, block);
 }
 
-// By `Launch::row_type`.
+// Indexed by `Launch::row_type`.
 void (*const kKernels[])(Launch) = {lookup_kernel<0>,          lookup_kernel<1>, lookup_kernel<2>,
                                     lookup_kernel<3>,          lookup_kernel<4>, lookup_kernel<5>,
                                     lookup_kernel<kMixedTypes>};
@@ -73,7 +73,7 @@ class DeviceGuard {
   int previous_;
 };
 
-// Host memory that a kernel can write, so that a good call costs no copy back.
+// A status in pinned host memory. The kernel writes to it directly, so no copy back is needed.
 class HostStatus {
  public:
   HostStatus() { check(cudaHostAlloc(&word_, sizeof *word_, cudaHostAllocPortable)); }

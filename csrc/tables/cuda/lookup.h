@@ -1,4 +1,4 @@
-// Failures of the CUDA runtime are thrown as std::runtime_error.
+// The embedding lookup on a GPU. Failures of the CUDA runtime are thrown as std::runtime_error.
 #pragma once
 
 #include <string>
@@ -19,16 +19,16 @@ struct Stream {
   void* handle;
 };
 
-// One that doesn't wait for the default stream.
+// Creates a stream that doesn't synchronize with the default stream.
 Stream create_stream(int device);
 
-// Queues one launch. The call's pointers are the device's, and `host_features` is the host's copy
-// of its features. `status` is device memory or null; it is cleared first, so it tells of this call
-// alone. Can be captured in a graph.
+// Queues a lookup on the stream, which a CUDA graph can capture. The pointers in `call` are device
+// pointers, and `host_features` is the host's copy of `call.features`. `status` is device memory or
+// null. It is cleared first, so it reports on this call only.
 void enqueue_lookup(const LookupCall& call, const Feature* host_features, LookupStatus* status,
                     Stream stream);
 
-// The same, but waits for the stream and returns the status.
+// Like `enqueue_lookup`, but waits for the stream and returns the status.
 LookupStatus run_lookup(const LookupCall& call, const Feature* host_features, Stream stream);
 
 }  // namespace embserve::cuda

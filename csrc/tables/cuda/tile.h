@@ -1,11 +1,11 @@
-// The CUDA lookup: what one block of threads does with its tile, a few consecutive bags of one
-// feature. The block splits into groups just wide enough for a row. Each group pools whole bags,
-// and a bag that would hold the others up is shared among all groups.
+// The CUDA lookup kernel. Each thread block handles one tile: a few consecutive bags of one
+// feature. The block splits into groups of threads that are just wide enough for a row. Each group
+// pools whole bags, but all groups share a bag that is long enough to delay the block.
 //
-// Threads meet only through `Block`, so tests run this same source on the host:
+// Threads interact only through `Block`, so tests can run this same source on the CPU:
 //   block.each_thread(f)   calls f(thread) for all threads
-//   block.any_thread(f)    the same, then waits for all, and tells whether any returned true
-//   block.barrier()        waits for all
+//   block.any_thread(f)    also waits for all threads, and returns whether any f returned true
+//   block.barrier()        waits for all threads
 //   block.scratch()        kScratchFloats of memory that the block shares
 #pragma once
 
@@ -17,18 +17,18 @@ namespace embserve::cuda {
 constexpr int kBlockThreads = 128;
 constexpr int kWarpThreads = 32;
 constexpr int kScratchFloats = kBlockThreads * kWidestFragment;
-// Sharing a bag costs two barriers, which a shorter one doesn't earn back.
+// Sharing a bag among groups costs two barriers, which isn't worthwhile for a shorter bag.
 constexpr int kShortestSharedBag = 16;
 
 constexpr int kMixedTypes = kRowTypeCount;
 
 struct Launch {
   LookupCall call;
-  LookupStatus* status;  // Written only on a fault; may be null. A bag with a bad id becomes NaN.
+  LookupStatus* status;  // Written only on an error, and may be null. A bad id's bag becomes NaN.
   int32_t tile_bags;
   uint32_t tiles_per_feature;
   int64_t blocks;    // One for each tile, and one that checks the ends of the offsets.
-  int32_t row_type;  // That of all features, or kMixedTypes.
+  int32_t row_type;  // The row type that all features have, or kMixedTypes.
 
   EMBSERVE_INLINE void report(LookupStatus fault) const {
     if (status) *status = fault;
@@ -52,7 +52,7 @@ class Tile {
 
   template <class Block>
   EMBSERVE_INLINE void run(Block& block) const {
-    // A group takes about this many ids if the tile's are dealt out evenly.
+    // With the tile's ids spread evenly, each group would take `share / kBlockThreads` of them.
     const uint64_t share = (static_cast<uint64_t>(offset(bag_count_)) - offset(0)) << lane_bits_;
     const int longest_alone = static_cast<int>(least<uint64_t>(
         greatest<uint64_t>(share * 3 / (2 * kBlockThreads), kShortestSharedBag - 1), 1 << 20));
@@ -71,7 +71,7 @@ class Tile {
 
  private:
   static constexpr int kWidth = Fragment::kWidth;
-  // fp32 gains more from room for further threads than from further rows in flight.
+  // fp32 loads fewer rows at once, because it gains more from leaving registers for more threads.
   static constexpr int kRowsInFlight = kWidth == kWidestFragment ? 8 : 4;
   using Sums = float[kWidth];
 
@@ -86,7 +86,7 @@ class Tile {
     return call_.destination(out_, bag, begin, feature_.dim);
   }
 
-  // Returns whether it left a long bag for the whole block.
+  // Returns whether it skipped a long bag, which the whole block must then share.
   EMBSERVE_INLINE bool pool_short_bags(int thread, int longest) const {
     bool left_one = false;
     EMBSERVE_NO_UNROLL
@@ -130,7 +130,7 @@ class Tile {
         for (int i = 0; i < kWidth; ++i) partial[thread * kWidth + i] = sums[i];
       });
       block.barrier();
-      // In a fixed order, so that a call always gives the same bits.
+      // Adds the groups' partial sums in a fixed order, so that results are reproducible.
       block.each_thread([&](int thread) {
         const int columns = least(lanes() * kWidth, feature_.dim - first * kWidth);
         EMBSERVE_NO_UNROLL
@@ -195,7 +195,7 @@ class Tile {
     for (int i = 0; i < kWidth; ++i) sums[i] += bias;
   }
 
-  // All loads are issued before the first is used, so their latencies overlap.
+  // Adds `kCount` rows, or returns false on a bad id. All loads start first, so they overlap.
   template <int kCount>
   EMBSERVE_INLINE bool add_some(int fragment, int64_t first, Sums& sums, float& bias) const {
     int64_t ids[kCount];
