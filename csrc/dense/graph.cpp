@@ -34,7 +34,7 @@ Spans cut_spans(const Spans& spans, int64_t first, int64_t count) {
 }
 
 DenseGraph::DenseGraph(Isa isa, Precision precision) : isa_(isa), precision_(precision) {
-  // The AVX-512 build has no stand-in for the instruction.
+  // The AVX-512 kernels can't emulate the bf16 instruction, but the AVX2 kernels can.
   if (precision == Precision::kBf16 && isa == Isa::kAvx512 && !has_bf16_instructions(isa)) {
     isa_ = Isa::kAvx2;
   }

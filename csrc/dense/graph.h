@@ -1,5 +1,5 @@
-// What a fused run of dense operations computes for one fp32 row, and its weights. A DenseProgram
-// says how. It is built on one thread, and must not change once a program has been made of it.
+// A graph of fused dense operations with their weights, defined for one fp32 row. A DenseProgram
+// runs it on a batch. Build the graph on one thread, and don't change it once a program uses it.
 #pragma once
 
 #include <utility>
@@ -10,7 +10,7 @@
 
 namespace embserve {
 
-// Some adjacent columns of one value.
+// A range of adjacent columns of one value. A value is the result of a node.
 struct Columns {
   int value;
   int64_t first;
@@ -19,10 +19,10 @@ struct Columns {
   bool operator==(const Columns&) const = default;
 };
 
-// A row, as the pieces that make it up.
+// A row that is the concatenation of some column ranges.
 using Spans = std::vector<Columns>;
 int64_t width_of(const Spans& spans);
-// The spans of `count` of the row's elements.
+// Returns the spans that cover `count` columns of the row, starting at column `first`.
 Spans cut_spans(const Spans& spans, int64_t first, int64_t count);
 
 class DenseGraph {
@@ -40,33 +40,33 @@ class DenseGraph {
   struct Interaction {
     Pairs pairs;
   };
-  // Over the middle axis of a row shaped [any, terms, width].
+  // Sums over the middle axis of a row that is viewed as [any, terms, width].
   struct Sum {
     int64_t terms;
     int64_t width;
   };
-  // Node i makes value i.
+  // Node i computes value i.
   struct Node {
     std::variant<Input, Constant, Linear, Interaction, Sum, Arithmetic> operation;
     std::vector<Spans> operands;
     int64_t width;
   };
 
-  // bf16 works anywhere, but is slower than fp32 unless `has_bf16_instructions(isa)`.
+  // bf16 works on any CPU, but is slower than fp32 unless `has_bf16_instructions(isa)`.
   DenseGraph(Isa isa, Precision precision);
   DenseGraph(const DenseGraph&) = delete;
 
-  // Takes what a Layer does, and returns its number.
+  // Copies the weights into a new Layer, and returns the layer's number for `add_linear`.
   int add_layer(const float* weight, const float* bias, int64_t inputs, int64_t outputs);
 
-  // Each of these returns all columns of a new value. Shapes that don't fit throw invalid_argument.
+  // Each of these adds a node and returns all its columns. Bad shapes throw invalid_argument.
   Columns add_input(int64_t width);
   Columns add_constant(const float* row, int64_t width);
   Columns add_linear(Spans in, int layer, bool relu);
-  // The dot products of the given pairs of equally wide vectors.
+  // Computes the dot products of the given pairs of vectors, which must be equally wide.
   Columns add_interaction(std::vector<Spans> vectors, Pairs pairs);
   Columns add_sum(Spans in, int64_t terms, int64_t width);
-  // An operand is as wide as the result, or has one column.
+  // Each operand must be as wide as the result, or have one column, which is broadcast.
   Columns add_elementwise(Arithmetic arithmetic, std::vector<Spans> operands);
 
   void add_output(Spans spans);

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set.
+// The dense kernels that kernel.h describes. This file is compiled once for each instruction set.
 #include "dense/kernel.h"
 
 #include "base/simd/vec.h"
@@ -11,7 +11,7 @@ struct Fp32 {
   EMBSERVE_INLINE static Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
 };
 
-// To the nearest, ties to even.
+// Rounds to the nearest bf16, with ties to even.
 void round_to_bf16(const float* __restrict in, int64_t count, void* __restrict out) {
   for (int64_t i = 0; i < count; ++i) {
     const auto bits = read_unaligned<uint32_t>(in + i);

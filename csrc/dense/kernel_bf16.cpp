@@ -1,5 +1,5 @@
-// Compiled once for each instruction set. For AVX-512, this file alone gets the BF16 extension,
-// which the compiler would otherwise be free to use on processors that lack it.
+// The bf16 linear kernel, compiled once for each instruction set. Only this file is compiled with
+// AVX-512's BF16 extension, so that the other kernels still run on processors that lack it.
 #include "dense/linear-inl.h"
 
 namespace embserve::EMBSERVE_ISA {

@@ -5,7 +5,7 @@
 namespace embserve {
 namespace {
 
-// Features often lie side by side, and one long run is faster than many short ones.
+// Merges segments that are adjacent in memory, because one long segment runs faster than many.
 void merge_neighbours(std::vector<Segment>& segments) {
   auto last = segments.begin();
   for (auto next = last + 1; next != segments.end(); ++next) {
@@ -33,7 +33,7 @@ Layer::Layer(const DenseKernels& kernels, Precision precision, const float* weig
   if (bias) std::copy_n(bias, outputs, bias_.data());
 
   const int64_t depth = precision == Precision::kBf16 ? ceil_div<int64_t>(inputs, 2) : inputs;
-  // One spare input keeps panels that are read together out of each other's cache sets.
+  // Padding each panel by one input keeps panels that are read together in different cache sets.
   panel_pitch_ = (depth + 1) * width;
   std::fill_n(panels_.reserve(padded * (depth + 1)), padded * (depth + 1), 0.f);
   std::vector<float> pairs(depth);
@@ -64,9 +64,9 @@ void Layer::apply(std::vector<Segment>& segments, const float* partial, bool rel
   (bf16 ? kernels_->linear_bf16 : kernels_->linear)(call);
 }
 
-// Points each segment at a copy in pairs of bf16. Where it has half a pair, the other half is zero.
+// Repoints each segment at a copy of its inputs in bf16 pairs. An incomplete pair is padded with 0.
 void Layer::round_inputs(std::vector<Segment>& segments, int64_t rows) const {
-  int64_t stride = 16;  // One more cache line keeps a tile's rows out of each other's cache sets.
+  int64_t stride = 16;  // An extra cache line keeps a tile's rows in different cache sets.
   for (const Segment& segment : segments) stride += pairs_touched(segment);
   thread_local Buffer<float> memory;
   float* column = memory.reserve(rows * stride);

@@ -7,18 +7,18 @@
 
 namespace embserve {
 
-// Of a linear layer's weights and inputs. Its bias, sums and results are always fp32.
+// The precision of a linear layer's weights and inputs. The bias, sums and results are always fp32.
 enum class Precision { kFp32, kBf16 };
 
-// A linear layer, packed for one set of kernels. Immutable.
+// An immutable linear layer, with its weights packed for one instruction set's kernels.
 class Layer {
  public:
   // `weight` is [outputs, inputs]; `bias` may be null. Both are copied.
   Layer(const DenseKernels& kernels, Precision precision, const float* weight, const float* bias,
         int64_t inputs, int64_t outputs);
 
-  // Sums the products of the inputs in `segments`, which it uses up. It starts from the bias or, if
-  // given, from `partial`: one row that this function made of the other inputs.
+  // Applies the layer to the inputs in `segments`, and overwrites that list. The sums start from
+  // the bias, or from `partial` if given: one row that an earlier call computed from other inputs.
   void apply(std::vector<Segment>& segments, const float* partial, bool relu, int64_t rows,
              Matrix out) const;
 

@@ -1,4 +1,4 @@
-// The linear layer's kernel, for any `Format` that can multiply and add two vectors.
+// The linear layer's kernel. `Format` supplies the vector multiply-add, for fp32 or for bf16.
 #pragma once
 
 #include "base/simd/vec.h"
@@ -19,15 +19,15 @@ constexpr int kTileRows = 6;
 // Fewer sums than this can't hide the latency of a multiply-add.
 constexpr int kLeastSums = 8;
 
-EMBSERVE_INLINE Vec relu(Vec x) { return x < 0 ? Vec{} : x; }  // Keeps a NaN.
+EMBSERVE_INLINE Vec relu(Vec x) { return x < 0 ? Vec{} : x; }  // NaN stays NaN.
 
-// Which rows a tile takes, and which share of the next panel it fetches meanwhile.
+// A tile's first row, and which part of the next panel the tile prefetches while it runs.
 struct Place {
   int64_t row;
   int64_t share;
 };
 
-// `kRows` rows by `kPanels` panels.
+// Computes one tile of the output: `kRows` rows by `kPanels` panels.
 template <class Format, int kRows, int kPanels, int kVectors = kPanelVectors>
 void tile(const LinearCall& call, int64_t first_panel, Place place) {
   constexpr int kColumns = kPanels * kVectors;
@@ -81,7 +81,7 @@ void tile(const LinearCall& call, int64_t first_panel, Place place) {
   }
 }
 
-// One tile of rows across panels [first, end), several at a time if the rows are few.
+// Computes `kRows` rows for the panels [first, end). With few rows, a tile takes several panels.
 template <class Format, int kRows>
 void strip(const LinearCall& call, int64_t first, int64_t end, Place place) {
   constexpr int kPanels =
@@ -99,8 +99,8 @@ void linear(const LinearCall& call) {
   const int64_t panels = ceil_div<int64_t>(call.outputs, kPanelWidth);
   if (call.rows <= kTileRows) return kStrips[call.rows - 1](call, 0, panels, {0, 0});
 
-  // A panel stays in cache while all rows pass it, and its first tiles fetch the next one. Rows are
-  // dealt evenly, so that no tile is left with just one or two.
+  // Each panel stays in the cache while all rows use it, and its first tiles prefetch the next
+  // panel. Rows are spread evenly over the tiles, so that no tile is left with only one or two.
   const int64_t tiles = ceil_div<int64_t>(call.rows, kTileRows);
   const int64_t short_height = call.rows / tiles, tall_tiles = call.rows % tiles;
   for (int64_t panel = 0; panel < panels; ++panel) {

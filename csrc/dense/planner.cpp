@@ -1,4 +1,4 @@
-// How a program is made of a graph.
+// Turns a DenseGraph into the steps of a DenseProgram, and separates shared from per-row work.
 #include <algorithm>
 #include <stdexcept>
 
@@ -36,7 +36,7 @@ class DenseProgram::Planner {
 
   bool is_shared(Columns columns) const { return program_.values_[columns.value].shared; }
 
-  // Where the program keeps what the graph calls `spans`.
+  // Translates columns of the graph's values into columns of the program's values.
   Spans find(const Spans& spans) const {
     Spans found;
     for (const auto [value, first, count] : spans) {
@@ -52,8 +52,8 @@ class DenseProgram::Planner {
 
   Columns add_step(Operation operation, Spans operands, int64_t width, int64_t multiplies) {
     Phase& phase = program_.all_shared(operands) ? program_.once_ : program_.per_row_;
-    // One more cache line takes what kernels write past a row's end, and keeps a tile's rows out of
-    // each other's cache sets.
+    // An extra cache line absorbs what kernels write past a row's end, and keeps a tile's rows in
+    // different cache sets.
     const int64_t panel = program_.graph_.kernels().panel_width;
     const int64_t stride = round_up(width, std::max<int64_t>(panel, 16)) + 16;
     const Columns result = add_value({phase.shared}, width);
@@ -63,7 +63,7 @@ class DenseProgram::Planner {
     return result;
   }
 
-  // For the steps that need each operand in one piece. Only here is a shared row ever copied.
+  // Makes each operand contiguous, for steps that need that. Only these joins copy a shared row.
   Spans join_each(const Operands& operands) {
     Spans joined;
     for (const Spans& spans : operands)
@@ -95,7 +95,7 @@ class DenseProgram::Planner {
     return {add_step(arithmetic, join_each(operands), width, width)};
   }
 
-  // The shared inputs are summed first, and every row starts from that as its bias.
+  // Sums the shared inputs once. Every row then starts from that sum instead of from the bias.
   Spans lower(DenseGraph::Linear linear, const Operands& operands, int64_t width) {
     Columns result{-1, 0, 0};
     for (const bool shared : {true, false}) {
@@ -118,7 +118,7 @@ class DenseProgram::Planner {
     return {result};
   }
 
-  // With the shared vectors put first, their own pairs are the top of the Gram matrix.
+  // Puts the shared vectors first, so the top rows of the Gram matrix can be computed only once.
   Spans lower(const DenseGraph::Interaction& interaction, const Operands& operands, int64_t) {
     const Spans given = join_each(operands);
     const int shared_count = static_cast<int>(
@@ -155,7 +155,7 @@ class DenseProgram::Planner {
 
   DenseProgram& program_;
   const std::vector<bool>& shared_inputs_;
-  std::vector<Spans> places_;  // Of the graph's values, among the program's.
+  std::vector<Spans> places_;  // For each graph value, the program's columns that hold it.
   std::vector<std::pair<Spans, Columns>> joins_;
 };
 

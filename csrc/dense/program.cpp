@@ -8,14 +8,14 @@
 namespace embserve {
 namespace {
 
-// Few enough rows that a layer's activations stay in the second-level cache beside a panel.
+// With this many rows, a layer's activations still fit in the L2 cache beside a panel of weights.
 constexpr int64_t kMostBlockRows = 96;
-// About 50 µs of work, several times what waking a helper costs.
+// This much work takes about 50 µs, which is several times the cost of waking a pool thread.
 constexpr int64_t kLeastMultipliesPerThread = 4'000'000;
 
 }  // namespace
 
-// One phase at work on some consecutive rows. `values` says where the first of those rows lie.
+// Runs one phase on some consecutive rows. `values` points at each value's first row in the block.
 class DenseProgram::Block {
  public:
   Block(const DenseProgram& program, std::vector<Matrix>& values, int64_t first, int64_t rows)
@@ -144,14 +144,9 @@ std::vector<Kernel> DenseProgram::kernels() const {
   for (const Phase* phase : {&once_, &per_row_}) {
     for (const Step& step : phase->steps) {
       const auto* arithmetic = std::get_if<Arithmetic>(&step.operation);
-      Kernel kernel{arithmetic ? kArithmetic[static_cast<int>(*arithmetic)]
-                               : kOperations[step.operation.index()],
-                    "cpu",
-                    name_of(graph_.isa()),
-                    "",
-                    "",
-                    "fp32",
-                    "fp32"};
+      const char* op = arithmetic ? kArithmetic[static_cast<int>(*arithmetic)]
+                                  : kOperations[step.operation.index()];
+      Kernel kernel{op, "cpu", name_of(graph_.isa()), /*ids=*/"", /*rows=*/"", "fp32", "fp32"};
       if (const auto* linear = std::get_if<Linear>(&step.operation)) {
         if (linear->relu) kernel.op += "_relu";
         if (graph_.precision() == Precision::kBf16) kernel.rows = "bf16";

@@ -1,7 +1,7 @@
-// The steps that compute a DenseGraph for a batch, given which inputs all its rows share. Whatever
-// follows from those alone is done once: whole nodes, the shared pairs of an interaction, and the
-// shared inputs' part of a linear layer. Making one takes microseconds, and copies no weights.
-// Immutable, so any number of threads may run it at once.
+// The steps that compute a DenseGraph for a batch, given which inputs are the same for all rows.
+// Work that depends only on those shared inputs is done once: whole nodes, the shared pairs of an
+// interaction, and the shared part of a linear layer. Building a program takes microseconds and
+// copies no weights. A program is immutable, so any number of threads may run it at once.
 #pragma once
 
 #include <span>
@@ -13,16 +13,16 @@ namespace embserve {
 
 class DenseProgram {
  public:
-  // Borrows the graph. `shared` has a flag for each of its inputs.
+  // The graph must outlive the program. `shared` has one flag for each of the graph's inputs.
   DenseProgram(const DenseGraph& graph, const std::vector<bool>& shared);
 
-  // Of a shared input or output, only the first row is touched.
+  // Reads only the first row of a shared input, and writes only the first row of a shared output.
   void run(std::span<const Matrix> inputs, std::span<const Matrix> outputs, int64_t rows,
            int threads) const;
 
   bool output_is_shared(size_t output) const { return all_shared(outputs_.at(output)); }
   int64_t multiplies_per_row() const { return per_row_.multiplies_per_row; }
-  // What `run` does, step by step, for traces.
+  // Describes each step of `run`, for traces.
   std::vector<Kernel> kernels() const;
 
  private:
@@ -32,14 +32,14 @@ class DenseProgram {
   };
   struct Linear {
     const Layer* layer;
-    std::vector<int64_t> firsts;  // Which of the layer's inputs each operand starts at.
-    int partial;                  // The value that holds the other inputs' sums, or -1.
+    std::vector<int64_t> firsts;  // For each operand, the layer's input at which it starts.
+    int partial;                  // The value that holds the shared inputs' sums, or -1.
     bool relu;
   };
   struct Interaction {
-    int first;               // No pair lies wholly among the vectors before this one.
-    int side;                // Of the Gram matrix.
-    std::vector<int> picks;  // Into it.
+    int first;               // This step skips pairs whose vectors both come before this one.
+    int side;                // The side length of the Gram matrix of dot products.
+    std::vector<int> picks;  // For each result, its index in the Gram matrix.
   };
   struct Concat {};
   using Operation = std::variant<Linear, Interaction, Concat, DenseGraph::Sum, Arithmetic>;
@@ -48,9 +48,9 @@ class DenseProgram {
     Spans operands;
     int result;
     int64_t width;
-    int64_t stride;  // Of its result, in scratch memory.
+    int64_t stride;  // The row stride of the result in scratch memory.
   };
-  // The steps for one shared row, or those for every row.
+  // Either the steps that run once for the shared row, or the steps that run for every row.
   struct Phase {
     bool shared;
     std::vector<Step> steps{};
