@@ -9,13 +9,13 @@
 
 namespace embserve {
 
-// Records of any size, from one writing thread to one reading thread, without locks.
+// A lock-free ring buffer of variable-size records, for one writer thread and one reader thread.
 class ByteRing {
  public:
   static constexpr size_t kCapacity = 1 << 19;
   static constexpr size_t kLargestRecord = 1 << 16;
 
-  // Writer: lets `fill` write `size` bytes. Returns false if they don't fit.
+  // The writer calls this. `fill` writes the record's `size` bytes. Returns false if out of room.
   template <class Fill>
   bool push(size_t size, Fill&& fill) {
     const uint64_t start = written_.load(std::memory_order_relaxed);
@@ -25,7 +25,7 @@ class ByteRing {
     }
     if (end - read_as_last_seen_ > kCapacity || size > kLargestRecord) return false;
     char* record = &bytes_[start % kCapacity];
-    // The reader had these lines last, so the next records' take a while to come back.
+    // Prefetches the next records' cache lines, which are slow to get back from the reader's core.
     __builtin_prefetch(&bytes_[(start + 256) % kCapacity], /*rw=*/1);
     __builtin_prefetch(&bytes_[(start + 320) % kCapacity], /*rw=*/1);
     memcpy(record, &size, sizeof size);
@@ -34,7 +34,7 @@ class ByteRing {
     return true;
   }
 
-  // Reader: passes each waiting record to `use`, then frees them.
+  // The reader calls this. It passes each waiting record to `use`, and then frees the records.
   template <class Use>
   void drain(Use&& use) {
     const uint64_t end = written_.load(std::memory_order_acquire);
@@ -50,7 +50,7 @@ class ByteRing {
  private:
   static size_t footprint(size_t size) { return round_up(sizeof size + size, sizeof size); }
 
-  // A record that starts near the end runs on into spare room, rather than wrapping around.
+  // The array has spare room at its end, so that no record has to wrap around.
   const std::unique_ptr<char[]> bytes_ =
       std::make_unique_for_overwrite<char[]>(kCapacity + footprint(kLargestRecord));
 

@@ -7,14 +7,14 @@
 
 namespace embserve {
 
-// One request's own record. Its guard, its request and any batch it is in share ownership, and
-// write here directly. Only the guard ever touches a store, so a worker that finishes after the
-// request has ended can't bring an entry back.
+// The record of one request that is under way. The ContextGuard, the request and its batches share
+// ownership and write here directly. Only the guard adds to the Stores, so a worker that finishes
+// after the request has ended can't bring its entry back.
 struct Context {
   struct Record {
     Trace trace;
     std::vector<float> scores;  // The probabilities in the reply, in its order.
-    bool labelled = false;      // Its labels came with it, and were counted.
+    bool labelled = false;      // Whether the request came with labels, which were counted.
   };
 
   // Adds the time since `since` to a stage.
@@ -26,7 +26,7 @@ struct Context {
   const RequestId id = RequestId::next();
   const Nanos opened = monotonic_now();
   Synchronized<Record> record;
-  // Once set, nobody is waiting for an answer, and what hasn't run yet is dropped.
+  // Set when nobody waits for the answer any longer. Work that hasn't started is then dropped.
   std::atomic<bool> abandoned{false};
 };
 

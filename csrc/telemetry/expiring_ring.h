@@ -8,7 +8,7 @@
 
 namespace embserve {
 
-// The newest values by request id, bounded in total cost and in age. Not thread-safe by itself.
+// Keeps the newest values by request id, up to a total cost and a maximum age. Not thread-safe.
 template <class Value>
 class ExpiringRing {
  public:
@@ -29,7 +29,7 @@ class ExpiringRing {
     spent_ += cost;
   }
 
-  // Null if it was never added, or is gone.
+  // Returns null if the id was never added, has expired or was evicted.
   Value* find(RequestId id, Nanos now) {
     expire(now);
     const auto found = values_.find(id);
@@ -47,7 +47,7 @@ class ExpiringRing {
     return spent_;
   }
 
-  // A value that was added later than this has not been dropped for lack of room.
+  // Returns a time such that no value added after it has been evicted for lack of room.
   Nanos crowded_until() const { return crowded_until_; }
 
  private:

@@ -19,10 +19,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Writers never wake the drain, as that would cost them a system call. It looks this often.
+// The log thread polls at this interval, because waking it would cost writers a system call.
 constexpr auto kIdlePeriod = 10ms;
 
-// Rings are never freed: one whose thread has exited is still drained, and goes to the next thread.
+// One thread's ring. After the thread exits, the ring is still drained, and a new thread reuses it.
 struct Lane {
   ByteRing ring;
   std::atomic<bool> taken{true};
@@ -84,7 +84,7 @@ void write_out(std::string_view bytes) {
   }
 }
 
-// Prints what all rings hold, in order of time. Returns how many bytes that was.
+// Prints the records of all rings in time order. Returns the number of bytes printed.
 size_t drain_once() {
   struct Line {
     Nanos time;
@@ -148,7 +148,7 @@ void write(Level level, std::string_view logger, std::string_view message,
 
 bool flush(Nanos patience) {
   if (destination < 0) return true;
-  // The pass under way may have gone by this thread's ring already, so wait for the one after.
+  // The current pass may already have visited this thread's ring, so wait for the next pass too.
   const uint64_t enough = finished_passes + 2;
   const Nanos deadline = monotonic_now() + patience;
   while (finished_passes < enough) {

@@ -1,4 +1,4 @@
-// The process's log. Each thread writes to a ring of its own, and one thread drains them all.
+// The process's log. Each thread writes to its own ring buffer, and one thread prints them all.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace embserve::log {
 
-// The values of Python's `logging`.
+// The levels have the same values as in Python's `logging`.
 enum class Level : uint8_t { kDebug = 10, kInfo = 20, kWarning = 30, kError = 40, kCritical = 50 };
 enum class Format { kJson, kText };
 
@@ -20,12 +20,12 @@ struct Field {
   std::variant<int64_t, double, std::string_view> value;
 };
 
-// Until this is called nothing is recorded. Calling it again changes the settings.
+// Starts the log, which records nothing before this call. Calling it again changes the settings.
 void start(int file_descriptor, Format format, Level least);
 
-// Takes no lock and never waits; if this thread's ring is full the record is dropped and counted.
-// It allocates only on a thread's first call, and then only if no exited thread has left a ring.
-// Text must be valid UTF-8, and is cut if very long.
+// Records a message without locking or waiting. If this thread's ring is full, the record is
+// dropped and counted. Only a thread's first call may allocate, when no exited thread has left a
+// ring to reuse. Text must be valid UTF-8, and very long text is truncated.
 void write(Level level, std::string_view logger, std::string_view message,
            std::span<const Field> fields);
 
@@ -34,7 +34,7 @@ inline void write(Level level, std::string_view logger, std::string_view message
   write(level, logger, message, std::span(fields.begin(), fields.size()));
 }
 
-// Waits until all that was recorded before the call is written out. False if that took too long.
+// Waits until all earlier records are written out. Returns false after the timeout `patience`.
 bool flush(Nanos patience);
 
 uint64_t dropped();

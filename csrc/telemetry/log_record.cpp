@@ -62,7 +62,7 @@ void print_json(const Record& record, std::string& out) {
   });
 }
 
-// Text that could pass for another line or field is printed as a JSON string.
+// Quotes text as a JSON string if it could be mistaken for another line or another field.
 void print_plainly(std::string_view string, std::string_view separators, std::string& out) {
   const bool plain = !string.empty() && std::ranges::none_of(string, [&](unsigned char c) {
     return c < 0x20 || c == 0x7f || separators.find(static_cast<char>(c)) != separators.npos;

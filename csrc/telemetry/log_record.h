@@ -1,4 +1,4 @@
-// A log record as it lies in a ring, and as it is printed.
+// Packs a log record into bytes for a ring buffer, and prints a packed record as JSON or text.
 #pragma once
 
 #include <string>
@@ -15,7 +15,7 @@ struct Record {
   std::string_view message;
   std::span<const Field> fields;
 
-  // Passes its packed form to `put(address, size)`, piece by piece.
+  // Serializes the record by calling `put(address, size)` for each piece.
   template <class Put>
   [[gnu::flatten]] void pack(Put&& put) const {
     constexpr size_t kLongestText = 16 << 10;
@@ -39,7 +39,7 @@ struct Record {
   }
 };
 
-// Appends exactly one line, whatever the record's text holds. Returns the record's time.
+// Appends exactly one line, even if the record's text has newlines. Returns the record's time.
 Nanos print_packed(std::string_view packed, Format format, std::string& out);
 
 }  // namespace embserve::log

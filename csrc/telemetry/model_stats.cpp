@@ -57,8 +57,7 @@ void ModelStats::add_batch(const BatchRecord& batch, std::span<const int64_t> id
 }
 
 void ModelStats::add_unknown_ids(int table, int64_t count, std::string_view feature) {
-  unknown_[table].count.fetch_add(count, std::memory_order_relaxed);
-  if (unknown_[table].logged.test_and_set()) return;
+  if (unknown_[table].fetch_add(count, std::memory_order_relaxed) > 0) return;
   log::write(
       log::Level::kWarning, "embserve.lookup",
       "id out of range or unknown; more for this table are only counted, in "

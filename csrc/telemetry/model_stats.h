@@ -1,3 +1,4 @@
+// The counters and histograms behind a model version's metrics.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,7 @@ struct Histogram {
     sum += value;
   }
 
-  std::span<const double> bounds;  // Inclusive and static. The last count has no bound.
+  std::span<const double> bounds;  // Static, inclusive upper bounds. The last bucket has none.
   std::vector<uint64_t> counts;
   double sum = 0;
 };
@@ -27,7 +28,7 @@ struct Totals {
   explicit Totals(size_t tables);
 
   std::map<int, uint64_t> requests_by_status;
-  std::vector<Histogram> stage_seconds;  // Of answered requests.
+  std::vector<Histogram> stage_seconds;  // Counts only requests that succeeded.
   Nanos failed_time = 0;
   Nanos last_answer = 0;  // Wall time.
   uint64_t rows_answered = 0;
@@ -38,7 +39,7 @@ struct Totals {
   Nanos busy_time = 0;
 };
 
-// The running totals of one model version. Any thread may use it.
+// The running totals of one model version. Any thread may use this class.
 class ModelStats : public std::enable_shared_from_this<ModelStats> {
  public:
   ModelStats(std::string model, std::string version, std::vector<std::string> tables);
@@ -46,26 +47,21 @@ class ModelStats : public std::enable_shared_from_this<ModelStats> {
   void add_request(const Trace& trace, std::span<const float> scores);
   void add_batch(const BatchRecord& batch, std::span<const int64_t> ids_by_table, Nanos busy);
 
-  // Always counts, and logs only the first time for each table, whichever thread that is on.
+  // Adds to the table's count, and logs a warning only the first time. `count` must be positive.
   void add_unknown_ids(int table, int64_t count, std::string_view feature);
 
   Totals totals() const { return totals_.copy(); }
-  uint64_t unknown_ids(int table) const { return unknown_[table].count; }
+  uint64_t unknown_ids(int table) const { return unknown_[table]; }
 
-  // Tells apart the loads of one version, and the versions that have had one number.
+  // Unique in the process, even if a version is loaded twice or its number is reused.
   const uint64_t serial;
   const std::string model;
   const std::string version;
   const std::vector<std::string> tables;
 
  private:
-  struct UnknownIds {
-    std::atomic<uint64_t> count{0};
-    std::atomic_flag logged;
-  };
-
   Synchronized<Totals> totals_;
-  std::vector<UnknownIds> unknown_;
+  std::vector<std::atomic<uint64_t>> unknown_;
 };
 
 }  // namespace embserve

@@ -12,7 +12,7 @@ namespace {
 
 constexpr Nanos kMillisecond = 1'000'000;
 
-// Each thread fetches 256 bytes at a time, which is the most that the kernel always gives whole.
+// Each thread fetches 256 bytes at a time, the most that `getrandom` always returns in full.
 uint64_t secure_random_word() {
   thread_local std::array<uint64_t, 32> words;
   thread_local size_t left = 0;

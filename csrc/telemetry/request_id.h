@@ -8,10 +8,10 @@
 
 namespace embserve {
 
-// Made by the server, and written as 32 hexadecimal digits. Whoever knows a request's id may read
-// its trace and send its labels, so no id can be worked out from others.
+// A request's id, which the server makes and writes as 32 hexadecimal digits. Anyone who knows the
+// id may read the request's trace and send its labels, so ids must not be guessable from other ids.
 struct RequestId {
-  uint64_t masked_time;  // Only the process that made the id can read it.
+  uint64_t masked_time;  // The creation time. Only the process that made the id can decode it.
   uint64_t random;       // From the kernel's secure generator.
 
   static RequestId next();
@@ -19,8 +19,8 @@ struct RequestId {
   std::array<char, 32> hex() const;
   bool operator==(const RequestId&) const = default;
 
-  // When this process made the id, on the monotonic clock and rounded down to a millisecond.
-  // Returns nothing for an id that another process made.
+  // Returns when this process made the id, on the monotonic clock and rounded down to a
+  // millisecond. Returns nothing for an id that another process made.
   std::optional<Nanos> made_at() const;
 
   struct Hash {

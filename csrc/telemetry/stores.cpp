@@ -6,7 +6,7 @@
 namespace embserve {
 namespace {
 
-// What the ring's own nodes and the allocator take for each prediction.
+// The bytes that the ring's bookkeeping and the allocator take for each prediction.
 constexpr size_t kPredictionOverhead = 160;
 
 void log_access(const Trace& trace, log::Level level) {
@@ -138,7 +138,7 @@ ContextGuard::ContextGuard(std::shared_ptr<Stores> stores, std::shared_ptr<Model
     record.trace.version = model_->version;
     record.trace.traceparent = valid_traceparent(traceparent);
   });
-  // Last, so that nothing can throw between making the entry and owning it.
+  // This comes last, because an exception after it would skip the destructor and leak the entry.
   stores_->open_.with([&](auto& open) { open.emplace(context_->id, context_); });
 }
 

@@ -1,5 +1,5 @@
-// Everything that a server keeps by request: the open contexts, and bounded rings of finished
-// traces and of predictions that wait for feedback. Any thread may use them.
+// Everything that a server keeps by request id: the contexts of open requests, the traces of
+// finished requests, and the predictions that wait for feedback. Any thread may use the Stores.
 #pragma once
 
 #include "telemetry/context.h"
@@ -11,7 +11,7 @@ namespace embserve {
 struct StoreSettings {
   size_t traces;
   Nanos trace_age;
-  Nanos slow;  // A request that takes this long, or fails, has its trace kept a second time.
+  Nanos slow;  // Traces of failed requests, and of requests this slow, also go in a second ring.
   size_t prediction_bytes;
   Nanos prediction_age;
   bool access_log;
@@ -24,7 +24,7 @@ class Stores : public std::enable_shared_from_this<Stores> {
   size_t open_contexts() const;
   size_t prediction_bytes();
 
-  // As JSON. An open request's trace is as far as it has got.
+  // These two return JSON. The trace of an open request shows its progress so far.
   std::optional<std::string> trace(RequestId id);
   std::string recent_slow_and_failed_traces(size_t limit);
 
@@ -34,7 +34,7 @@ class Stores : public std::enable_shared_from_this<Stores> {
     bool labelled;  // Whether its labels have been counted.
   };
 
-  // Returns a copy. If no prediction waits under that id, throws a kNotFound that says why.
+  // Returns a copy of the prediction. If there is none, throws a kNotFound error that says why.
   Prediction prediction(std::string_view request_id);
   void mark_labelled(RequestId id);
 
@@ -56,8 +56,9 @@ class Stores : public std::enable_shared_from_this<Stores> {
   Synchronized<ExpiringRing<Prediction>> predictions_;
 };
 
-// The only way into the stores. Making one opens a context; closing or destroying it removes the
-// context, and moves what it recorded into the totals and the bounded rings. For one thread.
+// Nothing but this guard adds to the Stores. Its constructor opens a request's context. Closing or
+// destroying the guard removes the context, and moves its record into the model's totals and the
+// rings of traces and predictions. A guard is not thread-safe.
 class ContextGuard {
  public:
   ContextGuard(std::shared_ptr<Stores> stores, std::shared_ptr<ModelStats> model,

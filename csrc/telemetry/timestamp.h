@@ -7,7 +7,7 @@
 
 namespace embserve {
 
-// RFC 3339, in UTC, to the microsecond.
+// Formats a wall-clock time as RFC 3339, in UTC and to the microsecond.
 inline std::string timestamp(Nanos wall_time) {
   const time_t seconds = wall_time / 1'000'000'000;
   tm parts;

@@ -13,14 +13,8 @@ void write_if_any(JsonWriter& json, std::string_view key, const std::string& val
   if (!value.empty()) json.key(key).value(value);
 }
 
-KernelCalls all_kernels(const Trace& trace) {
-  KernelCalls kernels = trace.own_kernels;
-  const auto add = [&](const KernelCalls& more) {
-    for (const auto& [kernel, calls] : more) count_kernel(kernels, kernel, calls);
-  };
-  for (const auto& batch : trace.batches) add(batch->kernels);
-  add(trace.later_kernels);
-  return kernels;
+void count_kernels(KernelCalls& counts, const KernelCalls& more) {
+  for (const auto& [kernel, calls] : more) count_kernel(counts, kernel, calls);
 }
 
 void write_shards(JsonWriter& json, const Trace& trace) {
@@ -92,7 +86,7 @@ void Trace::ran_in(std::shared_ptr<const BatchRecord> batch) {
   ++pieces;
   for (Stage stage : {kMerge, kLookup, kDense}) stages[stage] += batch->stages[stage];
   if (batches.size() < kMostBatchesKept) return batches.push_back(std::move(batch));
-  for (const auto& [kernel, calls] : batch->kernels) count_kernel(later_kernels, kernel, calls);
+  count_kernels(later_kernels, batch->kernels);
 }
 
 void Trace::write(JsonWriter& json) const {
@@ -117,7 +111,10 @@ void Trace::write(JsonWriter& json) const {
         });
       }
     });
-    write_kernels(json, all_kernels(*this));
+    KernelCalls kernels = own_kernels;
+    for (const auto& batch : batches) count_kernels(kernels, batch->kernels);
+    count_kernels(kernels, later_kernels);
+    write_kernels(json, kernels);
     if (std::ranges::any_of(batches, [](const auto& batch) { return !batch->shards.empty(); })) {
       json.key("shards").array([&] { write_shards(json, *this); });
     }
@@ -138,7 +135,7 @@ std::string_view valid_traceparent(std::string_view header) {
     return wanted == '-' ? c == '-' : (c >= '0' && c <= '9') || (c >= 'a' && c <= 'f');
   });
   if (!shaped || known.starts_with("ff")) return {};
-  // Later versions may add fields.
+  // Versions after 00 may append more fields, after a dash.
   if (header.size() > known.size() && (known.starts_with("00") || header[known.size()] != '-')) {
     return {};
   }

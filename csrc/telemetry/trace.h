@@ -1,4 +1,4 @@
-// What happened to one request, as written by the code that did it. It never holds a feature value.
+// A trace records how one request ran: its stages, batches and kernels. It holds no input values.
 #pragma once
 
 #include <array>
@@ -19,7 +19,7 @@ constexpr const char* kStageNames[kStageCount] = {"receive", "decode", "queue", 
                                                   "lookup",  "dense",  "encode", "total"};
 using StageTimes = std::array<Nanos, kStageCount>;
 
-// What doesn't apply to a kernel is left empty.
+// Describes a kernel that ran. Fields that don't apply to the kernel are empty.
 struct Kernel {
   std::string op;
   std::string device;
@@ -44,7 +44,7 @@ inline Kernel cpu_lookup_kernel(const char* isa, const char* rows) {
 
 using KernelCalls = std::vector<std::pair<Kernel, int>>;  // In the order in which they first ran.
 void count_kernel(KernelCalls& counts, const Kernel& kernel, int calls);
-// As the member `kernels`.
+// Writes the calls as the member "kernels" of the current JSON object.
 void write_kernels(JsonWriter& json, const KernelCalls& kernels);
 
 struct Move {
@@ -57,8 +57,8 @@ struct Move {
 // A batch's call to one shard.
 struct ShardRecord {
   int shard;
-  int replica;   // The one that answered.
-  int attempts;  // How many were asked.
+  int replica;   // The replica that answered.
+  int attempts;  // How many replicas were asked.
   int64_t ids;
   size_t bytes_sent;
   size_t bytes_received;
@@ -66,7 +66,7 @@ struct ShardRecord {
   KernelCalls kernels;
 };
 
-// Shared by the traces of all requests in the batch, and not changed once it is.
+// How one batch ran. The traces of its requests share the record, which must not change after that.
 struct BatchRecord {
   int64_t rows = 0;
   int64_t requests = 0;
@@ -95,10 +95,10 @@ struct Trace {
   std::string cause;  // The name of the error's kind. It is empty unless the request has failed.
   int64_t rows = 0;
   std::vector<Arrival> inputs;
-  KernelCalls own_kernels;  // Those that ran for it alone, before the queue.
+  KernelCalls own_kernels;  // Kernels that ran for this request alone, before the queue.
   int64_t pieces = 0;
-  std::vector<std::shared_ptr<const BatchRecord>> batches;  // Of the first few pieces.
-  KernelCalls later_kernels;                                // Of the others.
+  std::vector<std::shared_ptr<const BatchRecord>> batches;  // The batches of the first few pieces.
+  KernelCalls later_kernels;                                // The kernels of the other pieces.
   StageTimes stages{};
 
   bool failed() const { return !cause.empty(); }
@@ -106,7 +106,7 @@ struct Trace {
   void write(JsonWriter& json) const;
 };
 
-// The header itself if it follows the W3C's format, and otherwise nothing.
+// Returns the standard fields of a valid W3C `traceparent` header, or an empty string if invalid.
 std::string_view valid_traceparent(std::string_view header);
 
 }  // namespace embserve
