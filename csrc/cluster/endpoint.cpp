@@ -15,12 +15,12 @@
 namespace embserve {
 namespace {
 
-// Also takes in the whole reply to a small batch.
+// The limit on a reply's headers, and the size of the first read, which also fits a small reply.
 constexpr size_t kHeadRoom = 16 << 10;
 
 [[noreturn]] void throw_errno() { throw ReplicaError(std::generic_category().message(errno)); }
 
-// What `send` or `recv` moved, which is 0 if it would have had to wait.
+// Returns the bytes that `send` or `recv` transferred, or 0 if the call would have blocked.
 size_t transferred(ssize_t result) {
   if (result == 0) throw ReplicaError("it closed the connection");
   if (result < 0 && errno != EAGAIN && errno != EINTR) throw_errno();
@@ -29,13 +29,11 @@ size_t transferred(ssize_t result) {
 
 std::optional<size_t> number_after(std::string_view head, std::string_view label) {
   const size_t at = head.find(label);
+  if (at == head.npos) return std::nullopt;
+  head.remove_prefix(at + label.size());
   size_t number;
-  if (at == head.npos ||
-      std::from_chars(head.data() + at + label.size(), head.data() + head.size(), number).ec !=
-          std::errc()) {
-    return std::nullopt;
-  }
-  return number;
+  const auto parsed = std::from_chars(head.data(), head.data() + head.size(), number);
+  return parsed.ec == std::errc() ? std::optional(number) : std::nullopt;
 }
 
 }  // namespace
@@ -99,24 +97,23 @@ bool Exchange::advance() {
   try {
     if (!link_) link_ = endpoint_->connect();
     if (sent_ < request_.size()) {
-      send();
+      const std::string_view rest = request_.substr(sent_);
+      sent_ += transferred(send(link_->socket, rest.data(), rest.size(), MSG_NOSIGNAL));
       return false;
     }
     if (!status_) receive_head();
-    if (status_ && !whole()) receive_body();
+    if (status_ && !whole()) {
+      char* const rest = link_->body.data() + received_;
+      received_ += transferred(recv(link_->socket, rest, body_bytes_ - received_, 0));
+    }
     return whole();
   } catch (const ReplicaError&) {
-    // The server may have closed the connection while it was idle.
+    // The shard may have closed a reused connection while it was idle, so retry once on a new one.
     if (!std::exchange(reused_, false) || !head_.empty()) throw;
     link_.reset();
     sent_ = 0;
     return advance();
   }
-}
-
-void Exchange::send() {
-  const std::string_view rest = request_.substr(sent_);
-  sent_ += transferred(::send(link_->socket, rest.data(), rest.size(), MSG_NOSIGNAL));
 }
 
 void Exchange::receive_head() {
@@ -137,11 +134,6 @@ void Exchange::receive_head() {
   body_bytes_ = *length;
   json_bytes_ = json_length.value_or(*length);
   status_ = static_cast<int>(*status);
-}
-
-void Exchange::receive_body() {
-  char* const rest = link_->body.data() + received_;
-  received_ += transferred(recv(link_->socket, rest, body_bytes_ - received_, 0));
 }
 
 }  // namespace embserve

@@ -1,4 +1,4 @@
-// Just enough of an HTTP client to call our own server, on sockets that never block.
+// A minimal HTTP client with non-blocking sockets, which a front end uses to call its shards.
 #pragma once
 
 #include <netdb.h>
@@ -16,13 +16,13 @@
 
 namespace embserve {
 
-// One replica failed to answer. Another may yet.
+// Thrown when one replica fails to answer. Another replica of the shard may still succeed.
 class ReplicaError : public std::runtime_error {
  public:
   using runtime_error::runtime_error;
 };
 
-// A socket, with the memory that its replies are read into.
+// One connection: a socket, and the buffer that its replies are read into.
 struct Link {
   explicit Link(const addrinfo& address);
   Link(const Link&) = delete;
@@ -32,18 +32,18 @@ struct Link {
   Buffer<char> body;
 };
 
-// Where one replica of a shard listens, and the idle connections to it. For any thread.
+// The address of one replica of a shard, and a pool of idle connections to it. Thread-safe.
 class Endpoint : public std::enable_shared_from_this<Endpoint> {
  public:
-  // `host` is an IP address.
+  // `host` must be an IP address, not a name.
   Endpoint(int replica, const std::string& host, int port);
 
   std::unique_ptr<Link> connect() const;
-  std::unique_ptr<Link> take_idle();  // Null if there is none.
+  std::unique_ptr<Link> take_idle();  // Returns null if no connection is idle.
   void keep(std::unique_ptr<Link> link);
 
   const int replica;
-  // Until the first it is asked only after the other replicas, and until the second not at all.
+  // Before `doubted_until`, calls try this replica last. Before `stalled_until`, they skip it.
   std::atomic<Nanos> doubted_until{0};
   std::atomic<Nanos> stalled_until{0};
 
@@ -52,16 +52,16 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   Synchronized<std::vector<std::unique_ptr<Link>>> idle_;
 };
 
-// One request and its reply. Dropping it early closes its connection, which tells the server.
+// One HTTP request and its reply. Destroying it early closes the connection, which the shard sees.
 class Exchange {
  public:
-  // Borrows the request, which must be safe to send twice.
+  // `request` must outlive the exchange. It may be sent twice, if a reused connection fails.
   Exchange(std::shared_ptr<Endpoint> endpoint, std::string_view request);
   Exchange(const Exchange&) = delete;
   ~Exchange();
 
-  // Does what can be done without waiting, and returns whether the reply is whole. Throws a
-  // ReplicaError.
+  // Sends and receives what it can without blocking. Returns whether the reply is complete. Throws
+  // a ReplicaError if the connection fails or the reply is malformed.
   bool advance();
   pollfd awaited() const;
 
@@ -73,9 +73,7 @@ class Exchange {
  private:
   std::string_view body() const { return {link_->body.data(), body_bytes_}; }
   bool whole() const { return status_ && received_ == body_bytes_; }
-  void send();
   void receive_head();
-  void receive_body();
 
   const std::shared_ptr<Endpoint> endpoint_;
   const std::string_view request_;
@@ -83,7 +81,7 @@ class Exchange {
   bool reused_;
   size_t sent_ = 0;
   std::string head_;
-  int status_ = 0;  // Until the head is whole.
+  int status_ = 0;  // Stays 0 until all headers have arrived.
   size_t body_bytes_ = 0;
   size_t json_bytes_ = 0;
   size_t received_ = 0;

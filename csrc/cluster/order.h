@@ -1,4 +1,4 @@
-// What a front end asks of a shard, as an inference request in the binary protocol:
+// An order is what a front end asks of a shard. It is an inference request in the binary protocol:
 //
 //   tables   INT32 [K]  for each run of bags, which of the shard's tables it reads
 //   bags     INT32 [K]  how many bags each run has
@@ -18,13 +18,14 @@
 
 namespace embserve {
 
-// One shard's part of a batch, and where each sum belongs.
+// One shard's part of a batch's lookup, and the address where each returned sum belongs.
 class Order {
  public:
-  // If the shard has the `whole` table, its sums are the results, and need no zeros to be added to.
+  // Starts a feature's bags. If the shard has the `whole` table, `deliver` copies its sums.
+  // Otherwise `deliver` adds them to the destinations, which the caller must zero first.
   void begin_run(int table, int dim, bool whole) { runs_.push_back({table, dim, whole, 0}); }
 
-  // Consecutive calls with one destination make one bag. `weights` may be null.
+  // Adds ids. Consecutive calls with the same destination form one bag. `weights` may be null.
   void add(std::span<const int64_t> ids, int64_t first_row, const float* weights,
            float* destination) {
     if (destinations_.empty() || destinations_.back() != destination) {
@@ -42,10 +43,10 @@ class Order {
   int64_t id_count() const { return std::ssize(ids_); }
   size_t sum_bytes() const;
 
-  // `head` is the request's line and its other headers.
+  // Returns the HTTP request. `head` has the request line and all headers but the two lengths.
   std::string to_request(std::string head, Nanos timeout) const;
 
-  // `sums` must be `sum_bytes` long.
+  // Writes the shard's sums to their destinations. `sums` must be `sum_bytes()` long.
   void deliver(std::string_view sums) const;
 
  private:

@@ -11,7 +11,7 @@ namespace {
 constexpr MessageLimits kOrderLimits{.max_depth = 8, .max_tensors = 5, .max_ids = INT32_MAX};
 constexpr int64_t kLongestOrderUs = int64_t{3600} * 1'000'000;
 
-// Empty if the tensor is missing.
+// Returns the named tensor's values, or an empty vector if the message has no such tensor.
 template <class T>
 std::vector<T> values_of(const Message& message, std::string_view name) {
   const auto tensor = std::ranges::find(message.tensors, name, &TensorView::name);
@@ -92,7 +92,7 @@ void ReceivedOrder::look_up(float* sums, int threads) const {
     throw RequestError(ErrorKind::kTimeout,
                        "the call's timeout passed before the shard could run it");
   }
-  // A lookup has one stride, so it takes as many runs as are equally wide.
+  // A lookup call has one output stride, so each call takes consecutive runs of the same width.
   for (size_t begin = 0, end = 0; begin < features_.size(); begin = end) {
     const int32_t dim = features_[begin].dim;
     int64_t most_bags = 0;

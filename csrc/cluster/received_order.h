@@ -7,18 +7,18 @@
 
 namespace embserve {
 
-// A shard's side of an order, whose form `cluster/order.h` gives. Faults are RequestErrors.
+// Parses and runs an order (see `cluster/order.h`) on a shard. A bad order throws a RequestError.
 class ReceivedOrder {
  public:
-  // Borrows `tables`, which has a summed feature for each of the shard's tables.
+  // `tables` has one sum-pooled feature for each of the shard's tables, and must outlive the order.
   ReceivedOrder(const LookupPlan& tables, Isa isa, Context& context, std::string_view body,
                 size_t json_bytes);
 
-  // The reply is this JSON and then the sums. Its length keeps them aligned.
+  // The reply is this JSON followed by the sums. The JSON is padded so that the sums are aligned.
   const std::string& reply_json() const { return reply_json_; }
   size_t sum_bytes() const { return sum_count_ * sizeof(float); }
 
-  // Unless the order's timeout has passed.
+  // Writes `sum_bytes()` bytes to `sums`. Throws kTimeout if the order's timeout has passed.
   void look_up(float* sums, int threads) const;
 
  private:

@@ -8,18 +8,21 @@
 namespace embserve {
 namespace {
 
-// Of the timeout. Soon enough that a silent replica doesn't make the model's queue shed requests.
+// A call asks the next replica after this fraction of the timeout. That is soon enough that a
+// silent replica doesn't back up the model's queue until it refuses requests.
 constexpr int kPatienceDivisor = 8;
 constexpr Nanos kMostPatience = 250'000'000;
-// Outlasts the timeout, by when the replica's heartbeat has been missed too.
+// A slow or failed replica is tried last for this many timeouts. By then, a dead replica has also
+// missed its heartbeat.
 constexpr int kTimeoutsOfDoubt = 2;
-// Long enough that the requests of a failed batch, which are run again one by one, fail at once.
+// A replica that timed out is skipped for this long. The requests of a failed batch are retried one
+// by one, and should fail at once instead of each waiting for the timeout.
 constexpr Nanos kStalledTime = 500'000'000;
 constexpr int kReplyDepth = 8;
 
 Nanos patience(Nanos timeout) { return std::min(timeout / kPatienceDivisor, kMostPatience); }
 
-// Calls `read` at one member of the next object.
+// Reads the next JSON object, calling `read` for the member `name` and skipping the others.
 template <class Read>
 void at_member(JsonReader& json, std::string_view name, Read&& read) {
   json.object([&](std::string_view key) { key == name ? read() : json.skip(); });
@@ -95,7 +98,7 @@ void ShardCall::ask_next() {
   } while (exchanges_.empty());
 }
 
-// Drops the exchange if it fails.
+// If the exchange fails, this destroys it and marks its replica to be tried last.
 void ShardCall::advance(Exchange& exchange) {
   try {
     if (exchange.advance()) take_answer(exchange);

@@ -10,23 +10,22 @@ namespace embserve {
 
 using Replicas = std::vector<std::shared_ptr<Endpoint>>;
 
-// Gets one order's sums from whichever replica of its shard answers first. It asks the next replica
-// as soon as one fails or is slow. Whatever it throws is a RequestError of the kind
-// kShardUnavailable.
+// Gets one order's sums from whichever replica of the shard answers first. It also asks the next
+// replica as soon as one fails or is slow. If no replica answers, it throws kShardUnavailable.
 class ShardCall {
  public:
-  // Sends the request, and borrows the order. `turn` spreads calls over the replicas.
+  // Starts sending the request. `order` must outlive the call. `turn` picks the first replica.
   ShardCall(int shard, const Order& order, std::string request, Replicas replicas, size_t turn,
             Nanos timeout);
   ShardCall(const ShardCall&) = delete;
 
-  // Adds the sockets that it waits for, and returns when it must go on even if they are silent.
+  // Appends the sockets to poll. Returns the time by which to call `advance` even if none is ready.
   Nanos await(std::vector<pollfd>& sockets) const;
-  // Takes its own sockets off the front of `polled`.
+  // Handles the poll results for this call's sockets, and removes them from the front of `polled`.
   void advance(std::span<const pollfd>& polled);
   bool answered() const { return answer_.has_value(); }
 
-  // Once it is answered: takes the sums to their destinations.
+  // Writes the sums to their destinations, and records the call. Requires `answered()`.
   void deliver(BatchRecord& record);
 
  private:
@@ -40,7 +39,7 @@ class ShardCall {
   const std::string request_;
   const Nanos timeout_;
   const Nanos started_ = monotonic_now();
-  Replicas unasked_;  // The next is at the back.
+  Replicas unasked_;  // The next replica to ask is at the back.
   Nanos last_asked_ = 0;
   int attempts_ = 0;
   std::list<Exchange> exchanges_;

@@ -17,7 +17,7 @@ void for_each_bag(const LookupCall& call, int feature, Use&& use) {
   }
 }
 
-// Those that no shard's sum will replace.
+// Zeroes the outputs that no shard's result will overwrite.
 void clear_results(const LookupCall& call, int index, bool split) {
   const Feature& feature = call.features[index];
   for_each_bag(call, index, [&](int64_t begin, int64_t end, float* out) {
@@ -54,7 +54,7 @@ void wait_for_all(std::list<ShardCall>& calls, Nanos deadline) {
     for (const ShardCall& call : calls) until = std::min(until, call.await(sockets));
     const Nanos wait = std::max<Nanos>(until - monotonic_now(), 0);
     poll(sockets.data(), sockets.size(), static_cast<int>(ceil_div<Nanos>(wait, 1'000'000)));
-    time_left(deadline);  // First, since a shard that refuses a late call is not at fault.
+    time_left(deadline);  // Throws first, so that no shard is blamed for refusing a late call.
     std::span<const pollfd> polled = sockets;
     for (ShardCall& call : calls) call.advance(polled);
   }
@@ -117,7 +117,7 @@ void ShardedLookup::look_up(const LookupCall& call, Nanos deadline, BatchRecord&
     if (!slices_[index].empty()) clear_results(call, index, slices_[index].size() > 1);
   }
   wait_for_all(calls, deadline);
-  // In the shards' order and not that of their replies, so that the sums round alike every time.
+  // Adds the sums in shard order, not in order of arrival, so that rounding is reproducible.
   for (ShardCall& answered : calls) answered.deliver(record);
   for (int index = 0; index < call.feature_count; ++index) {
     if (!slices_[index].empty()) divide_means(call, index);

@@ -8,23 +8,23 @@ namespace embserve {
 // Splits a batch by shard, calls all shards at once, and adds up their sums.
 class ShardedLookup final : public RemoteLookup {
  public:
-  // The rows of a table from `first_row` up to the next slice's.
+  // The rows of a table that one shard holds, from `first_row` up to the next slice's first row.
   struct Slice {
     int64_t first_row;
     int shard;
-    int table;  // Its place among the shard's tables.
+    int table;  // The table's index among the shard's tables.
   };
 
   struct Shard {
-    std::string head;  // The request's line and headers, which name the version and its update.
+    std::string head;  // The HTTP request line and headers, which name the version and its update.
     Replicas replicas;
   };
 
-  // Each feature has the slices of its table in order, at most one on a shard; a local one has
-  // none.
+  // `slices` lists, for each feature, the slices of its table in row order, with at most one on
+  // each shard. The list is empty for a table that this process holds.
   ShardedLookup(std::vector<std::vector<Slice>> slices, int shards, Nanos timeout);
 
-  // Batches that have begun keep the routes that they began with.
+  // Replaces the routes to the shards. Batches that have already started keep the old routes.
   void route(std::vector<Shard> shards);
 
   void look_up(const LookupCall& call, Nanos deadline, BatchRecord& record,
