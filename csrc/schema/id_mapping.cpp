@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kBlockValues = 128;
 
-// Some consecutive values of a tensor, as whole numbers or as text, whichever they came as.
+// Reads up to kBlockValues consecutive values of a tensor, either as whole numbers or as text.
 class ValueBlock {
  public:
   ValueBlock(const TensorView& all, int64_t first)
@@ -68,8 +68,8 @@ void find_buckets(const IdMapping& mapping, const TensorView& values, int64_t* i
   std::vector<double> numbers(values.count());
   widen(values, numbers.data());
   for (const double number : numbers) {
-    // Training compares an fp32 value with fp32 boundaries. Widening the value on its way here
-    // must not change its bucket. From 2^24 up, fp32 would merge whole numbers such as timestamps.
+    // Training compares in fp32, so do the same for an fp32 value that was widened on its way here.
+    // A wider value of 2^24 or more stays wide, since fp32 would merge integers such as timestamps.
     const bool narrow = values.dtype == DType::kFp32 ||
                         (std::abs(number) < 0x1p24 &&
                          (values.sent_as == DType::kFp32 || static_cast<float>(number) == number));

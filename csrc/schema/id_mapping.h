@@ -7,8 +7,8 @@
 
 namespace embserve {
 
-// How the values that an application holds become ids. Where text is wanted, a whole number stands
-// for its decimal digits, and the other way round.
+// Turns an input's raw values into ids. A mapping that needs text reads a whole number as its
+// decimal digits, and a modulus reads a string of digits as a number.
 struct IdMapping {
   static constexpr int64_t kUnknown = Vocabulary::kAbsent;
   enum Kind { kRange, kVocabulary, kXxh64, kMurmur3, kModulus, kBuckets };
@@ -16,18 +16,18 @@ struct IdMapping {
   // Writes an id for each value, or kUnknown. Throws a RequestError for a value of the wrong type.
   void apply(const TensorView& values, int64_t* ids) const;
 
-  // The end of a message about a value that got no id.
+  // Explains why the value at `index` got no id, as the end of an error message.
   std::string why_unknown(const TensorView& values, int64_t index) const;
 
   const char* name() const;
   bool takes_text() const { return kind != kRange && kind != kBuckets; }
 
   Kind kind = kRange;
-  int64_t first_id = 0;  // Added to a hash, a remainder or a bucket.
-  int64_t size = 1;      // Of a range, and what a hash or a modulus divides by.
+  int64_t first_id = 0;  // The offset that is added to a hash, a remainder or a bucket's index.
+  int64_t size = 1;      // The number of ids that a range, a hash or a modulus can give.
   uint32_t seed = 0;
   std::shared_ptr<const Vocabulary> vocabulary = nullptr;
-  bool whole_entries = false;  // Then "017" and "17.0" are the entry 17 too.
+  bool whole_entries = false;  // If set, "017" and "17.0" also match the vocabulary entry "17".
   std::vector<double> boundaries = {};
   bool right = false;  // Whether a boundary belongs to the bucket after it.
 };

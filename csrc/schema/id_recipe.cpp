@@ -9,7 +9,7 @@
 namespace embserve {
 namespace {
 
-// Calls `change(id, column)`, where the column starts again after `period` ids.
+// Calls `change(id, column)` for each id. The column is the id's index modulo `period`.
 template <class Change>
 void for_each_id(std::span<int64_t> ids, size_t period, Change change) {
   for (size_t i = 0, column = 0; i < ids.size(); ++i) {
@@ -18,7 +18,7 @@ void for_each_id(std::span<int64_t> ids, size_t period, Change change) {
   }
 }
 
-// Wraps around, as torch's integers do.
+// The result wraps around on overflow, as torch's integers do.
 int64_t compute(IdRecipe::Step::Operation operation, int64_t id, int64_t constant) {
   if (operation == IdRecipe::Step::kRemainder) return WholeNumber::of(id).remainder(constant);
   const auto a = static_cast<uint64_t>(id), b = static_cast<uint64_t>(constant);

@@ -6,30 +6,30 @@
 
 namespace embserve {
 
-// The usual end of an `ids` stage, run natively: pick some columns of a tensor, make them integers,
-// and do arithmetic with constants. Each list of constants has one for all, or one for each column.
+// Runs the usual last steps of an `ids` stage without torch: it picks columns of a tensor, converts
+// them to integers, and does arithmetic with constants.
 struct IdRecipe {
   struct Step {
     enum Operation { kAdd, kMultiply, kRemainder };
     Operation operation;
-    std::vector<int64_t> constants;
+    std::vector<int64_t> constants;  // One for all columns, or one for each column.
   };
 
-  // Throws invalid_argument if its parts don't fit together.
+  // Throws invalid_argument if the recipe's members contradict each other.
   void check() const;
 
-  // Throws a RequestError if the source's rows are too short.
+  // Returns the shape of the ids. Throws a RequestError if the source's rows are too short.
   Shape shape_for(const TensorView& source) const;
 
-  // An id outside its field becomes -1. Returns where the first such was, and what is wrong.
+  // Writes the ids, with -1 for an id outside its field. Returns the index of the first such id and
+  // a message about it, if there is one.
   std::optional<std::pair<int64_t, std::string>> apply(const TensorView& source,
                                                        int64_t* ids) const;
 
-  std::vector<int64_t>
-      columns;      // Of the source's flattened rows. Empty to take the source as it is.
-  Shape row_shape;  // Of the picked columns.
+  std::vector<int64_t> columns;  // Indices into a flattened source row. Empty means the whole row.
+  Shape row_shape;               // The shape that the picked columns have in each row.
   std::vector<Step> steps;
-  // Where one table holds several fields, each id is checked against its own and then moved to it.
+  // For a table with several fields: an id is checked against its field's size, then offset to it.
   std::vector<int64_t> field_starts;
   std::vector<int64_t> field_sizes;
 };

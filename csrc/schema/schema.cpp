@@ -14,7 +14,7 @@ Schema::Schema(std::vector<InputSpec> all_inputs, std::vector<FeatureSpec> all_f
       score_is_logit(score_is_logit),
       limits(limits),
       stats(std::move(stats)) {
-  // A model's own names come first, and so win over the conventional ones.
+  // The model's own input names are inserted first, so they win over names such as `label`.
   for (int i = 0; i < std::ssize(inputs); ++i) tensor_names.insert({inputs[i].name, {i, kValues}});
   for (int i = 0; i < std::ssize(inputs); ++i) {
     if (!inputs[i].holds_ids) continue;

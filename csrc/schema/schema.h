@@ -1,4 +1,4 @@
-// What a model takes and gives: all that is needed to check a request before it is queued.
+// Describes a model's inputs, features and outputs, so that a request is checked before it queues.
 #pragma once
 
 #include <map>
@@ -17,16 +17,16 @@ namespace embserve {
 
 enum class UnknownIds { kError, kSkip, kDefault };
 
-// How many ids a row keeps, and what fills up a shorter one.
+// How an input's rows of ids are truncated and padded.
 struct RowLength {
-  int64_t most = 0;  // 0 for any number.
+  int64_t most = 0;  // The most ids that a row keeps, or 0 for no limit.
   bool keep_last = false;
   bool padded = false;
   bool pad_left = false;
   int64_t padding_id = 0;
 };
 
-// What is done to one column of a dense input, in this order.
+// How one column of a dense input is scaled. The steps apply in the order of these members.
 struct Scaling {
   std::optional<double> fill;
   double lowest;
@@ -38,26 +38,28 @@ struct Scaling {
 
 struct InputSpec {
   std::string name;
-  bool bag;  // Any number of ids in each row, rather than a tensor.
+  bool bag;  // Whether each row is a list of ids of any length. Otherwise the input is a tensor.
   DType dtype;
-  // A tensor's shape after its rows. A negative size is free, but the same wherever that number
-  // appears. No shape means one id in each row, or any fixed number.
+  // The shape of one row of a tensor. A negative number names a size that each request chooses, and
+  // that must agree wherever the number appears. No shape means [rows] or [rows, ids].
   std::optional<Shape> row_shape;
   bool weighted;
   bool optional;
-  bool holds_ids;    // So it may come with lengths, or as part of `sparse.values`.
-  bool feeds_dense;  // So it is kept, and merged into batches.
+  bool holds_ids;    // If set, the input may come with lengths, or as part of `sparse.values`.
+  bool feeds_dense;  // If set, the request keeps a copy of the input for the dense stage.
 
-  // What `request/preparation.h` does to it, ahead of all that reads it.
+  // `request/preparation.h` applies these settings before anything else reads the input.
   std::optional<IdMapping> mapping = std::nullopt;
-  UnknownIds unknown = UnknownIds::kError;  // For values that the mapping gives no id.
+  UnknownIds unknown = UnknownIds::kError;  // The policy for values that map to no id.
   int64_t default_id = 0;
-  int table = -1;  // Where those are counted.
+  int table = -1;  // The table whose metric counts the unknown values, or -1.
   RowLength length = {};
-  std::vector<Scaling> scaling = {};  // Empty, one for all, or one for each column.
-  std::string default_json = {};      // What stands for it when it is missing, if anything.
+  std::vector<Scaling> scaling = {};  // Empty, one for all columns, or one for each column.
+  std::string default_json = {};      // The value to use if the input is missing. Empty if none.
 
   bool takes_text() const { return mapping && mapping->takes_text(); }
+  // Whether a request's rows may differ in length.
+  bool is_ragged() const { return bag || length.most; }
 };
 
 // Where a feature's ids or weights come from.
@@ -75,17 +77,17 @@ struct FeatureSpec {
   Pooling pooling;
   Source ids;
   Source weights;
-  int bag_input;  // Whose offsets divide the ids into rows, or -1 if they are a tensor.
+  int bag_input;  // The input whose offsets divide the ids into rows, or -1 for a tensor of ids.
   UnknownIds unknown;
   int64_t default_id;
-  int64_t padding_id;                             // Left out of a pooled bag; -1 if there is none.
-  std::optional<IdRecipe> recipe = std::nullopt;  // How its ids are made from their source.
+  int64_t padding_id;                             // An id that pooling leaves out, or -1.
+  std::optional<IdRecipe> recipe = std::nullopt;  // Computes the ids from their source.
 };
 
 struct OutputSpec {
   std::string name;
   DType dtype;
-  std::optional<Shape> row_shape;  // As for inputs. No shape means that of a feature's rows.
+  std::optional<Shape> row_shape;  // As in InputSpec. If absent, the matching feature's shape.
 };
 
 struct Limits {
@@ -95,17 +97,17 @@ struct Limits {
   int json_depth;
 };
 
-// The tensors that can describe one input, or all id inputs at once, or the labels.
+// The role of a tensor in its group. A group is one input, the `sparse.*` tensors, or the labels.
 enum Part { kValues, kLengths, kOffsets, kWeights, kPartCount };
 
-// Immutable once made, and shared by every request to the model.
+// A schema never changes after construction. Every request to the model shares it.
 struct Schema : std::enable_shared_from_this<Schema> {
-  // Throws invalid_argument if the parts don't fit together.
+  // Throws invalid_argument if the specs contradict each other.
   Schema(std::vector<InputSpec> inputs, std::vector<FeatureSpec> features,
          std::vector<OutputSpec> outputs, int score_output, bool score_is_logit, Limits limits,
          std::shared_ptr<ModelStats> stats);
 
-  // Tensor names resolve to an input's index, or to one of these two after them.
+  // An input's group is its index. The groups of `sparse.*` and of the labels follow the inputs.
   int keyed_group() const { return static_cast<int>(inputs.size()); }
   int label_group() const { return keyed_group() + 1; }
 
@@ -116,10 +118,10 @@ struct Schema : std::enable_shared_from_this<Schema> {
   const bool score_is_logit;
   const Limits limits;
   const std::shared_ptr<ModelStats> stats;
-  std::map<std::string, std::pair<int, Part>, std::less<>> tensor_names;
+  std::map<std::string, std::pair<int, Part>, std::less<>> tensor_names;  // Gives (group, part).
   bool has_weights = false;
   bool has_defaults = false;
-  int folded_features = 0;  // Those with a recipe.
+  int folded_features = 0;  // The number of features that have a recipe.
 };
 
 }  // namespace embserve

@@ -12,11 +12,11 @@ namespace embserve {
 namespace {
 
 constexpr size_t kMissesInFlight = 64;
-constexpr size_t kLikelySlots = 8;          // A search seldom goes further.
+constexpr size_t kLikelySlots = 8;          // A search seldom probes more slots than this.
 constexpr size_t kLeastBytesCompared = 32;  // memcmp loads a whole vector.
 constexpr int kPlaceBits = 48;
 
-// What precedes an entry's text in its record.
+// An entry's record is this header, followed by the entry's text.
 struct [[gnu::packed]] RecordHead {
   uint32_t id;
   uint16_t length;
@@ -26,12 +26,12 @@ std::string_view text_in(const char* record) {
   return {record + sizeof(RecordHead), read_unaligned<RecordHead>(record).length};
 }
 
-// In huge pages where the system has them, since values are looked up at random.
-char* map_zeros(size_t bytes) {
+// Asks for huge pages, because lookups read the memory at random.
+std::shared_ptr<char> map_zeros(size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
   madvise(memory, bytes, MADV_HUGEPAGE);
-  return static_cast<char*>(memory);
+  return {static_cast<char*>(memory), [bytes](char* start) { munmap(start, bytes); }};
 }
 
 void check_entries(std::string_view all, std::span<const int32_t> lengths,
@@ -46,15 +46,12 @@ void check_entries(std::string_view all, std::span<const int32_t> lengths,
 
 }  // namespace
 
-void Vocabulary::Unmap::operator()(char* memory) const { munmap(memory, bytes); }
-
 Vocabulary::Vocabulary(std::string_view all, std::span<const int32_t> lengths,
                        std::span<const int64_t> ids)
     : slot_count_(ids.size() * 3 / 2 + 1) {
   check_entries(all, lengths, ids);
   size_t end = slot_count_ * sizeof(uint64_t);
-  const size_t bytes = end + ids.size() * sizeof(RecordHead) + all.size();
-  memory_ = {map_zeros(bytes), Unmap{bytes}};
+  memory_ = map_zeros(end + ids.size() * sizeof(RecordHead) + all.size());
   slots_ = reinterpret_cast<uint64_t*>(memory_.get());
 
   for (size_t first = 0; first < ids.size(); first += kMissesInFlight) {
@@ -88,7 +85,7 @@ const char* Vocabulary::record_in(size_t slot) const {
   return memory_.get() + (slots_[slot] & ((uint64_t{1} << kPlaceBits) - 1));
 }
 
-// The first slot from this one on that is empty, or has this hash's bits. One is always empty.
+// Returns the first slot from `slot` on that is empty or has the hash's bits. Some slot is empty.
 size_t Vocabulary::next_match(size_t slot, uint64_t hash) const {
   while (slots_[slot] && slots_[slot] >> kPlaceBits != static_cast<uint16_t>(hash)) {
     if (++slot == slot_count_) slot = 0;
@@ -96,7 +93,7 @@ size_t Vocabulary::next_match(size_t slot, uint64_t hash) const {
   return slot;
 }
 
-// The value's slot, or the empty one where it would be.
+// Returns the slot that holds the value, or else the empty slot where the value would go.
 size_t Vocabulary::probe(size_t slot, uint64_t hash, std::string_view value) const {
   for (;; slot = (slot + 1) % slot_count_) {
     slot = next_match(slot, hash);

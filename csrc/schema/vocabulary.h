@@ -7,32 +7,27 @@
 
 namespace embserve {
 
-// An immutable map from strings to ids, which costs 18 bytes an entry beyond the strings. A value
-// takes two cache misses, its slot's and its record's, and those of many values overlap.
+// An immutable hash map from strings to ids. Each entry takes 18 bytes besides its string. A lookup
+// has two cache misses, for the slot and the record, so `find` prefetches for many values at once.
 class Vocabulary {
  public:
   static constexpr int64_t kAbsent = -1;
 
-  // Copies the entries, which lie end to end in `text`. Throws invalid_argument if they don't fit
-  // it, or if one comes twice.
+  // Copies the entries, which are concatenated in `text`. Throws invalid_argument if the lengths
+  // and ids don't match the text, or if an entry appears twice.
   Vocabulary(std::string_view text, std::span<const int32_t> lengths, std::span<const int64_t> ids);
 
   void find(std::span<const std::string_view> values, int64_t* ids) const;
 
  private:
-  struct Unmap {
-    size_t bytes;
-    void operator()(char* memory) const;
-  };
-
   size_t home_of(uint64_t hash) const;
   size_t next_match(size_t slot, uint64_t hash) const;
   size_t probe(size_t slot, uint64_t hash, std::string_view value) const;
   const char* record_in(size_t slot) const;
 
   const size_t slot_count_;
-  std::unique_ptr<char, Unmap> memory_;
-  uint64_t* slots_;  // Zero, or 16 bits of a hash above where its record starts in the memory.
+  std::shared_ptr<char> memory_;  // Holds the slots, followed by the records.
+  uint64_t* slots_;  // A slot is 0 if empty, or else 16 hash bits above a 48-bit record offset.
 };
 
 }  // namespace embserve
