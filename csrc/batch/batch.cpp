@@ -16,6 +16,7 @@ Batch::Batch(std::vector<Piece> pieces) : pieces_(std::move(pieces)) {
   }
   for (const Piece& piece : pieces_) {
     rows_ += piece.end - piece.begin;
+    latest_deadline_ = std::max(latest_deadline_, piece.request->deadline);
     for (int feature = 0; feature < std::ssize(schema.features); ++feature) {
       const auto [begin, end] = bag_range(piece, feature);
       const int64_t ids = piece.request->offsets[end] - piece.request->offsets[begin];
@@ -68,7 +69,7 @@ void Batch::merge_dense(const BatchLayout& layout, std::byte* memory) const {
       out = std::copy_n(input.data.data() + (shared ? 0 : piece.begin * row_bytes),
                         (shared ? 1 : piece.end - piece.begin) * row_bytes, out);
     }
-    // Fills a shared row's copies and the padding alike, since a shared row is alone in its batch.
+    // Copies of the first row serve as the padding, and also as the repeats of a shared row.
     while (out < start + merged_bytes(layout, i)) out = std::copy_n(start, row_bytes, out);
   }
 }
@@ -140,14 +141,8 @@ void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
       record.ran(cpu_lookup_kernel(name_of(isa), name_of(static_cast<RowType>(type))));
     }
   };
-  remote ? remote->look_up(call, latest_deadline(), record, look_up_here) : look_up_here();
+  remote ? remote->look_up(call, latest_deadline_, record, look_up_here) : look_up_here();
   end_stage(kLookup);
-}
-
-Nanos Batch::latest_deadline() const {
-  Nanos latest = 0;
-  for (const Piece& piece : pieces_) latest = std::max(latest, piece.request->deadline);
-  return latest;
 }
 
 void Batch::publish_record() {

@@ -1,3 +1,4 @@
+// Merges pieces of requests into one batch, runs its lookup, and hands each request its outputs.
 #pragma once
 
 #include "base/isa.h"
@@ -7,7 +8,7 @@
 
 namespace embserve {
 
-// Consecutive rows of one request. The ticket is whatever its sender chose to know it by.
+// Consecutive rows of one request. The ticket is the number that was pushed with the request.
 struct Piece {
   std::shared_ptr<Request> request;
   int64_t ticket;
@@ -15,8 +16,8 @@ struct Piece {
   int64_t end;
 };
 
-// Where the parts of a merged batch lie in one block of memory, so that it can cross to a device in
-// one copy. The dense inputs come first, and their places depend only on their shapes.
+// The byte offsets of a merged batch's parts. They share one block of memory, so one copy moves the
+// batch to a device. The dense inputs come first, so their offsets depend only on their shapes.
 struct BatchLayout {
   std::vector<int64_t> dense_inputs;
   int64_t dense_rows;
@@ -24,11 +25,12 @@ struct BatchLayout {
   int64_t slots;
   int64_t offsets;
   int64_t ids;
-  int64_t weights;  // -1 if the model has none.
+  int64_t weights;  // -1 if no feature takes weights.
   int64_t bytes;
 };
 
-// Like pieces that run together. One thread uses it at a time: lay out, merge, look up, finish.
+// Pieces with equal row shapes, which run together. One thread uses a batch at a time. It calls
+// `lay_out`, `merge`, `look_up` and `finish`, in that order.
 class Batch {
  public:
   explicit Batch(std::vector<Piece> pieces);
@@ -36,33 +38,33 @@ class Batch {
   int64_t rows() const { return rows_; }
   int64_t id_count() const { return id_count_; }
   const std::vector<Piece>& pieces() const { return pieces_; }
-  // All pieces agree with its shapes.
+  // Returns the first request. Every piece has the same row shapes as this request.
   const Request& first() const { return *pieces_.front().request; }
 
-  // The lookup gives a matrix, with each feature's results side by side in its rows.
+  // The lookup writes a [rows, width] matrix. A feature's results start at `column(feature)`.
   int64_t column(int feature) const { return columns_[feature]; }
   int64_t width() const { return columns_.back(); }
 
-  // Whether one row stands for all. A request that has such a row is alone in its batch.
+  // These return true for a shared row. A request that has a shared row is alone in its batch.
   bool shares_feature(int feature) const { return first().shared(first().features[feature]); }
   bool shares_dense_input(int input) const {
     return first().dense_inputs[input].shape[0] != first().rows;
   }
 
-  // Dense inputs get `dense_rows` rows, of which those past the batch's own repeat its first.
-  // Without `repeat_shared`, a shared one keeps its single row.
+  // Each dense input is padded to `dense_rows` rows with copies of its first row. Unless
+  // `repeat_shared` is set, a shared input keeps its single row.
   BatchLayout lay_out(int64_t dense_rows, bool repeat_shared) const;
   void merge(const BatchLayout& layout, std::byte* memory);
 
-  // Pools the features whose tables `plan` holds into `out`. The others come from `remote`, or
-  // without one leave no gaps. A shared feature is written to the first row alone.
+  // Looks up the features whose tables `plan` holds. The other features come from `remote`, or take
+  // no columns of `out` if `remote` is null. A shared feature is written to the first row only.
   void look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout, const std::byte* memory,
                float* out, int threads, const RemoteLookup* remote = nullptr);
 
-  // Adds the time since the last such call to a stage.
+  // Adds the time since the previous stage ended to `stage`.
   void end_stage(Stage stage) { record.stages[stage] += stopwatch_.lap(); }
 
-  // Each ends the batch, and returns the tickets of the requests that ended with it.
+  // Either call ends the batch, and returns the tickets of the requests that ended with the batch.
   std::vector<int64_t> finish(std::span<const RowsView> outputs);
   std::vector<int64_t> fail(const RequestError& error);
 
@@ -72,7 +74,6 @@ class Batch {
   std::pair<int64_t, int64_t> bag_range(const Piece& piece, int feature) const;
   int64_t merged_bytes(const BatchLayout& layout, int input) const;
   void merge_dense(const BatchLayout& layout, std::byte* memory) const;
-  Nanos latest_deadline() const;
   void publish_record();
 
   const Nanos started_ = monotonic_now();
@@ -83,6 +84,7 @@ class Batch {
   int64_t rows_ = 0;
   int64_t bag_count_ = 0;
   int64_t id_count_ = 0;
+  Nanos latest_deadline_ = 0;
 };
 
 }  // namespace embserve

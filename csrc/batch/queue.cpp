@@ -3,13 +3,13 @@
 namespace embserve {
 namespace {
 
-// How many unlike requests a worker looks past, which bounds its time under the lock.
+// The most requests that a worker skips while it fills a batch. This bounds its time in the lock.
 constexpr size_t kMostPassedOver = 64;
 
 bool fits(Work work, Work room) { return work.rows <= room.rows && work.ids <= room.ids; }
 Work minus(Work a, Work b) { return {a.rows - b.rows, a.ids - b.ids}; }
 
-// The end of the longest run of rows that fits, but at least one row.
+// Returns the end of the longest piece from `begin` that fits in `room`. It has at least one row.
 int64_t end_of_piece(const Request& request, int64_t begin, Work room) {
   int64_t low = begin + 1, high = std::min(request.rows, begin + room.rows);
   while (low < high) {
@@ -80,6 +80,7 @@ std::vector<Piece> Queue::fill_batch(State& state) const {
       ++at;
     }
   }
+  state.running += !pieces.empty();
   return pieces;
 }
 
@@ -90,7 +91,6 @@ std::vector<Piece> Queue::take(bool wait) {
         changed_, [&](const State& state) { return !wait || state.has_work() || state.drained(); },
         [&](State& state) {
           pieces = fill_batch(state);
-          state.running += !pieces.empty();
           more = state.has_work();
           over = state.drained() || !wait;
           tell_writer(state);
@@ -101,13 +101,10 @@ std::vector<Piece> Queue::take(bool wait) {
 }
 
 std::vector<Piece> Queue::take_if_within(Work most) {
-  bool more = false;
-  std::vector<Piece> pieces = state_.with([&](State& state) {
-    std::vector<Piece> taken;
-    if (state.running == 0 && !state.paused && fits(state.held, most)) taken = fill_batch(state);
-    state.running += !taken.empty();
-    more = state.has_work();
-    return taken;
+  std::vector<Piece> pieces;
+  const bool more = state_.with([&](State& state) {
+    if (state.running == 0 && !state.paused && fits(state.held, most)) pieces = fill_batch(state);
+    return state.has_work();
   });
   if (more) wake();
   return pieces;

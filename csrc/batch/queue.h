@@ -6,12 +6,11 @@
 
 namespace embserve {
 
-// One model version's waiting requests. There is no timer: a free worker takes what is waiting.
-// Any thread may call anything.
+// Holds one model version's waiting requests. There is no timer: a free worker takes whatever is
+// waiting. Any thread may call any method.
 //
-// It is also the tables' lock. A request holds a read lease from when its first piece is taken
-// until its last is done, at no cost beyond the queue's own mutex, and `pause` takes the write
-// side.
+// The queue is also the tables' read-write lock. A request holds a read lease from when its first
+// piece is taken until its last piece is done. `pause` takes the write side.
 class Queue {
  public:
   Queue(Work batch_budget, Work capacity) : budget_(batch_budget), capacity_(capacity) {}
@@ -21,24 +20,24 @@ class Queue {
   bool push(std::shared_ptr<Request> request, int64_t ticket);
   void wake() { changed_.notify_one(); }
 
-  // The oldest request, or as many of its rows as the budget allows, with like requests behind it.
-  // Expired and abandoned ones are dropped. Empty if nothing waits and `wait` is false, or once the
-  // queue is closed and drained.
+  // Takes the oldest request, or as many of its rows as the budget allows, and later requests that
+  // can merge with it. Drops expired and abandoned requests. Returns no pieces if nothing can run
+  // and `wait` is false, or once the queue is closed and drained.
   std::vector<Piece> take(bool wait);
-  // The same without waiting, but only if no batch is running and all that waits is within `most`.
-  // It wakes a worker for whatever it leaves.
+  // Acts as `take(false)`, but only if no batch is running and all waiting work fits in `most`.
+  // Wakes a worker for any requests that are left in the queue.
   std::vector<Piece> take_if_within(Work most);
-  // Once for each batch that was taken, when it no longer reads the tables.
+  // Call this once for each batch that was taken, when the batch no longer reads the tables.
   void done();
 
-  // Lets no further request begin, and returns once all that have begun are done. One thread at a
-  // time may pause, and must then resume.
+  // Lets no further request begin, and returns once the requests that have begun are done. Only one
+  // thread may pause at a time, and that thread must then call `resume`.
   void pause();
   void resume();
 
   void close();
   size_t depth() const;
-  // How long the oldest request that is still wanted has waited to begin.
+  // Returns how long the oldest request has waited to begin, ignoring expired and abandoned ones.
   Nanos longest_wait() const;
 
  private:
@@ -52,7 +51,7 @@ class Queue {
   struct State {
     std::deque<Waiting> waiting;
     Work held;
-    int running = 0;  // Batches that are taken and not done.
+    int running = 0;  // The number of batches that were taken and are not done.
     bool paused = false;
     bool closed = false;
 

@@ -7,14 +7,14 @@
 
 namespace embserve {
 
-// The lookup for tables that other processes hold. Any number of threads may use it at once.
+// Looks up the tables that other processes hold. Any number of threads may use it at once.
 class RemoteLookup {
  public:
   virtual ~RemoteLookup() = default;
 
-  // Fills in the features of a checked call that have no rows here, and runs `meanwhile` while it
-  // waits. Throws a RequestError unless it gets them all: kTimeout after the deadline, and
-  // otherwise kShardUnavailable.
+  // Writes the results of the features whose `rows` are null, and runs `meanwhile` while it waits.
+  // The call's ids and offsets must be valid. If a result is missing, throws a RequestError:
+  // kTimeout after the deadline, and otherwise kShardUnavailable.
   virtual void look_up(const LookupCall& call, Nanos deadline, BatchRecord& record,
                        const std::function<void()>& meanwhile) const = 0;
 };

@@ -5,24 +5,24 @@
 
 namespace embserve {
 
-// Runs a whole batch in one call, for a model that needs nothing but the lookup and, if it has
-// a dense half, one native graph. Any number of threads may run it at once.
+// Runs a whole batch in one call, without Python. It serves bare tables, and models whose dense
+// stage is a single native graph. Any number of threads may call `run` at once.
 class Pipeline {
  public:
-  // One of the graph's inputs: a dense input of the batch, or what the lookup gave for a feature.
+  // The source of one graph input: a dense input of the batch, or a feature's lookup result.
   struct Feed {
     bool from_lookup;
     int index;
   };
 
-  // Borrows what it is given. With no graph, each feature is an output.
+  // `plan`, `graph` and `remote` must outlive the pipeline. Bare tables pass a null graph.
   Pipeline(const LookupPlan& plan, Isa isa, const DenseGraph* graph, std::vector<Feed> feeds,
            const RemoteLookup* remote = nullptr);
 
-  // The most that takes about a millisecond on one core, with the tables in memory.
+  // Returns the largest batch that one core runs in about a millisecond, with the tables in RAM.
   Work brief_work() const;
 
-  // Returns what `Batch::finish` does.
+  // Returns the tickets of the requests that ended with the batch.
   std::vector<int64_t> run(Batch& batch, int threads) const;
 
  private:
@@ -44,7 +44,7 @@ class Pipeline {
   Isa isa_;
   const DenseGraph* graph_;
   std::vector<Feed> feeds_;
-  std::optional<Dense> unshared_;
+  std::optional<Dense> unshared_;  // The program for batches that have no shared rows.
 };
 
 }  // namespace embserve
