@@ -1,3 +1,4 @@
+// Python bindings for the queue, its batches, and the pipeline that runs a batch natively.
 #include "batch/queue.h"
 #include "bindings/bindings.h"
 #include "runtime/pipeline.h"
@@ -46,18 +47,14 @@ void bind_batch(nb::module_& module) {
       .def_prop_ro("width", &Batch::width)
       .def("dense_shapes",
            [](const Batch& batch) {
-             std::vector<Sizes> shapes;
-             for (const OwnedTensor& input : batch.first().dense_inputs) {
-               shapes.push_back(sizes_of(input.shape.without_rows()));
-             }
-             return shapes;
+             return convert_all(batch.first().dense_inputs, [](const OwnedTensor& input) {
+               return sizes_of(input.shape.without_rows());
+             });
            })
       .def("feature_shapes",
            [](const Batch& batch) {
-             std::vector<Sizes> shapes;
-             for (const auto& bags : batch.first().features)
-               shapes.push_back(sizes_of(bags.row_shape));
-             return shapes;
+             return convert_all(batch.first().features,
+                                [](const auto& bags) { return sizes_of(bags.row_shape); });
            })
       .def("shared_columns",
            [](const Batch& batch) {
@@ -99,7 +96,9 @@ void bind_batch(nb::module_& module) {
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("remote") = nb::none(),
           WithoutGil())
       .def("ran",
-           [](Batch& batch, const DescribedKernels& kernels) { note(kernels, batch.record); })
+           [](Batch& batch, const DescribedKernels& kernels) {
+             count_kernels(batch.record.kernels, kernels);
+           })
       .def("moved",
            [](Batch& batch, Text what, Text from, Text to, int64_t bytes) {
              batch.record.moves.push_back({std::move(what), std::move(from), std::move(to), bytes});
@@ -146,10 +145,8 @@ void bind_batches(nb::module_& module) {
           "__init__",
           [](Pipeline* self, const LookupPlan& plan, const DenseGraph* graph,
              const std::vector<std::pair<bool, int>>& described, const RemoteLookup* remote) {
-            std::vector<Pipeline::Feed> feeds;
-            for (const auto& [from_lookup, index] : described)
-              feeds.push_back({from_lookup, index});
-            new (self) Pipeline(plan, default_isa(), graph, std::move(feeds), remote);
+            const auto feed = [](auto pair) { return Pipeline::Feed{pair.first, pair.second}; };
+            new (self) Pipeline(plan, default_isa(), graph, convert_all(described, feed), remote);
           },
           nb::arg("plan"), nb::arg("graph").none(), nb::arg("feeds"), nb::arg("remote").none(),
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())

@@ -1,6 +1,6 @@
-// The private Python face of the native code. Memory crosses as plain addresses, since converting a
-// tensor costs more than a small lookup: the Python caller vouches for sizes and lifetimes.
-// Whatever threads share is made by make_shared, so that letting go of it never needs the GIL.
+// Helpers for the private Python bindings. Python passes memory as plain addresses, because
+// converting a tensor costs more than a small lookup, so Python must get sizes and lifetimes right.
+// Objects that threads share are made by make_shared, so that releasing them never needs the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -24,7 +24,7 @@ namespace embserve::bindings {
 namespace nb = nanobind;
 using Address = uintptr_t;
 using Text = std::string;
-// A reply's body, and the length of its leading JSON if binary tensors follow that.
+// A reply's body, and the length of its JSON if binary tensors follow it, or otherwise 0.
 using EncodedReply = std::pair<nb::bytes, size_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
@@ -33,6 +33,16 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+inline std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+template <class Items, class Convert>
+auto convert_all(Items&& items, Convert convert_one) {
+  std::vector<decltype(convert_one(*items.begin()))> converted;
+  for (auto&& item : items) converted.push_back(convert_one(item));
+  return converted;
+}
+
+// Returns the enum value whose number is the position of `name` in `names`.
 template <class Enum, size_t kCount>
 Enum choice(std::string_view name, const std::string_view (&names)[kCount]) {
   for (size_t index = 0; index < kCount; ++index) {
@@ -58,8 +68,8 @@ inline Shape shape_from(const std::vector<int64_t>& sizes) {
 
 using DescribedKernels = std::vector<std::tuple<Text, Text, Text, Text, Text, Text, Text>>;
 
-inline void note(const DescribedKernels& kernels, BatchRecord& record) {
-  for (const auto& kernel : kernels) record.ran(std::make_from_tuple<Kernel>(kernel));
+inline void count_kernels(KernelCalls& counts, const DescribedKernels& kernels) {
+  for (const auto& kernel : kernels) count_kernel(counts, std::make_from_tuple<Kernel>(kernel), 1);
 }
 
 void bind_tables(nb::module_& module);
@@ -68,7 +78,6 @@ void bind_telemetry(nb::module_& module);
 void bind_schema(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_batches(nb::module_& module);
-void bind_updates(nb::module_& module);
 void bind_cluster(nb::module_& module);
 
 }  // namespace embserve::bindings

@@ -1,3 +1,4 @@
+// Python bindings for both ends of a sharded lookup: the front end's calls and a shard's replies.
 #include "bindings/bindings.h"
 #include "cluster/received_order.h"
 #include "cluster/sharded_lookup.h"
@@ -22,18 +23,15 @@ void make_sharded_lookup(ShardedLookup* self, const DescribedSlices& described, 
 void route(ShardedLookup& lookup, const DescribedRoutes& described) {
   std::vector<ShardedLookup::Shard> shards;
   for (const auto& [head, endpoints] : described) {
-    Replicas replicas;
-    for (Endpoint* endpoint : endpoints) replicas.push_back(endpoint->shared_from_this());
-    shards.push_back({head, std::move(replicas)});
+    shards.push_back({head, convert_all(endpoints, [](auto* e) { return e->shared_from_this(); })});
   }
   lookup.route(std::move(shards));
 }
 
-// The sums are written straight into the reply.
+// Runs a lookup that a shard has received. The sums go straight into the reply, to save a copy.
 EncodedReply answer_order(const LookupPlan& tables, const ContextGuard& guard,
                           const nb::bytes& body, size_t json_bytes, int threads) {
-  const ReceivedOrder order(tables, default_isa(), *guard.context(), {body.c_str(), body.size()},
-                            json_bytes);
+  const ReceivedOrder order(tables, default_isa(), *guard.context(), view(body), json_bytes);
   const std::string& json = order.reply_json();
   const nb::bytes reply(nullptr, json.size() + order.sum_bytes());
   char* const sums = std::ranges::copy(json, PyBytes_AS_STRING(reply.ptr())).out;

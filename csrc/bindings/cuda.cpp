@@ -1,10 +1,11 @@
+// Defines the module `embserve._cuda`, which is built only where nvcc is available.
 #include "bindings/bindings.h"
 #include "tables/cuda/lookup.h"
 
 namespace embserve::bindings {
 namespace {
 
-// A plan's features, as the host and as the device hold them.
+// A lookup plan's features, with one copy in host memory and one in device memory.
 struct DevicePlan {
   std::vector<Feature> host;
   const Feature* on_device;
@@ -20,7 +21,7 @@ int lookup(const DevicePlan& plan, int64_t batch, Address slots, Address ids, bo
                         .slots = at<Slot>(slots),
                         .ids = {at<void>(ids), wide_ids},
                         .id_count = id_count,
-                        // A captured call's ids lie in a buffer of fixed size.
+                        // A CUDA graph's id buffer has a fixed size, so it may have spare ids.
                         .spare_ids = !wait && out_stride != 0,
                         .offsets = {at<void>(offsets), wide_offsets},
                         .weights = at<float>(weights),

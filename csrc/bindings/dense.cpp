@@ -1,3 +1,4 @@
+// Python bindings for building and running a native dense graph.
 #include "bindings/bindings.h"
 #include "dense/program.h"
 
@@ -7,12 +8,13 @@ namespace {
 using DescribedMatrices = std::vector<std::pair<Address, int64_t>>;
 
 std::vector<Matrix> matrices(const DescribedMatrices& described) {
-  std::vector<Matrix> all;
-  for (const auto& [address, stride] : described) all.push_back({at<float>(address), stride});
-  return all;
+  return convert_all(described, [](auto m) { return Matrix{at<float>(m.first), m.second}; });
 }
 
-void bind_dense_graph(nb::module_& module) {
+}  // namespace
+
+void bind_dense(nb::module_& module) {
+  module.def("has_bf16_instructions", [] { return has_bf16_instructions(default_isa()); });
   nb::class_<Columns>(module, "Columns");
   module.def("cut_spans", cut_spans);
 
@@ -38,25 +40,15 @@ void bind_dense_graph(nb::module_& module) {
              return graph.add_elementwise(arithmetic, std::move(operands));
            })
       .def("add_output", &DenseGraph::add_output);
-}
-
-}  // namespace
-
-void bind_dense(nb::module_& module) {
-  bind_dense_graph(module);
-  module.def("has_bf16_instructions", [] { return has_bf16_instructions(default_isa()); });
 
   nb::class_<DenseProgram>(module, "DenseProgram")
       .def(nb::init<const DenseGraph&, const std::vector<bool>&>(), nb::keep_alive<1, 2>())
       .def("output_is_shared", &DenseProgram::output_is_shared)
       .def("kernels",
            [](const DenseProgram& program) {
-             DescribedKernels described;
-             for (const Kernel& k : program.kernels()) {
-               described.emplace_back(k.op, k.device, k.isa, k.ids, k.rows, k.accumulator,
-                                      k.output);
-             }
-             return described;
+             return convert_all(program.kernels(), [](const Kernel& k) {
+               return std::tuple(k.op, k.device, k.isa, k.ids, k.rows, k.accumulator, k.output);
+             });
            })
       .def(
           "run",

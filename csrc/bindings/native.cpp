@@ -1,3 +1,4 @@
+// Defines the module `embserve._native`, and turns a C++ RequestError into the Python one.
 #include "base/error.h"
 #include "bindings/bindings.h"
 
@@ -13,7 +14,7 @@ NB_MODULE(_native, module) {
       const nb::module_ errors = nb::module_::import_("embserve.errors");
       const nb::object type = errors.attr("RequestError");
       const nb::object kind = errors.attr("ErrorKind")(name_of(error.kind));
-      // The message may quote a binary request's strings, which needn't be UTF-8.
+      // The message may quote strings from a binary request, which may not be valid UTF-8.
       const nb::object message =
           nb::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
       PyErr_SetObject(type.ptr(), type(message, kind).ptr());
@@ -26,6 +27,5 @@ NB_MODULE(_native, module) {
   bind_schema(module);
   bind_requests(module);
   bind_batches(module);
-  bind_updates(module);
   bind_cluster(module);
 }

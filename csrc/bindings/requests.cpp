@@ -1,20 +1,22 @@
+// Python bindings for decoding inference requests and row updates, and for encoding replies.
 #include <nanobind/ndarray.h>
 
 #include "bindings/bindings.h"
 #include "telemetry/stores.h"
 #include "wire/call.h"
+#include "wire/row_update.h"
 
 namespace embserve::bindings {
 namespace {
 
-// Handing over the GIL costs more than decoding or encoding less than this.
+// Below this size, releasing the GIL costs more than the decoding or encoding does.
 constexpr size_t kLeastBytesWithoutGil = 32 << 10;
 
 using Described = std::tuple<std::string, std::string, std::vector<int64_t>, Address>;
 using Floats = std::vector<float>;
 using Array = nb::ndarray<nb::numpy>;
 
-// A BYTES tensor's address is that of its packed size in 8 bytes, followed by its packed strings.
+// A BYTES tensor's address points to an 8-byte size, followed by that many bytes of packed strings.
 Message message_of(std::vector<Described> tensors) {
   Message message;
   for (auto& [name, datatype, shape, address] : tensors) {
@@ -45,7 +47,7 @@ Array to_array(OwnedTensor tensor) {
 
 void decode(Call* self, const Schema& schema, const ContextGuard& guard, const nb::bytes& body,
             std::optional<size_t> json_bytes) {
-  const std::string_view bytes(body.c_str(), body.size());
+  const std::string_view bytes = view(body);
   std::optional<nb::gil_scoped_release> released;
   if (bytes.size() >= kLeastBytesWithoutGil) released.emplace();
   new (self) Call(schema.shared_from_this(), guard.context(), bytes, json_bytes);
@@ -63,13 +65,25 @@ EncodedReply reply(Call& call) {
   if (call.request()->answer_bytes() >= kLeastBytesWithoutGil) released.emplace();
   const ReplyPlan::Reply encoded = call.reply();
   released.reset();
-  return {nb::bytes(encoded.body.data(), encoded.body.size()),
-          encoded.binary ? encoded.json_bytes : 0};
+  return {nb::bytes(encoded.body.data(), encoded.body.size()), encoded.json_bytes};
+}
+
+auto ids_and_rows_in(const nb::bytes& body, size_t json_bytes, int max_depth) {
+  const std::string_view bytes = view(body);
+  std::optional<nb::gil_scoped_release> released(std::in_place);
+  auto* update = new RowUpdate(read_row_update(bytes, json_bytes, max_depth));
+  released.reset();
+  const nb::capsule owner(update, [](void* p) noexcept { delete static_cast<RowUpdate*>(p); });
+  const size_t count = update->ids.size();
+  return std::pair(
+      nb::ndarray<nb::numpy, int64_t>(update->ids.data(), {count}, owner),
+      nb::ndarray<nb::numpy, float>(update->values.data(), {count, update->width}, owner));
 }
 
 }  // namespace
 
 void bind_requests(nb::module_& module) {
+  module.def("read_row_update", ids_and_rows_in);
   module.def("map_ids", [](const IdMapping& mapping, Described values, Address ids) {
     const Message message = message_of({std::move(values)});
     const nb::gil_scoped_release released;
@@ -89,13 +103,8 @@ void bind_requests(nb::module_& module) {
                        bool weights) { return to_array(call.input(index, weights)); })
       .def("ran",
            [](const Call& call, const DescribedKernels& kernels) {
-             BatchRecord alone;
-             note(kernels, alone);
-             call.context()->record.with([&](Context::Record& own) {
-               for (const auto& [kernel, calls] : alone.kernels) {
-                 count_kernel(own.trace.own_kernels, kernel, calls);
-               }
-             });
+             call.context()->record.with(
+                 [&](Context::Record& own) { count_kernels(own.trace.own_kernels, kernels); });
            })
       .def("bind", bind)
       .def_prop_ro("rows", &Call::rows)
@@ -110,10 +119,8 @@ void bind_requests(nb::module_& module) {
       .def("reply", reply)
       .def("take_outputs",
            [](Call& call) {
-             std::vector<Array> arrays;
-             for (OwnedTensor& out : call.take_outputs())
-               arrays.push_back(to_array(std::move(out)));
-             return arrays;
+             return convert_all(call.take_outputs(),
+                                [](OwnedTensor& out) { return to_array(std::move(out)); });
            })
       .def("labelled_scores",
            [](const Call& call) -> std::optional<std::tuple<Floats, Floats, Floats>> {

@@ -1,5 +1,4 @@
-// The specs here are the named tuples of `runtime/decode/native_schema.py`, and the manifest's own
-// parts.
+// Builds a Schema from the named tuples of `runtime/decode/native_schema.py`, and binds IdMapping.
 #include "schema/schema.h"
 
 #include "bindings/bindings.h"
@@ -87,21 +86,16 @@ FeatureSpec feature_of(nb::handle f) {
           .recipe = recipe_of(f.attr("recipe"))};
 }
 
-std::shared_ptr<Schema> make_schema(const nb::sequence& input_specs,
-                                    const nb::sequence& feature_specs,
-                                    const nb::sequence& output_specs, int score,
-                                    bool score_is_logit, nb::handle limits, ModelStats& stats) {
-  std::vector<InputSpec> inputs;
-  for (nb::handle spec : input_specs) inputs.push_back(input_of(spec));
-  std::vector<FeatureSpec> features;
-  for (nb::handle spec : feature_specs) features.push_back(feature_of(spec));
-  std::vector<OutputSpec> outputs;
-  for (nb::handle out : output_specs) {
-    outputs.push_back(
-        {field<Text>(out, "name"), dtype_from(field<Text>(out, "datatype")), row_shape_of(out)});
-  }
+OutputSpec output_of(nb::handle out) {
+  return {field<Text>(out, "name"), dtype_from(field<Text>(out, "datatype")), row_shape_of(out)};
+}
+
+std::shared_ptr<Schema> make_schema(const nb::sequence& inputs, const nb::sequence& features,
+                                    const nb::sequence& outputs, int score, bool score_is_logit,
+                                    nb::handle limits, ModelStats& stats) {
   return std::make_shared<Schema>(
-      std::move(inputs), std::move(features), std::move(outputs), score, score_is_logit,
+      convert_all(inputs, input_of), convert_all(features, feature_of),
+      convert_all(outputs, output_of), score, score_is_logit,
       Limits{field<int64_t>(limits, "max_rows"), field<int64_t>(limits, "max_ids"),
              field<int64_t>(limits, "max_lookup_bytes"), field<int>(limits, "max_json_depth")},
       stats.shared_from_this());

@@ -1,3 +1,4 @@
+// Python bindings for the CPU lookup and for quantizing rows.
 #include "bindings/bindings.h"
 #include "bindings/torch_exchange.h"
 #include "tables/cpu/lookup.h"
@@ -28,7 +29,8 @@ int lookup(const LookupPlan& plan, int64_t batch, Address ids, bool wide_ids, in
   return static_cast<int>(lookup_on_cpu(call, default_isa(), threads));
 }
 
-// For a pooled plan on the CPU. None at any fault or unusual argument, which Python then sees to.
+// The fast path for a pooled lookup on the CPU. It returns None for an unusual argument or a bad id
+// or offset, and Python then takes the general path.
 nb::object pool_plain(const LookupPlan& plan, const TorchExchange& torch, nb::handle id_tensor,
                       nb::handle offset_tensor, int threads) {
   const auto are_integers = [](const std::optional<TorchExchange::Flat>& flat) {
@@ -55,9 +57,7 @@ nb::object pool_plain(const LookupPlan& plan, const TorchExchange& torch, nb::ha
 void bind_tables(nb::module_& module) {
   module.def("isa", [] { return name_of(default_isa()); });
   module.def("supported_isas", [] {
-    std::vector<std::string> names;
-    for (Isa isa : supported_isas()) names.emplace_back(name_of(isa));
-    return names;
+    return convert_all(supported_isas(), [](Isa isa) { return Text(name_of(isa)); });
   });
   module.def("row_bytes", [](std::string_view type, int64_t dim) {
     return row_bytes_of(row_type_named(type), dim);

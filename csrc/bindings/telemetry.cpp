@@ -1,3 +1,4 @@
+// Python bindings for the log, each model's statistics, and the stores of traces and predictions.
 #include "bindings/bindings.h"
 #include "telemetry/log.h"
 #include "telemetry/stores.h"
@@ -7,14 +8,12 @@ namespace {
 
 Nanos nanos(double seconds) { return static_cast<Nanos>(std::min(seconds, 1e9) * 1e9); }
 
-// Text crosses as UTF-8 bytes, so that Python decides what becomes of lone surrogates.
-std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
 void bind_log(nb::module_& module) {
   module.def("start_log", [](int file_descriptor, bool as_json, uint8_t least) {
     log::start(file_descriptor, as_json ? log::Format::kJson : log::Format::kText,
                static_cast<log::Level>(least));
   });
+  // Python passes text as UTF-8 bytes, so that Python decides how to encode lone surrogates.
   module.def("write_log", [](uint8_t level, const nb::bytes& logger, const nb::bytes& message,
                              const nb::typed<nb::dict, nb::str, nb::any>& named) {
     std::vector<log::Field> fields;

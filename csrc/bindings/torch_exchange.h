@@ -1,5 +1,5 @@
-// Reads and makes torch's CPU tensors through DLPack's table of C functions, which needs neither
-// libtorch nor a Python call. All of it needs the GIL.
+// Reads and creates torch CPU tensors through DLPack's table of C functions, which needs neither
+// libtorch nor a Python call. Every method needs the GIL.
 #pragma once
 
 #include <nanobind/ndarray.h>
@@ -11,7 +11,7 @@ namespace embserve::bindings {
 
 class TorchExchange {
  public:
-  // Borrows from its tensor.
+  // A contiguous one-dimensional tensor. It borrows the torch tensor's memory.
   struct Flat {
     const void* data;
     int64_t count;
@@ -30,7 +30,7 @@ class TorchExchange {
     if (table->version.major == kVersion.major && table->view) table_ = table;
   }
 
-  // Nothing for a subclass, another device, gaps between elements, or a torch without the table.
+  // Returns nothing for a subclass, a tensor that is not flat on the CPU, or a torch with no table.
   std::optional<Flat> flat(nb::handle tensor) const {
     if (!table_ || !tensor.type().is(tensor_type_)) return std::nullopt;
     nb::dlpack::dltensor view;
@@ -45,7 +45,7 @@ class TorchExchange {
     return Flat{static_cast<char*>(view.data) + view.byte_offset, view.shape[0], view.dtype};
   }
 
-  // Only once `flat` has given something.
+  // Hands `values` to a new tensor. Call this only after `flat` has succeeded, so the table exists.
   nb::object matrix(Buffer<float> values, int64_t rows, int64_t columns) const {
     auto* own = new Matrix{std::move(values), {rows, columns}, {columns, 1}, {}};
     own->managed = {.version = kVersion,
@@ -92,7 +92,7 @@ class TorchExchange {
   static constexpr Version kVersion{1, 3};
   static constexpr const char* kCapsuleName = "dlpack_exchange_api";
 
-  nb::handle tensor_type_;  // Lives as long as the interpreter, and so does the table.
+  nb::handle tensor_type_;  // The type and its table live as long as the interpreter.
   const Table* table_ = nullptr;
 };
 

@@ -8,31 +8,22 @@
 namespace embserve {
 namespace {
 
-std::string suggest_input(const Schema& schema, std::string_view name) {
-  std::vector<std::string_view> names;
-  for (const InputSpec& input : schema.inputs) names.push_back(input.name);
-  return suggest(name, names);
-}
-
-void require_flat(const TensorView& tensor) {
-  if (tensor.shape.rank() != 1) {
-    bad_input("input ", quote(tensor.name), " must be flat, but has shape ",
-              tensor.shape.to_string());
-  }
+template <class... Parts>
+[[noreturn]] void wrong_shape(std::string_view name, const Shape& shape, const Parts&... rule) {
+  bad_input("input ", quote(name), " has shape ", shape.to_string(), ", but ", rule...);
 }
 
 std::optional<TensorView> weights_for(const TensorView& values, const TensorView* weights) {
   if (!weights) return std::nullopt;
   if (weights->count() != values.count() ||
       (weights->shape.rank() == values.shape.rank() && weights->shape != values.shape)) {
-    bad_input("input ", quote(weights->name), " has shape ", weights->shape.to_string(),
-              ", but needs one weight for each element of ", quote(values.name),
-              ", which has shape ", values.shape.to_string());
+    wrong_shape(weights->name, weights->shape, "needs one weight for each element of ",
+                quote(values.name), ", which has shape ", values.shape.to_string());
   }
   return *weights;
 }
 
-// One tensor weighs all features, so those that take no weights have ones in it.
+// `sparse.weights` covers every id input, so it must hold ones for an input that takes no weights.
 void require_ones(const TensorView& weights, const std::string& input) {
   std::vector<float> values(weights.count());
   convert(weights, DType::kFp32, values.data());
@@ -72,10 +63,9 @@ Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, bool r
   }
   settle_rows();
 
-  const Parts& labels = groups[schema.label_group()];
-  if (labels[kWeights] && !labels[kValues]) bad_input("'label.weights' came without 'label'");
-  if (labels[kValues])
-    labels_ = {*labels[kValues], weights_for(*labels[kValues], labels[kWeights])};
+  const Parts& label = groups[schema.label_group()];
+  if (label[kWeights] && !label[kValues]) bad_input("'label.weights' came without 'label'");
+  if (label[kValues]) labels = {*label[kValues], weights_for(*label[kValues], label[kWeights])};
 }
 
 std::vector<Inputs::Parts> Inputs::sort_by_name(std::span<const TensorView> tensors) {
@@ -84,8 +74,9 @@ std::vector<Inputs::Parts> Inputs::sort_by_name(std::span<const TensorView> tens
   for (const TensorView& tensor : tensors) {
     const auto known = schema_.tensor_names.find(tensor.name);
     if (known == schema_.tensor_names.end()) {
-      bad_input("the model has no input ", quote(tensor.name), "; ",
-                suggest_input(schema_, tensor.name));
+      std::vector<std::string_view> names;
+      for (const InputSpec& input : schema_.inputs) names.push_back(input.name);
+      bad_input("the model has no input ", quote(tensor.name), "; ", suggest(tensor.name, names));
     }
     const auto [group, part] = known->second;
     if (std::exchange(groups[group][part], &tensor)) {
@@ -123,19 +114,18 @@ void Inputs::take_own(int index, const Parts& parts) {
     input.ragged = true;
     return;
   }
-  const bool in_bags = spec.bag || spec.length.most;
-  if (values.shape.rank() == 0 || (in_bags && values.shape.rank() > 2)) {
-    bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(), ", but needs ",
-              in_bags ? "[rows] or [rows, ids]" : "its rows as the first dimension");
+  input.ragged = spec.is_ragged();
+  if (values.shape.rank() == 0 || (input.ragged && values.shape.rank() > 2)) {
+    wrong_shape(spec.name, values.shape, "needs ",
+                input.ragged ? "[rows] or [rows, ids]" : "its rows as the first dimension");
   }
   input.rows = values.shape[0];
   if (input.rows > schema_.limits.rows) {
     too_large("input ", quote(spec.name), " has ", input.rows, " rows, over the limit of ",
               schema_.limits.rows, ": split the request");
   }
-  if (in_bags) {
+  if (input.ragged) {
     append_even_offsets(input);
-    input.ragged = true;
     input.values->shape = {values.count()};
   }
 }
@@ -208,8 +198,11 @@ int64_t Inputs::append_offsets(const Parts& parts, int64_t most_bags) {
   const bool as_lengths = parts[kLengths];
   const TensorView& sizes = *parts[as_lengths ? kLengths : kOffsets];
   const TensorView& values = *parts[kValues];
-  require_flat(values);
-  require_flat(sizes);
+  for (const TensorView* flat : {&values, &sizes}) {
+    if (flat->shape.rank() == 1) continue;
+    bad_input("input ", quote(flat->name), " must be flat, but has shape ",
+              flat->shape.to_string());
+  }
   const int64_t ids = values.count();
   const int64_t bags = sizes.count() - !as_lengths;
   if (bags > most_bags) {
@@ -242,7 +235,7 @@ int64_t Inputs::append_offsets(const Parts& parts, int64_t most_bags) {
   return bags;
 }
 
-// A tensor of ids may come in the form of bags, if they are all equally long.
+// Reshapes an unpooled input that was sent as bags into a tensor. The bags must be equally long.
 void Inputs::settle_ragged(int index) {
   const InputSpec& spec = schema_.inputs[index];
   Input& input = inputs_[index];
@@ -266,10 +259,9 @@ void Inputs::check_shape(int index) {
   const Shape sent = values.shape.without_rows();
   if (!spec.row_shape) {
     if (sent.rank() <= 1) return;
-    bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(),
-              ", but needs [rows] or [rows, ids]");
+    wrong_shape(spec.name, values.shape, "needs [rows] or [rows, ids]");
   }
-  // [B] and [B, 1] say the same.
+  // The shapes [B] and [B, 1] are interchangeable.
   const Shape& wanted = *spec.row_shape;
   const Shape row = sent.count() == 1 && sent.rank() + wanted.rank() == 1
                         ? (wanted.rank() ? Shape{1} : Shape{})
@@ -277,19 +269,12 @@ void Inputs::check_shape(int index) {
   const bool fits = std::ranges::equal(row, wanted, [&](int64_t size, int64_t wanted_size) {
     if (wanted_size >= 0) return size == wanted_size;
     if (size > INT32_MAX) return false;
-    for (const auto& [symbol, earlier] : free_sizes_) {
-      if (symbol == wanted_size && earlier != size) {
-        bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(),
-                  ", but must be as long as an earlier input, which has ", earlier, " in each row");
-      }
-    }
-    free_sizes_.emplace_back(wanted_size, size);
-    return true;
+    const int64_t earlier = free_sizes_.try_emplace(wanted_size, size).first->second;
+    if (earlier == size) return true;
+    wrong_shape(spec.name, values.shape, "must be as long as an earlier input, which has ", earlier,
+                " in each row");
   });
-  if (!fits) {
-    bad_input("input ", quote(spec.name), " has shape ", values.shape.to_string(), ", but needs ",
-              wanted.with_rows(-1).to_string());
-  }
+  if (!fits) wrong_shape(spec.name, values.shape, "needs ", wanted.with_rows(-1).to_string());
   values.shape = row.with_rows(values.shape[0]);
 }
 

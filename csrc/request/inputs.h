@@ -7,43 +7,37 @@
 namespace embserve {
 
 struct Input {
-  std::optional<TensorView> values;  // Flat for a bag. Absent only if the input is optional.
+  std::optional<TensorView> values;  // Flat for a bag. Absent only for an optional input.
   std::optional<TensorView> weights;
   int64_t rows = 0;
-  size_t first_offset = 0;  // Its place among the offsets, if it is `ragged`.
+  size_t first_offset = 0;  // If the input is `ragged`, the index at which its offsets start.
   bool ragged = false;
 };
 
-// A request's tensors, sorted into the model's inputs from whichever form they came in. Their
-// structure has been checked, and raw values prepared. It borrows the tensors' memory.
+// Sorts a request's tensors into the model's inputs, checks their shapes, lengths and offsets, and
+// prepares raw values. The tensors' memory must outlive this object.
 class Inputs {
  public:
-  // `raw` is false for tensors that are already as the model reads them. `rows` is the least
-  // that the request has, were all its inputs shared. Throws a RequestError that names the fault.
+  // `raw` is false if the values are already prepared. `rows` is the request's row count in case
+  // every input is a shared row. Throws a RequestError that names the fault.
   Inputs(const Schema& schema, std::span<const TensorView> tensors, bool raw, int64_t rows);
 
   const Input& operator[](int index) const { return inputs_[index]; }
   int64_t rows() const { return rows_; }
 
-  // What this request chose for a free size, by the negative number that stands for it in a shape.
+  // Returns the size that this request chose for `symbol`, a negative number in a spec's shape.
   int64_t free_size(int64_t symbol) const {
-    for (const auto& [known, size] : free_sizes_) {
-      if (known == symbol) return size;
-    }
-    return 1;
+    return free_sizes_.contains(symbol) ? free_sizes_.at(symbol) : 1;
   }
 
-  // One more than the bag's rows. They need not start at 0.
+  // Returns the `rows + 1` offsets of a ragged input. The first offset need not be 0.
   std::span<const int64_t> offsets(const Input& bag) const {
     return {offsets_.data() + bag.first_offset, static_cast<size_t>(bag.rows + 1)};
   }
 
-  const std::optional<TensorView>& labels() const { return labels_.values; }
-  const std::optional<TensorView>& label_weights() const { return labels_.weights; }
-
-  // Each tensor with the type it came in, and the one it will be used in.
-  std::vector<Arrival> arrivals;
-  KernelCalls kernels;  // What prepared them.
+  Input labels;
+  std::vector<Arrival> arrivals;  // For the trace: each tensor's type as sent and as used.
+  KernelCalls kernels;            // For the trace: the kernels that prepared raw values.
 
  private:
   using Parts = std::array<const TensorView*, kPartCount>;
@@ -60,9 +54,8 @@ class Inputs {
 
   const Schema& schema_;
   std::vector<Input> inputs_;
-  Input labels_;
   std::vector<int64_t> offsets_;
-  std::vector<std::pair<int64_t, int64_t>> free_sizes_;
+  std::map<int64_t, int64_t> free_sizes_;
   std::vector<Prepared> prepared_;
   int64_t rows_;
 };

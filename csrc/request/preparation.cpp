@@ -12,7 +12,7 @@ TensorView held_in(const void* memory, DType dtype, const Shape& shape, const Te
   return {sent.name, sent.sent_as, dtype, shape, static_cast<const std::byte*>(memory)};
 }
 
-// The part of a row's values that its longest length keeps.
+// Returns the range of a row's values that is left after truncation.
 std::pair<int64_t, int64_t> kept_part(const RowLength& length, int64_t begin, int64_t end) {
   if (!length.most || end - begin <= length.most) return {begin, end};
   return length.keep_last ? std::pair(end - length.most, end)
@@ -41,7 +41,7 @@ Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorVi
   float* const kept_weights = result.weight_memory.reserve(weights ? room : 0);
   result.offsets.reserve(rows + 1);
   result.offsets.push_back(0);
-  // A tensor can't lose an element: there the unknown id stays, and its features skip it.
+  // An unpadded tensor can't lose an element, so its unknown ids stay for the features to skip.
   const bool left_to_features = spec.unknown == UnknownIds::kSkip && !spec.bag && !length.padded;
   int64_t count = 0, unknown = 0;
   std::string refusal;

@@ -1,4 +1,4 @@
-// From an input as applications hold it to what the model was trained on.
+// Turns an input's raw values into the ids and scaled numbers that the model was trained on.
 #pragma once
 
 #include "base/buffer.h"
@@ -6,21 +6,21 @@
 
 namespace embserve {
 
-// An input's new values, in memory of their own.
+// An input's prepared values, together with the memory that holds them.
 struct Prepared {
   TensorView values;
   std::optional<TensorView> weights;
-  std::vector<int64_t> offsets;  // From 0.
+  std::vector<int64_t> offsets;  // The first offset is 0.
   Buffer<std::byte> value_memory;
   Buffer<float> weight_memory;
 };
 
-// Maps values to ids, applies the policy for unknown ones, and cuts and pads each row. The ids are
-// flat. `offsets` divide the values into rows, and need not start at 0. Throws a RequestError.
+// Maps values to flat ids, applies the policy for unknown ids, and truncates and pads each row.
+// `offsets` divide the values into rows, and need not start at 0. Throws a RequestError.
 Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorView& values,
                      const std::optional<TensorView>& weights, std::span<const int64_t> offsets);
 
-// Fills, clips, takes logarithms and standardizes, in that order. Throws a RequestError.
+// Fills in non-finite values, clips, takes log1p, and then standardizes. Throws a RequestError.
 Prepared prepare_numbers(const InputSpec& spec, const TensorView& values);
 
 }  // namespace embserve

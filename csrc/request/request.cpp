@@ -20,7 +20,7 @@ const TensorView* find(Source source, const Inputs& inputs, std::span<const Tens
   }
 }
 
-// Labels are often sent as integers or flags.
+// Converts a tensor of any numeric type to floats, since labels often come as integers or booleans.
 std::vector<float> numbers_in(const TensorView& tensor) {
   std::vector<double> wide(tensor.count());
   widen(tensor, wide.data());
@@ -35,13 +35,11 @@ Shape ids_shape(const FeatureSpec& feature, const TensorView& source) {
   return feature.recipe ? feature.recipe->shape_for(source) : source.shape;
 }
 
-// Ids and their weights must have as many rows, so a shared row beside a full tensor is repeated.
+// Repeats a shared row to match the rows of `other`, since ids and weights need equal row counts.
 TensorView with_rows_of(const TensorView* other, const TensorView& own, int64_t most_ids,
                         Buffer<std::byte>& memory) {
   const auto rows = [](const TensorView& t) { return t.shape.rank() > 1 ? t.shape[0] : -1; };
-  if (!other || rows(own) != 1 || rows(*other) < 0 || rows(*other) == 1) {
-    return own;
-  }
+  if (!other || rows(own) != 1 || rows(*other) < 0 || rows(*other) == 1) return own;
   TensorView repeated = own;
   repeated.shape = own.shape.without_rows().with_rows(rows(*other));
   if (repeated.count() > most_ids)
@@ -81,7 +79,7 @@ Request::Request(std::shared_ptr<const Schema> model, const Inputs& inputs,
     has_shared_rows_ |= values.shape[0] != rows;
   }
   take_features(inputs, computed);
-  if (inputs.labels()) take_labels(inputs);
+  if (inputs.labels.values) take_labels(inputs.labels);
 }
 
 void Request::take_features(const Inputs& inputs, std::span<const TensorView> computed) {
@@ -117,7 +115,7 @@ void Request::take_features(const Inputs& inputs, std::span<const TensorView> co
       std::fill_n(weights.data() + first_id, shape.count(), 1.f);
     }
     append_bags(feature, inputs, shape);
-    // Goes on after a refusal, so that every unknown id is counted.
+    // The loop continues after a refusal, so that the metrics count every unknown id.
     if (auto error = take_ids(feature, source); error && !refusal) refusal = error;
     lookup_bytes += 4.0 * static_cast<double>(rows) * features.back().row_shape.count();
   }
@@ -149,7 +147,7 @@ void Request::append_bags(const FeatureSpec& feature, const Inputs& inputs, cons
   features.push_back(bags);
 }
 
-// Fills the bags that were added last.
+// Writes the ids of the bags that were appended last. Returns the refusal of an unknown id, if any.
 std::optional<RequestError> Request::take_ids(const FeatureSpec& feature,
                                               const TensorView& source) {
   const Bags& bags = features.back();
@@ -162,11 +160,11 @@ std::optional<RequestError> Request::take_ids(const FeatureSpec& feature,
   if (!outside_field || feature.unknown != UnknownIds::kError) return resolve_ids(feature, bags);
   const auto& [place, problem] = *outside_field;
   const int64_t row = std::upper_bound(bounds, offsets.end(), *bounds + place) - bounds - 1;
-  resolve_ids(feature, bags);  // Counts it, but no longer knows what was sent.
+  resolve_ids(feature, bags);  // Counts the unknown ids. Its error would quote -1, not the id sent.
   return unknown_id(feature, row, problem);
 }
 
-// Applies the feature's padding and its policy for unknown ids, to the bags that were added last.
+// Drops padding ids from the bags that were appended last, and applies the policy for unknown ids.
 std::optional<RequestError> Request::resolve_ids(const FeatureSpec& feature, const Bags& bags) {
   int64_t* const all = ids.data();
   const auto unknown = [&](int64_t id) {
@@ -197,20 +195,19 @@ std::optional<RequestError> Request::resolve_ids(const FeatureSpec& feature, con
   return std::nullopt;
 }
 
-void Request::take_labels(const Inputs& inputs) {
+void Request::take_labels(const Input& sent) {
   if (schema->score_output < 0) {
     bad_input("the model has no score for 'label' to judge: remove it, or import the model with a ",
               "spec that names its score");
   }
-  if (inputs.labels()->count() != rows) {
-    bad_input("input 'label' has ", inputs.labels()->count(), " values for ", rows, " rows");
+  if (sent.values->count() != rows) {
+    bad_input("input 'label' has ", sent.values->count(), " values for ", rows, " rows");
   }
-  labelled = true;
-  labels = numbers_in(*inputs.labels());
+  labels = numbers_in(*sent.values);
   if (std::ranges::any_of(labels, [](float label) { return label < 0 || label > 1; })) {
     bad_input("input 'label' must lie between 0 and 1");
   }
-  if (inputs.label_weights()) label_weights = numbers_in(*inputs.label_weights());
+  if (sent.weights) label_weights = numbers_in(*sent.weights);
   if (std::ranges::any_of(label_weights, [](float weight) { return weight < 0; })) {
     bad_input("input 'label.weights' must not be negative");
   }
@@ -223,7 +220,8 @@ Work Request::work(int64_t begin, int64_t end) const {
     if (!shared(bags)) {
       work.ids += bounds[end] - bounds[begin];
     } else if (bags.row_shape.rank() > 1) {
-      work.ids += (bounds[1] - bounds[0]) * work.rows;  // A sequence is copied to every row.
+      work.ids +=
+          (bounds[1] - bounds[0]) * work.rows;  // Each row gets a copy of a shared sequence.
     }
   }
   return work;
@@ -288,7 +286,7 @@ std::vector<OwnedTensor> Request::take_outputs() {
 size_t Request::answer_bytes() const {
   return answer_.with([&](const Answer& answer) {
     size_t bytes = 0;
-    for (const OwnedTensor& output : answer.outputs) bytes += rows * output.row_bytes();
+    for (const OwnedTensor& output : answer.outputs) bytes += output.bytes();
     return bytes;
   });
 }

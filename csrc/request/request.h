@@ -1,3 +1,4 @@
+// A checked request, as it goes through the queue and the batches and collects its outputs.
 #pragma once
 
 #include "base/buffer.h"
@@ -7,7 +8,7 @@
 
 namespace embserve {
 
-// What batches and queues are measured in.
+// The size of a request, a batch or a queue.
 struct Work {
   int64_t rows = 0;
   int64_t ids = 0;
@@ -20,10 +21,11 @@ struct OwnedTensor {
 
   OwnedTensor(DType dtype, const Shape& shape)
       : dtype(dtype), shape(shape), data(shape.count() * size_of(dtype)) {}
+  int64_t bytes() const { return shape.count() * size_of(dtype); }
   int64_t row_bytes() const { return shape.without_rows().count() * size_of(dtype); }
 };
 
-// Rows `stride` bytes apart, each contiguous.
+// Borrows contiguous rows that start `stride` bytes apart.
 struct RowsView {
   DType dtype;
   Shape row_shape;
@@ -31,17 +33,17 @@ struct RowsView {
   int64_t stride;
 };
 
-// A request that is known to be good, in buffers of its own. Its inputs never change once it is
-// made, so workers read them freely; its answer is behind a lock.
+// A request owns its buffers. Its inputs never change after construction, so workers read them
+// without a lock. Its outputs are behind a lock.
 class Request {
  public:
   struct Bags {
-    int64_t first;
-    int64_t count;    // 1 if the feature's row is shared by all.
-    Shape row_shape;  // Of what the lookup gives for one row.
+    int64_t first;    // The index in `offsets` of the feature's first bag.
+    int64_t count;    // 1 if the feature is a shared row.
+    Shape row_shape;  // The shape of the lookup's result for one row.
   };
 
-  // `computed` is what the model's `ids` stage made of the inputs. Throws a RequestError.
+  // `computed` holds the outputs of the model's `ids` stage. Throws a RequestError.
   Request(std::shared_ptr<const Schema> schema, const Inputs& inputs,
           std::span<const TensorView> computed, std::shared_ptr<Context> context);
 
@@ -49,11 +51,11 @@ class Request {
   bool shared(const Bags& bags) const { return bags.count != rows; }
   bool merges_with(const Request& other) const;
 
-  // Both return whether this call ended the request.
+  // Both return true if this call ended the request, by delivering its last rows or by failing it.
   bool deliver(int64_t begin, int64_t end, std::span<const RowsView> outputs);
   bool fail(const RequestError& error);
 
-  // Once it has ended, and only once. Throws what it failed with.
+  // Call this once, after the request has ended. Throws the request's error if it failed.
   std::vector<OwnedTensor> take_outputs();
   size_t answer_bytes() const;
 
@@ -62,15 +64,14 @@ class Request {
   const int64_t rows;
 
   std::vector<Bags> features;
-  std::vector<int64_t> offsets;  // Feature-major, from 0.
+  std::vector<int64_t> offsets;  // The bags' bounds in `ids`, one feature after another, from 0.
   Buffer<int64_t> ids;
-  Buffer<float> weights;  // If the model has any.
+  Buffer<float> weights;  // One for each id. Allocated only if some feature takes weights.
   std::vector<OwnedTensor> dense_inputs;
   std::vector<float> labels;
   std::vector<float> label_weights;
-  bool labelled = false;
 
-  // Set before it is queued. Monotonic.
+  // A time on the monotonic clock. It must be set before the request is queued.
   Nanos deadline = INT64_MAX;
 
  private:
@@ -84,7 +85,7 @@ class Request {
   void append_bags(const FeatureSpec& feature, const Inputs& inputs, const Shape& shape);
   std::optional<RequestError> take_ids(const FeatureSpec& feature, const TensorView& source);
   std::optional<RequestError> resolve_ids(const FeatureSpec& feature, const Bags& bags);
-  void take_labels(const Inputs& inputs);
+  void take_labels(const Input& sent);
   std::vector<OwnedTensor> empty_outputs() const;
 
   bool has_shared_rows_ = false;

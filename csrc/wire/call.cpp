@@ -11,7 +11,7 @@ constexpr int64_t kLongestTimeoutUs = int64_t{86'400} * 1'000'000;
 
 MessageLimits limits_for(const Schema& schema) {
   const int64_t most_bags = std::ssize(schema.inputs) * schema.limits.rows + 1;
-  // With room for a few wrong names, which get better messages than a count does.
+  // Allows some extra tensors, since an error about a wrong name helps more than one about a count.
   return {schema.limits.json_depth, schema.tensor_names.size() + schema.outputs.size() + 256,
           std::max(schema.limits.ids, most_bags)};
 }
@@ -38,12 +38,12 @@ void Call::sort_inputs() {
     if (const auto& id = message_.options.id)
       record.trace.caller_id = truncated(*id, kLongestTextKept);
   });
-  const size_t sent = message_.tensors.size();  // Defaults come after these.
+  const size_t sent = message_.tensors.size();  // Defaults are appended after the sent tensors.
   try {
     add_defaults(*schema_, message_);
     rows_ = inputs_.emplace(*schema_, message_.tensors, message_.raw, message_.rows).rows();
   } catch (const RequestError&) {
-    // What did arrive is what tells an operator why the request was refused.
+    // Traces the tensors that arrived, so that an operator can see why the request was refused.
     context_->record.with([&](Context::Record& record) {
       for (const TensorView& tensor : std::span(message_.tensors).first(sent)) {
         const std::string name(truncated(tensor.name, kLongestTextKept));
@@ -103,7 +103,7 @@ const std::shared_ptr<Request>& Call::request() const {
 
 std::vector<OwnedTensor> Call::take_outputs() {
   std::vector<OwnedTensor> outputs = request()->take_outputs();
-  if (request_->labelled) labelled_scores_ = scores_in(*schema_, outputs);
+  if (!request_->labels.empty()) labelled_scores_ = scores_in(*schema_, outputs);
   return outputs;
 }
 

@@ -4,33 +4,33 @@
 
 namespace embserve {
 
-// One inference, from the tensors that arrive to the reply. One thread uses it at a time.
+// Takes one inference request from its body to its reply. One thread uses a call at a time.
 class Call {
  public:
-  // Both check the tensors' structure, and borrow their memory until `bind`. A body with no
-  // `json_bytes` is that of `:predict`.
+  // Both constructors check the tensors' structure, and borrow their memory until `bind`. Without
+  // `json_bytes`, the body is read as a `:predict` request.
   Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message);
   Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context,
        std::string_view body, std::optional<size_t> json_bytes);
   Call(const Call&) = delete;
 
-  // For the model's `ids` stage, before `bind`.
+  // Returns a copy of an input or of its weights, for the `ids` stage. Call this before `bind`.
   OwnedTensor input(int index, bool weights) const;
 
-  // Checks the values, and makes the request.
+  // Checks the values and builds the request. `computed` holds the outputs of the `ids` stage.
   void bind(std::span<const TensorView> computed);
 
-  // Once the request has ended; both throw what it failed with.
+  // Call one of these after the request has ended. Both throw the request's error if it failed.
   std::vector<OwnedTensor> take_outputs();
   ReplyPlan::Reply reply() { return plan_->encode(*request(), take_outputs()); }
 
   int64_t rows() const { return rows_; }
   size_t input_bytes() const;
-  // Once it is bound: the memory that its outputs and its reply will take.
+  // After `bind`, returns an estimate of the memory that the outputs and the reply will take.
   int64_t expected_bytes() const { return expected_bytes_; }
   const std::shared_ptr<Request>& request() const;
   const std::shared_ptr<Context>& context() const { return context_; }
-  // One for each label, once the outputs are taken.
+  // Returns one score for each of the request's labels, once the outputs have been taken.
   const std::vector<float>& labelled_scores() const { return labelled_scores_; }
 
  private:

@@ -17,7 +17,7 @@ DType held_type(const InputSpec* spec) {
   return spec->dtype == DType::kBool ? DType::kBool : DType::kInt64;
 }
 
-// Rows that were never sent have whichever shape suits the input.
+// Returns a row shape that the input accepts, for a column that ends up with no rows.
 Shape any_row_shape(const InputSpec* spec) {
   Shape shape;
   for (int64_t size : spec ? spec->row_shape.value_or(Shape()) : Shape()) {
@@ -51,7 +51,7 @@ void Column::append(T value) {
 void Column::read_row(JsonReader& json) {
   const Shape shape = read_nested(json);
   if (is_ragged() && shape.rank() > 1) refuse("send one value, or a flat list of them");
-  // A single value and a list of one say the same.
+  // A single value and a list of one value are interchangeable.
   const bool alike = shape == row_shape_ || (shape.count() == 1 && row_shape_.count() == 1);
   if (spec_ && !is_ragged() && rows() > 0 && !alike) {
     refuse(text("its shape is ", shape.to_string(), ", but an earlier row's is ",
@@ -129,10 +129,10 @@ double Column::read_number(JsonReader& json) {
   return 0;
 }
 
-void Column::finish(bool flat) && {
+void Column::finish() && {
   const int64_t count = bytes_ / size_of(dtype_);
-  const Shape shape = flat ? Shape{count} : row_shape_.with_rows(rows());
-  // A JSON number has no width, so it counts as the FP32 that the metadata asks for.
+  const Shape shape = !spec_ || is_ragged() ? Shape{count} : row_shape_.with_rows(rows());
+  // A JSON number has no precision of its own, so buckets treat it as FP32, as the metadata says.
   const DType sent_as = is_bucketed(spec_) ? DType::kFp32 : dtype_;
   message_.tensors.push_back({name_, sent_as, dtype_, shape,
                               message_.keep(std::as_bytes(std::span(data_).first(bytes_)))});
@@ -157,7 +157,7 @@ void add_defaults(const Schema& schema, Message& message) {
     }
     Column column(spec.name, &spec, message, room);
     column.read_default();
-    std::move(column).finish(/*flat=*/spec.bag || spec.length.most);
+    std::move(column).finish();
   }
 }
 

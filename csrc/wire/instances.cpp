@@ -15,7 +15,7 @@ class InstancesReader {
       : json_(body, schema.limits.json_depth),
         schema_(schema),
         ids_left_(schema.limits.ids),
-        // Only defaults could make more numbers than the body has bytes.
+        // A body has fewer numbers than bytes, so only defaults can reach this limit.
         numbers_left_(schema.limits.ids + body.size()),
         groups_(schema.label_group() + 1) {}
 
@@ -41,7 +41,7 @@ class InstancesReader {
   }
 
  private:
-  // An input or the labels, with their weights.
+  // The columns of one input, or of the labels.
   struct Group {
     std::optional<Column> values;
     std::optional<Column> weights;
@@ -90,14 +90,14 @@ class InstancesReader {
   void read_row() {
     if (json_.peek() != '{') {
       if (schema_.inputs.size() > 1) {
-        json_.skip();  // A syntax error says more.
+        json_.skip();  // Reports a syntax error first, since that message helps more.
         bad_input("instance ", rows_, " must be an object of features");
       }
       return read_value(find_key(schema_.inputs[0].name), /*shared=*/false);
     }
     size_t place = 0;
     json_.object([&](std::string_view name) {
-      // Rows nearly always list their keys in the same order.
+      // Caches the key at each position, since rows nearly always list their keys in one order.
       if (place == usual_keys_.size()) usual_keys_.push_back(find_key(name));
       if (usual_keys_[place].name != name) usual_keys_[place] = find_key(name);
       const Key key = usual_keys_[place];
@@ -135,7 +135,7 @@ class InstancesReader {
   }
 
   void read_value(const Key& key, bool shared) {
-    if (json_.peek() == 'n' && json_.literal("null")) return;  // As if it were left out.
+    if (json_.peek() == 'n' && json_.literal("null")) return;  // A null counts as a missing key.
     Group& group = groups_[key.group];
     if ((group.values || group.weights) && group.shared != shared) {
       bad_input(quote(key.name), " belongs either in 'context' or in the instances, not in both");
@@ -155,10 +155,9 @@ class InstancesReader {
 
   void finish(int index) {
     Group& group = groups_[index];
-    const bool is_input = index < schema_.keyed_group();
     if (!group.values) {
-      const InputSpec* spec = is_input ? &schema_.inputs[index] : nullptr;
-      // A default that all rows take is added later, as a shared row.
+      const InputSpec* spec = index < schema_.keyed_group() ? &schema_.inputs[index] : nullptr;
+      // If no row has the input, `add_defaults` adds its default later, as a shared row.
       if (!spec || spec->optional || !spec->default_json.empty()) return;
     }
     Column& values = values_of(index);
@@ -169,9 +168,9 @@ class InstancesReader {
       if (group.weights->lengths() != values.lengths()) {
         bad_input(quote(group.weights->name()), " needs one weight for each value, in every row");
       }
-      std::move(*group.weights).finish(/*flat=*/true);
+      std::move(*group.weights).finish();
     }
-    std::move(values).finish(/*flat=*/values.is_ragged() || !is_input);
+    std::move(values).finish();
   }
 
   JsonReader json_;

@@ -12,8 +12,8 @@
 namespace embserve {
 namespace {
 
-// How many places before the decimal point the digit at `index` stands, once the exponent is
-// applied. For a digit of the fraction it is 0 or less.
+// Returns how many places before the decimal point the digit at `index` stands, once the exponent
+// is applied. The result is 0 or less for a digit of the fraction.
 int64_t place_of(size_t index, std::string_view token) {
   const size_t mark = std::min(token.find_first_of("eE"), token.size());
   const size_t point = std::min(token.find('.'), mark);
@@ -26,13 +26,13 @@ int64_t place_of(size_t index, std::string_view token) {
   return static_cast<int64_t>(point - index) + (index > point) + exponent;
 }
 
-// The digits that eight bytes start with, found and read in one word.
+// Parses the leading digits of eight bytes all at once, in one 64-bit word.
 struct Digits {
   explicit Digits(const char* text)
       : word(read_unaligned<uint64_t>(text) ^ 0x3030303030303030),
         count(std::countr_zero(((word + 0x7676767676767676) | word) & 0x8080808080808080) / 8) {}
 
-  // If there is a digit. Neighbours merge into twos, then fours, then all eight.
+  // Requires `count > 0`. Combines neighbouring digits into groups of two, four and then eight.
   uint64_t value() const {
     uint64_t merged = word << (64 - 8 * count);
     merged = (merged * 10 + (merged >> 8)) & 0x00ff00ff00ff00ff;
@@ -73,7 +73,7 @@ template double JsonNumber::to_float() const;
 
 bool JsonNumber::make_whole_from_float() {
   const double size = std::abs(to_float<double>());
-  // By its digits, since rounding would make 7.0000000000000001 whole.
+  // Checks the digits themselves, since 7.0000000000000001 would round to a whole double.
   const size_t last = token.substr(0, token.find_first_of("eE")).find_last_of("123456789");
   if (!(size < 0x1p53) || (last != token.npos && place_of(last, token) <= 0)) return false;
   magnitude = static_cast<uint64_t>(size);
@@ -102,7 +102,7 @@ bool JsonReader::literal(std::string_view word) {
 JsonNumber JsonReader::number() {
   skip_space();
   const char* const start = at_;
-  const char* cursor = start;  // Local, so that it stays in a register.
+  const char* cursor = start;  // Unlike `at_`, a local cursor can stay in a register.
   const auto next_is = [&](char one, char other) {
     const bool found = cursor < end_ && (*cursor == one || *cursor == other);
     cursor += found;
@@ -217,7 +217,7 @@ void JsonReader::unescape(std::string& out) {
       at_ = second;
     }
   }
-  append_utf8(out, code >> 11 == 0x1b ? 0xfffd : code);  // UTF-8 can't hold half a pair.
+  append_utf8(out, code >> 11 == 0x1b ? 0xfffd : code);  // UTF-8 has no lone surrogates.
 }
 
 std::string_view JsonReader::string(std::string& unescaped) {

@@ -1,5 +1,5 @@
-// A pull reader for request bodies. It accepts what Python's `json` does, bare NaN and Infinity
-// included, since stock clients send them. Every fault is a RequestError that gives the position.
+// A pull parser for JSON bodies. Like Python's `json`, it accepts NaN and Infinity, which common
+// clients send. A syntax error throws a RequestError that gives the byte position.
 #pragma once
 
 #include <cstdint>
@@ -13,34 +13,34 @@ namespace embserve {
 
 struct JsonNumber {
   std::string_view token;
-  // Whether it is written with digits alone, and its magnitude fits in 64 bits.
+  // Whether the number has no fraction or exponent, and its magnitude fits in 64 bits.
   bool plain;
   bool negative;
   uint64_t magnitude;
 
-  // Rounded once. Too large a number gives an infinity.
+  // Rounds the token directly to `Float`. A number that is too large gives an infinity.
   template <class Float>
   Float to_float() const;
 
-  // Also accepts a whole number written as 3.0 or 3e2, while a double holds it exactly.
+  // Returns true, with `magnitude` set, for a whole number. Below 2^53, 3.0 and 3e2 count as whole.
   bool make_whole() { return plain || make_whole_from_float(); }
 
  private:
   bool make_whole_from_float();
 };
 
-// Cheap to copy, and a copy resumes from the same place.
+// A reader is cheap to copy, and the copy resumes from the same position.
 class JsonReader {
  public:
   JsonReader(std::string_view json, int max_depth);
 
-  // The first character of the next value.
+  // Returns the first character of the next value, or '\0' at the end.
   char peek() {
     skip_space();
     return at_ < end_ ? *at_ : '\0';
   }
 
-  // `member(key)` must read or skip one value. The key is valid until it does.
+  // Calls `member(key)` for each member. The callback must read or skip the value, and keep no key.
   template <class Member>
   void object(Member&& member) {
     std::string unescaped;
@@ -51,7 +51,7 @@ class JsonReader {
     });
   }
 
-  // `item()` must read or skip one value.
+  // Calls `item()` for each element. The callback must read or skip the element.
   template <class Item>
   void array(Item&& item) {
     sequence('[', ']', item);
@@ -68,11 +68,11 @@ class JsonReader {
 
   JsonNumber number();
 
-  // At the start of an array's element, reads on for as long as elements are unsigned integers of
-  // up to 15 digits, no more than `highest`, and followed by a comma. Returns how many it read.
+  // The fast path for arrays of ids. It reads elements while each is an unsigned integer of up to
+  // 15 digits, is at most `highest`, and is followed by a comma. Returns how many it read.
   size_t short_integers(std::span<uint64_t> out, uint64_t highest);
 
-  // Reads any value. Gives 17 for 17, 17.0 and "17", and nothing for what isn't such a number.
+  // Consumes any value. Returns 17 for 17, 17.0 and "17", and nothing if it is not a whole number.
   std::optional<WholeNumber> whole_number() {
     if (!at_number()) return quoted_whole_number();
     JsonNumber read = number();
@@ -80,7 +80,7 @@ class JsonReader {
     return WholeNumber{read.negative, read.magnitude};
   }
 
-  // Consumes `true`, `false` or `null` if that is what comes next.
+  // Consumes `word`, such as `true` or `null`, if it comes next. Returns whether it did.
   bool literal(std::string_view word);
 
   void skip();

@@ -8,7 +8,7 @@
 namespace embserve {
 namespace {
 
-// Clients write null for what they leave out.
+// Reads an object and skips its null members, since clients write null for fields they leave out.
 template <class Member>
 void members(JsonReader& json, Member&& member) {
   json.object([&](std::string_view key) {
@@ -42,7 +42,7 @@ int64_t read_count(JsonReader& json, std::string_view what, int64_t lowest) {
   return *count;
 }
 
-// Ignoring these would give an answer other than the one asked for.
+// Skips an unknown parameter, unless ignoring it would give an answer that was not asked for.
 void skip_unless_unsupported(JsonReader& json, std::string_view name) {
   if (name.starts_with("shared_memory_") || name == "classification") {
     bad_input("the parameter ", quote(name), " is not supported: remove it");
@@ -123,8 +123,8 @@ class MessageReader {
     std::string datatype;
     std::optional<Shape> shape;
     std::optional<int64_t> binary_bytes;
-    std::optional<JsonReader> data;  // Where to come back to, if the data came before the rest.
-    std::optional<TensorView> read_at_once;
+    std::optional<JsonReader> data;          // Where the data starts, so that it can be read later.
+    std::optional<TensorView> read_at_once;  // Set if the name, type and shape preceded the data.
   };
 
   void read_input() {
@@ -137,7 +137,7 @@ class MessageReader {
         input.data = json_;
         input.read_at_once.reset();
         if (input.name.empty() || input.datatype.empty() || !input.shape) return json_.skip();
-        input.read_at_once = from_json(json_, describe(input));
+        input.read_at_once = read_tensor_data(json_, describe(input), limits_.max_ids, message_);
         return;
       }
       if (key == "name") {
@@ -180,13 +180,8 @@ class MessageReader {
     }
     if (input.binary_bytes) return from_binary(tensor, *input.binary_bytes);
     if (input.read_at_once) return tensor;
-    if (input.data) return from_json(*input.data, tensor);
+    if (input.data) return read_tensor_data(*input.data, tensor, limits_.max_ids, message_);
     if (tensor.count() > 0) bad_input("input ", quote(input.name), " has no 'data'");
-    return tensor;
-  }
-
-  TensorView from_json(JsonReader& json, TensorView tensor) {
-    read_tensor_data(json, tensor, limits_.max_ids, message_);
     return tensor;
   }
 
@@ -212,7 +207,7 @@ class MessageReader {
   }
 
   JsonReader json_;
-  std::string_view binary_;  // What no tensor has claimed yet.
+  std::string_view binary_;  // The binary data that no tensor has claimed yet.
   const MessageLimits& limits_;
   Message message_;
 };

@@ -1,4 +1,4 @@
-// The body of an Open Inference Protocol request, read without reference to any model.
+// Parses the body of an Open Inference Protocol request, without knowing the model.
 #pragma once
 
 #include <forward_list>
@@ -19,31 +19,31 @@ struct WantedOutput {
 
 struct RequestOptions {
   std::optional<std::string> id;
-  std::vector<WantedOutput> outputs;  // Empty means all.
+  std::vector<WantedOutput> outputs;  // Empty means all outputs.
   bool binary_outputs = false;
   bool trace = false;
-  int64_t timeout_us = 0;  // 0 means none.
-  int64_t top_k = 0;       // 0 means all rows, in their own order.
+  int64_t timeout_us = 0;  // 0 means no timeout.
+  int64_t top_k = 0;       // 0 means all rows, in the request's order.
   std::string top_k_by;
-  bool as_predictions = false;  // The reply of `:predict`, row by row.
+  bool as_predictions = false;  // Whether to reply row by row, as `:predict` does.
 };
 
-// Reads the value of one request parameter, if it is one that we know, or an object of them.
+// Reads the value of a request parameter. For an unknown `name`, reads nothing and returns false.
 bool read_parameter(JsonReader& json, std::string_view name, RequestOptions& options);
 void read_parameters(JsonReader& json, RequestOptions& options);
 
-// Its tensors borrow from it and from the body.
+// A parsed request. Its tensors point into the message's own buffers, or into the body.
 struct Message {
-  // Each returns memory that lasts as long as the message and the body.
+  // These two return memory that stays valid while both the message and the body exist.
   const std::byte* keep(std::span<const std::byte> bytes);
   std::string_view read_text(JsonReader& json);
-  // Points a BYTES tensor at strings that each follow a 4-byte length, and must fill `packed`.
+  // Points a BYTES tensor at the strings in `packed`, where each string follows its 4-byte length.
   void unpack_strings(TensorView& tensor, std::string_view packed);
 
   RequestOptions options;
   std::vector<TensorView> tensors;
-  int64_t rows = 1;  // If no tensor has more.
-  bool raw = true;   // Or else the tensors are already as the model reads them.
+  int64_t rows = 1;  // The request's row count in case every tensor is a shared row.
+  bool raw = true;   // False if the values are already prepared for the model.
   std::forward_list<std::string> texts;
   std::vector<Buffer<std::byte>> buffers;
 };
@@ -51,7 +51,7 @@ struct Message {
 struct MessageLimits {
   int max_depth;
   size_t max_tensors;
-  int64_t max_ids;  // In one tensor. Checked before they are read, to bound memory.
+  int64_t max_ids;  // The most ids in one tensor. It is checked before reading, to bound memory.
 };
 
 // `json_bytes` is the length of the leading JSON, after which come the binary tensors.

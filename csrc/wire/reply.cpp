@@ -9,7 +9,7 @@ namespace embserve {
 namespace {
 
 constexpr std::string_view kIndex = "index";
-// A float of four bytes takes about twelve characters.
+// A four-byte float takes about twelve characters in JSON.
 constexpr int kJsonGrowth = 3;
 
 int find_output(const Schema& schema, std::string_view name) {
@@ -43,7 +43,7 @@ void with_elements(const OwnedTensor& tensor, Use&& use) {
   }
 }
 
-// Leaves only the best rows in each output, best first, and adds their `index`.
+// Keeps the `k` best rows of each output, best first, and appends the output `index`.
 void keep_top(int64_t k, int ranked_by, std::vector<OwnedTensor>& outputs) {
   std::vector<int64_t> order(outputs[ranked_by].shape[0]);
   std::iota(order.begin(), order.end(), 0);
@@ -68,8 +68,6 @@ void keep_top(int64_t k, int ranked_by, std::vector<OwnedTensor>& outputs) {
   std::copy_n(order.begin(), k, reinterpret_cast<int64_t*>(index));
 }
 
-int64_t bytes_in(const OwnedTensor& tensor) { return tensor.shape.count() * size_of(tensor.dtype); }
-
 void write_output(JsonWriter& json, std::string_view name, const OwnedTensor& tensor, bool binary) {
   json.object([&] {
     json.key("name").value(name);
@@ -78,7 +76,7 @@ void write_output(JsonWriter& json, std::string_view name, const OwnedTensor& te
       for (int64_t size : tensor.shape) json.value(size);
     });
     if (binary) {
-      json.key("parameters").object([&] { json.key("binary_data_size").value(bytes_in(tensor)); });
+      json.key("parameters").object([&] { json.key("binary_data_size").value(tensor.bytes()); });
       return;
     }
     json.key("data").array([&] {
@@ -97,15 +95,6 @@ void write_nested(JsonWriter& json, const T*& next, std::span<const int64_t> siz
   });
 }
 
-// A row that can only ever hold one value is written as that value.
-void write_row(JsonWriter& json, const OwnedTensor& tensor, int64_t row, bool single) {
-  const Shape shape = single ? Shape() : tensor.shape.without_rows();
-  with_elements(tensor, [&](auto values) {
-    const auto* next = values.data() + row * tensor.shape.without_rows().count();
-    write_nested(json, next, {shape.begin(), shape.end()});
-  });
-}
-
 std::string_view output_name(const Schema& schema, int output) {
   return output < std::ssize(schema.outputs) ? std::string_view(schema.outputs[output].name)
                                              : kIndex;
@@ -117,7 +106,7 @@ std::vector<float> scores_in(const Schema& schema, const std::vector<OwnedTensor
   if (schema.score_output < 0) return {};
   const OwnedTensor& output = outputs[schema.score_output];
   const auto* first = reinterpret_cast<const float*>(output.data.data());
-  std::vector<float> scores(first, first + bytes_in(output) / sizeof(float));
+  std::vector<float> scores(first, first + output.bytes() / sizeof(float));
   for (float& score : scores) {
     score = schema.score_is_logit ? 1 / (1 + std::exp(-score)) : std::clamp(score, 0.f, 1.f);
   }
@@ -191,14 +180,19 @@ void ReplyPlan::write_outputs(JsonWriter& json, const Schema& schema,
   });
 }
 
-// As TensorFlow Serving does, a sole output goes without its name.
+// As in TensorFlow Serving, a reply that has only one output leaves out the output's name.
 void ReplyPlan::write_predictions(JsonWriter& json, const Schema& schema,
                                   const std::vector<OwnedTensor>& outputs) const {
   const auto write = [&](int output, int64_t row) {
+    Shape shape = outputs[output].shape.without_rows();
+    // An output that is declared as [B, 1] is written as bare values, not as lists of one.
     const bool single = output < std::ssize(schema.outputs) &&
-                        schema.outputs[output].row_shape == Shape{1} &&
-                        outputs[output].shape.without_rows().count() == 1;
-    write_row(json, outputs[output], row, single);
+                        schema.outputs[output].row_shape == Shape{1} && shape.count() == 1;
+    if (single) shape = {};
+    with_elements(outputs[output], [&](auto values) {
+      const auto* next = values.data() + row * shape.count();
+      write_nested(json, next, {shape.begin(), shape.end()});
+    });
   };
   json.key("predictions").array([&] {
     for (int64_t row = 0; row < outputs[0].shape[0]; ++row) {
@@ -222,10 +216,10 @@ ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTens
   if (options_.top_k) keep_top(options_.top_k, ranked_by_, outputs);
   std::vector<float> scores = scores_in(schema, outputs);
 
-  Reply reply{{}, 0, std::ranges::any_of(choices_, &Choice::binary)};
+  Reply reply{};
   size_t expected = 256;
   for (Choice choice : choices_)
-    expected += 96 + bytes_in(outputs[choice.output]) * (choice.binary ? 1 : kJsonGrowth);
+    expected += 96 + outputs[choice.output].bytes() * (choice.binary ? 1 : kJsonGrowth);
   reply.body.reserve(expected);
   JsonWriter json(reply.body);
   json.object([&] {
@@ -241,11 +235,11 @@ ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTens
     });
   });
 
-  reply.json_bytes = reply.body.size();
+  if (std::ranges::any_of(choices_, &Choice::binary)) reply.json_bytes = reply.body.size();
   for (const auto [output, binary] : choices_) {
     const OwnedTensor& tensor = outputs[output];
     if (binary)
-      reply.body.append(reinterpret_cast<const char*>(tensor.data.data()), bytes_in(tensor));
+      reply.body.append(reinterpret_cast<const char*>(tensor.data.data()), tensor.bytes());
   }
   return reply;
 }

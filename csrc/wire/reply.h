@@ -5,29 +5,28 @@
 
 namespace embserve {
 
-// What a caller wants of the reply, checked against the model before the request is queued.
+// Checks the caller's reply options before the request is queued, and later encodes the reply.
 class ReplyPlan {
  public:
-  // Throws a RequestError.
+  // Throws a RequestError if the options don't fit the model.
   ReplyPlan(const Schema& schema, RequestOptions options);
 
   struct Reply {
     std::string body;
-    size_t json_bytes;  // Binary tensors follow, if `binary`.
-    bool binary;
+    size_t json_bytes;  // The length of the JSON if binary tensors follow it, and otherwise 0.
   };
 
-  // The memory that the request's outputs and its encoded reply will take together.
+  // Estimates the memory that the request's outputs and its encoded reply will take together.
   double expected_bytes(const Request& request, const Inputs& inputs) const;
 
-  // Also notes in the request's context the scores that the caller gets.
+  // Encodes the reply, and records the scores that the caller gets in the request's context.
   Reply encode(const Request& request, std::vector<OwnedTensor> outputs) const;
 
   const RequestOptions& options() const { return options_; }
 
  private:
   struct Choice {
-    int output;  // One past the model's own is `index`.
+    int output;  // The position after the model's last output stands for top-k's `index`.
     bool binary;
   };
 
@@ -41,7 +40,7 @@ class ReplyPlan {
   int ranked_by_ = 0;
 };
 
-// The click probability of each row, or nothing if the model names no score.
+// Returns the click probability of each row, or an empty vector if the model names no score.
 std::vector<float> scores_in(const Schema& schema, const std::vector<OwnedTensor>& outputs);
 
 }  // namespace embserve

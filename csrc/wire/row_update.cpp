@@ -43,7 +43,7 @@ void read_update_ids(JsonReader& json, RowUpdate& update) {
   });
 }
 
-// Returns how many there were.
+// Returns the number of rows that it read.
 size_t read_update_rows(JsonReader& json, RowUpdate& update) {
   const auto require_array = [&] {
     if (json.peek() != '[') bad_input("'rows' must be an array of rows, each an array of numbers");

@@ -1,4 +1,4 @@
-// The body of a request that replaces rows of a table, read without reference to any model.
+// Parses the body of a row update request, without knowing the model.
 #pragma once
 
 #include <cstdint>
@@ -9,12 +9,12 @@ namespace embserve {
 
 struct RowUpdate {
   std::vector<int64_t> ids;
-  std::vector<float> values;  // `width` for each id.
+  std::vector<float> values;  // Holds `width` values for each id.
   size_t width = 0;
 };
 
-// The body is {"ids": [...], "rows": [[...]]}, or an inference request's with the inputs `ids` and
-// `rows`, either of which may be binary. Every fault is a RequestError.
+// The body is either {"ids": [...], "rows": [[...]]}, or an inference request with the inputs `ids`
+// and `rows`, which may be binary. Throws a RequestError if the body is invalid.
 RowUpdate read_row_update(std::string_view body, size_t json_bytes, int max_depth);
 
 }  // namespace embserve

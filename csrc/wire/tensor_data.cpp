@@ -12,8 +12,8 @@ namespace {
             " but its data holds ", found, " elements");
 }
 
-// `read(index)` gives one element. Before each, `read_run(room)` may take any number, and says how
-// many.
+// Reads a flat or nested array. `read(index)` reads one element. Before each such call, the fast
+// path `read_run(room)` may read any number of elements into `room`, and returns how many it read.
 template <class T, class Read, class ReadRun = decltype([](std::span<T>) { return 0; })>
 Buffer<std::byte> read_elements(JsonReader& json, TensorView& tensor, DType held_as, Read read,
                                 ReadRun read_run = {}) {
@@ -39,7 +39,7 @@ Buffer<std::byte> read_elements(JsonReader& json, TensorView& tensor, DType held
 
 [[noreturn]] void not_a(const char* kind, JsonReader& json, const TensorView& tensor,
                         int64_t index) {
-  json.skip();  // A syntax error says more.
+  json.skip();  // Reports a syntax error first, since that message helps more.
   bad_input("input ", quote(tensor.name), " is ", name_of(tensor.sent_as), ", but element ", index,
             " is not ", kind);
 }
@@ -69,7 +69,7 @@ Buffer<std::byte> read_floats(JsonReader& json, TensorView& tensor, DType held_a
   return read_elements<Float>(json, tensor, held_as, [&](int64_t index) {
     if (json.at_number()) return json.number().to_float<Float>();
     if (!json.literal("null")) not_a("a number", json, tensor, index);
-    return std::numeric_limits<Float>::quiet_NaN();  // As KServe's client writes it.
+    return std::numeric_limits<Float>::quiet_NaN();  // KServe's client writes NaN as null.
   });
 }
 
@@ -110,13 +110,15 @@ void check_id_count(const TensorView& tensor, int64_t max_ids) {
   }
 }
 
-void read_tensor_data(JsonReader& json, TensorView& tensor, int64_t max_ids, Message& message) {
+TensorView read_tensor_data(JsonReader& json, TensorView tensor, int64_t max_ids,
+                            Message& message) {
   if (json.peek() != '[') bad_input("the data of input ", quote(tensor.name), " must be an array");
-  // Each element takes two bytes at least, so a shape alone can't claim memory.
+  // An element takes at least two bytes of JSON. This keeps a false shape from allocating memory.
   if (tensor.count() > static_cast<int64_t>(json.remaining() / 2)) wrong_count(tensor, "fewer");
   if (is_integer(tensor.sent_as) || tensor.sent_as == DType::kBytes)
     check_id_count(tensor, max_ids);
   message.buffers.push_back(read_any(json, tensor, message));
+  return tensor;
 }
 
 }  // namespace embserve
