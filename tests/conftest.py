@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from embserve.tables import cuda
@@ -12,6 +14,11 @@ LONGEST = "on_ray", "package", "lowest", "contexts", "docs", "commands", "reposi
 def pytest_collection_modifyitems(items):
     place = {f"test_{name}": index for index, name in enumerate(LONGEST)}
     items.sort(key=lambda item: place.get(item.path.stem, len(place)))
+
+
+def pytest_collection_finish():
+    # Unloading a model runs a full collection, which would otherwise walk every imported module.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

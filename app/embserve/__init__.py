@@ -4,31 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from embserve.convert.importer import save
-    from embserve.errors import EmbserveError, ModelError, RequestError
-    from embserve.model.hashing import hash_ids
-    from embserve.model.staging import TensorList
-    from embserve.runtime.in_process import Model
-    from embserve.runtime.loader import load
-    from embserve.runtime.update_rows import update_rows
-    from embserve.tables.module import EmbeddingTables
-    from embserve.telemetry.quality import QualityMetrics
+    from embserve.convert.importer import save as save
+    from embserve.errors import EmbserveError as EmbserveError
+    from embserve.errors import ModelError as ModelError
+    from embserve.errors import RequestError as RequestError
+    from embserve.model.hashing import hash_ids as hash_ids
+    from embserve.model.staging import TensorList as TensorList
+    from embserve.runtime.in_process import Model as Model
+    from embserve.runtime.loader import load as load
+    from embserve.runtime.update_rows import update_rows as update_rows
+    from embserve.tables.module import EmbeddingTables as EmbeddingTables
+    from embserve.telemetry.quality import QualityMetrics as QualityMetrics
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "EmbeddingTables",
-    "EmbserveError",
-    "Model",
-    "ModelError",
-    "QualityMetrics",
-    "RequestError",
-    "TensorList",
-    "hash_ids",
-    "load",
-    "save",
-    "update_rows",
-]
 
 # Imports are lazy, so that `--help` doesn't load torch and the tables need only torch and NumPy.
 _HOMES = {
@@ -44,6 +32,7 @@ _HOMES = {
     "save": "convert.importer",
     "update_rows": "runtime.update_rows",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-// Builds a Schema from the named tuples of `runtime/decode/native_schema.py`, and binds IdMapping.
+// Builds a Schema from the specs of `runtime/decode/native_schema.py`, and binds IdMapping.
 #include "schema/schema.h"
 
 #include "bindings/bindings.h"

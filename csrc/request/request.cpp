@@ -220,8 +220,8 @@ Work Request::work(int64_t begin, int64_t end) const {
     if (!shared(bags)) {
       work.ids += bounds[end] - bounds[begin];
     } else if (bags.row_shape.rank() > 1) {
-      work.ids +=
-          (bounds[1] - bounds[0]) * work.rows;  // Each row gets a copy of a shared sequence.
+      // Each row gets a copy of a shared sequence.
+      work.ids += (bounds[1] - bounds[0]) * work.rows;
     }
   }
   return work;

@@ -8,7 +8,7 @@ import torch
 
 from embserve.convert.importer import import_checkpoint
 from embserve.model.tensors import DATATYPES
-from models.dlrm import Bags, Dlrm
+from models.dlrm import Dlrm
 
 DENSE, TABLES, ROWS, DIM, BAG = 13, 26, 100_000, 64, 4
 NAMES = [f"f{index}" for index in range(TABLES)]
@@ -39,13 +39,6 @@ def random_inputs(batch: int) -> dict[str, torch.Tensor]:
         "sparse.values": torch.randint(ROWS, (TABLES * batch * BAG,)),
         "sparse.lengths": torch.full((TABLES * batch,), BAG),
     }
-
-
-def probabilities(model: Dlrm, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-    bags = inputs["sparse.values"].view(TABLES, -1, BAG)
-    return model(
-        inputs["dense"], {n: Bags(ids) for n, ids in zip(NAMES, bags, strict=True)}
-    ).sigmoid()
 
 
 def request(

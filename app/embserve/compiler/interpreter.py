@@ -1,7 +1,7 @@
 """Runs a stage as a list of steps, each of which is a torch operation or a fused native program."""
 
-import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -75,36 +75,25 @@ class TorchStep:
             ran.append(Kernel(self._name, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
 
 
+@dataclass(frozen=True, eq=False)
 class Interpreter:
     """Runs a stage's steps in order. It is immutable, so many threads may call it at once."""
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        outputs: Mapping[str, Ref],
-        constants: Mapping[Ref, torch.Tensor],
-        device: torch.device = _CPU,
-    ) -> None:
-        self.steps = list(steps)
-        self.outputs = dict(outputs)
-        self._given: Values = {ref: tensor.to(device) for ref, tensor in constants.items()}
-        self._given[DEVICE] = device
+    steps: Sequence[Step]
+    outputs: Mapping[str, Ref]
+    constants: Values  # The values that are the same in every batch, including `DEVICE`.
 
     @staticmethod
     def unfused(
         stage: Stage, constants: Mapping[str, torch.Tensor], device: torch.device = _CPU
     ) -> "Interpreter":
-        used = {ref: constants[ref.name] for ref in stage.reads("constant")}
-        return Interpreter([TorchStep(node) for node in stage.nodes], stage.outputs, used, device)
-
-    def with_steps(self, steps: Sequence[Step]) -> "Interpreter":
-        other = copy.copy(self)
-        other.steps = list(steps)
-        return other
+        used = {ref: constants[ref.name].to(device) for ref in stage.reads("constant")}
+        steps = [TorchStep(node) for node in stage.nodes]
+        return Interpreter(steps, stage.outputs, used | {DEVICE: device})
 
     def evaluate(self, inputs: Values, ran: list[Kernel]) -> Values:
         """Runs all steps, and returns every value, including the intermediate ones."""
-        values = self._given | inputs
+        values = self.constants | inputs
         with torch.inference_mode():
             for step in self.steps:
                 step.run(values, ran)

@@ -1,7 +1,8 @@
 """Converts the tensors, arrays and lists of an in-process call to contiguous host tensors."""
 
 import operator
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections import UserDict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,38 +16,22 @@ from embserve.model.tensors import DATATYPES, Staged, Strings
 Array = torch.Tensor | NDArray[Any]
 
 
-class TensorList(MutableMapping[str, Array]):
+class TensorList(UserDict[str, Array]):
     """Named tensors or NumPy arrays, registered once and edited in place between calls.
 
     The list only ever holds the caller's own objects. A call that needs another device, dtype or
     layout makes temporary copies outside the list, so every call sees the latest edits.
     """
 
-    def __init__(self, tensors: Mapping[str, Array] | None = None, /, **named: Array) -> None:
-        self._tensors: dict[str, Array] = {}
-        self.update(tensors or {}, **named)
-
     def __setitem__(self, name: str, tensor: Array) -> None:
         if not isinstance(tensor, torch.Tensor | np.ndarray):
             raise TypeError(
                 f"{name!r} must be a tensor or a NumPy array, not {type(tensor).__name__}"
             )
-        self._tensors[name] = tensor
-
-    def __getitem__(self, name: str) -> Array:
-        return self._tensors[name]
-
-    def __delitem__(self, name: str) -> None:
-        del self._tensors[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+        self.data[name] = tensor
 
     def __repr__(self) -> str:
-        listed = (f"{name}: {t.dtype} {list(t.shape)}" for name, t in self._tensors.items())
+        listed = (f"{name}: {t.dtype} {list(t.shape)}" for name, t in self.items())
         return f"TensorList({', '.join(listed)})"
 
 

@@ -41,21 +41,15 @@ def model_metadata(
     name: str, manifest: Manifest, versions: list[str], quoted: bool
 ) -> ModelMetadata:
     """The result includes vocabulary entries, which may be users' ids, only if `quoted` is true."""
-
-    def described(tensor: TensorForm, parameters: dict[str, Any] | None = None) -> TensorMetadata:
-        return TensorMetadata(
-            name=tensor.name, datatype=tensor.datatype, shape=tensor.shape, parameters=parameters
-        )
-
     return ModelMetadata(
         name=name,
         versions=versions,
         platform=PLATFORM,
         inputs=[
-            described(tensor, _valid_values(manifest, tensor.name, quoted))
+            TensorMetadata(**vars(tensor), parameters=_valid_values(manifest, tensor.name, quoted))
             for tensor in signature.inputs(manifest)
         ],
-        outputs=[described(tensor) for tensor in signature.outputs(manifest)],
+        outputs=[TensorMetadata(**vars(tensor)) for tensor in signature.outputs(manifest)],
     )
 
 

@@ -17,26 +17,10 @@ class Model:
 
     def __init__(self, engine: Engine, *, raw: bool = True) -> None:
         """If `raw` is false, `infer` takes ids and scaled numbers, as the original model did."""
-        self._engine = engine
-        self._raw = raw
-        self._quality = QualityMetrics()
-
-    @property
-    def name(self) -> str:
-        return self._engine.name
-
-    @property
-    def version(self) -> int:
-        return int(self._engine.version)
-
-    @property
-    def device(self) -> torch.device:
-        return self._engine.device
-
-    @property
-    def quality(self) -> QualityMetrics:
-        """The quality metrics for the labels that have been passed to `infer`."""
-        return self._quality
+        self._engine, self._raw = engine, raw
+        self.name, self.device = engine.name, engine.device
+        self.version = int(engine.version)
+        self.quality = QualityMetrics()  # Counts the labels that have been passed to `infer`.
 
     def infer(
         self, inputs: Mapping[str, Any], extras: Mapping[str, Any] | None = None
@@ -52,7 +36,7 @@ class Model:
         with staged(typed(self._engine.manifest, inputs), extras) as tensors:
             call = self._engine.decoder.accept(tensors, raw=self._raw)
         outputs = self._engine.run_here(call)
-        count_labels(self._quality, call)
+        count_labels(self.quality, call)
         return outputs
 
     def __repr__(self) -> str:

@@ -106,7 +106,6 @@ def _fill(
 
 def _map(table: TableInfo, file: BinaryIO, start: int) -> torch.Tensor:
     lead = start % mmap.ALLOCATIONGRANULARITY
-    # MAP_NORESERVE allows a private mapping larger than RAM. Python defines it only from 3.13.
-    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
-    mapping = mmap.mmap(file.fileno(), lead + table.bytes, flags=flags, offset=start - lead)
+    size = lead + table.bytes
+    mapping = mmap.mmap(file.fileno(), size, memory.COPY_ON_WRITE, offset=start - lead)
     return memory.view(mapping, lead, table.rows, table.row_bytes)

@@ -12,6 +12,8 @@ from embserve.tables.rows import RowType, Table, encode_rows
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
+# Without MAP_NORESERVE, Linux refuses a mapping larger than RAM. Python 3.13 adds the constant.
+COPY_ON_WRITE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
 def allocate(shapes: Sequence[tuple[int, int]]) -> list[torch.Tensor]:

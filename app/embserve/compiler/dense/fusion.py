@@ -1,6 +1,7 @@
 """Groups the nodes that `patterns.py` matches into as few native steps as possible."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from embserve.compiler.dense.native_step import Fused, NativeStep
 from embserve.compiler.dense.patterns import Match, find_matches
@@ -20,8 +21,7 @@ def fuse(
         matches = _worth_fusing(matches)
     steps = _schedule(stage, matches, shapes, dtype, threads)
     left = Stage([step.node for step in steps if isinstance(step, TorchStep)], stage.outputs)
-    used = {ref: constants[ref.name] for ref in left.reads("constant")}
-    return Interpreter(steps, stage.outputs, used)
+    return replace(Interpreter.unfused(left, constants), steps=steps)
 
 
 def _use_known_rows(stage: Stage, shapes: Shapes) -> Stage:

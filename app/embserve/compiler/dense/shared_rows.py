@@ -69,7 +69,7 @@ def with_shared_rows(dense: Interpreter, shapes: Shapes, given: Set[Ref]) -> Int
             for_one.update(step.node.reads())
     for ref in given:
         expand(ref)
-    return dense.with_steps(backwards[::-1])
+    return replace(dense, steps=backwards[::-1])
 
 
 def _on_one_row(node: Node) -> Node:

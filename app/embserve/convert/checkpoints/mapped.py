@@ -10,9 +10,7 @@ from typing import Any, BinaryIO
 import torch
 
 from embserve.errors import ModelError, first_line
-
-# Without MAP_NORESERVE, Linux refuses a mapping larger than RAM. Python 3.13 adds the constant.
-_PRIVATE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+from embserve.tables.memory import COPY_ON_WRITE
 
 
 def first_bytes(path: Path) -> bytes:
@@ -29,7 +27,7 @@ def damaged(path: Path, cause: BaseException | str) -> ModelError:
 
 
 def map_file(file: BinaryIO) -> mmap.mmap:
-    return mmap.mmap(file.fileno(), 0, flags=_PRIVATE)
+    return mmap.mmap(file.fileno(), 0, flags=COPY_ON_WRITE)
 
 
 def tensor_at(

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from embserve.convert.export.lowering import DATA_DEPENDENT
-from embserve.convert.export.symbolic_sizes import Sizes, symbols_in, tensors_in
+from embserve.convert.export.symbolic_sizes import Sizes, symbols_in
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
-from embserve.model.graph import Node, Ref
+from embserve.model.graph import Node, Ref, find_all
 
 # These operations keep a tensor's shape, but mix its elements along an axis. Each entry has the
 # position, the name and the default of the argument that gives the axis.
@@ -27,7 +29,7 @@ def refuse_unservable(nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: S
         raise ModelError(DATA_DEPENDENT)
     from_request = {ref for ref in traced if ref.kind == "input"}
     for node in nodes:
-        if node.family not in ("sym_size", "sym_numel") and from_request.intersection(node.reads()):
+        if node.family not in allowed_ops.SIZES and from_request.intersection(node.reads()):
             from_request.add(node.ref)
         if any(axis in _row_axes(node, traced, sizes) for axis in _picked_axes(node, from_request)):
             raise ModelError(
@@ -64,15 +66,15 @@ def _row_axes(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> list[int]:
 
 def _mixes_rows(node: Node, traced: Mapping[Ref, Any], sizes: Sizes) -> bool:
     """Detects the mixing that shapes reveal. The single-row cases of the import catch the rest."""
-    read = [sizes.row_axes(t) for ref in node.reads() for t in tensors_in(traced.get(ref))]
-    made = [sizes.row_axes(tensor) for tensor in tensors_in(traced.get(node.ref))]
+    read = [sizes.row_axes(t) for ref in node.reads() for t in find_all(Tensor, traced.get(ref))]
+    made = [sizes.row_axes(tensor) for tensor in find_all(Tensor, traced.get(node.ref))]
     if not any(read) or not made or node.family in _READ_NO_VALUES:
         return False
     if "batch_norm" in node.family:
         return not node.family.endswith("no_training") and made[0] != [1]
     if node.family in _ALONG_AN_AXIS:
         axes = node.argument(*_ALONG_AN_AXIS[node.family])
-        rank = next(tensors_in(traced[node.ref])).dim()
+        rank = find_all(Tensor, traced[node.ref])[0].dim()
         return any(axis % rank in made[0] for axis in (axes if isinstance(axes, list) else [axes]))
     if node.family == "scaled_dot_product_attention":
         return traced[node.ref].dim() - 2 in read[1]

@@ -23,9 +23,9 @@ from embserve.convert.export.lowering import (
     lower,
     output_names,
 )
-from embserve.convert.export.symbolic_sizes import Sizes, tensors_in
+from embserve.convert.export.symbolic_sizes import Sizes
 from embserve.errors import ModelError, first_line
-from embserve.model.graph import ROWS, Graph, Node, Ref, Stage
+from embserve.model.graph import ROWS, Graph, Node, Ref, Stage, find_all
 from embserve.model.manifest import (
     TORCH_TYPES,
     Datatype,
@@ -51,7 +51,7 @@ class Cut:
         self._output_names = output_names(exported)
         self._ranges = {str(symbol): span for symbol, span in exported.range_constraints.items()}
         program = self._program = lower(exported, inputs)
-        traced = [t for value in program.traced.values() for t in tensors_in(value)]
+        traced = find_all(torch.Tensor, list(program.traced.values()))
         self.float_types = {tensor.dtype for tensor in traced if tensor.is_floating_point()}
 
         # The example value of every argument. Export turns non-tensor arguments into constants.

@@ -37,7 +37,7 @@ class Lowered:
 
     def inputs_behind(self, ref: Ref) -> list[Ref]:
         """Returns the inputs whose values, and not just sizes, reach `ref`."""
-        nodes = [node for node in self.nodes if node.family not in ("sym_size", "sym_numel")]
+        nodes = [node for node in self.nodes if node.family not in allowed_ops.SIZES]
         return Stage(nodes, {"": ref}).pruned().reads("input")
 
     def evaluate(self, ref: Ref, values: dict[Ref, Any]) -> Any:

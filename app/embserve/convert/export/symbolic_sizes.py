@@ -1,6 +1,6 @@
 """Works out which of export's symbolic sizes depend on the batch size."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -64,8 +64,3 @@ class Sizes:
                 for trial in self._trials
             )
         return self._known[expression]
-
-
-def tensors_in(traced: Any) -> Iterator[torch.Tensor]:
-    parts = traced if isinstance(traced, list | tuple) else [traced]
-    return (part for part in parts if isinstance(part, torch.Tensor))

@@ -1,58 +1,21 @@
-"""Translates a manifest into the native decoder's schema, which uses indices instead of names."""
+"""Translates a manifest into the native decoder's schema, which uses indices instead of names.
+
+`csrc/bindings/schema.cpp` reads each `Spec` into the struct that `csrc/schema/schema.h` documents.
+"""
 
 import json
 from collections import defaultdict
-from typing import NamedTuple
+from types import SimpleNamespace as Spec
 
 from embserve import _native
-from embserve.compiler.id_recipes import Recipe
 from embserve.errors import ModelError
 from embserve.limits import Limits
 from embserve.model.manifest import Feature, Input, RowShape
 from embserve.model.parts import Parts
-from embserve.model.preprocessing import Buckets, Hash, Length, Modulus, Scaling, Vocabulary
+from embserve.model.preprocessing import Buckets, Hash, Modulus, Vocabulary
 from embserve.runtime.decode.ids_stage import IdsStage
 
 Source = tuple[str, int]
-
-
-class InputSpec(NamedTuple):
-    name: str
-    bag: bool
-    datatype: str
-    row_shape: list[int] | None
-    weighted: bool
-    optional: bool
-    holds_ids: bool
-    feeds_dense: bool
-    mapping: _native.IdMapping | None
-    unknown: str
-    default_id: int
-    table: int
-    length: Length | None
-    scaling: tuple[Scaling, ...]
-    default_json: str
-
-
-class FeatureSpec(NamedTuple):
-    name: str
-    table: int
-    table_rows: int
-    dim: int
-    pooling: str
-    ids: Source
-    weights: Source
-    bag_input: int
-    unknown: str
-    default_id: int
-    padding_id: int
-    recipe: Recipe | None
-
-
-class OutputSpec(NamedTuple):
-    name: str
-    datatype: str
-    row_shape: list[int] | None
 
 
 def _row_shape(shape: RowShape | None, symbols: dict[str, int]) -> list[int] | None:
@@ -73,7 +36,8 @@ def build_schema(
             fed[name].append(feature)
     inputs = [_input(parts, spec, fed[spec.name], symbols) for spec in manifest.inputs]
     outputs = [
-        OutputSpec(o.name, o.datatype, _row_shape(o.shape, symbols)) for o in manifest.outputs
+        Spec(name=o.name, datatype=o.datatype, row_shape=_row_shape(o.shape, symbols))
+        for o in manifest.outputs
     ]
     score = manifest.score
     score_output = [out.name for out in outputs].index(score.output) if score else -1
@@ -82,7 +46,7 @@ def build_schema(
     return _native.Schema(inputs, features, outputs, score_output, is_logit, limits, stats)
 
 
-def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int]) -> InputSpec:
+def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int]) -> Spec:
     """`fed` lists the features that get ids from this input, directly or via the ids stage."""
     manifest = parts.manifest
     direct = [feature for feature in fed if feature.ids == spec.name]
@@ -92,7 +56,7 @@ def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int
         # The ids stage and the dense stage must also see the default id in place of an unknown id.
         mapping = _native.IdMapping.range(min(manifest.table_of(f).rows for f in direct))
         unknown, default_id = "default", direct[0].default_id
-    return InputSpec(
+    return Spec(
         name=spec.name,
         bag=spec.kind == "bag",
         datatype=spec.datatype,
@@ -124,7 +88,7 @@ def _mapping(parts: Parts, spec: Input) -> _native.IdMapping | None:
     return None
 
 
-def _features(parts: Parts, stage: IdsStage) -> list[FeatureSpec]:
+def _features(parts: Parts, stage: IdsStage) -> list[Spec]:
     manifest = parts.manifest
     computed = {ref: ("computed", index) for index, ref in enumerate(stage.left.outputs.values())}
     sources: dict[str | None, Source] = {None: ("nothing", -1)}
@@ -144,7 +108,7 @@ def _features(parts: Parts, stage: IdsStage) -> list[FeatureSpec]:
                 raise ModelError(f"feature {feature.name!r} reads {read!r}, which the model lacks")
         index, table = tables[feature.table]
         features.append(
-            FeatureSpec(
+            Spec(
                 name=feature.name,
                 table=index,
                 table_rows=table.rows,
