@@ -14,29 +14,18 @@ class ByteBudget:
     """
 
     def __init__(self, most_bytes: int) -> None:
-        self._most, self._share = most_bytes, most_bytes // 2
-        self._total = 0
-        self._held: dict[str, int] = defaultdict(int)
-
-    def take(self, owner: str, size: int, already: int) -> None:
-        """Reserves `size` more bytes for a request that holds `already`, or raises if full."""
-        total, held = self._total + size, self._held[owner] + size
-        if (held > self._share or total > self._most) and size > 0:
-            # One owner's oversized request doesn't count against the other owners.
-            within_shares = sum(min(each, self._share) for each in self._held.values())
-            fits = held <= self._share and within_shares + size <= self._most
-            if not fits and self._total - already > self._most // 8:
-                raise overloaded("the server holds too many bytes of requests and replies")
-        self._total, self._held[owner] = total, held
+        self.most, self.share = most_bytes, most_bytes // 2
+        self.total = 0
+        self.held: dict[str, int] = defaultdict(int)
 
     def charge(self, owner: str, size: int) -> None:
         """Counts bytes that are in memory already, and so can't be refused."""
-        self._total += size
-        self._held[owner] += size
+        self.total += size
+        self.held[owner] += size
 
     def release(self, owner: str, size: int) -> None:
-        self._total -= size
-        self._held[owner] -= size
+        self.total -= size
+        self.held[owner] -= size
 
 
 class Reservation:
@@ -49,7 +38,15 @@ class Reservation:
 
     def grow(self, size: int) -> None:
         """Takes `size` more bytes, or refuses the request as overloaded."""
-        self._budget.take(self._owner, size, self._bytes)
+        budget = self._budget
+        total, held = budget.total + size, budget.held[self._owner] + size
+        if (held > budget.share or total > budget.most) and size > 0:
+            # One owner's oversized request doesn't count against the other owners.
+            within_shares = sum(min(each, budget.share) for each in budget.held.values())
+            fits = held <= budget.share and within_shares + size <= budget.most
+            if not fits and budget.total - self._bytes > budget.most // 8:
+                raise overloaded("the server holds too many bytes of requests and replies")
+        budget.total, budget.held[self._owner] = total, held
         self._bytes += size
 
     def __enter__(self) -> Self:

@@ -6,8 +6,7 @@ from starlette.types import Receive, Scope, Send
 from embserve import _native
 from embserve.errors import RequestError
 from embserve.http.transport.body import JSON_LENGTH, json_length, read_body
-from embserve.http.transport.refusals import JSON, Headers, error_reply, refusal_for
-from embserve.serving.caller import Caller
+from embserve.http.transport.refusals import JSON, error_reply, refusal_for
 from embserve.serving.served import Served
 from embserve.serving.service import Service
 
@@ -18,7 +17,7 @@ class InferHandler:
     def __init__(self, service: Service, largest_body: int) -> None:
         self._stores, self._unrouted = service.stores, service.unrouted
         self._admission, self._budget = service.admission, service.admission.budget
-        self._largest_body = largest_body
+        self._limit = largest_body
 
     async def __call__(
         self,
@@ -30,22 +29,30 @@ class InferHandler:
     ) -> None:
         """Await nothing between finding `target` and this call, or the version could be retired."""
         headers = dict(scope["headers"])
-        stats = target.engine.stats if isinstance(target, Served) else self._unrouted
+        stats = target.engine.decoder.stats if isinstance(target, Served) else self._unrouted
         with _native.ContextGuard(self._stores, stats, headers.get(b"traceparent", b"")) as guard:
             status, cause, caller = 200, "", scope["state"]["caller"]
+            lease = body = None
             try:
                 if not isinstance(target, Served):
                     raise target
-                reply, reply_headers = await self._answer(
-                    target, predicts, guard, headers, receive, caller
-                )
+                with self._admission.lease(target, caller) as lease:
+                    body = await read_body(headers, receive, self._limit, lease, target.codec)
+                    json_bytes = None if predicts else len(body)
+                    if JSON_LENGTH in headers and not predicts:
+                        json_bytes = json_length(headers[JSON_LENGTH])
+                    reply, json_bytes = await lease.answer(guard, body, json_bytes)
+                reply_headers = [JSON]
+                if json_bytes:
+                    reply_headers = [_BINARY, (JSON_LENGTH, b"%d" % json_bytes)]
             except Exception as error:
                 refusal = refusal_for(error, guard.request_id, stats.model)
                 status, cause = refusal.status, refusal.kind
                 reply, reply_headers = error_reply(refusal)
                 # The traceback would keep the body in memory until the next garbage collection.
                 refusal.__traceback__ = None
-            del target  # A client that reads slowly mustn't keep a retired version in memory.
+            # A client that reads slowly mustn't keep its body or a retired version in memory.
+            del target, lease, body
             caller.reply_bytes = size = len(reply)
             reply_headers += (b"content-length", b"%d" % size), (b"x-request-id", guard.request_id)
             # Sending waits if the caller hasn't read an earlier reply on this connection.
@@ -58,20 +65,3 @@ class InferHandler:
             finally:
                 self._budget.release(stats.model, size)
             guard.close(status, cause)
-
-    async def _answer(
-        self,
-        served: Served,
-        predicts: bool,
-        guard: _native.ContextGuard,
-        headers: dict[bytes, bytes],
-        receive: Receive,
-        caller: Caller,
-    ) -> tuple[bytes, Headers]:
-        with self._admission.lease(served, caller) as lease:
-            body = await read_body(headers, receive, self._largest_body, lease, served.codec)
-            json_bytes = None if predicts else len(body)
-            if JSON_LENGTH in headers and not predicts:
-                json_bytes = json_length(headers[JSON_LENGTH])
-            reply, json_bytes = await lease.answer(guard, body, json_bytes)
-        return reply, [_BINARY, (JSON_LENGTH, b"%d" % json_bytes)] if json_bytes else [JSON]

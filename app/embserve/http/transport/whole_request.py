@@ -7,8 +7,8 @@ send its reply's body in one piece.
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
@@ -42,7 +42,7 @@ class WholeRequest:
         self._head = b""
 
     def start(self, app: ASGIApp) -> None:
-        self._run = cast(Coroutine[Any, None, None], app(self.scope, self._receive, self._send))
+        self._run: Any = app(self.scope, self._receive, self._send)  # A coroutine.
         self._step()
 
     def _step(self, _ended: object = None) -> None:
