@@ -39,6 +39,7 @@ add_fuzzer(loader
     ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2
     ${Python_EXECUTABLE} -m tests.fuzz.loader $<TARGET_FILE:_native> ${out}/versions
     -max_len=32 -len_control=0 -use_cmp=0 -reduce_inputs=0 -malloc_limit_mb=2100 -rss_limit_mb=8192)
-add_custom_command(TARGET fuzz-loader PRE_BUILD
+add_custom_target(loader-seeds
   COMMAND ${Python_EXECUTABLE} -m tests.fuzz.versions ${out}/versions
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} VERBATIM)
+add_dependencies(fuzz-loader loader-seeds)
