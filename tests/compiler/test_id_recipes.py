@@ -1,4 +1,4 @@
-"""The ids stage: what is folded into native code, and the checks that go with it."""
+"""Tests which parts of the ids stage run natively, and how the computed ids are checked."""
 
 import json
 
@@ -15,7 +15,7 @@ OFFSETS = torch.tensor([0, 10, 30])
 
 
 class Lookups(nn.Module):
-    """Gives the ids that reached its table, whose row i holds i."""
+    """A model that outputs the ids that it looked up, because row i of its table holds i."""
 
     def __init__(self, *computations, rows=35):
         super().__init__()

@@ -1,7 +1,7 @@
-"""An atheris target for the model loader, which run.sh starts with EXTENSION VERSIONS [FLAGS].
+"""Fuzzes the model loader with atheris. `make fuzz-loader` passes it EXTENSION VERSIONS [FLAGS].
 
-Whatever isn't a load or a ModelError is a finding, and so are a hang and a huge allocation. The
-last model tried stays beside VERSIONS, in `mutant`.
+Each input must load or raise ModelError. Any other error, a hang or a huge allocation is a finding.
+The last model that was tried stays in the folder `mutant`, beside VERSIONS.
 """
 
 import gc

@@ -92,7 +92,7 @@ def test_an_operation_with_no_role_is_denied_and_every_role_has_a_use(repository
 
 
 def start(*flags, **variables):
-    """Runs `embserve serve` as far as its refusal."""
+    """Runs `embserve serve`, and returns the message with which it refuses to start."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(EmbserveError) as refusal:
         patch.setattr("embserve.telemetry.log.start", lambda *_: None)
         for name, value in variables.items():
@@ -134,7 +134,7 @@ def revealed(server, model, headers=None):
 
 
 def test_vocabulary_entries_and_the_list_of_traces_need_the_admin_token(tmp_path):
-    # It is only named like the demo.
+    # This model has the demo's name, but is not the built-in demo.
     shutil.copytree(ROOT / "models" / "demo" / "1", tmp_path / "demo" / "1")
     with InProcess(tmp_path, api_key="caller-secret") as server:
         assert revealed(server, "demo", KEY) == [False] * 3
@@ -153,7 +153,7 @@ def test_request_ids_have_no_pattern():
     ids = np.array([list(bytes.fromhex(_native.new_request_id().decode())) for _ in range(4000)])
     bits = np.unpackbits(ids.astype(np.uint8), axis=1)
     for sample in bits, bits[1:] ^ bits[:-1]:
-        assert abs(sample.mean(axis=0) - 0.5).max() < 0.06  # Over seven standard deviations.
+        assert abs(sample.mean(axis=0) - 0.5).max() < 0.06  # 0.06 is over 7 standard deviations.
 
 
 def test_the_schema_declares_every_route_error_and_token(repository):

@@ -1,4 +1,4 @@
-"""A failure shows: in its status, in the log, and in readiness."""
+"""A failure is visible in the reply's status, in the log, and in the readiness check."""
 
 import errno
 import os

@@ -30,7 +30,7 @@ def pin(dependency):
 
 @pytest.fixture(scope="module")
 def env(tmp_path_factory):
-    """Puts the old releases ahead of this environment, which still gives torch and embserve."""
+    """Puts the old releases first on the path. Torch and embserve come from this environment."""
     site = tmp_path_factory.mktemp("site")
     pins = [pin(dependency) for dependency in DEPENDENCIES if not dependency.startswith("torch>")]
     flags = "--quiet --no-compile --no-warn-conflicts --target"

@@ -1,4 +1,4 @@
-"""An sdist builds a wheel, and that wheel serves the demo with no checkout in sight."""
+"""An sdist builds a wheel, and that wheel serves the demo without access to the checkout."""
 
 import os
 import shutil

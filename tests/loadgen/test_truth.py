@@ -1,4 +1,4 @@
-"""The tester's figures, against servers whose behaviour is known."""
+"""Checks the load tester's figures against servers whose behaviour is known."""
 
 import asyncio
 import math
@@ -23,7 +23,7 @@ HEALTHY = GeneratorHealth(limited=False, busy=0, late_p99_ms=0, connections=1)
 
 
 def step_of(latencies, load, seconds=1):
-    """As if requests had been due evenly."""
+    """Returns a step with these latencies, as if the requests had been due at even intervals."""
     recorder = Recorder(seconds)
     recorder.start, recorder.end = 0, seconds
     for due, latency in zip(np.linspace(0, seconds, len(latencies), False), latencies, strict=True):
@@ -33,7 +33,7 @@ def step_of(latencies, load, seconds=1):
 
 @contextmanager
 def pauses():
-    """How much longer than asked each of a bystander's sleeps took: the machine's own stalls."""
+    """Measures the machine's own stalls, as the time by which each of a thread's sleeps overran."""
     found, done = [0.0], threading.Event()
 
     def watch():

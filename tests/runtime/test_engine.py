@@ -1,4 +1,4 @@
-"""Whole models, on each device, against the modules that they came from."""
+"""Compares whole models, on each device, with the modules that they were imported from."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +32,7 @@ def traced(engine, inputs):
 
 
 def run_together(engine, requests):
-    """Queues all before any runs. Returns the calls, and the size of each batch."""
+    """Queues every request before any runs. Returns the calls, and the size of each batch."""
     queue, calls = (
         engine.executor.new_queue(),
         [engine.decoder.accept(inputs) for inputs in requests],
@@ -95,7 +95,7 @@ def test_a_shared_row_equals_a_repeated_one(ranker, device, on_host):
     inputs |= {name: inputs[name][:1] for name in ("dense", "user", "tags")}
     repeated = {name: tensor.expand(40, *tensor.shape[1:]) for name, tensor in inputs.items()}
     assert_close(Model(engine).infer(inputs)["logit"], module(**repeated)["logit"])
-    assert engine.stats.totals().ids_by_table[0] == 3  # Once in each piece.
+    assert engine.stats.totals().ids_by_table[0] == 3  # Each piece looks up the shared id once.
 
 
 @pytest.mark.parametrize("dtype", ROW_TYPES)

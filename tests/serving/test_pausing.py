@@ -1,4 +1,4 @@
-"""Updates beside running lookups. Needs only torch and NumPy, like the rest of the GPU check."""
+"""Applies row updates while lookups run. The GPU check runs this with only torch and NumPy."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor

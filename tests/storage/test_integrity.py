@@ -1,4 +1,4 @@
-"""Only a whole, sound version is served, and only one that its callers can use."""
+"""A version is served only if its files are intact, and it doesn't break existing callers."""
 
 import gc
 import json
@@ -26,7 +26,7 @@ from tests.helpers.operating import (
 from tests.helpers.server import wait_until
 from tests.helpers.tools import FIXTURES, ROOT
 
-LARGE = (5000, 2)  # So that no stored case reads the last row.
+LARGE = (5000, 2)  # The table is so long that no recorded case reads its last row.
 
 
 @pytest.mark.parametrize("convert", [lambda version: version, as_format_1], ids=["2", "1"])
@@ -41,7 +41,7 @@ def test_checksums_are_verified_on_every_path(tmp_path, monkeypatch, convert):
     ):
         with pytest.raises(embserve.ModelError, match=r"tables\.safetensors is corrupt"):
             attempt()
-    # Even where mapped tables exceed the memory.
+    # The checksum is verified even if the mapped tables exceed the free memory.
     monkeypatch.setattr("embserve.runtime.memory._FIXED_BYTES", 0)
     free = load_bytes(version, read_manifest(version), mapped={"t"})
     assert free < (version / "tables.safetensors").stat().st_size
@@ -65,7 +65,7 @@ def test_each_version_has_its_own_id_and_every_file_a_checksum(tmp_path):
 
 
 def copy_in_place(source, target):
-    """As a tool that gives a file its size first. Yields before the tables' rows arrive."""
+    """Copies a version like a tool that preallocates files. Yields before the rows are written."""
     target.mkdir()
     tables = (source / "tables.safetensors").read_bytes()
     (target / "tables.safetensors").write_bytes(tables[:-32] + bytes(32))

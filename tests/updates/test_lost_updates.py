@@ -1,4 +1,4 @@
-"""An update that was acknowledged is served, or its loss is told. One that was refused is not."""
+"""An acknowledged update is served, or its loss is reported. A refused update is never served."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ from tests.helpers.server import wait_until
 
 @pytest.fixture
 def version(tmp_path):
-    """Version 2 is all 2, but for its updates 1 and 2, which make rows 0 and 1 all 5 and all 6."""
+    """Returns version 2, whose rows hold 2. Update 1 sets row 0 to 5, and update 2 row 1 to 6."""
     publish(tmp_path / "m", 1)
     version = publish(tmp_path / "m", 2)
     for id_ in 0, 1:
@@ -57,7 +57,7 @@ def test_a_server_that_lacks_an_update_is_not_ready_until_it_is_back(version, lo
         ready = server.get("/v2/health/ready")
         assert ready.status == 503
         assert words in ready.json()["error"] and "--skip-broken" in ready.json()["error"]
-        assert value_of(server, "m") == 503  # Neither old rows, nor version 1's.
+        assert value_of(server, "m") == 503  # It serves neither old rows nor version 1.
         for attempt in embserve.load, lambda model: command("pin", model, 2):
             with pytest.raises(embserve.ModelError, match="--skip-broken"):
                 attempt(version.parent)

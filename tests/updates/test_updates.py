@@ -1,4 +1,4 @@
-"""Row updates, from each kind of writer to the lookups that see them."""
+"""Follows row updates from each kind of writer to the lookups that see them."""
 
 import errno
 import gzip
@@ -32,7 +32,7 @@ def column(model):
 
 
 def place(version, number, content):
-    """As a writer that isn't embserve would."""
+    """Writes an update's file as a program other than embserve would."""
     (version / "updates").mkdir(exist_ok=True)
     draft = version / "updates" / ".draft"
     draft.write_bytes(content if isinstance(content, bytes) else safetensors.torch.save(content))

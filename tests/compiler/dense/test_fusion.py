@@ -97,7 +97,7 @@ def test_a_value_used_twice_is_not_activated_in_place():
 
 
 class Crosses(nn.Module):
-    """The cross layer, in each of its usual spellings, over 16 columns."""
+    """A cross layer over 16 columns, written in each of the usual ways."""
 
     def __init__(self):
         super().__init__()

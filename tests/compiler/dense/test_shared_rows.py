@@ -1,4 +1,4 @@
-"""Work on shared rows runs once, and answers as the repeated request does."""
+"""Work on shared rows runs once, and gives the same answers as a request with repeated rows."""
 
 import json
 from itertools import combinations
@@ -43,7 +43,7 @@ class Towers(nn.Module):
 
 
 def run(engine, inputs, shared=()):
-    """The outputs, and how often each kernel of the dense stage ran."""
+    """Returns the outputs, and how often each kernel of the dense stage ran."""
     call = engine.decoder.accept({n: t[:1] if n in shared else t for n, t in inputs.items()})
     outputs = engine.run_here(call)
     kernels = json.loads(call.trace())["kernels"]

@@ -1,4 +1,4 @@
-"""Each form in which training jobs save a model."""
+"""Imports a model from each form in which training jobs save one."""
 
 import argparse
 import json

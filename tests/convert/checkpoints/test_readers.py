@@ -86,7 +86,7 @@ def test_other_files_are_refused_with_their_cause(tmp_path):
 
 
 def test_the_archive_layout_of_torch_2_7(tmp_path):
-    """The file is constructed: this torch's records, in the archive that torch 2.7 writes."""
+    """The test builds its file, from this torch's records in the archive layout of torch 2.7."""
     module, ids = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 1)), torch.tensor([1, 2, 3])
     artifact = serialize(export(module, (ids,)))
 

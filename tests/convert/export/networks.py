@@ -1,4 +1,4 @@
-"""Networks as people write them, each with a maker of its arguments for any number of rows."""
+"""Networks in common styles. Each has a method that makes its arguments for any number of rows."""
 
 from itertools import pairwise
 
@@ -141,7 +141,7 @@ class Mmoe(nn.Module):
 
 
 class SelfAttentive(nn.Module):
-    """A transformer that has the batch second, and no more positions than its example."""
+    """A transformer whose batch axis is second, and whose longest sequence is its example's."""
 
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Networks as people write them are cut, stored, and give their own answers."""
+"""Networks in common styles are imported, and the stored models give PyTorch's answers."""
 
 import pytest
 import torch
@@ -157,7 +157,7 @@ class TestDin:
 
 
 def run_together(model, requests):
-    """As a worker does with requests that wait at once."""
+    """Merges requests into one batch, as a worker does with the requests that are waiting."""
     engine = model._engine
     queue, calls = (
         engine.executor.new_queue(),

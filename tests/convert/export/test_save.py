@@ -1,4 +1,4 @@
-"""Live modules, cut and stored."""
+"""Tests `embserve.save`, which imports a live module."""
 
 import json
 

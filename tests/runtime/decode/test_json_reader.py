@@ -1,4 +1,4 @@
-"""The native reader against Python's `json`."""
+"""Compares the native JSON reader with Python's `json`."""
 
 import json
 import math
