@@ -190,7 +190,7 @@ class Connection(HttpToolsProtocol):
         self._answered += 1
         if self.pipeline:
             super().on_response_complete()
-        else:  # Does what the base class does, but starts no keep-alive timer.
+        elif self.flow.read_paused:  # Does what the base class does, but starts no idle timer.
             self._resume_reading()
 
     def _resume_reading(self) -> None:
