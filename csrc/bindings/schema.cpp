@@ -87,7 +87,8 @@ FeatureSpec feature_of(nb::handle f) {
 }
 
 OutputSpec output_of(nb::handle out) {
-  return {field<Text>(out, "name"), dtype_from(field<Text>(out, "datatype")), row_shape_of(out)};
+  return {field<Text>(out, "name"), dtype_from(field<Text>(out, "datatype")), row_shape_of(out),
+          field<bool>(out, "masked")};
 }
 
 std::shared_ptr<Schema> make_schema(const nb::sequence& inputs, const nb::sequence& features,

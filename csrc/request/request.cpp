@@ -58,10 +58,13 @@ RequestError unknown_id(const FeatureSpec& feature, int64_t row, std::string_vie
 }
 
 template <class Float>
-bool all_finite(const std::byte* data, int64_t bytes) {
+bool all_valid(const std::byte* data, int64_t bytes, bool masked) {
+  using Limits = std::numeric_limits<Float>;
+  const Float lowest = masked ? -Limits::infinity() : Limits::lowest();
   int bad = 0;
   for (int64_t at = 0; at < bytes; at += sizeof(Float)) {
-    bad |= !(std::abs(read_unaligned<Float>(data + at)) <= std::numeric_limits<Float>::max());
+    const Float value = read_unaligned<Float>(data + at);
+    bad |= !(value >= lowest) | !(value <= Limits::max());
   }
   return !bad;
 }
@@ -251,8 +254,9 @@ bool Request::deliver(int64_t begin, int64_t end, std::span<const RowsView> outp
         memcpy(first + row * row_bytes, from.data + row * from.stride, row_bytes);
       }
       const int64_t bytes = (end - begin) * row_bytes;
-      if ((to.dtype == DType::kFp32 && !all_finite<float>(first, bytes)) ||
-          (to.dtype == DType::kFp64 && !all_finite<double>(first, bytes))) {
+      const bool masked = schema->outputs[i].masked;
+      if ((to.dtype == DType::kFp32 && !all_valid<float>(first, bytes, masked)) ||
+          (to.dtype == DType::kFp64 && !all_valid<double>(first, bytes, masked))) {
         answer.failure =
             RequestError(ErrorKind::kNonFiniteOutput,
                          text("output ", quote(schema->outputs[i].name),

@@ -68,6 +68,12 @@ void keep_top(int64_t k, int ranked_by, std::vector<OwnedTensor>& outputs) {
   std::copy_n(order.begin(), k, reinterpret_cast<int64_t*>(index));
 }
 
+// JSON has no infinity, so a masked score is written as the lowest number of its type.
+template <class T>
+void write_number(JsonWriter& json, T value) {
+  json.value(std::max(value, std::numeric_limits<T>::lowest()));
+}
+
 void write_output(JsonWriter& json, std::string_view name, const OwnedTensor& tensor, bool binary) {
   json.object([&] {
     json.key("name").value(name);
@@ -81,7 +87,7 @@ void write_output(JsonWriter& json, std::string_view name, const OwnedTensor& te
     }
     json.key("data").array([&] {
       with_elements(tensor, [&](auto values) {
-        for (auto value : values) json.value(value);
+        for (auto value : values) write_number(json, value);
       });
     });
   });
@@ -89,7 +95,7 @@ void write_output(JsonWriter& json, std::string_view name, const OwnedTensor& te
 
 template <class T>
 void write_nested(JsonWriter& json, const T*& next, std::span<const int64_t> sizes) {
-  if (sizes.empty()) return json.value(*next++);
+  if (sizes.empty()) return write_number(json, *next++);
   json.array([&] {
     for (int64_t i = 0; i < sizes[0]; ++i) write_nested(json, next, sizes.subspan(1));
   });

@@ -14,6 +14,7 @@ from embserve.model import allowed_ops
 # `weights` means a bag's weights, `rows` the batch size, and `device` the device of the stage.
 Kind = Literal["node", "constant", "input", "weights", "feature", "rows", "device"]
 _TORCH_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+_LOGARITHMS = ("log", "log10", "log1p", "log2")
 T = TypeVar("T")
 
 
@@ -103,6 +104,16 @@ class Graph:
             return Graph(ids, dense, constants)
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise ModelError(f"graph.json is malformed: {error!r}") from error
+
+    def masks(self, output: str) -> bool:
+        """Whether the model may set an output to -inf on purpose: by a constant or a logarithm."""
+        stage = Stage(self.dense.nodes, {output: self.dense.outputs[output]}).pruned()
+        numbers = [find_all(float, [node.args, *node.kwargs.values()]) for node in stage.nodes]
+        return (
+            any(math.isinf(number) for own in numbers for number in own)
+            or any(node.family in _LOGARITHMS for node in stage.nodes)
+            or any(self.constants[ref.name].isinf().any() for ref in stage.reads("constant"))
+        )
 
     def check(self, inputs: Iterable[Ref], features: Iterable[Ref]) -> None:
         """Raises ModelError if a node uses a forbidden operation or reads an undefined value."""

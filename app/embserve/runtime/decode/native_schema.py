@@ -36,8 +36,13 @@ def build_schema(
             fed[name].append(feature)
     inputs = [_input(parts, spec, fed[spec.name], symbols) for spec in manifest.inputs]
     outputs = [
-        Spec(name=o.name, datatype=o.datatype, row_shape=_row_shape(o.shape, symbols))
-        for o in manifest.outputs
+        Spec(
+            name=output.name,
+            datatype=output.datatype,
+            row_shape=_row_shape(output.shape, symbols),
+            masked=bool(parts.graph and parts.graph.masks(output.name)),
+        )
+        for output in manifest.outputs
     ]
     score = manifest.score
     score_output = [out.name for out in outputs].index(score.output) if score else -1
