@@ -1,6 +1,5 @@
 """Runs an import: converts the model, applies the spec, then writes, checks and publishes it."""
 
-import inspect
 import logging
 import os
 import time
@@ -13,15 +12,15 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from embserve.convert.checkpoints import read
 from embserve.convert.checkpoints.matrices import served_chunks
 from embserve.convert.converted import Converted
 from embserve.convert.expected_outputs import Case, read_cases
 from embserve.convert.export.cut import Cut
+from embserve.convert.export.entry import Entry, resolve
 from embserve.convert.export.feature_names import Section
-from embserve.convert.export.lowering import as_function, export, in_eval_mode
+from embserve.convert.export.lowering import as_function, export, in_eval_mode, weight_name
 from embserve.convert.export.reference import Original
 from embserve.convert.spec.apply import apply_spec
 from embserve.convert.spec.preprocessing import with_raw_inputs
@@ -71,9 +70,9 @@ class _Order:
 
 
 def save(
-    module: torch.nn.Module,
+    module: torch.nn.Module | Callable[..., Any],
     path: str | os.PathLike[str],
-    example_inputs: Sequence[Any] | Mapping[str, Any] | torch.Tensor,
+    example_inputs: Any,
     *,
     spec: str | os.PathLike[str] | None = None,
     dtype: str | None = None,
@@ -89,14 +88,11 @@ def save(
     order = _Order(
         Path(path), read_spec(Path(spec)) if spec else Spec(), _row_type(dtype), max_drift
     )
-    exported = export(module, *_as_arguments(module, example_inputs))
-
-    def call(leaves: Sequence[Any]) -> list[Any]:
-        args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
-        with in_eval_mode(module):
-            return pytree.tree_leaves(module(*args, **kwargs))
-
-    return _import(*_cut(exported, call, order.spec), order).version
+    owner, function = resolve(module)
+    with in_eval_mode(owner):
+        entry = Entry(owner, function, example_inputs)
+        converted, cases = _cut(export(entry, [entry.example]), entry.run, order.spec)
+    return _import(converted, cases, order).version
 
 
 def import_checkpoint(
@@ -129,16 +125,6 @@ def _row_type(name: str | None) -> RowType | None:
     return found
 
 
-def _as_arguments(module: torch.nn.Module, example: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    if not isinstance(example, Mapping):
-        return (example,) if isinstance(example, torch.Tensor) else tuple(example), {}
-    try:
-        inspect.signature(module.forward).bind(**example)
-    except TypeError:  # The dict is the module's one argument.
-        return (dict(example),), {}
-    return (), example
-
-
 @contextmanager
 def _as_model_error(about: str = "") -> Iterator[None]:
     """Turns the ValueError with which a manifest or a table rejects a value into a ModelError."""
@@ -157,7 +143,8 @@ def _cut(
         model = cut.converted()
         if not original.takes_longer_sequences(model.manifest):
             model = cut.converted(free_sizes=False)
-    unused = not_ignored(model.unused, spec.ignore, [*exported.state_dict, *exported.constants])
+    keys = [weight_name(key) for key in (*exported.state_dict, *exported.constants)]
+    unused = not_ignored(model.unused, spec.ignore, keys)
     return replace(model, unused=tuple(unused)), original.cases(model.manifest)
 
 

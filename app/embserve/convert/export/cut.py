@@ -227,7 +227,9 @@ class Cut:
                     yield Input(name, "bag", weighted=weighted, optional=name not in used)
             elif ref in self.tensors:
                 optional = ref.name not in used
-                if optional and not self._sizes.has_rows_first(self._program.traced[ref]):
+                traced = self._program.traced[ref]
+                sendable = self._sizes.has_rows_first(traced) and traced.dtype in _DATATYPES
+                if optional and not sendable:
                     continue
                 datatype, shape = self._describe(ref, example, free, f"input {ref.name!r}")
                 yield Input(ref.name, "tensor", datatype, shape, optional=optional)

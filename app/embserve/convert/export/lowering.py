@@ -12,6 +12,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from embserve import torch_errors
+from embserve.convert.export import structures
+from embserve.convert.export.entry import PREFIX
 from embserve.errors import ModelError, first_line
 from embserve.model import allowed_ops
 from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
@@ -67,7 +69,7 @@ def export(
     free: Any = torch.export.ShapesCollection()
     for tensor in tensors:
         if tensor.dim() == 0 or len(tensor) < 2:
-            raise ModelError("each example input needs two or more rows, or export fixes its size")
+            continue
         is_sequence = tensor.shape[:2] in sequences and tensor.dim() > 1 and tensor.shape[1] > 1
         free[tensor] = dict.fromkeys(range(1 + is_sequence), Dim.AUTO)
     try:
@@ -159,28 +161,19 @@ def input_names(exported: ExportedProgram) -> list[str]:
     args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
     signature = exported.module_call_graph[0].signature
     names = (signature and signature.forward_arg_names) or [f"input_{i}" for i in range(len(args))]
-    paths = _paths(dict(zip(names, args, strict=False)) | kwargs)
-    # A dict's key alone names its input, unless two inputs would then have the same name.
-    short = [path[1:] if len(path) > 1 and not path[1].isdigit() else path for path in paths]
-    return ["_".join(path) for path in (short if len(set(short)) == len(short) else paths)]
+    named = dict(zip(names, args, strict=False)) | kwargs
+    return structures.input_names(structures.leaf_paths(named))
 
 
 def output_names(exported: ExportedProgram) -> list[str]:
     spec = exported.call_spec.out_spec
-    paths = _paths(pytree.tree_unflatten(range(spec.num_leaves), spec))
-    return [
-        "_".join(path) if path and not path[0].isdigit() else f"output_{index}"
-        for index, path in enumerate(paths)
-    ]
+    results = pytree.tree_unflatten(range(spec.num_leaves), spec)
+    return structures.output_names(structures.leaf_paths(results))
 
 
-def _paths(tree: Any) -> list[tuple[str, ...]]:
-    def text(key: Any) -> str:
-        return str(
-            next(getattr(key, kind) for kind in ("key", "idx", "name") if hasattr(key, kind))
-        )
-
-    return [tuple(map(text, path)) for path, _ in pytree.tree_leaves_with_path(tree)]
+def weight_name(target: str) -> str:
+    """Returns a weight's path in the user's module, without the parts that wrappers add."""
+    return target.removeprefix(PREFIX).replace("_orig_mod.", "")
 
 
 def _name_placeholders(
@@ -199,7 +192,7 @@ def _name_placeholders(
             raise ModelError(f"the model holds {target!r}, which is not a tensor")
         # Tied weights are stored once, under the first of their names.
         name = first_names.setdefault(
-            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), target
+            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), weight_name(target)
         )
         constants[name] = tensor.detach().cpu()
         refs[spec.arg.name] = Ref("constant", name)

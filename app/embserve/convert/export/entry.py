@@ -1,0 +1,102 @@
+"""Presents a module or one of its methods as a function from named tensors to named tensors."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from embserve.convert.export import structures
+from embserve.convert.export.user_lines import raised_at
+from embserve.errors import ModelError, first_line
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# Export names every weight after its path from the `Entry`, which starts with this prefix.
+PREFIX = "saved_module."
+
+
+def resolve(target: Any) -> tuple[nn.Module, Callable[..., Any]]:
+    """Returns the module that owns the weights, and what to call. Wrappers are taken off."""
+    if inspect.isfunction(target):  # `torch.compile` wraps a method in a function.
+        target = inspect.unwrap(target, stop=inspect.ismethod)
+    module = getattr(target, "__self__", None) if inspect.ismethod(target) else target
+    if not isinstance(module, nn.Module):
+        raise ModelError(
+            f"save takes an nn.Module or one of its methods, such as `model.predict`, not a "
+            f"{type(target).__name__}: put the code in a module's `forward`"
+        )
+    if target is not module and target not in (module.forward, module.__call__):
+        return module, target
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return resolve(module.module)
+    return resolve(module._orig_mod) if "_orig_mod" in module._modules else (module, module)
+
+
+class Entry(nn.Module):
+    """Calls the user's code with arguments of the user's own types, built around given tensors."""
+
+    def __init__(self, module: nn.Module, function: Callable[..., Any], example: Any) -> None:
+        """Runs the function on the example once, to learn how the example is to be passed."""
+        super().__init__()
+        self.saved_module = module
+        # In a tuple, the function is not registered as a second submodule.
+        self._function = (function,)
+        signature = inspect.signature(module.forward if function is module else function)
+        failures = []
+        for args, kwargs in _readings(example, signature):
+            self._take(args, kwargs, signature)
+            try:
+                self.run(list(self.example.values()))
+                return
+            except Exception as error:
+                failures.append(error)
+        if not failures:
+            raise ModelError(f"the example doesn't fit the model's arguments, {signature}")
+        problem = f"{first_line(failures[0])}{raised_at(failures[0])}"
+        raise ModelError(f"the model fails on its own example: {problem}") from failures[0]
+
+    def forward(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        args, kwargs = self._fill(iter(inputs.values()))
+        results = structures.tensors_in(self._function[0](*args, **kwargs))
+        names = structures.output_names([path for path, _ in results])
+        return {name: result for name, (_, result) in zip(names, results, strict=True)}
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Runs the model on copies of the tensors, since a model may change its arguments."""
+        with torch.no_grad():
+            copies = {name: t.clone() for name, t in zip(self.example, tensors, strict=True)}
+            return list(self.forward(copies).values())
+
+    def _take(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: inspect.Signature
+    ) -> None:
+        names: list[str] = []
+        for name, parameter in signature.parameters.items():
+            is_list = parameter.kind == parameter.VAR_POSITIONAL
+            names += [f"{name}_{index}" for index in range(len(args))] if is_list else [name]
+        found = structures.tensors_in(dict(zip(names, args, strict=False)) | kwargs)
+        if not found:
+            raise ModelError("the example holds no tensors: convert arrays with `torch.as_tensor`")
+        names = structures.input_names([path for path, _ in found])
+        self.example = {name: t.detach() for name, (_, t) in zip(names, found, strict=True)}
+        if len(self.example) < len(names):
+            raise ModelError(f"two inputs would have the same name: rename one of {names}")
+        self._fill = structures.filler((args, kwargs))
+
+
+def _readings(example: Any, signature: inspect.Signature) -> Iterator[_Arguments]:
+    """Yields the ways in which the example fits the signature, with the likeliest first."""
+    fields = structures.fields_of(example) or {}
+    readings: list[_Arguments] = [((), dict(fields))] if fields else []
+    if isinstance(example, tuple | list):
+        readings.append((tuple(example), {}))
+    readings.append(((example,), {}))
+    # A batch may hold more than the model takes, such as labels.
+    if taken := {name: own for name, own in fields.items() if name in signature.parameters}:
+        readings.append(((), taken))
+    for args, kwargs in readings:
+        with suppress(TypeError):
+            signature.bind(*args, **kwargs)
+            yield args, kwargs
