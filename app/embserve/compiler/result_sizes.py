@@ -58,6 +58,8 @@ def estimate(family: str, arguments: dict[str, Any]) -> float:
             return count([*rows[:-1], *weight[:1]])
         case "addmm" | "baddbmm" | "bmm" | "matmul" | "mm", _, [*_, left, right]:
             return _broadcast([(*left[:-1], 1), (*right[:-2], 1, *right[1:][-1:])])
+        case "cdist", _, [left, right]:
+            return _broadcast([(*left[:-1], 1), (*right[:-2], 1, *right[-2:-1])])
         case "conv1d" | "conv2d" | "convolution", _, [image, weight, *_]:
             lists = [sizes for sizes in arguments.values() if isinstance(sizes, list)]
             reach = max((n for sizes in lists for n in sizes), default=0)

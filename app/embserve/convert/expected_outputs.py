@@ -1,7 +1,7 @@
 """Defines the cases (inputs and expected outputs) that check an import, and reads `--check`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,8 @@ class Case:
     least_scale: float = 0.0  # A lower bound on the scale that errors are measured against.
     made_up: bool = False  # The import generated the inputs, so the model may rightly refuse them.
     raw: bool = False  # The inputs are raw values, which the server has yet to map or scale.
+    # Marks, for each output in order, the elements that rest on a near-tie. It is slow.
+    unsettled: Callable[[], Sequence[torch.Tensor]] | None = None
 
 
 def read_cases(path: Path, manifest: Manifest) -> list[Case]:

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,27 +11,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from embserve.convert.checkpoints import read
 from embserve.convert.checkpoints.matrices import served_chunks
 from embserve.convert.converted import Converted
 from embserve.convert.expected_outputs import Case, read_cases
+from embserve.convert.export.borrowing import borrowed
 from embserve.convert.export.cut import Cut
 from embserve.convert.export.entry import Entry, resolve
 from embserve.convert.export.feature_names import Section
-from embserve.convert.export.lowering import as_function, export, in_eval_mode, weight_name
+from embserve.convert.export.lengths import Call, free_lengths
+from embserve.convert.export.live import cut_live
+from embserve.convert.export.lowering import as_function
 from embserve.convert.export.reference import Original
 from embserve.convert.spec.apply import apply_spec
 from embserve.convert.spec.preprocessing import with_raw_inputs
 from embserve.convert.spec.rename import apply_names, renamed_case
-from embserve.convert.spec.schema import Spec, read_spec
+from embserve.convert.spec.schema import Spec, as_spec, read_spec, with_vocabularies
 from embserve.convert.state_dict.architectures import convert_state_dict
 from embserve.convert.state_dict.draft_spec import SpecNeeded
 from embserve.convert.state_dict.unused import not_ignored
 from embserve.convert.state_dict.weights import Weights
 from embserve.convert.verify import Drift, Verdict, verify
-from embserve.errors import ModelError
+from embserve.errors import ModelError, first_line
 from embserve.model.manifest import Manifest
 from embserve.runtime.update_rows import is_sound
 from embserve.storage import version_folder
@@ -74,25 +76,31 @@ def save(
     path: str | os.PathLike[str],
     example_inputs: Any,
     *,
-    spec: str | os.PathLike[str] | None = None,
+    spec: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    vocabularies: Mapping[str, Any] | None = None,
     dtype: str | None = None,
     max_drift: float | None = None,
 ) -> Path:
     """Imports a live module as the next version in the folder `path`. Returns the version's path.
 
-    `example_inputs` are the module's arguments, by position or by name, for two rows or more. The
-    stored model is checked against the module on those inputs, and on batches varied from them. The
-    options are those of `embserve import`. If the import fails, it raises `ModelError` and writes
-    nothing.
+    `module` may also be one of a module's methods, such as `model.predict`. `example_inputs` are
+    its arguments, by position or by name, for two rows or more. An argument may be any object that
+    gives tensors by name. The stored model is checked against the module on those inputs, and on
+    batches varied from them. The module is left as it was.
+
+    `spec` is a spec's file, or a dict with the same keys. `vocabularies` maps an input's name to a
+    mapping from its raw values to rows, or to a list of the values in the order of their rows. The
+    other options are those of `embserve import`. If the import fails, it raises `ModelError` and
+    writes nothing.
     """
-    order = _Order(
-        Path(path), read_spec(Path(spec)) if spec else Spec(), _row_type(dtype), max_drift
-    )
-    owner, function = resolve(module)
-    with in_eval_mode(owner):
-        entry = Entry(owner, function, example_inputs)
-        converted, cases = _cut(export(entry, [entry.example]), entry.run, order.spec)
-    return _import(converted, cases, order).version
+    with _only_model_errors():
+        settings = with_vocabularies(as_spec(spec), vocabularies or {})
+        order = _Order(Path(path), settings, _row_type(dtype), max_drift)
+        owner, function = resolve(module)
+        with borrowed(owner):
+            entry = Entry(owner, function, example_inputs)
+            model, cases = _convert(*cut_live(entry, _sections(settings)), entry.run, settings)
+        return _import(model, cases, order).version
 
 
 def import_checkpoint(
@@ -109,7 +117,10 @@ def import_checkpoint(
     order = _Order(out, settings, _row_type(dtype), max_drift, check, progress)
     if read.is_exported(source):
         exported = read.read_exported(source)
-        return _import(*_cut(exported, as_function(exported), settings), order)
+        with _only_model_errors():
+            cut = Cut(exported, _sections(settings))
+            model, cases = _convert(cut, free_lengths(cut, None), as_function(exported), settings)
+        return _import(model, cases, order)
     weights = Weights(read.read_state_dict(source), settings.tables)
     if not spec:
         raise SpecNeeded(weights)
@@ -134,18 +145,32 @@ def _as_model_error(about: str = "") -> Iterator[None]:
         raise ModelError(f"{about}{error}") from error
 
 
-def _cut(
-    exported: ExportedProgram, call: Callable[[Sequence[Any]], list[Any]], spec: Spec
-) -> tuple[Converted, list[Case]]:
-    cut = Cut(exported, [Section(feature.name, feature.table) for feature in spec.features])
-    original = Original(cut, call)
+@contextmanager
+def _only_model_errors() -> Iterator[None]:
+    """An import runs the user's code and much of torch, and either may raise anything."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {first_line(error)}"
+        raise ModelError(f"the model can't be imported: {problem}") from error
+
+
+def _sections(spec: Spec) -> list[Section]:
+    return [Section(feature.name, feature.table) for feature in spec.features]
+
+
+def _convert(cut: Cut, free: set[str], call: Call, spec: Spec) -> tuple[Converted, list[Case]]:
     with _as_model_error():
-        model = cut.converted()
-        if not original.takes_longer_sequences(model.manifest):
-            model = cut.converted(free_sizes=False)
-    keys = [weight_name(key) for key in (*exported.state_dict, *exported.constants)]
-    unused = not_ignored(model.unused, spec.ignore, keys)
-    return replace(model, unused=tuple(unused)), original.cases(model.manifest)
+        model = cut.converted(free)
+    if cut.left_out:
+        _log.warning(
+            "outputs without a row for each input are left out: %s", ", ".join(cut.left_out)
+        )
+    masked = [o.name for o in model.manifest.outputs if model.graph and model.graph.masks(o.name)]
+    unused = not_ignored(model.unused, spec.ignore, cut.weight_names)
+    return replace(model, unused=tuple(unused)), Original(cut, call, masked).cases(model.manifest)
 
 
 def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:

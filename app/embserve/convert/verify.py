@@ -24,7 +24,7 @@ from embserve.runtime.engine import Engine
 from embserve.runtime.in_process import Model
 from embserve.runtime.loader import read_parts
 from embserve.runtime.recorded_cases import record_cases
-from embserve.runtime.tolerance import scales
+from embserve.runtime.tolerance import is_masked, scales
 from embserve.storage import version_folder
 from embserve.tables.rows import FLOAT_TYPES, Table
 
@@ -152,7 +152,7 @@ def _usual_outputs(engine: Engine, cases: Sequence[Case]) -> _Outputs:
         name: torch.cat([outputs[name].double().flatten() for outputs in seen if name in outputs])
         for name in {name for outputs in seen for name in outputs}
     }
-    return {name: own[own.isfinite()] for name, own in values.items()}
+    return {name: own[own.isfinite() & ~is_masked(own)] for name, own in values.items()}
 
 
 def _as_meant(engine: Engine, case: Case, usual: _Outputs) -> Case:
@@ -178,13 +178,16 @@ def _check(engine: Engine, case: Case, usual: _Outputs) -> float | None:
             return None
         raise ModelError(f"{case.name} is refused, so nothing was written: {error}") from error
     worst = 0.0
-    for name, expected in case.outputs.items():
+    for index, (name, expected) in enumerate(case.outputs.items()):
         if found[name].numel() != expected.numel():
             shapes = f"{list(found[name].shape)}, not {list(expected.shape)}"
             raise ModelError(f"in {case.name}, output {name!r} has shape {shapes}")
         wanted, given = expected.double().flatten(), found[name].double().flatten()
         scale = scales(wanted, usual[name]).clamp(min=case.least_scale)
         errors = ((given - wanted).abs() / scale).nan_to_num(torch.inf)
+        errors[is_masked(given) & is_masked(wanted)] = 0
+        if case.unsettled and (errors > case.tolerance).any():
+            errors[case.unsettled()[index].flatten()] = 0
         worst = max(worst, float(errors.max()) if len(errors) else 0.0)
         if worst > case.tolerance:
             at = int(errors.argmax())
@@ -218,7 +221,8 @@ def _drift(exact: Engine, stored: Engine, given: Sequence[_Request]) -> dict[str
             raise ModelError(f"with its rows rounded, the model fails: {error}") from error
         for name, values in found.items():
             if values.is_floating_point() and values.numel():
-                shifts[name].append((values - wanted[name]).abs())
+                same = values == wanted[name]  # Two masked scores differ by NaN.
+                shifts[name].append((values - wanted[name]).abs().masked_fill(same, 0))
     drift = {}
     for name, parts in shifts.items():
         moved = torch.cat([part.flatten() for part in parts])

@@ -9,7 +9,7 @@ from embserve.model.preprocessing import Buckets, Hash, Modulus, Vocabulary
 
 
 def sample_request(
-    manifest: Manifest, rows: int, length: int = 2, filler: int = 1, seed: int = 0
+    manifest: Manifest, rows: int, length: int = 4, filler: int = 1, seed: int = 0
 ) -> dict[str, torch.Tensor]:
     """Returns a reproducible random request, in which bags and free sizes are `length` long.
 

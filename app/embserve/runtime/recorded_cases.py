@@ -66,7 +66,8 @@ def _answered(stored: Engine, request: Mapping[str, Any], raw: bool) -> _Case | 
         found = Model(stored, raw=raw).infer(inputs)
     except RequestError:
         return None
-    outputs = {name: output.tolist() for name, output in found.items()}
+    # JSON has no infinity, so a masked score is stored as its type's lowest number.
+    outputs = {name: output.nan_to_num().tolist() for name, output in found.items()}
     if _count([*inputs.values(), *outputs.values()]) > _MOST_NUMBERS_IN_A_CASE:
         return None
     return _Case(inputs=inputs, raw=raw, outputs=outputs)

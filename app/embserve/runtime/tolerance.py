@@ -13,6 +13,14 @@ _LEAST_SCALE = {"fp32": 1e-3, "bf16": 1.0}
 # A small difference of large values, such as `1 - p`, keeps the large values' rounding error. Zeros
 # in an output suggest a ReLU, whose input is a sum of many terms and so has a larger error.
 _LEAST_SHARE_OF_LARGEST, _LEAST_SHARE_BESIDE_ZEROS = 2e-3, 2e-2
+_MASKED = -3.4e38
+# Rounding may reorder items whose scores almost tie, and may move some out of a top k.
+_MOST_CHANGED_CHOICES = 0.25
+
+
+def is_masked(values: torch.Tensor) -> torch.Tensor:
+    """Marks the scores that are -inf, or the lowest fp32 number, which JSON has in its place."""
+    return values.double() <= _MASKED
 
 
 def scales(expected: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
@@ -44,7 +52,22 @@ def require_close(
             raise ModelError(f"{about}, output {name!r} is missing or has another shape")
         if not wanted.numel():
             continue
-        error = float((found[name].double().flatten() - wanted.double().flatten()).abs().max())
-        scale = max(float(scales(wanted, wanted).max()), _LEAST_SCALE[dense_dtype])
-        if not error <= _ACROSS_PROCESSORS[dense_dtype] * scale:
+        given, wanted = found[name].double().flatten(), wanted.double().flatten()
+        if not found[name].is_floating_point():
+            _require_same_choices(given, wanted, len(found[name]), f"{about}, output {name!r}")
+            continue
+        masked = is_masked(given) & is_masked(wanted)
+        given, wanted = given.masked_fill(masked, 0), wanted.masked_fill(masked, 0)
+        error = float((given - wanted).abs().max())
+        usual = wanted[~masked & ~is_masked(wanted)]
+        scale = float(scales(usual, usual).max()) if len(usual) else 0.0
+        if not error <= _ACROSS_PROCESSORS[dense_dtype] * max(scale, _LEAST_SCALE[dense_dtype]):
             raise ModelError(f"{about}, output {name!r} is off by {error:.3g}")
+
+
+def _require_same_choices(given: torch.Tensor, wanted: torch.Tensor, rows: int, what: str) -> None:
+    """Compares an output of whole numbers, such as the indices of a ranking, in any order."""
+    pairs = zip(given.view(rows, -1), wanted.view(rows, -1), strict=True)
+    changed = sum(int(torch.isin(own, row, invert=True).sum()) for own, row in pairs)
+    if changed > max(1, _MOST_CHANGED_CHOICES * len(given)):
+        raise ModelError(f"{what} has other values in {changed} of its {len(given)} places")

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from embserve.convert.export.lowering import Lowered
+from embserve.convert.export.program import Lowered
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
 from embserve.model.graph import Node, Ref, Stage

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from embserve.convert.export.lowering import DATA_DEPENDENT
 from embserve.convert.export.symbolic_sizes import Sizes, symbols_in
+from embserve.convert.export.tracing import DATA_DEPENDENT
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
 from embserve.model.graph import Node, Ref, find_all
@@ -15,39 +15,50 @@ from embserve.model.graph import Node, Ref, find_all
 # position, the name and the default of the argument that gives the axis.
 _ALONG_AN_AXIS: dict[str, tuple[int, str, Any]] = {
     **dict.fromkeys(["softmax", "_softmax", "log_softmax", "_log_softmax"], (1, "dim", -1)),
-    **dict.fromkeys(["cumsum", "cumprod", "sort", "argsort"], (1, "dim", -1)),
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"], (1, "dim", -1)),
+    **dict.fromkeys(["sort", "argsort"], (1, "dim", -1)),
     "flip": (1, "dims", []),
     "roll": (2, "dims", [0]),
 }
 _READ_NO_VALUES = ("new_full", "new_ones", "new_zeros")
 
 
-def refuse_unservable(nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: Sizes) -> None:
+def refuse_unservable(
+    nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: Sizes, lines: Mapping[Ref, str]
+) -> None:
     given = set().union(*(symbols_in(value) for ref, value in traced.items() if ref.kind != "node"))
     # This check comes first, or the user would get a less helpful error about a disallowed op.
-    if any(symbols_in(traced.get(node.ref)) - given for node in nodes):
-        raise ModelError(DATA_DEPENDENT)
+    for node in nodes:
+        if symbols_in(traced.get(node.ref)) - given and not allowed_ops.is_allowed(node.op):
+            raise ModelError(DATA_DEPENDENT + lines.get(node.ref, ""))
     from_request = {ref for ref in traced if ref.kind == "input"}
     for node in nodes:
         if node.family not in allowed_ops.SIZES and from_request.intersection(node.reads()):
             from_request.add(node.ref)
-        if any(axis in _row_axes(node, traced, sizes) for axis in _picked_axes(node, from_request)):
-            raise ModelError(
-                f"{node.op} lets a request pick among the rows of a batch, which may be another's: "
-                "index within each row, as in `h[torch.arange(len(h)), last]`"
-            )
-        attention = node.family == "scaled_dot_product_attention"
-        if "dropout" in node.family or (attention and node.argument(4, "dropout_p")):
-            raise ModelError(
-                "a dropout is active: call `.eval()` before exporting, and pass `F.dropout` "
-                "`training=self.training`"
-            )
-        if _mixes_rows(node, traced, sizes):
-            raise ModelError(
-                f"{node.op} mixes the rows of a batch, so batching requests would change answers"
-                + (": give it running statistics, in eval mode" if "batch_norm" in node.op else "")
-            )
-        allowed_ops.resolve(node.op)
+        try:
+            _check(node, from_request, traced, sizes)
+        except ModelError as error:
+            raise ModelError(f"{error}{lines.get(node.ref, '')}") from None
+
+
+def _check(node: Node, from_request: set[Ref], traced: Mapping[Ref, Any], sizes: Sizes) -> None:
+    if any(axis in _row_axes(node, traced, sizes) for axis in _picked_axes(node, from_request)):
+        raise ModelError(
+            f"{node.op} lets a request pick among the rows of a batch, which may be another's: "
+            "index within each row, as in `h[torch.arange(len(h)), last]`"
+        )
+    attention = node.family == "scaled_dot_product_attention"
+    if "dropout" in node.family or (attention and node.argument(4, "dropout_p")):
+        raise ModelError(
+            "a dropout is active: call `.eval()` before exporting, and pass `F.dropout` "
+            "`training=self.training`"
+        )
+    if _mixes_rows(node, traced, sizes):
+        raise ModelError(
+            f"{node.op} mixes the rows of a batch, so batching requests would change answers"
+            + (": give it running statistics, in eval mode" if "batch_norm" in node.op else "")
+        )
+    allowed_ops.resolve(node.op)
 
 
 def _picked_axes(node: Node, from_request: set[Ref]) -> list[int]:

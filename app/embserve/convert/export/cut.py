@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from itertools import count
+from collections.abc import Collection, Iterator, Sequence, Set
+from dataclasses import replace
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -11,19 +12,21 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from embserve.convert.converted import Converted
+from embserve.convert.expected_outputs import TOLERANCE
 from embserve.convert.export.bags import Jagged, find_jagged
 from embserve.convert.export.batch_safety import refuse_unservable
 from embserve.convert.export.feature_names import Key, Section, bind
 from embserve.convert.export.lookups import Site, SiteFinder, restoring
 from embserve.convert.export.lowering import (
-    HALF_TYPES,
     as_function,
     input_names,
-    is_fixed,
     lower,
     output_names,
+    weight_name,
 )
-from embserve.convert.export.symbolic_sizes import Sizes
+from embserve.convert.export.program import HALF_TYPES, widened
+from embserve.convert.export.rewrites import with_plain_bags, with_rows_in_ids, with_rows_in_outputs
+from embserve.convert.export.symbolic_sizes import Sizes, is_fixed
 from embserve.errors import ModelError, first_line
 from embserve.model.graph import ROWS, Graph, Node, Ref, Stage, find_all
 from embserve.model.manifest import (
@@ -40,6 +43,8 @@ from embserve.tables.rows import row_type_of
 
 _DATATYPES: dict[torch.dtype, Datatype] = {dtype: name for name, dtype in TORCH_TYPES.items()}
 _DATATYPES |= dict.fromkeys(HALF_TYPES, "FP32")
+# A half-precision model's own rounding error is about this large.
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
 class Cut:
@@ -48,19 +53,35 @@ class Cut:
         if exported.example_inputs is None:
             raise ModelError("the exported program has no example inputs to check the import with")
         inputs = [Ref("input", name) for name in input_names(exported)]
-        self._output_names = output_names(exported)
-        self._ranges = {str(symbol): span for symbol, span in exported.range_constraints.items()}
-        program = self._program = lower(exported, inputs)
+        program, names = lower(exported, inputs), output_names(exported)
+        self.weight_names = [
+            weight_name(key) for key in (*exported.state_dict, *exported.constants)
+        ]
+        # An output of a fixed size, such as an auxiliary loss, has nothing to say about a row.
+        self._kept = [not all(map(is_fixed, program.traced[ref].shape)) for ref in program.outputs]
+        if not any(self._kept):
+            raise _not_batch_first(f"output {names[0]!r}", program.line(program.outputs[0]))
+        self._output_names = list(compress(names, self._kept))
+        self.left_out = [name for name in names if name not in self._output_names]
+        program = replace(program, outputs=list(compress(program.outputs, self._kept))).pruned()
+        program = with_rows_in_ids(with_plain_bags(program))
+        program = with_rows_in_outputs(program, self._output_names)
+        for name, ref in zip(self._output_names, program.outputs, strict=True):
+            if is_fixed(program.traced[ref].shape[0]):
+                raise _not_batch_first(f"output {name!r}", program.line(ref))
+        self.program = program
         traced = find_all(torch.Tensor, list(program.traced.values()))
-        self.float_types = {tensor.dtype for tensor in traced if tensor.is_floating_point()}
+        self.tolerance = max(_TOLERANCES.get(tensor.dtype, TOLERANCE) for tensor in traced)
 
         # The example value of every argument. Export turns non-tensor arguments into constants.
         self.example = dict(zip(inputs, pytree.tree_leaves(exported.example_inputs), strict=True))
-        self._results = _run_example(exported, list(self.example.values()))
+        results = self.served(_run_example(exported, list(self.example.values())))
+        self._results = [
+            result.unflatten(0, (shape[0].node.hint, -1)) if result.dim() < len(shape) else result
+            for result, ref in zip(results, program.outputs, strict=True)
+            for shape in [program.traced[ref].shape]
+        ]
         on_host = {r: t.cpu() for r, t in self.example.items() if isinstance(t, torch.Tensor)}
-        for name, ref in zip(self._output_names, program.outputs, strict=True):
-            if not program.traced[ref].shape or is_fixed(program.traced[ref].shape[0]):
-                raise _not_batch_first(f"output {name!r}")
         self.rows = len(self._results[0])
         self.jagged = find_jagged(program, on_host, self.rows)
         in_bags = {ref for jagged in self.jagged for ref in jagged.inputs}
@@ -68,10 +89,10 @@ class Cut:
             ref for ref, t in on_host.items() if ref not in in_bags and t.shape[:1] == (self.rows,)
         ]
         # Maps an input to (a, b), where the input's length is a * rows + b.
-        self._lengths = dict.fromkeys(self.tensors, (1, 0))
-        self._lengths |= {j.divider: (j.features, int(j.form == "offsets")) for j in self.jagged}
-        self._sizes = Sizes(
-            [(program.traced[ref].shape[0], *rule) for ref, rule in self._lengths.items()],
+        self._per_row = dict.fromkeys(self.tensors, (1, 0))
+        self._per_row |= {j.divider: (j.features, int(j.form == "offsets")) for j in self.jagged}
+        self.sizes = Sizes(
+            [(program.traced[ref].shape[0], *rule) for ref, rule in self._per_row.items()],
             {
                 str(size): seen
                 for ref in self.tensors
@@ -79,24 +100,50 @@ class Cut:
             },
         )
 
+        # Maps the symbol of each length that might be free to export's bounds on that length.
+        self.lengths = self._find_lengths(exported)
+
         self._table_names = _name_tables(program.constants)
         # Maps each argument of flat ids to the names of the bag inputs that it holds.
         self.bag_names = self._name_bags(sections)
         bags = {c: self.bag_names[j.values][i] for j in self.jagged for c, i in j.calls.items()}
-        finder = SiteFinder(program, self._sizes, bags)
-        self._sites = [site for node in program.nodes if (site := finder.find(node))]
+        finder = SiteFinder(program, self.sizes, bags)
+        self._sites = finder.find_all()
         if not self._sites:
             raise ModelError("the model has no embedding or embedding_bag that its inputs feed")
         self.behind_ids = {r.name for site in self._sites for r in program.inputs_behind(site.ids)}
 
-    def converted(self, free_sizes: bool = True) -> Converted:
-        """Builds the model. Without `free_sizes`, only the batch size may vary between requests."""
-        program = self._program
+    @property
+    def lengths_from_two(self) -> set[str]:
+        """The lengths for which export vouches. One that must be above 2 counts fields."""
+        return {symbol for symbol, (lowest, _) in self.lengths.items() if lowest <= 2}
+
+    def served(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Leaves out the model's results that have no rows."""
+        return list(compress(results, self._kept))
+
+    def converted(self, free: Set[str] | None = None) -> Converted:
+        """Builds the model. `free` has the symbols of the lengths that each request may choose."""
+        free = self.lengths_from_two if free is None else free
+        program = self.program
         renamed: dict[Ref, Ref] = {}
+        casts: list[Node] = []
         for jagged in self.jagged:
             names = self.bag_names[jagged.values]
             renamed |= {ref: Ref("input", names[i]) for ref, i in jagged.own_values.items()}
-            renamed |= {ref: Ref("weights", names[i]) for ref, i in jagged.own_weights.items()}
+            for ref, index in jagged.own_weights.items():
+                renamed[ref] = Ref("weights", names[index])
+                # A request's weights are floats, but the model may use them as ids of its weights.
+                if not (dtype := program.traced[ref].dtype).is_floating_point:
+                    casts.append(
+                        Node(
+                            f"{ref.name}:whole",
+                            "aten._to_copy.default",
+                            [renamed[ref]],
+                            {"dtype": dtype},
+                        )
+                    )
+                    renamed[ref] = casts[-1].ref
 
         features: list[Feature] = []
         computed: dict[str, Ref] = {}
@@ -108,7 +155,7 @@ class Cut:
             if not rewritten[site.result]:
                 renamed[site.result] = looked_up
 
-        nodes = [
+        nodes = casts + [
             new.with_refs(lambda ref: renamed.get(ref, ref))
             for node in program.nodes
             for new in rewritten.get(node.ref) or self._count_rows_directly(node)
@@ -123,11 +170,11 @@ class Cut:
         tables = {s.table.name: program.constants[s.table.name] for s in self._sites}
         weights = {self._table_names[key]: table for key, table in tables.items()}
         constants = {
-            ref.name: _widened(program.constants[ref.name])
+            ref.name: widened(program.constants[ref.name])
             for ref in ids.reads("constant") + dense.reads("constant")
         }
-        copied = {self._table_names[key] for key in tables if key in constants}
-        free = self._free_symbols() if free_sizes else set()
+        folded = {key for name in (*constants, *tables) for key in program.sources.get(name, ())}
+        copied = {self._table_names[key] for key in tables if key in {*constants, *folded}}
         manifest = Manifest(
             inputs=tuple(self._inputs(used, free)),
             features=tuple(features),
@@ -136,7 +183,7 @@ class Cut:
                 for n, w in weights.items()
             ),
             outputs=tuple(
-                Output(name, *self._describe(ref, result, free, f"output {name!r}"))
+                Output(name, *self._describe(ref, result, free, "output", name))
                 for name, ref, result in zip(
                     self._output_names, program.outputs, self._results, strict=True
                 )
@@ -145,7 +192,7 @@ class Cut:
         unused = tuple(
             key
             for key, weight in program.constants.items()
-            if weight.is_floating_point() and key not in constants and key not in tables
+            if weight.is_floating_point() and key not in {*constants, *tables, *folded}
         )
         return Converted(manifest, Graph(ids, dense, constants), dict(weights), unused)
 
@@ -167,14 +214,14 @@ class Cut:
         return names
 
     def _tables_pooled(self, jagged: Jagged, index: int) -> tuple[str, ...]:
-        calls = [node for node in self._program.nodes if jagged.calls.get(node.ref) == index]
+        calls = [node for node in self.program.nodes if jagged.calls.get(node.ref) == index]
         return tuple(name for call in calls if (name := self._table_names.get(call.args[0].name)))
 
     def _count_rows_directly(self, node: Node) -> list[Node]:
         """Replaces a read of an input's length by the batch size, so the input can be optional."""
-        if node.family != "sym_size" or node.args[0] not in self._lengths or node.args[1] != 0:
+        if node.family != "sym_size" or node.args[0] not in self._per_row or node.args[1] != 0:
             return [node]
-        per_row, extra = self._lengths[node.args[0]]
+        per_row, extra = self._per_row[node.args[0]]
         if per_row == 1:
             return [Node(node.name, "operator.add", [ROWS, extra])]
         product = Node(f"{node.name}:bags", "operator.mul", [ROWS, per_row])
@@ -205,7 +252,11 @@ class Cut:
 
     def _check_stages(self, ids: Stage, dense: Stage, renamed: dict[Ref, Ref]) -> None:
         if ids.reads("feature"):
-            raise ModelError("the model computes ids from the result of another lookup")
+            node = next(n for n in ids.nodes if any(ref.kind == "feature" for ref in n.reads()))
+            raise ModelError(
+                "the model computes ids from the result of another lookup, for a table that its "
+                f"inputs also index: serve the lookups as two models{self.program.line(node.ref)}"
+            )
         bags = {Ref("input", name) for names in self.bag_names.values() for name in names}
         in_bags = bags | {ref for jagged in self.jagged for ref in jagged.inputs}
         read = dense.reads("input", "weights") + [r for r in ids.reads("input") if r not in bags]
@@ -214,11 +265,11 @@ class Cut:
                 raise ModelError(f"the model reads the bag input {ref.name!r} outside its lookup")
             if ref not in self.tensors:
                 raise _not_batch_first(f"input {ref.name!r}")
-        traced = self._program.traced
+        traced = self.program.traced
         traced = traced | {new: traced[old] for old, new in renamed.items()}
-        refuse_unservable(ids.nodes + dense.nodes, traced, self._sizes)
+        refuse_unservable(ids.nodes + dense.nodes, traced, self.sizes, self.program.lines)
 
-    def _inputs(self, used: set[str], free: set[str]) -> Iterator[Input]:
+    def _inputs(self, used: set[str], free: Set[str]) -> Iterator[Input]:
         jagged = {known.values: known for known in self.jagged}
         for ref, example in self.example.items():
             if ref in jagged:
@@ -227,42 +278,47 @@ class Cut:
                     yield Input(name, "bag", weighted=weighted, optional=name not in used)
             elif ref in self.tensors:
                 optional = ref.name not in used
-                traced = self._program.traced[ref]
-                sendable = self._sizes.has_rows_first(traced) and traced.dtype in _DATATYPES
+                traced = self.program.traced[ref]
+                sendable = self.sizes.has_rows_first(traced) and traced.dtype in _DATATYPES
                 if optional and not sendable:
                     continue
-                datatype, shape = self._describe(ref, example, free, f"input {ref.name!r}")
+                datatype, shape = self._describe(ref, example, free, "input", ref.name)
                 yield Input(ref.name, "tensor", datatype, shape, optional=optional)
 
-    def _free_symbols(self) -> set[str]:
-        """Returns the symbols of the sizes that each request may choose."""
-        traced = self._program.traced
-        sizes = [s for ref in self.tensors + self._program.outputs for s in traced[ref].shape]
-        given = {str(size) for ref in self.tensors for size in traced[ref].shape[1:]}
-        # A manifest can say that two sizes are equal, but not that one follows from another.
+    def _find_lengths(self, exported: ExportedProgram) -> dict[str, tuple[float, float]]:
+        sizes = [size for ref in self.tensors for size in self.program.traced[ref].shape[1:]]
+        # A manifest can say that two inputs' sizes are equal, but not that one follows another.
         tied = {
             str(symbol)
             for size in sizes
-            for symbol in self._sizes.free_symbols(size)
+            for symbol in self.sizes.free_symbols(size)
             if str(symbol) != str(size)
         }
-        # A size with a lower bound above 2 counts fields that the model reads one by one.
+        given = {str(size) for size in sizes if not self.sizes.is_rows(size)} - tied
         return {
-            name
-            for name in given - tied
-            if name in self._ranges and self._ranges[name].lower <= 2 and name.isidentifier()
+            str(symbol): (float(span.lower), float(span.upper))
+            for symbol, span in exported.range_constraints.items()
+            if str(symbol) in given and str(symbol).isidentifier()
         }
 
     def _describe(
-        self, ref: Ref, example: torch.Tensor, free: set[str], what: str
+        self, ref: Ref, example: torch.Tensor, free: Set[str], kind: str, name: str
     ) -> tuple[Datatype, RowShape]:
-        traced = self._program.traced[ref]
+        what = f"{kind} {name!r}"
+        traced = self.program.traced[ref]
         if traced.dtype not in _DATATYPES:
             raise ModelError(f"{what} must be a tensor of floats, int32, int64 or bool")
-        if not self._sizes.has_rows_first(traced):
-            raise _not_batch_first(what)
-        sizes = zip(map(str, traced.shape[1:]), example.shape[1:], strict=True)
-        return _DATATYPES[traced.dtype], tuple(s if s in free else seen for s, seen in sizes)
+        if not self.sizes.has_rows_first(traced):
+            raise _not_batch_first(what, self.program.line(ref))
+
+        def described(axis: int) -> int | str:
+            size = traced.shape[axis]
+            if not any(str(symbol) in free for symbol in self.sizes.free_symbols(size)):
+                return example.shape[axis]
+            # An output's size may be computed from a length, and then gets a name of its own.
+            return str(size) if str(size) in free else f"{name}_{axis}"
+
+        return _DATATYPES[traced.dtype], tuple(map(described, range(1, traced.dim())))
 
 
 def _run_example(exported: ExportedProgram, leaves: list[Any]) -> list[torch.Tensor]:
@@ -286,9 +342,8 @@ def _unlike(stem: str, taken: Collection[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _widened(constant: torch.Tensor) -> torch.Tensor:
-    return constant.float() if constant.dtype in HALF_TYPES else constant
-
-
-def _not_batch_first(what: str) -> ModelError:
-    return ModelError(f"{what} must have the batch first: export it with that axis dynamic")
+def _not_batch_first(what: str, line: str = "") -> ModelError:
+    return ModelError(
+        f"{what} must have the batch first, with one entry for each row: move the batch to axis 0, "
+        f"and export with that axis dynamic{line}"
+    )

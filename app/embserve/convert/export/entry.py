@@ -1,14 +1,16 @@
 """Presents a module or one of its methods as a function from named tensors to named tensors."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from embserve.convert.export import structures
+from embserve.convert.export.borrowing import FirstRun
+from embserve.convert.export.stock_layers import Tracing
 from embserve.convert.export.user_lines import raised_at
 from embserve.errors import ModelError, first_line
 
@@ -38,7 +40,7 @@ class Entry(nn.Module):
     """Calls the user's code with arguments of the user's own types, built around given tensors."""
 
     def __init__(self, module: nn.Module, function: Callable[..., Any], example: Any) -> None:
-        """Runs the function on the example once, to learn how the example is to be passed."""
+        """Runs the function once, to learn how to pass the example. `module` must be borrowed."""
         super().__init__()
         self.saved_module = module
         # In a tuple, the function is not registered as a second submodule.
@@ -48,26 +50,46 @@ class Entry(nn.Module):
         for args, kwargs in _readings(example, signature):
             self._take(args, kwargs, signature)
             try:
-                self.run(list(self.example.values()))
-                return
+                with FirstRun() as first:
+                    results = self.run(list(self.example.values()))
             except Exception as error:
                 failures.append(error)
+                continue
+            if not results:
+                raise ModelError("the model returns no tensor")
+            self._has_flat_bags = first.has_flat_bags
+            return
         if not failures:
             raise ModelError(f"the example doesn't fit the model's arguments, {signature}")
         problem = f"{first_line(failures[0])}{raised_at(failures[0])}"
         raise ModelError(f"the model fails on its own example: {problem}") from failures[0]
 
     def forward(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        args, kwargs = self._fill(iter(inputs.values()))
-        results = structures.tensors_in(self._function[0](*args, **kwargs))
-        names = structures.output_names([path for path, _ in results])
-        return {name: result for name, (_, result) in zip(names, results, strict=True)}
+        """Runs under export."""
+        # Export gives each input its own batch size, and then can't simplify `(B * L) // B`. The
+        # flat ids of a bag may be as many as the rows by chance.
+        batches: dict[int, Any] = {}
+        for name, tensor in inputs.items():
+            if tensor.dim() > self._has_flat_bags:
+                first = batches.setdefault(len(self.example[name]), tensor.shape[0])
+                torch._check(tensor.shape[0] == first)
+        with self.around(inputs), Tracing():
+            return self._call(inputs.values())
+
+    def around(self, inputs: Mapping[str, torch.Tensor]) -> AbstractContextManager[Any]:
+        """Returns the context in which export runs the model. A diagnosis may replace it."""
+        return nullcontext()
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Runs the model on copies of the tensors, since a model may change its arguments."""
         with torch.no_grad():
-            copies = {name: t.clone() for name, t in zip(self.example, tensors, strict=True)}
-            return list(self.forward(copies).values())
+            return list(self._call(tensor.clone() for tensor in tensors).values())
+
+    def _call(self, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+        args, kwargs = self._fill(iter(tensors))
+        results = structures.tensors_in(self._function[0](*args, **kwargs))
+        names = structures.output_names([path for path, _ in results])
+        return {name: result for name, (_, result) in zip(names, results, strict=True)}
 
     def _take(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: inspect.Signature

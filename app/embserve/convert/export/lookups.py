@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from embserve.convert.export.bags import weights_of
-from embserve.convert.export.lowering import Lowered
+from embserve.convert.export.program import Lowered
 from embserve.convert.export.symbolic_sizes import Sizes
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
@@ -36,7 +36,32 @@ class SiteFinder:
         self._program, self._sizes, self._bags = program, sizes, bags
         self._nodes = {node.ref: node for node in program.nodes}
 
-    def find(self, node: Node) -> Site | None:
+    def find_all(self) -> list[Site]:
+        # Only the ids stage can read a bag, so it looks up the weights of a bag's ids itself.
+        calls = [node for node in self._program.nodes if node.ref in self._bags]
+        weights = {call.name: ref for call in calls if (ref := weights_of(call))}
+        weighing = {node.ref for node in Stage(self._program.nodes, weights).pruned().nodes}
+        sites: list[Site] = []
+        looked_up: set[Ref] = set()
+        chained: list[Site] = []
+        for node in self._program.nodes:
+            follows = node.family not in allowed_ops.SIZES and looked_up.intersection(node.reads())
+            try:
+                site = None if node.ref in weighing else self._find(node)
+            except ModelError as error:
+                if not (follows and node.family == "embedding"):
+                    raise ModelError(f"{error}{self._program.line(node.ref)}") from None
+                site = None
+            if site:
+                (chained if follows and site.pooling == "none" else sites).append(site)
+            if site or follows:
+                looked_up.add(node.ref)
+        # A table that only the model's own choices index, such as one of prototypes, is a weight of
+        # the dense stage. Any other chained lookup is returned, and the cut then refuses it.
+        tables = {site.table for site in sites}
+        return sites + [site for site in chained if site.table in tables]
+
+    def _find(self, node: Node) -> Site | None:
         if node.family == "embedding" or self._picks_rows(node):
             table, ids = node.args[0], node.reads()[1]
             # A lookup whose ids come from no input, such as positions, stays in the dense stage.
@@ -50,8 +75,13 @@ class SiteFinder:
 
         table, ids, offsets = call.args[:3]
         mode, weights = call.argument(4, "mode", 0), weights_of(call)
-        if mode not in _BAG_MODES or table.kind != "constant":
-            raise ModelError("an embedding_bag must take a sum or a mean, from a plain table")
+        if table.kind != "constant":
+            raise ModelError("an embedding_bag's table must not depend on the model's inputs")
+        if mode not in _BAG_MODES:
+            raise ModelError(
+                "an embedding_bag with offsets must take a sum or a mean: for a maximum, give it "
+                "a matrix of ids, and a `padding_idx` to fill the short rows with"
+            )
         padding = call.argument(8, "padding_idx")
         if padding is not None:
             padding %= len(self._program.constants[table.name])

@@ -1,124 +1,88 @@
-"""Exports a module, and converts the exported program to embserve's graph nodes."""
+"""Converts an exported program to embserve's graph nodes."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from embserve import torch_errors
-from embserve.convert.export import structures
+from embserve.convert.export import stock_layers, structures, user_lines
 from embserve.convert.export.entry import PREFIX
+from embserve.convert.export.folding import fold_weights
+from embserve.convert.export.program import HALF_TYPES, Lowered
+from embserve.convert.export.tracing import export as export
 from embserve.errors import ModelError, first_line
 from embserve.model import allowed_ops
-from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
+from embserve.model.graph import DEVICE, Node, Ref, find_all
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
-DATA_DEPENDENT = (
-    "a shape or a branch in the model depends on its data, as `h[:, :lengths.max()]` does, so a "
-    "row's answer would depend on its batch: use a mask"
-)
-
-
-@dataclass(frozen=True)
-class Lowered:
-    """A whole model as graph nodes, before it is cut. Half precision is widened to fp32."""
-
-    nodes: list[Node]
-    outputs: list[Ref]
-    constants: dict[str, torch.Tensor]
-    # Export's record of each input and node, usually a tensor with symbolic sizes and no data.
-    traced: dict[Ref, Any]
-    # Holds every node's function, even if the server doesn't allow the operation.
-    functions: dict[Ref, Callable[..., Any]]
-
-    def inputs_behind(self, ref: Ref) -> list[Ref]:
-        """Returns the inputs whose values, and not just sizes, reach `ref`."""
-        nodes = [node for node in self.nodes if node.family not in allowed_ops.SIZES]
-        return Stage(nodes, {"": ref}).pruned().reads("input")
-
-    def evaluate(self, ref: Ref, values: dict[Ref, Any]) -> Any:
-        """Computes `ref`. `values` must hold the inputs, and caches every intermediate result."""
-
-        def fetch(read: Ref) -> Any:
-            if read == DEVICE:
-                return torch.device("cpu")
-            return self.constants[read.name] if read.kind == "constant" else values[read]
-
-        for node in Stage([n for n in self.nodes if n.ref not in values], {"": ref}).pruned().nodes:
-            kwargs = {key: substitute(value, fetch) for key, value in node.kwargs.items()}
-            values[node.ref] = self.functions[node.ref](*substitute(node.args, fetch), **kwargs)
-        return fetch(ref)
-
-
-def export(
-    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
-) -> ExportedProgram:
-    """Exports in eval mode, with a dynamic batch size and dynamic lengths for likely sequences."""
-    # Export treats a tensor that is passed twice as one input, so each argument is cloned.
-    args, kwargs = pytree.tree_map_only(
-        torch.Tensor, torch.clone, (tuple(args), dict(kwargs or {}))
-    )
-    tensors = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
-    sequences = {tensor.shape[:2] for tensor in tensors if not tensor.is_floating_point()}
-    free: Any = torch.export.ShapesCollection()
-    for tensor in tensors:
-        if tensor.dim() == 0 or len(tensor) < 2:
-            continue
-        is_sequence = tensor.shape[:2] in sequences and tensor.dim() > 1 and tensor.shape[1] > 1
-        free[tensor] = dict.fromkeys(range(1 + is_sequence), Dim.AUTO)
-    try:
-        with in_eval_mode(module):
-            return torch.export.export(module, args, kwargs, dynamic_shapes=free)
-    except Exception as error:
-        if torch_errors.is_data_dependent(error):
-            raise ModelError(DATA_DEPENDENT) from error
-        raise ModelError(f"torch.export can't trace the model: {first_line(error)}") from error
-
-
-@contextmanager
-def in_eval_mode(module: torch.nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    try:
-        module.eval()
-        yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
+# The cut replaces these operations or explains them, which it couldn't do with their parts.
+_KEPT_WHOLE = ("embedding_bag", "dropout", "batch_norm")
+# A stored graph must not read memory that another request has left behind.
+_CLEARED = {
+    "aten.empty.memory_format": "aten.zeros.default",
+    "aten.empty_like.default": "aten.zeros_like.default",
+    "aten.new_empty.default": "aten.new_zeros.default",
+}
 
 
 def lower(exported: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
     """Converts the program to nodes. `inputs` has a reference for each flattened input."""
+    program = _lower(_decomposed(exported, {}), inputs)
+    if any(_is_foreign(node.op) for node in program.nodes):
+        # Torch can write many of its rarer operations with common ones.
+        rules = torch.export.default_decompositions().materialize()
+        with suppress(ModelError):
+            foreign = {op: rule for op, rule in rules.items() if _is_foreign(str(op))}
+            return _lower(_decomposed(exported, foreign), inputs)
+    return program
+
+
+def _is_foreign(op: str) -> bool:
+    return not allowed_ops.is_allowed(op) and not any(word in op for word in _KEPT_WHOLE)
+
+
+def _decomposed(exported: ExportedProgram, rules: dict[Any, Any]) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own tree specs.
-            program = exported.run_decompositions({})
+            return exported.run_decompositions(rules)
     except Exception as error:
         raise ModelError(f"torch.export can't lower the model: {first_line(error)}") from error
+
+
+def _lower(program: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
     results = []
     specs = program.graph_signature.output_specs
     for spec, result in zip(specs, program.graph.output_node().args[0], strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             results.append(result)
-        elif spec.kind != OutputKind.USER_INPUT_MUTATION:
+        elif spec.kind != OutputKind.USER_INPUT_MUTATION and not _renorms(result):
             raise ModelError(
-                f"the model changes {spec.target!r} as it runs, as batch norm does in training "
-                "mode, where it mixes the rows of a batch: export the model after `.eval()`"
+                f"the model changes {weight_name(str(spec.target))!r} as it runs, as batch norm "
+                "does in training mode, where it mixes the rows of a batch: export the model after "
+                "`.eval()`" + _line(result)
             )
 
     refs, constants = _name_placeholders(program, inputs)
-    nodes, traced, functions = [], {}, {}
+    nodes, traced, functions, lines = [], {}, {}, {}
     for fx_node in program.graph.nodes:
-        if fx_node.op == "call_function":
+        if fx_node.target is torch.ops.aten.detach.default:
+            refs[fx_node.name] = refs[fx_node.args[0].name]
+        elif _renorms(fx_node) and (table := refs[fx_node.args[0].name]).kind == "constant":
+            # `max_norm` rescales each row when it is first read, so all rows are rescaled now.
+            _, _, max_norm, power = fx_node.args
+            constants[table.name] = constants[table.name].renorm(power, 0, max_norm)
+            refs[fx_node.name] = table
+        elif fx_node.op == "call_function":
             ref = refs[fx_node.name] = Ref("node", fx_node.name)
             respelt = _respelt(fx_node, refs)
             nodes.append(respelt or _lower_node(fx_node, refs))
             functions[ref] = allowed_ops.resolve(respelt.op) if respelt else fx_node.target
+            lines[ref] = _line(fx_node)
         elif fx_node.op == "get_attr":
             raise ModelError(
                 "the model holds a nested graph, such as torch.cond or an autocast region"
@@ -129,8 +93,18 @@ def lower(exported: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
     if not all(isinstance(traced.get(ref), torch.Tensor) for ref in outputs):
         raise ModelError("every output of the model must be a tensor")
     # Pruning drops export's own assertions, which hold for any batch that the manifest allows.
-    stage = Stage(nodes, {str(index): ref for index, ref in enumerate(outputs)}).pruned()
-    return Lowered(stage.nodes, outputs, constants, traced, functions)
+    return fold_weights(Lowered(nodes, outputs, constants, traced, functions, lines).pruned())
+
+
+def _renorms(fx_node: torch.fx.Node) -> bool:
+    return fx_node.target is torch.ops.aten.embedding_renorm.default
+
+
+def _line(fx_node: torch.fx.Node) -> str:
+    """Quotes the user's line. A saved program holds only export's own record of the stack."""
+    if line := fx_node.meta.get("custom", {}).get("line"):
+        return str(line)
+    return user_lines.last_in(fx_node.meta.get("stack_trace") or "")
 
 
 def as_function(exported: ExportedProgram) -> Callable[[Sequence[Any]], list[Any]]:
@@ -148,11 +122,6 @@ def as_function(exported: ExportedProgram) -> Callable[[Sequence[Any]], list[Any
         return [result for spec, result in results if spec.kind == OutputKind.USER_OUTPUT]
 
     return call
-
-
-def is_fixed(size: int | torch.SymInt) -> bool:
-    """Whether the size is a constant. Export may find that a dynamic size has only one value."""
-    return str(size).isdigit()
 
 
 def input_names(exported: ExportedProgram) -> list[str]:
@@ -200,11 +169,20 @@ def _name_placeholders(
 
 
 def _respelt(fx_node: torch.fx.Node, refs: Mapping[str, Ref]) -> Node | None:
+    node = _lower_node(fx_node, refs)
+    if own := stock_layers.as_aten(node):
+        return own
+    if node.op in _CLEARED:
+        kwargs = {key: value for key, value in node.kwargs.items() if key != "memory_format"}
+        return Node(node.name, _CLEARED[node.op], node.args, kwargs)
     source = next(iter(fx_node.all_input_nodes), None)
-    if source and fx_node.target is torch.ops.aten.squeeze.default:
-        # `squeeze()` without axes would also remove the batch axis from a batch of one row.
+    if source and str(fx_node.target).startswith("aten.squeeze."):
+        # A squeeze would also remove the batch axis from a batch of one row.
         sizes = source.meta["val"].shape
-        axes = [axis for axis, size in enumerate(sizes) if is_fixed(size) and size == 1]
+        named = find_all(int, fx_node.args[1]) if fx_node.args[1:] else range(len(sizes))
+        axes = [axis % len(sizes) for axis in named if sizes and str(sizes[axis]) == "1"]
+        if fx_node.args[1:] and len(axes) == len(named):
+            return None
         return Node(fx_node.name, "aten.squeeze.dims", [refs[source.name], axes])
     if source and source.target is torch.ops.aten.split_with_sizes.default:
         # A slice states its columns, which fusion and the spec's `columns` both need to know.

@@ -1,6 +1,7 @@
 """Makes cases by running the original model on its example, and on variations of the example."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,27 +9,26 @@ import torch
 from embserve.convert.expected_outputs import TOLERANCE, Case
 from embserve.convert.export.bags import to_divider, to_lengths
 from embserve.convert.export.cut import Cut
+from embserve.convert.export.lengths import Call, answers, resized
+from embserve.convert.export.ties import unsettled
 from embserve.errors import ModelError
+from embserve.model.graph import Ref
 from embserve.model.manifest import Input, Manifest
 
 # Maps each input's name to a list with one tensor for each row.
 _Batch = dict[str, list[torch.Tensor]]
 
-# A half-precision model's own rounding error is about this large.
-_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # Even a tiny difference of two probabilities carries the rounding error of those probabilities.
 _LEAST_SCALE = 2.5e-3
 _BATCH_SIZES = (2, 7, 33)
-# The dry run at load time uses sequences up to this long.
-_LONGEST_PROBE = 6
 
 
 class Original:
-    def __init__(self, cut: Cut, call: Callable[[Sequence[Any]], list[Any]]) -> None:
-        """`call` runs the model, from flattened inputs to flattened outputs."""
-        self._cut, self._call = cut, call
+    def __init__(self, cut: Cut, call: Call, masked: Collection[str]) -> None:
+        """`masked` names the outputs that the server allows to be -inf."""
+        self._cut, self._call, self._masked = cut, call, masked
         self._random = torch.Generator().manual_seed(0)
-        self._tolerance = max(_TOLERANCES.get(t, TOLERANCE) for t in cut.float_types)
+        self._tolerance = cut.tolerance
         self._least_scale = 1.0 if self._tolerance > TOLERANCE else _LEAST_SCALE
         given = {ref: t.detach().cpu() for ref, t in cut.example.items() if torch.is_tensor(t)}
         self._example: _Batch = {ref.name: list(given[ref]) for ref in cut.tensors}
@@ -39,16 +39,14 @@ class Original:
                 for index, name in enumerate(cut.bag_names[jagged.values] if ref else ()):
                     self._example[name + suffix] = list(bags[index * cut.rows :][: cut.rows])
 
-    def takes_longer_sequences(self, manifest: Manifest) -> bool:
-        """Tries longer sequences, since a position table may limit a length that is dynamic."""
-        longer = self._resized(self._example, manifest, lambda size: max(size, _LONGEST_PROBE))
-        return self._outputs(longer) is not None
-
     def cases(self, manifest: Manifest) -> list[Case]:
         """Returns a case for each batch that the original accepts, and for some rows alone."""
         cases = list(self._cases("the example batch", self._example, manifest, made_up=False))
         if not cases:
-            raise ModelError("the model gives no finite outputs for its example: is a weight NaN?")
+            raise ModelError(
+                "the model gives a NaN or an infinity for every row of its example: check the "
+                "weights, and that no mask covers a whole row ahead of a softmax"
+            )
         for name, batch in self._varied(manifest):
             cases += self._cases(name, batch, manifest, made_up=True)
         return cases
@@ -63,6 +61,7 @@ class Original:
         yield "a batch with short and empty histories", self._shortened(batch, manifest)
         if any(isinstance(size, str) for spec in manifest.inputs for size in spec.shape or ()):
             yield "a batch of short sequences", self._resized(batch, manifest, lambda _: 1)
+            yield "a batch of sequences of two", self._resized(batch, manifest, lambda _: 2)
             yield "a batch of long sequences", self._resized(batch, manifest, lambda n: n + 1)
 
     def _randomized(self, batch: _Batch, manifest: Manifest) -> _Batch:
@@ -95,19 +94,25 @@ class Original:
         def resize(row: torch.Tensor, spec: Input) -> torch.Tensor:
             for axis, described in enumerate(spec.shape or ()):
                 if isinstance(described, str):
-                    row = row.index_select(
-                        axis, torch.arange(size(row.shape[axis])) % row.shape[axis]
-                    )
+                    row = resized(row, axis, size(row.shape[axis]))
             return row
 
         return batch | {s.name: [resize(row, s) for row in batch[s.name]] for s in manifest.inputs}
 
     def _cases(self, name: str, batch: _Batch, manifest: Manifest, made_up: bool) -> Iterator[Case]:
-        if (results := self._outputs(batch)) is None:
+        inputs, count = self._inputs(batch), len(next(iter(batch.values())))
+        if (results := answers(self._call, list(inputs.values()))) is None:
             return
+        if any(result.numel() % count for result in self._cut.served(results)):
+            raise ModelError(f"in {name}, an output doesn't have one entry for each row")
+        results = [result.reshape(count, -1) for result in self._cut.served(results)]
         outputs = dict(zip((output.name for output in manifest.outputs), results, strict=True))
-        # Rows with a NaN, as from a history of only padding, are skipped: the server refuses them.
-        finite = torch.stack([t.isfinite().reshape(len(t), -1).all(1) for t in results]).all(0)
+        # The server refuses a row with a NaN, as from a history of only padding, so it is skipped.
+        valid = [
+            t.isfinite() | (t.eq(-torch.inf) & (n in self._masked)) for n, t in outputs.items()
+        ]
+        finite = torch.stack([own.all(1) for own in valid]).all(0)
+        ties = cache(partial(unsettled, self._cut.program, inputs, self._tolerance))
         rows = finite.nonzero().flatten().tolist()
         if not rows:
             return
@@ -116,15 +121,22 @@ class Original:
             expected = {output: result[chosen] for output, result in outputs.items()}
             request = _request(_pick(batch, chosen), manifest)
             return Case(
-                title, request, expected, advice, self._tolerance, self._least_scale, made_up
+                title,
+                request,
+                expected,
+                advice,
+                self._tolerance,
+                self._least_scale,
+                made_up,
+                unsettled=lambda: [marks[chosen] for marks in ties()],
             )
 
         yield case(name, rows, "the model does something that its exported graph doesn't")
         for row in {rows[0], rows[-1]}:
             yield case(f"row {row} of {name}, alone", [row], "the model mixes the rows of a batch")
 
-    def _outputs(self, batch: _Batch) -> list[torch.Tensor] | None:
-        """Runs the original model. Returns None if the model refuses the batch."""
+    def _inputs(self, batch: _Batch) -> dict[Ref, Any]:
+        """Returns the original model's flattened arguments for the batch."""
         cut = self._cut
         given = {ref: torch.stack(batch[ref.name]) for ref in cut.tensors}
         for jagged in cut.jagged:
@@ -134,12 +146,9 @@ class Original:
             given[jagged.divider] = to_divider(torch.tensor([len(b) for b in bags]), jagged.form)
             if jagged.weights:
                 given[jagged.weights] = torch.cat([w for n in names for w in batch[f"{n}.weights"]])
-        leaves = [given[ref].to(own) if ref in given else own for ref, own in cut.example.items()]
-        try:
-            with torch.no_grad():
-                return [result.cpu() for result in self._call(leaves)]
-        except (RuntimeError, IndexError, ValueError, AssertionError):
-            return None
+        return {
+            ref: given[ref].to(own) if ref in given else own for ref, own in cut.example.items()
+        }
 
 
 def _pick(batch: _Batch, rows: Sequence[int]) -> _Batch:

@@ -9,6 +9,11 @@ _TRIAL_ROWS = (11, 13)
 _OTHER_SIZES = 7
 
 
+def is_fixed(size: int | torch.SymInt) -> bool:
+    """Whether the size is a constant. Export may find that a dynamic size has only one value."""
+    return str(size).isdigit()
+
+
 def symbols_in(traced: Any) -> set[Any]:
     """Returns the symbols in a traced size, in a tensor's shape, or in a list of either."""
     if isinstance(traced, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -28,7 +33,7 @@ class Sizes:
 
         `seen` maps each of the other symbols to its value in the example.
         """
-        self._seen = seen
+        self.seen = seen
         self._trials: list[dict[Any, Any]] = [{} for _ in _TRIAL_ROWS]
         self._known: dict[Any, tuple[int, ...]] = {}
         for size, per_row, extra in lengths:
@@ -58,7 +63,7 @@ class Sizes:
             return size, size
         expression = size.node.expr
         if expression not in self._known:
-            others = {s: self._seen.get(str(s), _OTHER_SIZES) for s in expression.free_symbols}
+            others = {s: self.seen.get(str(s), _OTHER_SIZES) for s in expression.free_symbols}
             self._known[expression] = tuple(
                 int(expression.subs({s: trial.get(s, n) for s, n in others.items()}))
                 for trial in self._trials

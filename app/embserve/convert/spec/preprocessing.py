@@ -11,7 +11,7 @@ from embserve.compiler.id_recipes import cast_inputs
 from embserve.compiler.interpreter import Interpreter
 from embserve.convert.converted import Converted
 from embserve.convert.spec.schema import FeatureSpec, InputSpec, Spec
-from embserve.convert.spec.vocabulary_source import Entries, Source, read_entries
+from embserve.convert.spec.vocabulary_source import Entries, Source, read_entries, take_entries
 from embserve.errors import ModelError, RequestError
 from embserve.model.graph import ROWS, Ref, Stage
 from embserve.model.manifest import Input, Manifest
@@ -114,23 +114,23 @@ class _IdReader:
         self, own: FeatureSpec, rows: int | None, tables: tuple[str, ...]
     ) -> Vocabulary:
         assert own.vocabulary
-        path = self._folder / own.vocabulary.file.expanduser()
+        path = self._folder / (own.vocabulary.file or Path(own.name)).expanduser()
         default_id = own.default_id if own.unknown == "default" else None
         paddings = [f.padding_id for f in self._manifest.features if f.ids == own.name]
         reserved = {default_id, own.padding.id if own.padding else None, *paddings}
         if "first_id" in own.model_fields_set:
             reserved = set()
-        entries = read_entries(
-            Source(
-                path,
-                names=(own.name, *tables, path.stem),
-                first_id=own.first_id,
-                rows=rows,
-                default_id=default_id,
-                reserved=tuple(row for row in reserved if row is not None),
-                **own.vocabulary.model_dump(exclude={"file"}),
-            )
+        source = Source(
+            path,
+            names=(own.name, *tables, path.stem),
+            first_id=own.first_id,
+            rows=rows,
+            default_id=default_id,
+            reserved=tuple(row for row in reserved if row is not None),
+            **own.vocabulary.model_dump(exclude={"file", "entries"}),
         )
+        given = own.vocabulary.entries
+        entries = read_entries(source) if given is None else take_entries(given, source)
         if entries not in self._read:
             self._read.append(entries)
         return Vocabulary(

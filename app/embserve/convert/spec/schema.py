@@ -1,6 +1,8 @@
 """Defines and reads the spec, a TOML file that says what a checkpoint doesn't (docs/spec.md)."""
 
+import os
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -43,11 +45,13 @@ class _Section(BaseModel):
 
 def _short_for(key: str) -> BeforeValidator:
     """Accepts a plain string as shorthand for the section `{key: string}`."""
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+    return BeforeValidator(lambda given: {key: given} if isinstance(given, str | Path) else given)
 
 
 class VocabularySpec(_Section):
-    file: Path
+    file: Path | None = None
+    # In place of a file: a mapping from values to rows, or the values in the order of their rows.
+    entries: Any = None
     header: bool | None = None
     column: str | int | None = None
     # `id_column = false` numbers the rows in line order. `separator = false` keeps lines whole.
@@ -58,6 +62,8 @@ class VocabularySpec(_Section):
     def _refuse_true(self) -> Self:
         if self.id_column is True:
             raise ValueError("id_column takes a column's name or number, or false")
+        if (self.file is None) == (self.entries is None):
+            raise ValueError("a vocabulary needs either a `file` or its `entries`")
         return self
 
 
@@ -140,6 +146,30 @@ class Spec(_Section):
     def folder(self) -> Path:
         """The spec file's folder, which relative paths in the spec start from."""
         return self._folder
+
+
+def as_spec(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> Spec:
+    """Reads a spec's file, or takes a dict with the same keys."""
+    if not isinstance(given, Mapping):
+        return read_spec(Path(given)) if given else Spec()
+    try:
+        return Spec.model_validate(dict(given))
+    except ValidationError as error:
+        raise ModelError(f"the spec: {describe_invalid(error.errors())}") from error
+
+
+def with_vocabularies(spec: Spec, vocabularies: Mapping[str, Any]) -> Spec:
+    """Gives each named feature a vocabulary with these entries, and keeps its other settings."""
+    sections = [feature.model_dump(exclude_unset=True) for feature in spec.features]
+    for name, entries in vocabularies.items():
+        if not (own := next((section for section in sections if section["name"] == name), None)):
+            sections.append(own := {"name": name})
+        if own.get("vocabulary"):
+            raise ModelError(f"both the spec and `vocabularies` give {name!r} one: keep one")
+        own["vocabulary"] = {
+            "file" if isinstance(entries, str | os.PathLike) else "entries": entries
+        }
+    return spec.model_copy(update={"features": as_spec({"features": sections}).features})
 
 
 def read_spec(path: Path) -> Spec:

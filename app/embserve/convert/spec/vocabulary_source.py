@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from embserve.convert.spec import text_table
 from embserve.convert.spec.spellings import SPECIAL, is_doubtful, whole_number, with_spellings
@@ -91,6 +91,33 @@ def read_entries(source: Source) -> Entries:
         raise ModelError(f"the vocabulary {source.path} can't be read: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{source.path}: {error}") from error
+
+
+def take_entries(given: Any, source: Source) -> Entries:
+    """Takes a mapping from values to rows, or the values in row order. Raises ValueError."""
+    is_mapping = hasattr(given, "items")
+    if not (is_mapping or isinstance(given, list | tuple) or hasattr(given, "tolist")):
+        raise ValueError(
+            "its vocabulary must map each value to its row, or list the values in the order of "
+            f"their rows, which a {type(given).__name__} doesn't"
+        )
+    pairs = list(given.items()) if is_mapping else [(value, 0) for value in given]
+    values, rows = ([_as_text(pair[side]) for pair in pairs] for side in (0, 1))
+    if is_mapping and source.fits(values) and not any(map(whole_number, rows)) and len(rows) > 1:
+        raise ValueError("its vocabulary maps rows to values: swap the keys and the values")
+    places = range(1, len(values) + 1)
+    return _number(values, rows if is_mapping else None, places, "vocabulary entry", source)
+
+
+def _as_text(value: Any) -> str:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"its vocabulary holds {value!r}, which is no string or whole number")
+    return str(value)
 
 
 def _read_json(text: str, source: Source) -> _Listing:

@@ -1,0 +1,63 @@
+"""Lends the user's module to an import, and gives it back as it was."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from embserve.convert.export.stock_layers import without_fused_attention
+
+# A larger buffer is a table, which costs too much to copy. Statistics and counters are smaller.
+_LARGEST_COPIED_BUFFER = 1 << 20
+
+
+@contextmanager
+def borrowed(module: nn.Module) -> Iterator[None]:
+    """Puts the module in eval mode. Afterwards, restores whatever running it may have changed."""
+    attributes = {part: dict(vars(part)) for part in module.modules()}
+    buffers = {part: dict(part._buffers) for part in module.modules()}
+    memory = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+    try:
+        for buffer in module.buffers():
+            if buffer.numel() <= _LARGEST_COPIED_BUFFER:
+                buffer.data = buffer.data.clone()
+        module.eval()
+        with without_fused_attention(module), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for tensor, data in memory:
+            tensor.data = data
+        for part, own in attributes.items():
+            vars(part).clear()
+            vars(part).update(own)
+            part._buffers.update(buffers[part])
+
+
+class FirstRun(TorchFunctionMode):
+    """Watches the first run of a borrowed module.
+
+    A lookup with `max_norm` rescales the rows that it reads, in place. Its table is replaced by a
+    copy in which every row is rescaled, which is what the table becomes in use.
+    """
+
+    has_flat_bags = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (functional.embedding, functional.embedding_bag):
+            ids, table = args
+            self.has_flat_bags |= func is functional.embedding_bag and ids.dim() == 1
+            if kwargs["max_norm"] is not None:
+                table.data = table.data.renorm(kwargs["norm_type"], 0, kwargs["max_norm"])
+        self.has_flat_bags |= "embedding_bag" in str(func) and func is not functional.embedding_bag
+        return func(*args, **kwargs)

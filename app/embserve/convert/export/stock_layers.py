@@ -1,0 +1,160 @@
+"""Makes the stock layers of `torch.nn` export as the plain operations that they stand for."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules import transformer
+from torch.overrides import TorchFunctionMode
+
+from embserve.convert.export import user_lines
+from embserve.errors import ModelError
+from embserve.model.graph import Node
+
+_RECURRENT = {getattr(torch, kind): kind for kind in ("gru", "lstm", "rnn_tanh", "rnn_relu")}
+_PACKED = (
+    "a packed sequence sorts and interleaves the rows of a batch: give the layer the padded "
+    "tensor, and pick each row's last step with `output[torch.arange(len(output)), lengths - 1]`"
+)
+
+
+@contextmanager
+def traceable() -> Iterator[None]:
+    """Holds while a model is exported."""
+
+    # Torch compares a mask's values with a causal mask, only to choose a faster kernel.
+    def trust_the_hint(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+        return is_causal is True
+
+    causal = patch.object(transformer, "_detect_is_causal_mask", trust_the_hint)
+    with causal, torch.fx.traceback.preserve_node_meta():
+        yield
+
+
+class Tracing(TorchFunctionMode):
+    """Keeps the lengths of sequences free, and notes the user's line on each operation."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is torch._pack_padded_sequence:
+            raise ModelError(_PACKED)
+        with torch.fx.traceback.annotate({"line": user_lines.calling(sys._getframe())}):
+            if func in _RECURRENT and not kwargs and not (args[5] and args[6]):
+                steps, state, weights, biased, layers, _, _, *layout = args
+                states = [state] if torch.is_tensor(state) else list(state)
+                kind = _RECURRENT[func]
+                return tuple(_recur(kind, steps, states, weights, biased, layers, *layout))
+            if func is functional.embedding_bag and kwargs and args[0].dim() == 2:
+                return _pool_rows(*args, **kwargs)
+            if getattr(func, "__name__", "") == "max_pool1d" and kwargs:
+                return _max_pool(*args, **kwargs)
+            if func is functional.rrelu and kwargs and not kwargs["training"]:
+                return functional.leaky_relu(args[0], (kwargs["lower"] + kwargs["upper"]) / 2)
+            return func(*args, **kwargs or {})
+
+
+def _max_pool(steps: Tensor, window: Any, **options: Any) -> Tensor:
+    """Pools an image of one line, because export fixes the length that `max_pool1d` is given."""
+
+    def pair(height: int, width: Any) -> list[int]:
+        return [height, *([width] if isinstance(width, int) else width)]
+
+    stride, padding, dilation = options["stride"] or window, options["padding"], options["dilation"]
+    sizes = pair(1, window), pair(1, stride), pair(0, padding), pair(1, dilation)
+    return torch.max_pool2d(steps.unsqueeze(-2), *sizes, options["ceil_mode"]).squeeze(-2)
+
+
+def _pool_rows(ids: Tensor, table: Tensor, **options: Any) -> Tensor:
+    """Pools a matrix as torch does, with offsets whose count export can tell is the batch size."""
+    options["offsets"] = (
+        torch.arange(ids.shape[0], dtype=ids.dtype, device=ids.device) * ids.shape[1]
+    )
+    options["include_last_offset"] = False
+    if options["per_sample_weights"] is not None:
+        options["per_sample_weights"] = options["per_sample_weights"].reshape(-1)
+    return functional.embedding_bag(ids.reshape(-1), table, **options)
+
+
+# Export unrolls torch's own recurrent operations to find their shapes, which fixes the length.
+@torch.library.custom_op("embserve_import::recur", mutates_args=())
+def _recur(
+    kind: str,
+    steps: Tensor,
+    states: list[Tensor],
+    weights: list[Tensor],
+    biased: bool,
+    layers: int,
+    both_ways: bool,
+    batch_first: bool,
+) -> list[Tensor]:
+    arguments = _in_torchs_order(
+        kind, steps, states, weights, biased, layers, both_ways, batch_first
+    )
+    return [result.contiguous() for result in getattr(torch, kind)(*arguments)]
+
+
+@_recur.register_fake
+def _(kind: str, steps: Tensor, states: list[Tensor], *settings: Any) -> list[Tensor]:
+    *_, both_ways, _ = settings
+    output = steps.new_empty(*steps.shape[:2], states[0].shape[-1] * (1 + both_ways))
+    return [output, *(state.new_empty(state.shape) for state in states)]
+
+
+def _in_torchs_order(kind: str, steps: Any, states: list[Any], *settings: Any) -> list[Any]:
+    *weights_and_layers, both_ways, batch_first = settings
+    state = states if kind == "lstm" else states[0]
+    return [steps, state, *weights_and_layers, 0.0, False, both_ways, batch_first]
+
+
+def as_aten(node: Node) -> Node | None:
+    """Returns torch's own operation for a node that only stood in for it during the export."""
+    if node.op != "embserve_import.recur.default":
+        return None
+    return Node(node.name, f"aten.{node.args[0]}.input", _in_torchs_order(*node.args))
+
+
+@contextmanager
+def without_fused_attention(module: nn.Module) -> Iterator[None]:
+    """Turns off torch's fused transformer kernels, and keeps the answers that they give a row."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    with ExitStack() as stack:
+        for part in module.modules() if was_enabled else ():
+            if isinstance(part, nn.TransformerEncoder) and getattr(part, "use_nested_tensor", 0):
+                stack.enter_context(_zeroing_padding(part))
+        stack.callback(torch.backends.mha.set_fastpath_enabled, was_enabled)
+        torch.backends.mha.set_fastpath_enabled(False)
+        yield
+
+
+@contextmanager
+def _zeroing_padding(encoder: nn.TransformerEncoder) -> Iterator[None]:
+    """At inference, the encoder gives zeros for the padding of a row that is padded at its end."""
+    forward = nn.TransformerEncoder.forward
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        given = inspect.signature(forward).bind(encoder, *args, **kwargs).arguments
+        padding = given.get("src_key_padding_mask")
+        if padding is None or given.get("mask") is not None or given["src"].dim() != 3:
+            return forward(encoder, *args, **kwargs)
+        kept = (padding == 0).float()
+        places = torch.arange(kept.shape[1], device=kept.device)
+        is_past_end = (places >= kept.sum(1, keepdim=True)).float()
+        has_no_gaps = ((kept * is_past_end).sum(1, keepdim=True) == 0).float()
+        dropped = (is_past_end * has_no_gaps != 0).unsqueeze(2)
+        with encoder.layers[-1].register_forward_hook(lambda _, __, y: y.masked_fill(dropped, 0)):
+            return forward(encoder, *args, **kwargs)
+
+    is_stock = getattr(encoder.forward, "__func__", None) is forward
+    with patch.object(encoder, "forward", run if is_stock else encoder.forward):
+        yield
