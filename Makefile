@@ -21,11 +21,11 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
 	--numprocesses 2 --dist loadfile --no-loadscope-reorder
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
-BENCHMARKS := lookup dense server scaling telemetry vocabulary importing updates overload sharding \
-	against_wrk
+BENCHMARKS := lookup dense sequence server scaling telemetry vocabulary importing updates overload \
+	sharding against_wrk
 
 .PHONY: run test test-all test-python test-slow $(CTEST_LABELS:%=test-%) lint format movielens \
-	fuzz-decoder fuzz-loader benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
+	libraries-table fuzz-decoder fuzz-loader benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
 # If one part of the tests fails, make still runs the other parts, and then fails.
 MAKEFLAGS += --keep-going
 
@@ -78,13 +78,17 @@ format: $(VENV)/developer
 movielens: $(VENV)/developer
 	$(BIN)/python -m models.movielens.recipe $(if $(DATA),--data $(DATA))
 
+# Imports every library model, and rewrites the table in docs/libraries.md.
+libraries-table: $(VENV)/developer
+	$(BIN)/python -m tests.libraries.table
+
 benchmark: $(BENCHMARKS:%=benchmark-%)
 .NOTPARALLEL:
 
 # The peers live in an environment of their own, beside a second copy of embserve.
 $(BENCHMARKS:%=benchmark-%): benchmark-%:
 	$(MAKE) VENV=.venv-peers .venv-peers/peers
-	.venv-peers/bin/python -m loadtest.$*
+	.venv-peers/bin/python -m loadtest.$* $(BENCHMARK_FLAGS)
 
 # Uses the environment that is active, since that is where a GPU machine keeps its CUDA torch.
 gpu-check:
@@ -98,16 +102,22 @@ $(VENV)/created:
 	$(INSTALL) "$(TORCH)" scikit-build-core nanobind cmake ninja
 	touch $@
 
+# These libraries pin releases that conflict with embserve's, so they come without dependencies.
+$(VENV)/libraries: $(VENV)/created tests/libraries/libraries.txt
+	$(INSTALL) --no-deps --requirement tests/libraries/libraries.txt
+	touch $@
+
 # Each of these stamps records an install of embserve with the requirements below. The installs
 # share one build folder, so adding an extra compiles nothing again.
 $(VENV)/installed: REQUIREMENTS := .
-$(VENV)/developer: REQUIREMENTS := '.[test,ray,lint]'
+$(VENV)/developer: REQUIREMENTS := '.[test,ray,lint]' --requirement tests/libraries/requirements.txt
 $(VENV)/fuzzer: REQUIREMENTS := '.[test]' atheris
 $(VENV)/peers: REQUIREMENTS := . --requirement loadtest/requirements.txt
 $(VENV)/peers: loadtest/requirements.txt
+$(VENV)/developer $(VENV)/peers: tests/libraries/requirements.txt | $(VENV)/libraries
 
 $(addprefix $(VENV)/,installed developer fuzzer peers): $(VENV)/created $(PACKAGE_SOURCES)
 	@echo "Building embserve; the first time takes a few minutes"
-	$(WITH_TOOLS) $(INSTALL) --no-build-isolation \
+	$(WITH_TOOLS) $(INSTALL) --no-build-isolation --no-warn-conflicts \
 		--config-settings=build-dir=build/extension$(notdir $(VENV)) --editable $(REQUIREMENTS)
 	touch $@ $(VENV)/installed
