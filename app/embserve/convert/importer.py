@@ -177,11 +177,11 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     with _as_model_error():
         model = apply_spec(apply_names(converted, order.spec), order.spec, order.dtype)
         model = with_raw_inputs(model, order.spec)
-        cases = [renamed_case(case, converted, order.spec) for case in cases]
+        cases = [renamed_case(case, converted, model, order.spec) for case in cases]
     manifest = replace(model.manifest, imported_at=round(time.time(), 3))
     if order.check:
         own = read_cases(order.check, manifest)
-        cases += [replace(renamed_case(case, model, order.spec), raw=True) for case in own]
+        cases += [replace(renamed_case(case, model, model, order.spec), raw=True) for case in own]
     manifest = replace(manifest, breaks=_change_for_callers(order.out, manifest))
 
     with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:

@@ -69,7 +69,8 @@ def find_jagged(program: Lowered, example: Mapping[Ref, Any], rows: int) -> list
         values = [ref for ref in program.inputs_behind(call.args[1]) if ref not in dividers]
         if len(dividers) != 1 or len(values) != 1:
             raise ModelError(
-                f"the bags that {dividers[0].name!r} divides must come from one input of ids"
+                f"the bags that {dividers[0].name!r} divides must come from one input of ids: "
+                f"pass their offsets as an input of its own, or use a mask{program.line(call.ref)}"
             )
         divider, calls = groups.setdefault(values[0], (dividers[0], []))
         if divider != dividers[0]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
@@ -19,6 +20,7 @@ from embserve.convert.export.lengths import answers, answers_if_short, free_leng
 from embserve.convert.export.symbolic_sizes import is_fixed
 from embserve.convert.export.tracing import export, sequences_among
 from embserve.errors import ModelError
+from embserve.model.graph import find_all
 
 _Example = Mapping[str, torch.Tensor]
 
@@ -89,6 +91,9 @@ def _export(entry: Entry, example: _Example, with_lengths: bool = True) -> Expor
         exported = export(entry, [example], with_lengths=with_lengths)
     if _has_free_batch(exported):
         return exported
+    with suppress(ModelError), _symbolic_len(), _symbolic_tile():
+        if _has_free_batch(exported := export(entry, [example], with_lengths=with_lengths)):
+            return exported
     if not lines and any(len(tensor) < 2 for tensor in example.values() if tensor.dim()):
         raise ModelError("each example input needs two or more rows, or export fixes its size")
     raise ModelError(
@@ -116,4 +121,17 @@ def _symbolic_len() -> Iterator[None]:
         return own(value) if inspect.isfunction(own) else plain(value)
 
     with patch.object(builtins, "len", symbolic):
+        yield
+
+
+@contextmanager
+def _symbolic_tile() -> Iterator[None]:
+    """Lets `np.tile` repeat positions for each row, which many sequence models do."""
+    plain = np.tile
+
+    def symbolic(values: Any, counts: Any) -> Any:
+        is_symbolic = bool(find_all(torch.SymInt, counts))
+        return torch.tensor(values).tile(counts) if is_symbolic else plain(values, counts)
+
+    with patch.object(np, "tile", symbolic):
         yield

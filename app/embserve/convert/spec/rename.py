@@ -12,8 +12,8 @@ from embserve.convert.expected_outputs import Case
 from embserve.convert.spec.schema import Spec
 from embserve.errors import ModelError, suggest
 from embserve.model import allowed_ops
-from embserve.model.graph import Graph, Node, Ref, Stage
-from embserve.model.manifest import Input
+from embserve.model.graph import DEVICE, Graph, Node, Ref, Stage
+from embserve.model.manifest import TORCH_TYPES, Input
 
 Columns = Mapping[str, int | tuple[int, int]]
 
@@ -35,16 +35,17 @@ def apply_names(model: Converted, spec: Spec) -> Converted:
     return model
 
 
-def renamed_case(case: Case, before: Converted, spec: Spec) -> Case:
-    """Rewrites a case for the model `before` to use the spec's input and output names."""
+def renamed_case(case: Case, before: Converted, after: Converted, spec: Spec) -> Case:
+    """Rewrites a case for the model `before` to use the names that the spec gave to `after`."""
     inputs = dict(case.inputs)
+    ids = {given.name for given in after.manifest.inputs if given.datatype.startswith("INT")}
     for name, own in spec.inputs.items():
         if own.columns and name in inputs:
             given = inputs.pop(name)
             packed = given if torch.is_tensor(given) else torch.tensor(np.array(given, float))
             for part in _parts(own.columns):
                 columns = packed[:, part.start if part.single else slice(part.start, part.stop)]
-                whole = bool((columns == columns.long()).all())
+                whole = part.ref.name in ids and bool((columns == columns.long()).all())
                 inputs[part.ref.name] = columns.long() if whole else columns
     names = dict(zip((o.name for o in before.manifest.outputs), spec.outputs, strict=False))
     outputs = {names.get(name, name): value for name, value in case.outputs.items()}
@@ -98,7 +99,7 @@ def _unpack(model: Converted, name: str, columns: Columns) -> Converted:
     # If a lookup reads the whole input, the ids stage must join the parts for that lookup.
     sources = {source for f in manifest.features for source in (f.ids, f.weights)}
     ids = Stage(graph.ids.nodes, graph.ids.outputs | ({name: whole} if name in sources else {}))
-    ids, dense = (_read_parts(stage, whole, parts) for stage in (ids, graph.dense))
+    ids, dense = (_read_parts(stage, packed, parts) for stage in (ids, graph.dense))
     floats = packed.datatype.startswith("FP")
     inputs = {}
     for part in parts:
@@ -124,8 +125,9 @@ def _unpack(model: Converted, name: str, columns: Columns) -> Converted:
     return replace(model, manifest=manifest, graph=Graph(ids, dense, graph.constants))
 
 
-def _read_parts(stage: Stage, whole: Ref, parts: Sequence[_Part]) -> Stage:
-    """Redirects each read of `whole` to the one part that covers it, or to all parts joined."""
+def _read_parts(stage: Stage, packed: Input, parts: Sequence[_Part]) -> Stage:
+    """Redirects each read of `packed` to the one part that covers it, or to all parts joined."""
+    whole = Ref("input", packed.name)
     matrices = {
         part: Node(f"{whole.name}:{part.ref.name}", "aten.unsqueeze.default", [part.ref, 1])
         for part in parts
@@ -139,6 +141,10 @@ def _read_parts(stage: Stage, whole: Ref, parts: Sequence[_Part]) -> Stage:
         if node.family == "slice" and node.args == [joined.ref, 0, 0, sys.maxsize]:
             same[node.ref] = joined.ref
             continue
+        if node.family in ("new_full", "new_ones", "new_zeros") and node.args[0] == joined.ref:
+            # Such a call reads only the input's type, which must not keep the ids as floats.
+            kwargs = {"dtype": TORCH_TYPES[packed.datatype], "device": DEVICE} | node.kwargs
+            node = Node(node.name, node.op.replace("new_", ""), node.args[1:], kwargs)
         span = _columns_taken(node, parts[-1].stop) if node.args[:1] == [joined.ref] else None
         part = next((p for p in parts if span and p.start <= span[0] and span[1] <= p.stop), None)
         if not span or not part:

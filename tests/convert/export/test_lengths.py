@@ -1,0 +1,170 @@
+"""A stored model takes the lengths that its module takes, and the batch in any shape."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import embserve
+from embserve import ModelError, RequestError
+from embserve.storage.version_folder import read_manifest
+from tests.convert.export.sequences import (
+    DIM,
+    LENGTH,
+    ROWS,
+    OverHistory,
+    assert_answers,
+    assert_imports,
+    histories,
+)
+
+slow = pytest.mark.slow
+
+
+def mean_by_hand(vectors):
+    return vectors.sum(1) / vectors.shape[1]
+
+
+def with_last_positions(m, ids):
+    vectors = m.table(ids[:, -LENGTH:])
+    return vectors + m.table.weight[-vectors.shape[1] :]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, ids: m.table(ids)[:, -3:],
+        pytest.param(lambda m, ids: mean_by_hand(m.table(ids)[:, -3:]), marks=slow),
+        pytest.param(lambda m, ids: mean_by_hand(m.table(ids)[:, -20:]), marks=slow),
+        pytest.param(with_last_positions, marks=slow),
+        pytest.param(
+            lambda m, ids: m.table(ids[:, -3:]).relu(),
+            marks=pytest.mark.xfail(strict=True, reason="the compiler takes min(L, 3) for 3"),
+        ),
+    ],
+)
+def test_a_window_takes_shorter_and_longer_histories(tmp_path, body):
+    assert_imports(OverHistory(body), tmp_path, lengths=(1, 2, 3, 9, 11, 25))
+
+
+def test_a_bag_takes_a_matrix_of_any_width(tmp_path):
+    assert_imports(OverHistory(lambda m, ids: m.table(ids), nn.EmbeddingBag(ROWS, DIM)), tmp_path)
+
+
+def test_a_length_that_the_module_refuses_is_the_requests_fault(tmp_path):
+    module = OverHistory(
+        lambda m, ids: m.layer((m.table(ids) + m.positions[: ids.shape[1]]).mT).amax(2),
+        layer=nn.Conv1d(DIM, 2, 3),
+        positions=nn.Buffer(torch.randn(LENGTH, DIM)),
+    )
+    model = assert_imports(module, tmp_path, lengths=(3, 7, LENGTH))
+    for length in 2, LENGTH + 1:
+        with pytest.raises(RequestError) as caught:
+            model.infer({"ids": histories(2, length)})
+        assert caught.value.status == 400
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, ids: m.table(ids[:, 0]) * m.table(ids[:, 3]),
+        lambda m, ids: m.table(ids).sum(1) if ids.shape[1] <= 40 else m.table(ids).mean(1),
+        pytest.param(
+            lambda m, ids: m.table(ids) + m.table(torch.tensor(np.arange(ids.shape[1]))), marks=slow
+        ),
+    ],
+    ids=["fields", "a branch on the length", "a length for NumPy"],
+)
+def test_a_length_stays_fixed_if_the_graph_depends_on_it(tmp_path, body):
+    assert_imports(OverHistory(body), tmp_path, lengths=[LENGTH])
+    assert read_manifest(tmp_path / "1").inputs[0].shape == (LENGTH,)
+
+
+def test_flat_ids_may_be_unflattened_by_another_inputs_size(tmp_path):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(ROWS, 4).requires_grad_(False)
+
+        def forward(self, x, mask):
+            vectors = self.table(x.flatten()).view(mask.shape[0], -1, 4)
+            return (vectors[:, :-1] * mask[..., None]).sum(1)
+
+    module = Masked()
+    model = embserve.load(embserve.save(module, tmp_path, (histories(3, 6), torch.rand(3, 5))))
+    for rows in 1, 7:
+        request = {"x": histories(rows, 6), "mask": torch.rand(rows, 5)}
+        assert_answers(model, request, module(**request))
+
+
+def test_ids_may_be_computed_after_the_batch_is_flattened(tmp_path):
+    def body(m, ids):
+        return m.table((ids.view(-1) * 7 + 1) % ROWS).view(ids.shape[0], -1, DIM).sum(1)
+
+    assert_imports(OverHistory(body), tmp_path)
+
+
+def test_a_flattened_output_gets_its_rows_back(tmp_path, caplog):
+    module = OverHistory(
+        lambda m, ids: {
+            "scores": (m.table(ids).sum(1) @ m.table.weight.T).view(-1).tanh().squeeze(0),
+            "loss": m.table(ids).square().mean(),
+        }
+    ).requires_grad_(False)
+    model = embserve.load(embserve.save(module, tmp_path, histories(3, LENGTH)))
+    ids = histories(2, 4)
+    assert model.infer({"ids": ids})["scores"].shape == (2, ROWS)
+    assert_answers(model, {"ids": ids}, module(ids)["scores"])
+    assert "left out: loss" in caplog.text
+
+
+@slow
+def test_numpy_may_tile_positions_over_the_batch(tmp_path):
+    def body(m, ids):
+        positions = np.tile(np.array(range(ids.shape[1])), [ids.shape[0], 1])
+        return m.table(ids) + m.table(torch.LongTensor(positions))
+
+    assert_imports(OverHistory(body), tmp_path, lengths=[LENGTH])
+
+
+def loops_over_rows(m, ids):
+    vectors = m.table(ids)
+    rows = [vectors[row].sum(0) for row in range(ids.shape[0])]
+    return torch.stack(rows)
+
+
+def packs(m, ids):
+    packed = pack_padded_sequence(m.table(ids), (ids != 0).sum(1), True, enforce_sorted=False)
+    return packed.data
+
+
+def joins_outputs(m, ids):
+    joined = torch.cat([m.table(ids[:, 0]), m.table(ids[:, 1])])
+    return joined.relu()
+
+
+def joins_ids(m, ids):
+    vectors = m.table(torch.cat([ids, ids // 2]))
+    return vectors.sum(1).view(2, -1, DIM).sum(0)
+
+
+def leaves_torch(m, ids):
+    counts = (ids.numpy() != 0).sum(1)
+    return m.table(ids).sum(1) / torch.tensor(counts)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (loops_over_rows, r"batch size as a plain number.*`rows = \[vectors"),
+        (packs, r"give the layer the padded tensor.*`packed = pack_padded"),
+        (joins_outputs, r"shape \[B, N\].*`joined = torch.cat"),
+        (joins_ids, r"look up each input by itself.*`vectors = m.table"),
+        (leaves_torch, r"use torch's operations.*`counts = \(ids.numpy"),
+    ],
+)
+def test_a_refusal_shows_the_users_line_and_a_remedy(tmp_path, body, message):
+    with pytest.raises(ModelError, match=message) as caught:
+        embserve.save(OverHistory(body), tmp_path, histories(3, 4))
+    assert f"(at {__file__}:" in str(caught.value)

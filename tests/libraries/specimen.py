@@ -1,0 +1,94 @@
+"""Imports one library model, checks its answers, and says how it runs."""
+
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import embserve
+from loadtest.workloads.weights import randomize
+
+ROWS, DIM, HISTORY = 200, 16, 10
+
+
+@dataclass
+class Specimen:
+    module: nn.Module
+    # Returns a random request with the given number of rows.
+    draw: Callable[[int], dict[str, torch.Tensor]]
+    # The inputs that describe the user, which all candidates may share.
+    user: Collection[str]
+    # Turns a request into the one argument that the library's model takes.
+    pack: Callable = dict
+    method: str | None = None
+    spec: Mapping | None = None
+
+    @property
+    def entry(self):
+        return getattr(self.module, self.method) if self.method else self.module
+
+
+def ids(*shape):
+    return torch.randint(1, ROWS, shape)
+
+
+def history(rows):
+    """Returns histories of 1 to HISTORY ids, padded on the right with id 0."""
+    lengths = torch.randint(1, HISTORY + 1, (rows, 1))
+    lengths[-1] = HISTORY  # Some libraries expect a batch to be padded only to its longest history.
+    return ids(rows, HISTORY) * (torch.arange(HISTORY) < lengths)
+
+
+def built(builder):
+    torch.manual_seed(0)
+    specimen = builder()
+    randomize(specimen.module)
+    return specimen
+
+
+def save(specimen, folder):
+    example = specimen.pack(specimen.draw(4))
+    return embserve.save(specimen.entry, folder, (example,), spec=specimen.spec)
+
+
+def requests(specimen):
+    """Returns a batch, a lone row and a request with a shared user, each with its answers."""
+
+    @torch.no_grad()
+    def answers(request):
+        return tree_leaves(specimen.entry(specimen.pack(request)))
+
+    batch = specimen.draw(9)
+    # Several models squeeze away a batch of one row, so the lone row's answer comes from the batch.
+    lone = {name: tensor[:1] for name, tensor in batch.items()}
+    expected = answers(batch)
+    shared = {n: t[:1] if n in specimen.user else t for n, t in specimen.draw(6).items()}
+    rows = max(map(len, shared.values()))
+    repeated = {n: t.expand(6, *t.shape[1:]).contiguous() for n, t in shared.items()}
+    return [
+        (batch, expected),
+        (lone, [output[:1] for output in expected]),
+        (shared, [output[:rows] for output in answers(repeated)]),
+    ]
+
+
+def ops_in_torch(specimen, version):
+    """Checks the stored model against the library's, and returns the operations left to torch."""
+    model, left = embserve.load(version), set()
+    for request, expected in requests(specimen):
+        found = list(model.infer(request).values())
+        for output, wanted in zip(found, expected, strict=True):
+            assert wanted.isfinite().all(), "the library's own answer is not finite"
+            torch.testing.assert_close(output.view_as(wanted), wanted, rtol=2e-4, atol=2e-5)
+        left |= {kernel for kernel in _kernels(model, request) if kernel.startswith("aten.")}
+    return sorted({op.removeprefix("aten.").removesuffix("_shared") for op in left})
+
+
+def _kernels(model, request):
+    engine = model._engine
+    call = engine.decoder.accept(request)
+    engine.run_here(call)
+    return [kernel["op"] for kernel in json.loads(call.trace())["kernels"]]
