@@ -10,10 +10,12 @@ import re
 
 _NO_MEMORY = re.compile("can't allocate memory|bad_alloc|out of memory")
 _BAD_INDEX = re.compile("is out of bounds for dimension|out of DATA bounds|Class values must be")
-# A sequence is longer than a table of positions, or shorter than a convolution's or pool's window.
+# A sequence is longer than a table of positions, or shorter than a window or a layer that reads it.
 _BAD_LENGTH = re.compile(
-    "must match the (existing )?size|Kernel size can't be"
-    "|utput size is too small|Invalid computed output size"
+    "must match the (existing )?size|Kernel size can't be|utput size is too small"
+    "|Invalid computed output size|Padding size should be less|selected index k out of range"
+    "|maximum size for tensor at dimension|exceeds dimension size|is invalid for input of size"
+    "|shapes cannot be multiplied"
 )
 
 

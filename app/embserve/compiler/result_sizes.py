@@ -30,6 +30,8 @@ def estimate(family: str, arguments: dict[str, Any]) -> float:
             return 0
         case _, {"size": size}, _:
             return count(size)
+        case _, {"output_size": list(sizes)}, [shape]:
+            return count([*shape[: -len(sizes)], *sizes])
         case "eye", {"n": int(n)}, _:
             return count([n, arguments.get("m", n)])
         case "tril_indices" | "triu_indices", {"row": rows, "col": columns}, _:

@@ -100,6 +100,7 @@ def save(
         with borrowed(owner):
             entry = Entry(owner, function, example_inputs)
             model, cases = _convert(*cut_live(entry, _sections(settings)), entry.run, settings)
+        cases = [replace(case, advice=entry.first_run.suspicion or case.advice) for case in cases]
         return _import(model, cases, order).version
 
 
@@ -130,7 +131,7 @@ def import_checkpoint(
 
 
 def _row_type(name: str | None) -> RowType | None:
-    found = next((known for known in ROW_TYPES if name and known == name.lower()), None)
+    found = next((known for known in ROW_TYPES if name and known == str(name).lower()), None)
     if name is not None and found is None:
         raise ModelError(f"dtype {name!r} is not one of: {', '.join(ROW_TYPES)}")
     return found

@@ -42,10 +42,11 @@ _ACTIVATIONS = """
     softmax softplus softshrink special_expit tanh threshold
 """
 _REDUCTIONS = """
-    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d all amax amin
-    any argmax argmin argsort avg_pool1d avg_pool2d count_nonzero cummax cummin cumprod cumsum
-    linalg_norm linalg_vector_norm logcumsumexp logsumexp max max_pool1d max_pool2d mean median min
-    nansum norm prod sort std std_mean sum topk var var_mean
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
+    adaptive_max_pool2d adaptive_max_pool3d all amax amin any argmax argmin argsort avg_pool1d
+    avg_pool2d avg_pool3d count_nonzero cummax cummin cumprod cumsum linalg_norm linalg_vector_norm
+    logcumsumexp logsumexp max max_pool1d max_pool2d max_pool2d_with_indices max_pool3d mean median
+    min nansum norm prod sort std std_mean sum topk var var_mean
 """
 _PRODUCTS = """
     addmm baddbmm bilinear bmm cdist conv1d conv2d convolution cosine_similarity dot einsum gru

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from embserve.convert.export import recurrent, sparse_weights
 from embserve.convert.export.symbolic_sizes import Sizes, symbols_in
 from embserve.convert.export.tracing import DATA_DEPENDENT
 from embserve.errors import ModelError
@@ -20,17 +21,28 @@ _ALONG_AN_AXIS: dict[str, tuple[int, str, Any]] = {
     "flip": (1, "dims", []),
     "roll": (2, "dims", [0]),
 }
+_RANDOM = ("bernoulli", "exponential", "multinomial", "normal", "rand", "uniform")
+# These operations stand in for others during the export, so their names would tell a user nothing.
+_WHY_NOT = {
+    recurrent.PACKED_CELL: recurrent.PACKED,
+    sparse_weights.PRODUCT: sparse_weights.ONLY_WITH_WEIGHTS,
+}
 _READ_NO_VALUES = ("new_full", "new_ones", "new_zeros")
+
+
+def refuse_data_dependent(nodes: Sequence[Node], traced: Mapping[Ref, Any], lines: Mapping[Ref, str]) -> None:
+    """Refuses a node whose result's shape depends on values, as that of `x[x > 0]` does."""
+    given = set().union(*(symbols_in(value) for ref, value in traced.items() if ref.kind != "node"))
+    for node in nodes:
+        if symbols_in(traced.get(node.ref)) - given and (node.family == "index" or not allowed_ops.is_allowed(node.op)):
+            raise ModelError(DATA_DEPENDENT + lines.get(node.ref, ""))
 
 
 def refuse_unservable(
     nodes: Sequence[Node], traced: Mapping[Ref, Any], sizes: Sizes, lines: Mapping[Ref, str]
 ) -> None:
-    given = set().union(*(symbols_in(value) for ref, value in traced.items() if ref.kind != "node"))
     # This check comes first, or the user would get a less helpful error about a disallowed op.
-    for node in nodes:
-        if symbols_in(traced.get(node.ref)) - given and not allowed_ops.is_allowed(node.op):
-            raise ModelError(DATA_DEPENDENT + lines.get(node.ref, ""))
+    refuse_data_dependent(nodes, traced, lines)
     from_request = {ref for ref in traced if ref.kind == "input"}
     for node in nodes:
         if node.family not in allowed_ops.SIZES and from_request.intersection(node.reads()):
@@ -58,7 +70,16 @@ def _check(node: Node, from_request: set[Ref], traced: Mapping[Ref, Any], sizes:
             f"{node.op} mixes the rows of a batch, so batching requests would change answers"
             + (": give it running statistics, in eval mode" if "batch_norm" in node.op else "")
         )
-    allowed_ops.resolve(node.op)
+    try:
+        allowed_ops.resolve(node.op)
+    except ModelError as error:
+        raise ModelError(_WHY_NOT.get(node.op) or f"{error}: {_cure(node)}") from None
+
+
+def _cure(node: Node) -> str:
+    if node.family.startswith(_RANDOM):
+        return "it draws random numbers, so draw them once and keep them in a buffer"
+    return "write it with other operations"
 
 
 def _picked_axes(node: Node, from_request: set[Ref]) -> list[int]:

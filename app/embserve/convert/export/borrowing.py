@@ -1,5 +1,6 @@
 """Lends the user's module to an import, and gives it back as it was."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,10 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from embserve.convert.export.recurrent import UNPACKED
+from embserve.convert.export.stand_ins import Namespace
 from embserve.convert.export.stock_layers import without_fused_attention
+from embserve.convert.export.user_lines import calling, frames_of_model
 
 # A larger buffer is a table, which costs too much to copy. Statistics and counters are smaller.
 _LARGEST_COPIED_BUFFER = 1 << 20
@@ -19,11 +23,11 @@ _LARGEST_COPIED_BUFFER = 1 << 20
 def borrowed(module: nn.Module) -> Iterator[None]:
     """Puts the module in eval mode. Afterwards, restores whatever running it may have changed."""
     attributes = {part: dict(vars(part)) for part in module.modules()}
-    buffers = {part: dict(part._buffers) for part in module.modules()}
+    buffers = {part: dict(part._buffers.items()) for part in module.modules()}
     memory = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
     try:
         for buffer in module.buffers():
-            if buffer.numel() <= _LARGEST_COPIED_BUFFER:
+            if buffer.layout == torch.strided and buffer.numel() <= _LARGEST_COPIED_BUFFER:
                 buffer.data = buffer.data.clone()
         module.eval()
         with without_fused_attention(module), torch.compiler.set_stance("force_eager"):
@@ -34,7 +38,8 @@ def borrowed(module: nn.Module) -> Iterator[None]:
         for part, own in attributes.items():
             vars(part).clear()
             vars(part).update(own)
-            part._buffers.update(buffers[part])
+            for name, buffer in buffers[part].items():
+                part._buffers[name] = buffer
 
 
 class FirstRun(TorchFunctionMode):
@@ -44,7 +49,13 @@ class FirstRun(TorchFunctionMode):
     copy in which every row is rescaled, which is what the table becomes in use.
     """
 
-    has_flat_bags = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_flat_bags = False
+        # Names a likely cause, in case the stored model's answers differ from the module's.
+        self.suspicion = ""
+        # The globals of each Python module whose code the model has run, by their identity.
+        self.code: dict[int, Namespace] = {}
 
     def __torch_function__(
         self,
@@ -54,6 +65,9 @@ class FirstRun(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        self.code |= {id(f.f_globals): f.f_globals for f in frames_of_model(sys._getframe())}
+        if func is torch._pad_packed_sequence:
+            self.suspicion = UNPACKED + calling(sys._getframe())
         if func in (functional.embedding, functional.embedding_bag):
             ids, table = args
             self.has_flat_bags |= func is functional.embedding_bag and ids.dim() == 1

@@ -25,7 +25,7 @@ from embserve.convert.export.lowering import (
     weight_name,
 )
 from embserve.convert.export.program import HALF_TYPES, widened
-from embserve.convert.export.rewrites import with_plain_bags, with_rows_in_ids, with_rows_in_outputs
+from embserve.convert.export.rewrites import with_plain_bags, with_selections_as_lookups, with_rows_in_ids, with_rows_in_outputs
 from embserve.convert.export.symbolic_sizes import Sizes, is_fixed
 from embserve.errors import ModelError, first_line
 from embserve.model.graph import ROWS, Graph, Node, Ref, Stage, find_all
@@ -64,7 +64,7 @@ class Cut:
         self._output_names = list(compress(names, self._kept))
         self.left_out = [name for name in names if name not in self._output_names]
         program = replace(program, outputs=list(compress(program.outputs, self._kept))).pruned()
-        program = with_rows_in_ids(with_plain_bags(program))
+        program = with_rows_in_ids(with_plain_bags(with_selections_as_lookups(program)))
         program = with_rows_in_outputs(program, self._output_names)
         for name, ref in zip(self._output_names, program.outputs, strict=True):
             if is_fixed(program.traced[ref].shape[0]):

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from embserve.convert.export import structures
+from embserve.convert.export import recurrent, stand_ins, structures
 from embserve.convert.export.borrowing import FirstRun
 from embserve.convert.export.stock_layers import Tracing
 from embserve.convert.export.user_lines import raised_at
@@ -21,6 +22,10 @@ PREFIX = "saved_module."
 
 def resolve(target: Any) -> tuple[nn.Module, Callable[..., Any]]:
     """Returns the module that owns the weights, and what to call. Wrappers are taken off."""
+    if isinstance(target, partial):
+        owner, function = resolve(target.func)
+        function = owner.forward if function is owner else function
+        return owner, partial(function, *target.args, **target.keywords)
     if inspect.isfunction(target):  # `torch.compile` wraps a method in a function.
         target = inspect.unwrap(target, stop=inspect.ismethod)
     module = getattr(target, "__self__", None) if inspect.ismethod(target) else target
@@ -29,6 +34,8 @@ def resolve(target: Any) -> tuple[nn.Module, Callable[..., Any]]:
             f"save takes an nn.Module or one of its methods, such as `model.predict`, not a "
             f"{type(target).__name__}: put the code in a module's `forward`"
         )
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError("torch.export can't trace TorchScript: save the original module")
     if target is not module and target not in (module.forward, module.__call__):
         return module, target
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -56,13 +63,38 @@ class Entry(nn.Module):
                 failures.append(error)
                 continue
             if not results:
-                raise ModelError("the model returns no tensor")
-            self._has_flat_bags = first.has_flat_bags
+                raise ModelError(
+                    "the model returns no tensor: save a method that returns its scores before "
+                    "they become arrays or lists, such as `forward`"
+                )
+            self.first_run = first
             return
         if not failures:
             raise ModelError(f"the example doesn't fit the model's arguments, {signature}")
         problem = f"{first_line(failures[0])}{raised_at(failures[0])}"
         raise ModelError(f"the model fails on its own example: {problem}") from failures[0]
+
+    def restore_rows(self) -> bool:
+        """Gives each input of the shape [B * N, ...] the shape [B, N, ...], if there is any.
+
+        The model still gets the flat tensor. Returns whether the example has changed.
+        """
+        lengths = {name: len(t) for name, t in self.example.items() if t.dim() and len(t) > 1}
+        rows = min(lengths.values(), default=1)
+        flat = {name for name, length in lengths.items() if length > rows and length % rows == 0}
+        if not flat or self.first_run.has_flat_bags:
+            return False
+        fill, is_flat = self._fill, [name in flat for name in self.example]
+        self._fill = lambda tensors: fill(
+            t.flatten(0, 1) if own else t for t, own in zip(tensors, is_flat, strict=True)
+        )
+        self.example |= {name: self.example[name].unflatten(0, (rows, -1)) for name in flat}
+        return True
+
+    @property
+    def code(self) -> list[stand_ins.Namespace]:
+        """The globals of the model's code. As an attribute, export would replace them by copies."""
+        return list(self.first_run.code.values())
 
     def forward(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Runs under export."""
@@ -70,10 +102,11 @@ class Entry(nn.Module):
         # flat ids of a bag may be as many as the rows by chance.
         batches: dict[int, Any] = {}
         for name, tensor in inputs.items():
-            if tensor.dim() > self._has_flat_bags:
+            if tensor.dim() > self.first_run.has_flat_bags:
                 first = batches.setdefault(len(self.example[name]), tensor.shape[0])
                 torch._check(tensor.shape[0] == first)
-        with self.around(inputs), Tracing():
+        replaced = stand_ins.standing_in((*stand_ins.EXACT, *recurrent.STAND_INS), self.code)
+        with replaced, self.around(inputs), Tracing():
             return self._call(inputs.values())
 
     def around(self, inputs: Mapping[str, torch.Tensor]) -> AbstractContextManager[Any]:

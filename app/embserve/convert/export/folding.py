@@ -40,7 +40,7 @@ def fold_weights(program: Lowered) -> Lowered:
         if not isinstance(value, torch.Tensor):
             folded[ref] = value
             continue
-        name = _name(ref, origins[ref], constants, is_table=ref in tables)
+        name = _name(ref, origins[ref], constants, value if ref in tables else None)
         constants[name], sources[name] = value, origins[ref]
         folded[ref] = Ref("constant", name)
         traced[folded[ref]] = traced[ref]
@@ -60,13 +60,20 @@ def _is_worth_folding(node: Node, origins: set[str]) -> bool:
     return bool(origins) and node.family not in {*allowed_ops.VIEWS, "operator.getitem"}
 
 
-def _name(ref: Ref, origins: set[str], constants: dict[str, torch.Tensor], is_table: bool) -> str:
-    """Names a computed table after the largest weight behind it, as if that were the table."""
+def _name(
+    ref: Ref, origins: set[str], constants: dict[str, torch.Tensor], table: torch.Tensor | None
+) -> str:
+    """Names a constant after the largest weight behind it. A table prefers one with its rows."""
     if not origins:
         return f"computed:{ref.name}"
-    largest = max(sorted(origins), key=lambda name: constants[name].numel())
+
+    def likeness(name: str) -> tuple[bool, int]:
+        weight = constants[name]
+        return table is not None and weight.shape[:1] == table.shape[:1], weight.numel()
+
+    largest = max(sorted(origins), key=likeness)
     name = _PARAMETRIZED.sub("weight", largest)
     if name not in constants:
         return name
     stem = name.removesuffix(".weight")
-    return stem if is_table and stem not in constants else f"{stem}:{ref.name}"
+    return stem if table is not None and stem not in constants else f"{stem}:{ref.name}"

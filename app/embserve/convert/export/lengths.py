@@ -11,6 +11,8 @@ import torch
 
 from embserve import torch_errors
 from embserve.convert.export.cut import Cut
+from embserve.convert.export.symbolic_sizes import symbols_in
+from embserve.model import allowed_ops
 from embserve.model.graph import Ref
 
 # Runs a model, from flattened inputs to flattened outputs.
@@ -115,11 +117,19 @@ def _agree(cut: Cut, found: Sequence[torch.Tensor], expected: Sequence[torch.Ten
 
 
 def _has_fields(cut: Cut, symbol: str) -> bool:
-    """Whether the model reads the axis at fixed places, as it would a matrix of several fields."""
+    """Whether the model reads the axis only at fixed places, as it would a matrix of fields."""
+    traced, picks = cut.program.traced, False
+
+    def has_axis(ref: Ref) -> bool:
+        return symbol in map(str, symbols_in(traced.get(ref)))
+
     for node in cut.program.nodes:
         if node.family in ("select", "slice", "narrow"):
             axis, *places = node.args[1:4] or [0]
             is_fixed = any(isinstance(place, int) and 0 < place < 2**31 for place in places)
-            if is_fixed and str(cut.program.traced[node.args[0]].shape[axis]) == symbol:
-                return True
-    return False
+            picks |= is_fixed and str(traced[node.args[0]].shape[axis]) == symbol
+        elif any(map(has_axis, node.reads())) and not has_axis(node.ref):
+            # The node pools the whole axis, unless it reads only another of the tensor's sizes.
+            if node.family not in allowed_ops.SIZES and not node.family.startswith("new_"):
+                return False
+    return picks

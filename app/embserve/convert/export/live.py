@@ -1,13 +1,11 @@
 """Exports and cuts a live module, and tries again where export fixed a size by accident."""
 
-import builtins
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
@@ -17,42 +15,54 @@ from embserve.convert.export.cut import Cut
 from embserve.convert.export.entry import Entry
 from embserve.convert.export.feature_names import Section
 from embserve.convert.export.lengths import answers, answers_if_short, free_lengths, resized
+from embserve.convert.export.stand_ins import LOOSE, standing_in
 from embserve.convert.export.symbolic_sizes import is_fixed
 from embserve.convert.export.tracing import export, sequences_among
 from embserve.errors import ModelError
-from embserve.model.graph import find_all
 
 _Example = Mapping[str, torch.Tensor]
+
+_log = logging.getLogger("embserve.import")
 
 
 def cut_live(entry: Entry, sections: Sequence[Section]) -> tuple[Cut, set[str]]:
     """Returns the cut model, and the symbols of the lengths that each request may choose."""
     try:
-        cut = Cut(_export(entry, entry.example), sections)
+        cut = _cut(entry, sections)
     except ModelError:
-        if not sequences_among(entry.example):
+        if not entry.restore_rows():
             raise
-        # Code such as `np.arange(x.shape[1])` can be traced only with a plain number.
-        cut = Cut(_export(entry, entry.example, with_lengths=False), sections)
+        cut = _cut(entry, sections)
     free = free_lengths(cut, entry.run)
     stuck = _stuck_sequences(entry, cut, free)
     if not stuck:
         return cut, free
-    # This way of tracing writes a slice's length as a formula. It also helps if the example's
-    # length is not the very one at which the model cuts its input.
-    for change in 1, -1:
-        example = _with_lengths(
-            entry.example, {n: entry.example[n].shape[1] + change for n in stuck}
-        )
-        if answers(entry.run, list(example.values())) is None:
-            continue
-        with suppress(ModelError), shape_config.patch(backed_size_oblivious=True), _symbolic_len():
-            other = Cut(_export(entry, example), sections)
-            other_free = free_lengths(other, entry.run)
-            if _free_inputs(other, other_free) >= _free_inputs(cut, free) | stuck:
-                return other, other_free
-        break
+    # It helps if the example's length is not the very one at which the model cuts its input.
+    lengths = ({name: entry.example[name].shape[1] + step for name in stuck} for step in (1, -1))
+    examples = (_with_lengths(entry.example, own) for own in lengths)
+    example = next((e for e in examples if answers(entry.run, list(e.values()))), entry.example)
+    # This way of tracing writes a slice's length as a formula.
+    with suppress(ModelError), shape_config.patch(backed_size_oblivious=True):
+        other = Cut(_export_loosely(entry, example) or _export(entry, example), sections)
+        other_free = free_lengths(other, entry.run)
+        if _free_inputs(other, other_free) >= _free_inputs(cut, free) | stuck:
+            return other, other_free
+    _log.warning(
+        "requests must give these inputs the example's length, because the model's code needs that "
+        "length as a plain number: %s",
+        ", ".join(sorted(stuck)),
+    )
     return cut, free
+
+
+def _cut(entry: Entry, sections: Sequence[Section]) -> Cut:
+    try:
+        return Cut(_export(entry, entry.example), sections)
+    except ModelError:
+        if not sequences_among(entry.example):
+            raise
+        # Code such as `np.arange(x.shape[1])` can be traced only with a plain number.
+        return Cut(_export(entry, entry.example, with_lengths=False), sections)
 
 
 def _with_lengths(example: _Example, lengths: Mapping[str, int]) -> _Example:
@@ -81,19 +91,16 @@ def _export(entry: Entry, example: _Example, with_lengths: bool = True) -> Expor
     exported = export(entry, [example], with_lengths=with_lengths)
     if _has_free_batch(exported):
         return exported
+    if loose := _export_loosely(entry, example, with_lengths):
+        return loose
     lines: list[str] = []
 
     def watch(inputs: _Example) -> Any:
-        sizes = [t.shape[0] for t in inputs.values() if t.dim() and not is_fixed(t.shape[0])]
-        return user_lines.watching(lambda: any(size.node.expr.is_number for size in sizes), lines)
+        sizes = [t.shape[0].node for t in inputs.values() if t.dim() and not is_fixed(t.shape[0])]
+        return user_lines.watching(entry.code, lambda: any(s.expr.is_number for s in sizes), lines)
 
-    with _symbolic_len(), patch.object(entry, "around", watch):
-        exported = export(entry, [example], with_lengths=with_lengths)
-    if _has_free_batch(exported):
-        return exported
-    with suppress(ModelError), _symbolic_len(), _symbolic_tile():
-        if _has_free_batch(exported := export(entry, [example], with_lengths=with_lengths)):
-            return exported
+    with patch.object(entry, "around", watch):
+        export(entry, [example], with_lengths=with_lengths)
     if not lines and any(len(tensor) < 2 for tensor in example.values() if tensor.dim()):
         raise ModelError("each example input needs two or more rows, or export fixes its size")
     raise ModelError(
@@ -103,35 +110,18 @@ def _export(entry: Entry, example: _Example, with_lengths: bool = True) -> Expor
     )
 
 
+def _export_loosely(
+    entry: Entry, example: _Example, with_lengths: bool = True
+) -> ExportedProgram | None:
+    with suppress(ModelError), standing_in(LOOSE, entry.code):
+        if _has_free_batch(exported := export(entry, [example], with_lengths=with_lengths)):
+            return exported
+    return None
+
+
 def _has_free_batch(exported: ExportedProgram) -> bool:
     """Whether the length of some input that the model reads may vary."""
     given = exported.graph_signature.user_inputs
     inputs = [n.meta["val"] for n in exported.graph.nodes if n.name in given and n.users]
     sizes = [tensor.shape[0] for tensor in inputs if tensor.dim()]
     return not sizes or not all(map(is_fixed, sizes))
-
-
-@contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """Lets `len(x)` give a symbolic size, as `x.shape[0]` does. Python would make it an int."""
-    plain = len
-
-    def symbolic(value: Any) -> Any:
-        own = getattr(type(value), "__len__", None)
-        return own(value) if inspect.isfunction(own) else plain(value)
-
-    with patch.object(builtins, "len", symbolic):
-        yield
-
-
-@contextmanager
-def _symbolic_tile() -> Iterator[None]:
-    """Lets `np.tile` repeat positions for each row, which many sequence models do."""
-    plain = np.tile
-
-    def symbolic(values: Any, counts: Any) -> Any:
-        is_symbolic = bool(find_all(torch.SymInt, counts))
-        return torch.tensor(values).tile(counts) if is_symbolic else plain(values, counts)
-
-    with patch.object(np, "tile", symbolic):
-        yield

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from embserve.convert.export.bags import weights_of
+from embserve.convert.export.batch_safety import refuse_data_dependent
 from embserve.convert.export.program import Lowered
 from embserve.convert.export.symbolic_sizes import Sizes
 from embserve.errors import ModelError
@@ -50,6 +51,7 @@ class SiteFinder:
                 site = None if node.ref in weighing else self._find(node)
             except ModelError as error:
                 if not (follows and node.family == "embedding"):
+                    self._refuse_filtered_ids(node)
                     raise ModelError(f"{error}{self._program.line(node.ref)}") from None
                 site = None
             if site:
@@ -60,6 +62,12 @@ class SiteFinder:
         # the dense stage. Any other chained lookup is returned, and the cut then refuses it.
         tables = {site.table for site in sites}
         return sites + [site for site in chained if site.table in tables]
+
+    def _refuse_filtered_ids(self, call: Node) -> None:
+        """Names the first cause if ids have lost their rows to a filter, as in `ids[ids > 0]`."""
+        if call.family == "embedding":
+            behind = Stage(self._program.nodes, {"": call.args[1]}).pruned().nodes
+            refuse_data_dependent(behind, self._program.traced, self._program.lines)
 
     def _find(self, node: Node) -> Site | None:
         if node.family == "embedding" or self._picks_rows(node):

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from embserve.convert.export import stock_layers, structures, user_lines
+from embserve.convert.export import recurrent, structures, user_lines
 from embserve.convert.export.entry import PREFIX
 from embserve.convert.export.folding import fold_weights
 from embserve.convert.export.program import HALF_TYPES, Lowered
@@ -170,7 +170,7 @@ def _name_placeholders(
 
 def _respelt(fx_node: torch.fx.Node, refs: Mapping[str, Ref]) -> Node | None:
     node = _lower_node(fx_node, refs)
-    if own := stock_layers.as_aten(node):
+    if own := recurrent.as_aten(node):
         return own
     if node.op in _CLEARED:
         kwargs = {key: value for key, value in node.kwargs.items() if key != "memory_format"}

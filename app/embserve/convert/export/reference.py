@@ -163,5 +163,5 @@ def _request(batch: _Batch, manifest: Manifest) -> dict[str, torch.Tensor]:
         if spec.kind == "bag":
             request[f"{spec.name}.lengths"] = torch.tensor([len(row) for row in rows])
         if spec.weighted:
-            request[f"{spec.name}.weights"] = torch.cat(batch[f"{spec.name}.weights"])
+            request[f"{spec.name}.weights"] = torch.cat(batch[f"{spec.name}.weights"]).float()
     return request

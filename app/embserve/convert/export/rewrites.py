@@ -131,6 +131,24 @@ def _pool(writer: _Writer, origin: Ref, call: Node, ids: Ref) -> None:
         add("div.Tensor", total, add("clamp_min.default", counts, 1))
 
 
+def with_selections_as_lookups(program: Lowered) -> Lowered:
+    """Writes `table.index_select(0, ids)` as the lookup that it is."""
+    writer = _Writer(program)
+    for node in program.nodes:
+        if node.family == "index_select" and _selects_rows(program, *node.args):
+            writer.add(node.ref, "embedding.default", node.args[0], node.args[2])
+            writer.rename_last(node.ref)
+        else:
+            writer.program.nodes.append(node)
+    return writer.program
+
+
+def _selects_rows(program: Lowered, table: Ref, axis: int, ids: Ref) -> bool:
+    weights = program.traced[table]
+    is_table = table.kind == "constant" and weights.dim() == 2 and weights.is_floating_point()
+    return is_table and axis == 0 and bool(program.inputs_behind(ids))
+
+
 def with_rows_in_ids(program: Lowered) -> Lowered:
     """Gives the batch its own axis in ids that the model computes after flattening the batch."""
     nodes, writer = {node.ref: node for node in program.nodes}, _Writer(program)

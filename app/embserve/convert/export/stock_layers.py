@@ -13,15 +13,13 @@ from torch.nn import functional
 from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
-from embserve.convert.export import user_lines
+from embserve.convert.export import recurrent, user_lines
 from embserve.errors import ModelError
-from embserve.model.graph import Node
 
-_RECURRENT = {getattr(torch, kind): kind for kind in ("gru", "lstm", "rnn_tanh", "rnn_relu")}
-_PACKED = (
-    "a packed sequence sorts and interleaves the rows of a batch: give the layer the padded "
-    "tensor, and pick each row's last step with `output[torch.arange(len(output)), lengths - 1]`"
-)
+_WHOLE_POOLS: dict[str, Callable[..., Tensor]] = {
+    "max_pool1d": torch.amax,
+    "avg_pool1d": torch.mean,
+}
 
 
 @contextmanager
@@ -48,20 +46,47 @@ class Tracing(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if func is torch._pack_padded_sequence:
-            raise ModelError(_PACKED)
+            raise ModelError(recurrent.PACKED)
         with torch.fx.traceback.annotate({"line": user_lines.calling(sys._getframe())}):
-            if func in _RECURRENT and not kwargs and not (args[5] and args[6]):
-                steps, state, weights, biased, layers, _, _, *layout = args
-                states = [state] if torch.is_tensor(state) else list(state)
-                kind = _RECURRENT[func]
-                return tuple(_recur(kind, steps, states, weights, biased, layers, *layout))
-            if func is functional.embedding_bag and kwargs and args[0].dim() == 2:
-                return _pool_rows(*args, **kwargs)
-            if getattr(func, "__name__", "") == "max_pool1d" and kwargs:
-                return _max_pool(*args, **kwargs)
-            if func is functional.rrelu and kwargs and not kwargs["training"]:
-                return functional.leaky_relu(args[0], (kwargs["lower"] + kwargs["upper"]) / 2)
-            return func(*args, **kwargs or {})
+            replaced = _replaced(func, args, kwargs or {})
+            return func(*args, **kwargs or {}) if replaced is None else replaced
+
+
+def _replaced(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Computes a call that export would mishandle in another way. Returns None for any other."""
+    name = getattr(func, "__name__", "")
+    if func in recurrent.KINDS and not kwargs and not (args[5] and args[6]):
+        steps, state, weights, biased, layers, _, _, *layout = args
+        states = [state] if torch.is_tensor(state) else list(state)
+        return tuple(recurrent.recur(name, steps, states, weights, biased, layers, *layout))
+    if func is functional.embedding_bag and kwargs and args[0].dim() == 2:
+        return _pool_rows(*args, **kwargs)
+    if name in _WHOLE_POOLS and _is_whole_window(*args, **kwargs):
+        return _WHOLE_POOLS[name](args[0], -1, keepdim=True)
+    if name == "max_pool1d" and "ceil_mode" in kwargs:
+        return _max_pool(*args, **kwargs)
+    if func is functional.rrelu and kwargs and not kwargs["training"]:
+        return functional.leaky_relu(args[0], (kwargs["lower"] + kwargs["upper"]) / 2)
+    if func is torch.linspace:
+        return _spaced(*args, **kwargs)
+    return None
+
+
+def _is_whole_window(
+    steps: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any
+) -> bool:
+    """Whether a pool's one window is the whole sequence, whose length torch's pools would fix."""
+    is_free = isinstance(kernel_size, torch.SymInt)
+    return is_free and str(kernel_size) == str(steps.shape[-1]) and not padding
+
+
+def _spaced(start: Any, end: Any, steps: Any, **options: Any) -> Tensor | None:
+    """Computes `linspace` for a free number of steps, which export would fix."""
+    if not isinstance(steps, torch.SymInt):
+        return None
+    places = torch.arange(steps, dtype=torch.float32)
+    spaced: Tensor = start + (end - start) * places / places[-1].clamp(min=1)
+    return spaced.to(options.get("device"), options.get("dtype"))
 
 
 def _max_pool(steps: Tensor, window: Any, **options: Any) -> Tensor:
@@ -84,44 +109,6 @@ def _pool_rows(ids: Tensor, table: Tensor, **options: Any) -> Tensor:
     if options["per_sample_weights"] is not None:
         options["per_sample_weights"] = options["per_sample_weights"].reshape(-1)
     return functional.embedding_bag(ids.reshape(-1), table, **options)
-
-
-# Export unrolls torch's own recurrent operations to find their shapes, which fixes the length.
-@torch.library.custom_op("embserve_import::recur", mutates_args=())
-def _recur(
-    kind: str,
-    steps: Tensor,
-    states: list[Tensor],
-    weights: list[Tensor],
-    biased: bool,
-    layers: int,
-    both_ways: bool,
-    batch_first: bool,
-) -> list[Tensor]:
-    arguments = _in_torchs_order(
-        kind, steps, states, weights, biased, layers, both_ways, batch_first
-    )
-    return [result.contiguous() for result in getattr(torch, kind)(*arguments)]
-
-
-@_recur.register_fake
-def _(kind: str, steps: Tensor, states: list[Tensor], *settings: Any) -> list[Tensor]:
-    *_, both_ways, _ = settings
-    output = steps.new_empty(*steps.shape[:2], states[0].shape[-1] * (1 + both_ways))
-    return [output, *(state.new_empty(state.shape) for state in states)]
-
-
-def _in_torchs_order(kind: str, steps: Any, states: list[Any], *settings: Any) -> list[Any]:
-    *weights_and_layers, both_ways, batch_first = settings
-    state = states if kind == "lstm" else states[0]
-    return [steps, state, *weights_and_layers, 0.0, False, both_ways, batch_first]
-
-
-def as_aten(node: Node) -> Node | None:
-    """Returns torch's own operation for a node that only stood in for it during the export."""
-    if node.op != "embserve_import.recur.default":
-        return None
-    return Node(node.name, f"aten.{node.args[0]}.input", _in_torchs_order(*node.args))
 
 
 @contextmanager

@@ -36,6 +36,11 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
                 keys = list(keys() if callable(keys) else keys)
                 if isinstance(value, Mapping) or all(isinstance(key, str) for key in keys):
                     return {key: value[key] for key in keys}
+        # An object that can't list its keys probably looks them up in the dict that it holds.
+        inner = [own for own in getattr(value, "__dict__", {}).values() if isinstance(own, dict)]
+        with suppress(AttributeError, LookupError, TypeError):
+            if len(inner) == 1 and all(value[key] is own for key, own in inner[0].items()):
+                return dict(inner[0])
     slots = [slot for slot in getattr(type(value), "__slots__", ()) if hasattr(value, slot)]
     return getattr(value, "__dict__", None) or {s: getattr(value, s) for s in slots} or None
 
@@ -103,6 +108,10 @@ def _builder(value: Any, fields: dict[Any, Any]) -> _Builder:
             object.__setattr__(made, name, part)
         return made
 
+    def with_inner_dict(new: dict[Any, Any]) -> Any:
+        inner = [n for n, own in vars(value).items() if type(own) is dict and [*own] == [*new]]
+        return with_attributes(dict.fromkeys(inner, new))
+
     def with_items(new: dict[Any, Any]) -> Any:
         made = with_objects_swapped(fields)
         for key, part in new.items():
@@ -115,7 +124,7 @@ def _builder(value: Any, fields: dict[Any, Any]) -> _Builder:
     # A constructor comes first, because it also renews what the object derives from its tensors,
     # such as their length. It must not run a dataclass's `__post_init__` on its own results.
     builders: list[_Builder] = [type(value), lambda new: type(value)(**new)]
-    builders += [with_attributes, with_objects_swapped, with_items]
+    builders += [with_attributes, with_inner_dict, with_objects_swapped, with_items]
     trial = {key: part.clone() if torch.is_tensor(part) else part for key, part in fields.items()}
     for build in builders:
         with suppress(Exception):

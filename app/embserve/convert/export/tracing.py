@@ -10,13 +10,15 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from embserve import torch_errors
+from embserve.convert.export.sparse_weights import without_sparse_tensors
 from embserve.convert.export.stock_layers import traceable
 from embserve.convert.export.user_lines import raised_at
 from embserve.errors import ModelError, first_line
 
 DATA_DEPENDENT = (
     "a shape or a branch in the model depends on its data, as `h[:, :lengths.max()]` does, so a "
-    "row's answer would depend on its batch: use a mask"
+    "row's answer would depend on its batch: use a mask or `torch.where`, and leave out any "
+    "`assert` about values"
 )
 K = TypeVar("K")
 
@@ -38,9 +40,12 @@ def export(
     free: Any = torch.export.ShapesCollection()
     for index, tensor in enumerate(tensors):
         if tensor.dim() and len(tensor) > 1:
-            free[tensor] = dict.fromkeys(range(1 + (index in sequences)), Dim.AUTO)
+            # The last axis of a sequence of floats is its vectors' width.
+            is_vectors = tensor.is_floating_point() and tensor.dim() > 2
+            axes = range(tensor.dim() - is_vectors if index in sequences else 1)
+            free[tensor] = {axis: Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
     try:
-        with _in_eval_mode(module), traceable(), warnings.catch_warnings():
+        with _in_eval_mode(module), without_sparse_tensors(module), traceable(), warnings.catch_warnings():
             # Export warns of attributes that stock layers assign, such as a GRU's flat weights.
             warnings.filterwarnings("ignore", "The tensor attribute")
             return torch.export.export(module, args, kwargs, dynamic_shapes=free)
@@ -49,8 +54,8 @@ def export(
 
 
 def sequences_among(tensors: Mapping[K, torch.Tensor]) -> list[K]:
-    """Returns the keys of the matrices of ids, and of the tensors that run parallel to one."""
-    shapes = {tensor.shape[:2] for tensor in tensors.values() if not tensor.is_floating_point()}
+    """Returns the keys of the lists of ids or vectors, and of the tensors that run beside one."""
+    shapes = {t.shape[:2] for t in tensors.values() if not t.is_floating_point() or t.dim() > 2}
     return [
         k for k, t in tensors.items() if t.shape[:2] in shapes and t.dim() > 1 and t.shape[1] > 1
     ]

@@ -5,7 +5,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
@@ -23,7 +23,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 def is_users(file: str) -> bool:
     """Whether the file may be the model's code, which includes any library of models."""
     is_pythons = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    is_generated = file.startswith(("<frozen", "<eval_with_key", "<string>"))
+    is_generated = file.startswith(("<frozen", "<eval_with_key"))
     return not (
         is_pythons or is_generated or file.startswith(_PACKAGES) or _TORCHS_HELPERS.search(file)
     )
@@ -49,29 +49,40 @@ def last_in(stack: str) -> str:
     return quoted(*own[-1]) if own else ""
 
 
+def frames_of_model(frame: FrameType) -> Iterator[FrameType]:
+    """Yields the frames of the user's code that led to the frame, with the innermost first."""
+    for caller, _ in traceback.walk_stack(frame):
+        # The code that called `embserve.save` is no part of the model.
+        if caller.f_globals.get("__name__") == "embserve.convert.export.entry":
+            return
+        if is_users(caller.f_code.co_filename):
+            yield caller
+
+
 def calling(frame: FrameType) -> str:
     """Quotes the user's line that led to the frame."""
-    for caller, number in traceback.walk_stack(frame):
-        # The code that called `embserve.save` is no part of the model.
-        if caller.f_globals.get("__name__") == "torch.export":
-            break
-        if is_users(caller.f_code.co_filename):
-            return quoted(caller.f_code.co_filename, number)
-    return ""
+    caller = next(frames_of_model(frame), None)
+    return quoted(caller.f_code.co_filename, caller.f_lineno) if caller else ""
 
 
 @contextmanager
-def watching(has_happened: Callable[[], bool], found: list[str]) -> Iterator[None]:
-    """Steps through the user's code, and adds the line after which `has_happened` to `found`."""
+def watching(
+    code: Collection[dict[str, Any]], has_happened: Callable[[], bool], found: list[str]
+) -> Iterator[None]:
+    """Steps through the modules whose globals are in `code`, until `has_happened`.
+
+    It adds the line that ran last to `found`.
+    """
+    watched = set(map(id, code))
     last: list[tuple[str, int]] = []
 
     def step(frame: FrameType, event: str, _: Any) -> Any:
-        if found or not is_users(frame.f_code.co_filename):
+        if found or id(frame.f_globals) not in watched:
             return None
         if last and has_happened():
             found.append(quoted(*last[0]))
         place = frame.f_back if event == "return" and frame.f_back else frame
-        if is_users(place.f_code.co_filename):
+        if id(place.f_globals) in watched:
             last[:] = [(place.f_code.co_filename, place.f_lineno)]
         return step
 

@@ -21,6 +21,7 @@ from embserve.storage.vocabulary_file import LONGEST_ENTRY_BYTES
 
 _log = logging.getLogger("embserve.import")
 _DIGITS = re.compile(r" *(0|-?[1-9][0-9]{0,19})(?:\.0*)? *")
+_PLAIN_DIGITS = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _TITLE = re.compile(r"(?i:#.*|id|key|value|name|token|word|label|vocab\w*|.*[_ ]id)|.*[a-z]I[dD]")
 _ROW_WORD = re.compile(r"^(row|index|idx)|(row|rowid|index|idx|encoded)$")
 _SAMPLE = 1000
@@ -42,6 +43,7 @@ class Source:
     column: str | int | None = None
     id_column: str | int | Literal[False] | None = None
     separator: str | Literal[False] | None = None
+    is_file: bool = True  # False for values from Python, which no spreadsheet has reformatted.
 
     @property
     def titles(self) -> list[str]:
@@ -96,7 +98,7 @@ def read_entries(source: Source) -> Entries:
 def take_entries(given: Any, source: Source) -> Entries:
     """Takes a mapping from values to rows, or the values in row order. Raises ValueError."""
     is_mapping = hasattr(given, "items")
-    if not (is_mapping or isinstance(given, list | tuple) or hasattr(given, "tolist")):
+    if isinstance(given, set | frozenset) or not hasattr(given, "__iter__"):
         raise ValueError(
             "its vocabulary must map each value to its row, or list the values in the order of "
             f"their rows, which a {type(given).__name__} doesn't"
@@ -106,6 +108,7 @@ def take_entries(given: Any, source: Source) -> Entries:
     if is_mapping and source.fits(values) and not any(map(whole_number, rows)) and len(rows) > 1:
         raise ValueError("its vocabulary maps rows to values: swap the keys and the values")
     places = range(1, len(values) + 1)
+    source = replace(source, is_file=False)
     return _number(values, rows if is_mapping else None, places, "vocabulary entry", source)
 
 
@@ -298,7 +301,8 @@ def _number(
 
     if not values:
         raise ValueError("it holds no entry")
-    if is_numeric := all(_DIGITS.fullmatch(value) or SPECIAL.fullmatch(value) for value in values):
+    digits = _DIGITS if source.is_file else _PLAIN_DIGITS
+    if is_numeric := all(digits.fullmatch(value) or SPECIAL.fullmatch(value) for value in values):
         is_numeric = not all(map(SPECIAL.fullmatch, values))
     numbers = list(map(whole_number, rows)) if rows else range(len(values))
     if rows and source.first_id and source.first_id == min(number or 0 for number in numbers):
@@ -310,9 +314,10 @@ def _number(
                 raise refuse(row, f"{problem}: set `first_id` to the row of the first entry")
         spare = f"{source.path} has {len(values)} entries for {source.room} rows"
         _log.warning("%s; the first, %r, is row %d", spare, values[0][:60], source.first_id)
+    suspects = "the file, its `header`" if source.is_file else "the entries"
     limit, ids = min(source.rows or 2**32, 2**32), dict[str, int]()
     for index, (value, number) in enumerate(zip(values, numbers, strict=True)):
-        if not value.isalnum():
+        if source.is_file and not value.isalnum():
             if is_doubtful(value):
                 raise refuse(index, "may have been rounded or reformatted: save plain digits")
             value = found[1] if is_numeric and (found := _DIGITS.fullmatch(value)) else value
@@ -328,5 +333,5 @@ def _number(
         ids[value] = row = source.first_id + number
         if not 0 <= row < limit:
             problem = f"would be row {row}, but the table has rows 0 to {limit - 1}"
-            raise refuse(index, f"{problem}: check the file, its `header` and the `first_id`")
+            raise refuse(index, f"{problem}: check {suspects} and the `first_id`")
     return Entries(with_spellings(ids), is_numeric)
