@@ -83,6 +83,14 @@ class RequestError(EmbserveError, ValueError):
         return self.status >= 500
 
 
+class BadIndexError(IndexError):
+    """A node of a model's graph met an index that is out of range."""
+
+    def __init__(self, node: str, problem: str) -> None:
+        super().__init__(problem)
+        self.node = node
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns a hint, such as "did you mean ...?", for a name that isn't in `known`."""
     choices = list(known)

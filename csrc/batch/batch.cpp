@@ -7,9 +7,7 @@
 namespace embserve {
 
 Batch::Batch(std::vector<Piece> pieces) : pieces_(std::move(pieces)) {
-  const Schema& schema = *first().schema;
-  ids_by_table_.resize(schema.stats->tables.size());
-  columns_.reserve(schema.features.size() + 1);
+  columns_.reserve(first().features.size() + 1);
   columns_.push_back(0);
   for (const Request::Bags& bags : first().features) {
     columns_.push_back(columns_.back() + bags.row_shape.count());
@@ -17,6 +15,17 @@ Batch::Batch(std::vector<Piece> pieces) : pieces_(std::move(pieces)) {
   for (const Piece& piece : pieces_) {
     rows_ += piece.end - piece.begin;
     latest_deadline_ = std::max(latest_deadline_, piece.request->deadline);
+  }
+  count_ids();
+  record.rows = rows_;
+  record.requests = std::ssize(pieces_);
+}
+
+void Batch::count_ids() {
+  const Schema& schema = *first().schema;
+  ids_by_table_.assign(schema.stats->tables.size(), 0);
+  bag_count_ = id_count_ = 0;
+  for (const Piece& piece : pieces_) {
     for (int feature = 0; feature < std::ssize(schema.features); ++feature) {
       const auto [begin, end] = bag_range(piece, feature);
       const int64_t ids = piece.request->offsets[end] - piece.request->offsets[begin];
@@ -25,19 +34,37 @@ Batch::Batch(std::vector<Piece> pieces) : pieces_(std::move(pieces)) {
       ids_by_table_[schema.features[feature].table] += ids;
     }
   }
-  record.rows = rows_;
-  record.requests = std::ssize(pieces_);
+}
+
+void Batch::leave_out_shared_features() {
+  has_shared_bags_ = false;
+  count_ids();
 }
 
 std::pair<int64_t, int64_t> Batch::bag_range(const Piece& piece, int feature) const {
   const Request::Bags& bags = piece.request->features[feature];
-  if (piece.request->shared(bags)) return {bags.first, bags.first + 1};
+  if (piece.request->shared(bags)) return {bags.first, bags.first + has_shared_bags_};
   return {bags.first + piece.begin, bags.first + piece.end};
 }
 
 int64_t Batch::merged_bytes(const BatchLayout& layout, int input) const {
-  const int64_t rows = shares_dense_input(input) && !layout.repeats_shared ? 1 : layout.dense_rows;
-  return rows * first().dense_inputs[input].row_bytes();
+  const bool once = shares_dense_input(input) && !layout.repeats_shared;
+  return (once ? std::ssize(pieces_) : layout.dense_rows) * first().dense_inputs[input].row_bytes();
+}
+
+void Batch::lay_out_embeddings(BatchLayout& layout) const {
+  const bool apart = !layout.repeats_shared && pieces_.size() == 1;
+  layout.columns.resize(first().features.size());
+  const auto place = [&](bool after_rows, int64_t next) {
+    for (int i = 0; i < std::ssize(layout.columns); ++i) {
+      if ((apart && shares_feature(i)) != after_rows) continue;
+      layout.columns[i] = std::exchange(next, next + columns_[i + 1] - columns_[i]);
+    }
+    return next;
+  };
+  layout.stride = std::max<int64_t>(place(false, 0), 1);  // The lookup gives 0 another meaning.
+  layout.shared_start = round_up<int64_t>(rows_ * layout.stride, 16);
+  layout.floats = place(true, layout.shared_start);
 }
 
 BatchLayout Batch::lay_out(int64_t dense_rows, bool repeat_shared) const {
@@ -55,6 +82,7 @@ BatchLayout Batch::lay_out(int64_t dense_rows, bool repeat_shared) const {
   layout.offsets = place((bag_count_ + 1) * sizeof(int64_t));
   layout.ids = place(id_count_ * sizeof(int64_t));
   layout.weights = first().schema->has_weights ? place(id_count_ * sizeof(float)) : -1;
+  lay_out_embeddings(layout);
   return layout;
 }
 
@@ -95,7 +123,7 @@ void Batch::merge(const BatchLayout& layout, std::byte* memory) {
         offsets[++bags] = request.offsets[bag + 1] - from + to;
       }
     }
-    slots[feature] = {first_bag, bags - first_bag, columns_[feature]};
+    slots[feature] = {first_bag, bags - first_bag, layout.columns[feature]};
   }
   end_stage(kMerge);
 }
@@ -111,11 +139,11 @@ void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
   }
   const auto* merged = reinterpret_cast<const Slot*>(memory + layout.slots);
   std::vector<Slot> slots(merged, merged + features.size());
-  int64_t stride = 0;
+  int64_t left_out = 0;
   bool row_types[kRowTypeCount] = {};
   for (size_t i = 0; i < features.size(); ++i) {
-    slots[i].column = stride;
-    if (features[i].rows || remote) stride += columns_[i + 1] - columns_[i];
+    slots[i].column -= left_out;
+    if (!features[i].rows && !remote) left_out += columns_[i + 1] - columns_[i];
     row_types[static_cast<int>(features[i].type)] |= features[i].rows != nullptr;
   }
 
@@ -131,7 +159,7 @@ void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
                                        ? nullptr
                                        : reinterpret_cast<const float*>(memory + layout.weights),
                         .out = out,
-                        .out_stride = stride};
+                        .out_stride = layout.stride - left_out};
   const auto look_up_here = [&] {
     if (lookup_on_cpu(call, isa, threads) != LookupStatus::kOk) {
       throw std::logic_error("a checked batch failed its lookup");
@@ -170,7 +198,9 @@ std::vector<int64_t> Batch::finish(std::span<const RowsView> outputs) {
       last = piece.request->fail({ErrorKind::kInternal, text("the model failed: ", error.what())});
     }
     if (last) ended.push_back(piece.ticket);
-    for (RowsView& output : rest) output.data += (piece.end - piece.begin) * output.stride;
+    for (RowsView& output : rest) {
+      output.data += (output.shared ? 1 : piece.end - piece.begin) * output.stride;
+    }
   }
   return ended;
 }

@@ -54,6 +54,21 @@ bool Queue::push(std::shared_ptr<Request> request, int64_t ticket) {
   });
 }
 
+Work Queue::room_for(const Request& first) const {
+  const int64_t copied = repeats_shared_ ? first.shared_sequence_ids() : 0;
+  return {copied ? std::clamp<int64_t>(budget_.ids / copied, 1, budget_.rows) : budget_.rows,
+          budget_.ids};
+}
+
+bool Queue::can_join(const Piece& first, const Request& request) const {
+  if (!request.merges_with(*first.request)) return false;
+  if (!request.has_shared_rows()) return true;
+  // A request that runs in pieces keeps its shared work to itself. In a merged batch, each row has
+  // unused room for the shared sequences, so long ones run alone.
+  return !repeats_shared_ && first.end - first.begin == first.request->rows &&
+         request.shared_sequence_ids() <= budget_.ids / budget_.rows;
+}
+
 std::vector<Piece> Queue::fill_batch(State& state) const {
   const Nanos now = monotonic_now();
   std::vector<Piece> pieces;
@@ -64,8 +79,8 @@ std::vector<Piece> Queue::fill_batch(State& state) const {
     if (state.paused && next.next_row == 0) break;
     if (unwanted(next, now)) {
       release(state, next, next.left);
-    } else if (pieces.empty() ||
-               (fits(next.left, room) && request.merges_with(*pieces[0].request))) {
+    } else if (pieces.empty() || (fits(next.left, room) && can_join(pieces[0], request))) {
+      if (pieces.empty()) room = room_for(request);
       const bool whole = fits(next.left, room);
       const int64_t end = whole ? request.rows : end_of_piece(request, next.next_row, room);
       const Work taken = whole ? next.left : request.work(next.next_row, end);

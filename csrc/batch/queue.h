@@ -13,7 +13,9 @@ namespace embserve {
 // piece is taken until its last piece is done. `pause` takes the write side.
 class Queue {
  public:
-  Queue(Work batch_budget, Work capacity) : budget_(batch_budget), capacity_(capacity) {}
+  // `repeats_shared` says that the batches' runner copies a shared row for each row, as a GPU does.
+  Queue(Work batch_budget, Work capacity, bool repeats_shared = false)
+      : budget_(batch_budget), capacity_(capacity), repeats_shared_(repeats_shared) {}
 
   // Returns false if the queue is full or closed; an empty queue takes a request of any size.
   // Wakes no worker, so that requests which arrive together can run together: call `wake` after.
@@ -63,11 +65,14 @@ class Queue {
 
   static bool unwanted(const Waiting& waiting, Nanos now);
   static void release(State& state, Waiting& waiting, Work work);
+  Work room_for(const Request& first) const;
+  bool can_join(const Piece& first, const Request& request) const;
   std::vector<Piece> fill_batch(State& state) const;
   void tell_writer(const State& state);
 
   const Work budget_;
   const Work capacity_;
+  const bool repeats_shared_;
   Synchronized<State> state_;
   std::condition_variable changed_;
   std::condition_variable lease_ended_;

@@ -31,6 +31,10 @@ std::optional<Batch> batch_of(std::vector<Piece> pieces, Queue& taken_from) {
   }
 }
 
+Pipeline::Program shared(const DenseProgram* program) {
+  return program ? program->shared_from_this() : nullptr;
+}
+
 void bind_batch(nb::module_& module) {
   nb::class_<BatchLayout>(module, "BatchLayout")
       .def_ro("dense_inputs", &BatchLayout::dense_inputs)
@@ -68,18 +72,13 @@ void bind_batch(nb::module_& module) {
              }
              return ranges;
            })
-      .def("shared",
+      .def("feeds",
            [](const Batch& batch) {
-             std::vector<bool> flags;
-             for (int i = 0; i < std::ssize(batch.first().dense_inputs); ++i) {
-               flags.push_back(batch.shares_dense_input(i));
-             }
-             for (int i = 0; i < std::ssize(batch.first().features); ++i) {
-               flags.push_back(batch.shares_feature(i));
-             }
-             return flags;
+             return convert_all(feeds_of(batch), [](const Feed& feed) {
+               return std::pair(sizes_of(feed.row_shape), feed.shared);
+             });
            })
-      .def("lay_out", &Batch::lay_out, nb::arg("dense_rows"), nb::arg("repeat_shared") = true)
+      .def("lay_out", [](const Batch& batch, int64_t rows) { return batch.lay_out(rows, true); })
       .def(
           "merge",
           [](Batch& batch, const BatchLayout& layout, Address memory) {
@@ -89,11 +88,10 @@ void bind_batch(nb::module_& module) {
       .def(
           "look_up",
           [](Batch& batch, const LookupPlan& plan, const BatchLayout& layout, Address memory,
-             Address out, int threads, const RemoteLookup* remote) {
+             Address out, int threads) {
             batch.look_up(plan, default_isa(), layout, at<std::byte>(memory), at<float>(out),
-                          threads, remote);
+                          threads);
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("remote") = nb::none(),
           WithoutGil())
       .def("ran",
            [](Batch& batch, const DescribedKernels& kernels) {
@@ -123,7 +121,7 @@ void bind_batches(nb::module_& module) {
 
   nb::class_<Queue>(module, "Queue")
       .def("__init__", [](Queue* self, int64_t batch_rows, int64_t batch_ids, int64_t rows,
-                          int64_t ids) { new (self) Queue({batch_rows, batch_ids}, {rows, ids}); })
+                          int64_t ids, bool repeats_shared) { new (self) Queue({batch_rows, batch_ids}, {rows, ids}, repeats_shared); })
       .def("push", [](Queue& queue, const Call& call,
                       int64_t ticket) { return queue.push(call.request(), ticket); })
       .def(
@@ -143,19 +141,24 @@ void bind_batches(nb::module_& module) {
   nb::class_<Pipeline>(module, "Pipeline")
       .def(
           "__init__",
-          [](Pipeline* self, const LookupPlan& plan, const DenseGraph* graph,
-             const std::vector<std::pair<bool, int>>& described, const RemoteLookup* remote) {
-            const auto feed = [](auto pair) { return Pipeline::Feed{pair.first, pair.second}; };
-            new (self) Pipeline(plan, default_isa(), graph, convert_all(described, feed), remote);
+          [](Pipeline* self, const LookupPlan& plan, const DenseProgram* usual,
+             const RemoteLookup* remote) {
+            new (self) Pipeline(plan, default_isa(), shared(usual), remote);
           },
-          nb::arg("plan"), nb::arg("graph").none(), nb::arg("feeds"), nb::arg("remote").none(),
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
+          nb::arg("plan"), nb::arg("usual").none(), nb::arg("remote").none(),
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+      .def("add", [](Pipeline& pipeline, const DenseProgram& own) { pipeline.add(shared(&own)); })
       .def("brief_work",
            [](const Pipeline& pipeline) {
              const Work work = pipeline.brief_work();
              return std::pair(work.rows, work.ids);
            })
-      .def("run", &Pipeline::run, WithoutGil());
+      .def(
+          "run",
+          [](const Pipeline& pipeline, Batch& batch, int threads, const DenseProgram* own) {
+            return pipeline.run(batch, threads, shared(own));
+          },
+          nb::arg(), nb::arg(), nb::arg("own") = nb::none(), WithoutGil());
 }
 
 }  // namespace embserve::bindings

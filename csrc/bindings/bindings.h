@@ -4,6 +4,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -15,7 +16,7 @@
 
 #include <stdexcept>
 
-#include "base/tensor.h"
+#include "request/request.h"
 #include "tables/lookup.h"
 #include "telemetry/trace.h"
 
@@ -31,6 +32,11 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
+}
+
+template <class T>
+T field(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
 }
 
 inline std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
@@ -64,6 +70,22 @@ inline Shape shape_from(const std::vector<int64_t>& sizes) {
   Shape shape;
   for (int64_t size : sizes) shape.append(size);
   return shape;
+}
+
+using Array = nb::ndarray<nb::numpy>;
+
+inline nb::dlpack::dtype dlpack_type(DType dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const Code code = is_float(dtype) ? Code::Float : is_integer(dtype) ? Code::Int : Code::Bool;
+  return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
+}
+
+inline Array to_array(OwnedTensor tensor) {
+  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  auto* owned = new OwnedTensor(std::move(tensor));
+  const nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<OwnedTensor*>(p); });
+  return Array(owned->data.data(), shape.size(), shape.data(), owner, nullptr,
+               dlpack_type(owned->dtype));
 }
 
 using DescribedKernels = std::vector<std::tuple<Text, Text, Text, Text, Text, Text, Text>>;

@@ -1,61 +1,194 @@
-// Python bindings for building and running a native dense graph.
+// Builds a DenseProgram from the classes of `compiler/dense/program.py`, and runs one on its own.
 #include "bindings/bindings.h"
-#include "dense/program.h"
+#include "dense/execution.h"
 
 namespace embserve::bindings {
 namespace {
 
-using DescribedMatrices = std::vector<std::pair<Address, int64_t>>;
+using Program = DenseProgram;
+using Bytes = Buffer<std::byte>;
+using IndexPairs = std::vector<std::pair<int64_t, int64_t>>;
 
-std::vector<Matrix> matrices(const DescribedMatrices& described) {
-  return convert_all(described, [](auto m) { return Matrix{at<float>(m.first), m.second}; });
+template <class Read>
+auto each(nb::handle object, const char* name, Read read) {
+  return convert_all(field<nb::sequence>(object, name), read);
+}
+
+Size size_from(nb::handle size) {
+  if (nb::isinstance<nb::int_>(size)) return nb::cast<int64_t>(size);
+  Size polynomial;
+  using Terms = std::vector<std::pair<std::vector<int>, int64_t>>;
+  for (auto& [symbols, factor] : field<Terms>(size, "terms")) {
+    polynomial.terms.push_back({factor, std::move(symbols)});
+  }
+  return polynomial;
+}
+
+std::vector<Size> sizes_from(nb::handle sizes) {
+  return convert_all(nb::cast<nb::sequence>(sizes), size_from);
+}
+
+Op op_named(std::string_view name) {
+  // clang-format off
+  return choice<Op>(name, {
+      "load", "number", "spread", "sum", "amax", "amin",
+      "add", "sub", "mul", "div", "fma", "maximum", "minimum", "pow",
+      "eq", "ne", "lt", "le", "where",
+      "abs", "relu", "sqrt", "exp", "expm1", "sigmoid", "tanh", "erf", "log", "log1p", "sin", "cos",
+      "floor", "ceil", "trunc", "round",
+      "floor_divide", "remainder", "wrap_to_int32"});
+  // clang-format on
+}
+
+Instruction instruction_from(nb::handle given) {
+  Instruction made{op_named(field<Text>(given, "op")), field<bool>(given, "column"), {-1, -1, -1},
+                   field<float>(given, "number"), field<int64_t>(given, "integer"), 0};
+  std::ranges::copy(field<std::vector<int>>(given, "operands"), made.operands);
+  return made;
+}
+
+ops::Loop loop_from(nb::handle loop) {
+  return {each(loop, "instructions", instruction_from), op_named(field<Text>(loop, "store"))};
+}
+
+// Workers call and free the result without the GIL, so it takes the GIL for both.
+auto call_of(nb::object function) {
+  const std::shared_ptr<nb::object> held(new nb::object(std::move(function)), [](nb::object* own) {
+    const nb::gil_scoped_acquire acquired;
+    delete own;
+  });
+  return [held](const std::vector<ops::Foreign::Tensor>& tensors) {
+    const nb::gil_scoped_acquire acquired;
+    nb::list arrays;
+    for (const auto& [dtype, data, shape, strides] : tensors) {
+      const Array array(data, shape.size(), shape.data(), {}, strides.data(), dlpack_type(dtype));
+      arrays.append(nb::cast(array, nb::rv_policy::reference));
+    }
+    (*held)(arrays);
+  };
+}
+
+ops::Operation operation_from(nb::handle op) {
+  const Text kind = field<Text>(op.type(), "__name__");
+  if (kind == "Loop") return loop_from(op);
+  if (kind == "IntegerLoop") return ops::IntegerLoop{each(op, "instructions", instruction_from)};
+  if (kind == "Product") return ops::Product{};
+  if (kind == "Attention") return ops::Attention{loop_from(op.attr("weigh"))};
+  if (kind == "Pairs") return ops::Pairs(field<std::vector<std::pair<int, int>>>(op, "pairs"));
+  if (kind == "Ramp") return ops::Ramp{size_from(op.attr("start")), size_from(op.attr("step"))};
+  if (kind == "Window") return ops::Window{};
+  if (kind == "Foreign") return ops::Foreign{each(op, "shapes", sizes_from), call_of(op.attr("call"))};
+  if (kind == "Linear") {
+    return ops::Linear{field<Layer&>(op, "layer").shared_from_this(),
+                       field<IndexPairs>(op, "spans"), field<bool>(op, "relu")};
+  }
+  return ops::Take{size_from(op.attr("length")), size_from(op.attr("stride")),
+                   field<bool>(op, "wraps"), field<Text>(op, "node")};
+}
+
+Program::Step step_from(nb::handle step) {
+  const auto access = [](nb::handle own) {
+    return Program::Access{field<int>(own.attr("buffer"), "number"), size_from(own.attr("offset")),
+                           sizes_from(own.attr("strides"))};
+  };
+  const auto window = [](nb::handle own) {
+    return Program::Window{field<int>(own[0], "number"), nb::cast<int>(own[1])};
+  };
+  return {operation_from(step.attr("operation")), sizes_from(step.attr("extents")),
+          each(step, "operands", access), each(step, "windows", window)};
+}
+
+Program::Phase phase_from(nb::handle phase) {
+  const auto group = [](nb::handle own) {
+    return Program::Group{each(own, "steps", step_from), field<Program::Slots>(own, "slots")};
+  };
+  Program::Phase made{each(phase, "groups", group), field<Program::Slots>(phase, "slots"),
+                      size_from(phase.attr("work")), {}};
+  count_kernels(made.kernels, field<DescribedKernels>(phase, "kernels"));
+  return made;
+}
+
+Program::Value value_from(nb::handle buffer) {
+  return {dtype_from(field<Text>(buffer, "datatype")),
+          static_cast<Program::Scope>(nb::cast<int>(buffer.attr("scope").attr("value"))),
+          choice<Program::Value::Storage>(
+              field<Text>(buffer, "storage"),
+              {"input", "weights", "output", "hoisted", "block", "tile"}),
+          size_from(buffer.attr("pitch")), field<int>(buffer, "index")};
+}
+
+// A copy of a constant tensor, which several programs may share.
+struct Weights {
+  std::shared_ptr<Bytes> bytes;
+};
+
+std::shared_ptr<Program> program_from(nb::handle given) {
+  auto program = std::make_shared<Program>();
+  program->isa = default_isa();
+  program->inputs = each(given, "inputs", [](nb::handle input) {
+    return Program::Input{sizes_from(input[0]), nb::cast<bool>(input[1])};
+  });
+  program->outputs = each(given, "outputs", [](nb::handle output) {
+    return Program::Output{dtype_from(nb::cast<Text>(output[0])), sizes_from(output[1])};
+  });
+  for (nb::handle own : given.attr("weights")) {
+    program->weights.push_back(nb::cast<Weights&>(own).bytes);
+  }
+  program->values = each(given, "buffers", value_from);
+  std::ranges::move(each(given, "phases", phase_from), program->phases.begin());
+  program->symbol_count = field<int>(given, "symbol_count");
+  program->guards = sizes_from(given.attr("guards"));
+  program->calls_torch = field<bool>(given, "calls_torch");
+  return program;
+}
+
+// Each input is a row's shape, whether it is shared, its address, and its pitch in bytes.
+using DescribedFeeds = std::vector<std::tuple<std::vector<int64_t>, bool, Address, int64_t>>;
+
+std::optional<std::vector<Array>> run_alone(const Program& program, const DescribedFeeds& described,
+                                            const std::vector<int64_t>& request_ends, int threads) {
+  const std::vector<Feed> feeds = convert_all(described, [](const auto& own) {
+    const auto& [shape, shared, address, pitch] = own;
+    return Feed{shape_from(shape), shared, at<std::byte>(address), pitch};
+  });
+  std::optional<Symbols> symbols = program.bind(feeds);
+  if (!symbols) return std::nullopt;
+  std::vector<OwnedTensor> outputs;
+  {
+    const nb::gil_scoped_release released;
+    Execution execution(program, std::move(*symbols), feeds, request_ends);
+    std::vector<std::byte*> addresses;
+    for (const Program::Output& output : program.outputs) {
+      const Shape shape = execution.output_shape(static_cast<int>(outputs.size()));
+      addresses.push_back(
+          outputs.emplace_back(output.dtype, shape.with_rows(request_ends.back())).data.data());
+    }
+    Bytes hoisted;
+    execution.hoist(hoisted, threads);
+    execution.run(hoisted, addresses, threads);
+  }
+  return convert_all(outputs, [](OwnedTensor& output) { return to_array(std::move(output)); });
 }
 
 }  // namespace
 
 void bind_dense(nb::module_& module) {
   module.def("has_bf16_instructions", [] { return has_bf16_instructions(default_isa()); });
-  nb::class_<Columns>(module, "Columns");
-  module.def("cut_spans", cut_spans);
 
-  nb::class_<DenseGraph>(module, "DenseGraph")
-      .def("__init__",
-           [](DenseGraph* self, std::string_view dtype) {
-             new (self) DenseGraph(default_isa(), choice<Precision>(dtype, {"fp32", "bf16"}));
-           })
-      .def("add_layer",
-           [](DenseGraph& graph, Address weight, Address bias, int64_t inputs, int64_t outputs) {
-             return graph.add_layer(at<float>(weight), at<float>(bias), inputs, outputs);
-           })
-      .def("add_input", &DenseGraph::add_input)
-      .def("add_constant", [](DenseGraph& graph, Address row,
-                              int64_t width) { return graph.add_constant(at<float>(row), width); })
-      .def("add_linear", &DenseGraph::add_linear)
-      .def("add_interaction", &DenseGraph::add_interaction)
-      .def("add_sum", &DenseGraph::add_sum)
-      .def("add_elementwise",
-           [](DenseGraph& graph, std::string_view name, std::vector<Spans> operands) {
-             const auto arithmetic =
-                 choice<Arithmetic>(name, {"add", "sub", "mul", "div", "fma", "relu", "sigmoid"});
-             return graph.add_elementwise(arithmetic, std::move(operands));
-           })
-      .def("add_output", &DenseGraph::add_output);
+  nb::class_<Layer>(module, "Layer")
+      .def(nb::new_([](Address weight, int64_t inputs, int64_t outputs, std::string_view dtype) {
+        const auto precision = choice<Precision>(dtype, {"fp32", "bf16"});
+        return std::make_shared<Layer>(default_isa(), precision, at<float>(weight), inputs, outputs);
+      }));
 
-  nb::class_<DenseProgram>(module, "DenseProgram")
-      .def(nb::init<const DenseGraph&, const std::vector<bool>&>(), nb::keep_alive<1, 2>())
-      .def("output_is_shared", &DenseProgram::output_is_shared)
-      .def("kernels",
-           [](const DenseProgram& program) {
-             return convert_all(program.kernels(), [](const Kernel& k) {
-               return std::tuple(k.op, k.device, k.isa, k.ids, k.rows, k.accumulator, k.output);
-             });
-           })
-      .def(
-          "run",
-          [](const DenseProgram& program, const DescribedMatrices& inputs,
-             const DescribedMatrices& outputs, int64_t rows,
-             int threads) { program.run(matrices(inputs), matrices(outputs), rows, threads); },
-          WithoutGil());
+  nb::class_<Weights>(module, "Weights").def("__init__", [](Weights* self, Address from, size_t size) {
+    new (self) Weights{std::make_shared<Bytes>(size)};
+    std::copy_n(at<std::byte>(from), size, self->bytes->data());
+  });
+
+  nb::class_<Program>(module, "DenseProgram")
+      .def(nb::new_(&program_from))
+      .def("run", run_alone);
 }
 
 }  // namespace embserve::bindings

@@ -1,6 +1,7 @@
-// Defines the module `embserve._native`, and turns a C++ RequestError into the Python one.
+// Defines the module `embserve._native`, and turns C++ errors into their Python counterparts.
 #include "base/error.h"
 #include "bindings/bindings.h"
+#include "dense/ops.h"
 
 NB_MODULE(_native, module) {
   using namespace embserve::bindings;
@@ -18,6 +19,9 @@ NB_MODULE(_native, module) {
       const nb::object message =
           nb::bytes(error.what()).attr("decode")("utf-8", "backslashreplace");
       PyErr_SetObject(type.ptr(), type(message, kind).ptr());
+    } catch (const embserve::ops::BadIndex& error) {
+      const nb::object type = nb::module_::import_("embserve.errors").attr("BadIndexError");
+      PyErr_SetObject(type.ptr(), type(error.node, error.what()).ptr());
     }
   });
 

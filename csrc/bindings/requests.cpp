@@ -1,6 +1,4 @@
 // Python bindings for decoding inference requests and row updates, and for encoding replies.
-#include <nanobind/ndarray.h>
-
 #include "bindings/bindings.h"
 #include "telemetry/stores.h"
 #include "wire/call.h"
@@ -14,7 +12,6 @@ constexpr size_t kLeastBytesWithoutGil = 32 << 10;
 
 using Described = std::tuple<std::string, std::string, std::vector<int64_t>, Address>;
 using Floats = std::vector<float>;
-using Array = nb::ndarray<nb::numpy>;
 
 // A BYTES tensor's address points to an 8-byte size, followed by that many bytes of packed strings.
 Message message_of(std::vector<Described> tensors) {
@@ -30,19 +27,6 @@ Message message_of(std::vector<Described> tensors) {
     message.tensors.push_back(tensor);
   }
   return message;
-}
-
-Array to_array(OwnedTensor tensor) {
-  using Code = nb::dlpack::dtype_code;
-  const Code code = is_float(tensor.dtype)     ? Code::Float
-                    : is_integer(tensor.dtype) ? Code::Int
-                                               : Code::Bool;
-  const nb::dlpack::dtype dtype{static_cast<uint8_t>(code),
-                                static_cast<uint8_t>(8 * size_of(tensor.dtype)), 1};
-  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
-  auto* owned = new OwnedTensor(std::move(tensor));
-  const nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<OwnedTensor*>(p); });
-  return Array(owned->data.data(), shape.size(), shape.data(), owner, nullptr, dtype);
 }
 
 void decode(Call* self, const Schema& schema, const ContextGuard& guard, const nb::bytes& body,

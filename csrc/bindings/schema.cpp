@@ -8,11 +8,6 @@ namespace {
 
 using Integers = std::vector<int64_t>;
 
-template <class T>
-T field(nb::handle object, const char* name) {
-  return nb::cast<T>(object.attr(name));
-}
-
 std::optional<Shape> row_shape_of(nb::handle spec) {
   const auto sizes = field<std::optional<Integers>>(spec, "row_shape");
   return sizes ? std::optional(shape_from(*sizes)) : std::nullopt;

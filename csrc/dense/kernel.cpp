@@ -1,8 +1,8 @@
 // The dense kernels that kernel.h describes. This file is compiled once for each instruction set.
 #include "dense/kernel.h"
 
-#include "base/simd/vec.h"
 #include "dense/linear-inl.h"
+#include "dense/loop-inl.h"
 
 namespace embserve::EMBSERVE_ISA {
 namespace {
@@ -58,48 +58,35 @@ void gram(const float* const* vectors, const float* const* upcoming, int first, 
   }
 }
 
-void elementwise(Arithmetic arithmetic, const Operand* operands, int64_t count, float* out) {
-  const auto map = [&](auto formula) {
-    for_each_vector(count, [&](int64_t at, auto fetch) {
-      store(out + at, formula([&](int i) {
-              return operands[i].repeated ? splat(*operands[i].data) : fetch(operands[i].data);
-            }));
-    });
-  };
-  switch (arithmetic) {
-    case Arithmetic::kAdd:
-      return map([](auto x) { return x(0) + x(1); });
-    case Arithmetic::kSubtract:
-      return map([](auto x) { return x(0) - x(1); });
-    case Arithmetic::kMultiply:
-      return map([](auto x) { return x(0) * x(1); });
-    case Arithmetic::kDivide:
-      return map([](auto x) { return x(0) / x(1); });
-    case Arithmetic::kMultiplyAdd:
-      return map([](auto x) { return fma(x(0), x(1), x(2)); });
-    case Arithmetic::kRelu:
-      return map([](auto x) { return relu(x(0)); });
-    case Arithmetic::kSigmoid:
-      for (int64_t i = 0; i < count; ++i) out[i] = 1 / (1 + __builtin_expf(-operands->data[i]));
+// Interleaving the two halves of a square block transposes it in log2(kLanes) rounds.
+void transpose(Matrix in, int64_t rows, int64_t columns, Matrix out) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Vec block[kLanes];
+      EMBSERVE_UNROLL
+      for (int r = 0; r < kLanes; ++r) {
+        const float* start = in.data + least(row + r, rows - 1) * in.stride + column;
+        block[r] = load_some(start, columns - column);
+      }
+      EMBSERVE_UNROLL
+      for (int round = 1; round < kLanes; round *= 2) {
+        Vec next[kLanes];
+        EMBSERVE_UNROLL
+        for (int r = 0; r < kLanes / 2; ++r) {
+          interleave(block[r], block[r + kLanes / 2], next[2 * r], next[2 * r + 1]);
+        }
+        EMBSERVE_UNROLL
+        for (int r = 0; r < kLanes; ++r) block[r] = next[r];
+      }
+      EMBSERVE_UNROLL
+      for (int r = 0; r < kLanes; ++r) store(out.data + (column + r) * out.stride + row, block[r]);
+    }
   }
-}
-
-void sum(const float* in, int64_t terms, int64_t width, float* out) {
-  if (width == 1) {
-    Vec total{};
-    for_each_vector(terms, [&](int64_t, auto fetch) { total += fetch(in); });
-    return sum4(total, Vec{}, Vec{}, Vec{}, out);
-  }
-  for_each_vector(width, [&](int64_t at, auto fetch) {
-    Vec total{};
-    for (int64_t term = 0; term < terms; ++term) total += fetch(in + term * width);
-    store(out + at, total);
-  });
 }
 
 }  // namespace
 
-const DenseKernels kDenseKernels{kPanelWidth, linear<Fp32>, linear_bf16, round_to_bf16,
-                                 gram,        elementwise,  sum};
+const DenseKernels kDenseKernels{kLanes,        kPanelWidth, linear<Fp32>, linear_bf16,
+                                 round_to_bf16, loop,        transpose,    gram};
 
 }  // namespace embserve::EMBSERVE_ISA

@@ -1,4 +1,5 @@
 // The dense stage's CPU kernels. A row's result is bitwise the same whatever else is in its batch.
+// No kernel reads or writes past the end of a row, unless its comment says so.
 #pragma once
 
 #include <cstdint>
@@ -20,47 +21,100 @@ struct Segment {
   int64_t count;
 };
 
-// The arguments of a linear layer. The weights are packed in panels. A panel holds the weights of
-// `panel_width` outputs, ordered by input, and the last panel is padded with zeros. In bf16, two
-// adjacent values fill the 32 bits of one float, and count as one input or weight.
-struct LinearCall {
-  const float* panels;
-  int64_t panel_pitch;
+// The right side of a matrix product, cut into panels of `width` outputs. The weight of input i for
+// output j of panel p is at `data[p * pitch + i * stride + j]`. The last panel is padded to whole
+// vectors. In bf16, two adjacent inputs' weights fill the 32 bits of one float, and count as one.
+struct Panels {
+  const float* data;
   int64_t outputs;
-  const float* start;  // The initial sums, such as the bias, padded like the panels.
-  bool relu;
+  int64_t width;
+  int64_t pitch;
+  int64_t stride;
+};
+
+constexpr int kMostAddends = 2;
+
+struct LinearCall {
+  Panels weights;
   const Segment* segments;  // Inputs outside these segments are left out of the sums.
   int64_t segment_count;
   int64_t rows;
-  Matrix out;  // Whole panels are written, so each row needs room for the padding.
+  Matrix out;
+  Matrix addends[kMostAddends] = {};  // The sums start from these, such as a bias and a residual.
+  int addend_count = 0;
+  bool relu = false;
 };
 
-enum class Arithmetic { kAdd, kSubtract, kMultiply, kDivide, kMultiplyAdd, kRelu, kSigmoid };
+// clang-format off
+enum class Op : uint8_t {
+  kLoad, kNumber, kSpread, kSum, kLargest, kSmallest,
+  kAdd, kSubtract, kMultiply, kDivide, kMultiplyAdd, kMaximum, kMinimum, kPower,
+  kEqual, kUnequal, kLess, kAtMost, kWhere,
+  kAbs, kRelu, kSqrt, kExp, kExpm1, kSigmoid, kTanh, kErf, kLog, kLog1p, kSin, kCos,
+  kFloor, kCeil, kTrunc, kRound,
+  kFloorDivide, kRemainder, kWrapToInt32,  // Only for integers. A divisor is a positive number.
+};
+// clang-format on
 
-struct Operand {
-  const float* data;
-  bool repeated;  // Whether `data` is a single number that is broadcast over the row.
+// One operation of a fused loop over the elements of a matrix. Booleans are the numbers 0 and 1.
+//
+// A "column" result has one number for each row. kSum, kLargest and kSmallest reduce each row to a
+// column, and kSpread repeats a column along the rows. Other operations keep their operands' form.
+struct Instruction {
+  Op op;
+  bool column;
+  int operands[3];  // Earlier instructions, or -1. For kLoad, the first is the index of a source.
+  float number;     // For kNumber in a loop over floats.
+  int64_t integer;  // For kNumber in a loop over integers.
+  int slot;         // The part of the scratch memory that holds the result.
 };
 
-constexpr int kMostOperands = 3;
+// A matrix with a stride for each axis.
+struct Strided {
+  float* data;
+  int64_t row;
+  int64_t column;
+};
+
+// Runs the instructions on a few rows at a time, so that their results stay in the L1 cache.
+struct LoopCall {
+  const Instruction* instructions;
+  int count;
+  Op store;          // kLoad stores the last result. kAdd, kMaximum and kMinimum accumulate it.
+  bool has_columns;  // If so, rows are never cut.
+  const Strided* sources;
+  Strided out;
+  int64_t rows;
+  int64_t width;
+  float* scratch;          // 16 floats for each instruction, then `slot_floats` for each slot.
+  const float** results;  // Room for one pointer for each instruction.
+};
+
+constexpr int64_t kChunkFloats = 512;
+
+constexpr int64_t slot_floats(bool has_columns, int64_t width) {
+  const int64_t padded = (width + 15) / 16 * 16;
+  return !has_columns ? kChunkFloats : padded > kChunkFloats ? padded : 4 * kChunkFloats;
+}
+
 constexpr int kGramRows = 3, kGramColumns = 4;
 
 struct DenseKernels {
-  int panel_width;
+  int lanes;
+  int widest_panel;
   void (*linear)(const LinearCall& call);
   void (*linear_bf16)(const LinearCall& call);
   void (*round_to_bf16)(const float* in, int64_t count, void* out);
+  void (*loop)(const LoopCall& call);
+
+  // Transposes `in`, which is `rows` x `columns`. Both axes of `out` are padded to whole vectors.
+  void (*transpose)(Matrix in, int64_t rows, int64_t columns, Matrix out);
 
   // Sets `gram[i * stride + j]` to the dot product of vectors i and j, for `first <= i < count` and
   // `j <= i`, and prefetches the `upcoming` vectors. It works in whole tiles, so `vectors` and both
   // axes of `gram` need `count + kGramColumns` entries. The extra vectors need only be readable.
   void (*gram)(const float* const* vectors, const float* const* upcoming, int first, int count,
                int dim, float* gram, int stride);
-
-  // `elementwise` and `sum` may write up to one SIMD vector past the end of `out`.
-  void (*elementwise)(Arithmetic arithmetic, const Operand* operands, int64_t count, float* out);
-  // Adds up `terms` consecutive runs of `width` numbers.
-  void (*sum)(const float* in, int64_t terms, int64_t width, float* out);
 };
 
 EMBSERVE_DECLARE_PER_ISA(extern const DenseKernels kDenseKernels)

@@ -25,42 +25,36 @@ int64_t pairs_touched(const Segment& segment) {
 
 }  // namespace
 
-Layer::Layer(const DenseKernels& kernels, Precision precision, const float* weight,
-             const float* bias, int64_t inputs, int64_t outputs)
-    : kernels_(&kernels), precision_(precision), inputs_(inputs), outputs_(outputs) {
-  const int64_t width = kernels.panel_width, padded = round_up(outputs, width);
-  std::fill_n(bias_.reserve(padded), padded, 0.f);
-  if (bias) std::copy_n(bias, outputs, bias_.data());
+int64_t panel_width(const DenseKernels& kernels, int64_t outputs) {
+  const int64_t panels = ceil_div<int64_t>(outputs, kernels.widest_panel);
+  return round_up<int64_t>(ceil_div(outputs, panels), kernels.lanes);
+}
 
+Layer::Layer(Isa isa, Precision precision, const float* weight, int64_t inputs, int64_t outputs)
+    : kernels_(&EMBSERVE_FOR_ISA(isa, kDenseKernels)), precision_(precision) {
+  const int64_t width = panel_width(*kernels_, outputs), padded = round_up(outputs, width);
   const int64_t depth = precision == Precision::kBf16 ? ceil_div<int64_t>(inputs, 2) : inputs;
   // Padding each panel by one input keeps panels that are read together in different cache sets.
-  panel_pitch_ = (depth + 1) * width;
-  std::fill_n(panels_.reserve(padded * (depth + 1)), padded * (depth + 1), 0.f);
+  std::fill_n(memory_.reserve(padded * (depth + 1)), padded * (depth + 1), 0.f);
+  panels_ = {memory_.data(), outputs, width, /*pitch=*/(depth + 1) * width, /*stride=*/width};
   std::vector<float> pairs(depth);
   for (int64_t output = 0; output < outputs; ++output) {
     const float* row = weight + output * inputs;
     if (precision == Precision::kBf16) {
-      kernels.round_to_bf16(row, inputs, pairs.data());
+      kernels_->round_to_bf16(row, inputs, pairs.data());
       row = pairs.data();
     }
-    float* column = panels_.data() + output / width * panel_pitch_ + output % width;
+    float* column = memory_.data() + output / width * panels_.pitch + output % width;
     for (int64_t i = 0; i < depth; ++i) column[i * width] = row[i];
   }
 }
 
-void Layer::apply(std::vector<Segment>& segments, const float* partial, bool relu, int64_t rows,
-                  Matrix out) const {
+void Layer::apply(std::vector<Segment>& segments, LinearCall& call) const {
   const bool bf16 = precision_ == Precision::kBf16;
-  bf16 ? round_inputs(segments, rows) : merge_neighbours(segments);
-  const LinearCall call{.panels = panels_.data(),
-                        .panel_pitch = panel_pitch_,
-                        .outputs = outputs_,
-                        .start = partial ? partial : bias_.data(),
-                        .relu = relu,
-                        .segments = segments.data(),
-                        .segment_count = std::ssize(segments),
-                        .rows = rows,
-                        .out = out};
+  bf16 ? round_inputs(segments, call.rows) : merge_neighbours(segments);
+  call.weights = panels_;
+  call.segments = segments.data();
+  call.segment_count = std::ssize(segments);
   (bf16 ? kernels_->linear_bf16 : kernels_->linear)(call);
 }
 

@@ -10,31 +10,26 @@ namespace embserve {
 // The precision of a linear layer's weights and inputs. The bias, sums and results are always fp32.
 enum class Precision { kFp32, kBf16 };
 
-// An immutable linear layer, with its weights packed for one instruction set's kernels.
-class Layer {
+// Returns the width that spreads `outputs` evenly over as few panels as possible.
+int64_t panel_width(const DenseKernels& kernels, int64_t outputs);
+
+// A linear layer's weights, packed for one instruction set's kernels. A layer is immutable, so any
+// number of programs and threads may share it.
+class Layer : public std::enable_shared_from_this<Layer> {
  public:
-  // `weight` is [outputs, inputs]; `bias` may be null. Both are copied.
-  Layer(const DenseKernels& kernels, Precision precision, const float* weight, const float* bias,
-        int64_t inputs, int64_t outputs);
+  // Copies `weight`, which is [outputs, inputs].
+  Layer(Isa isa, Precision precision, const float* weight, int64_t inputs, int64_t outputs);
 
-  // Applies the layer to the inputs in `segments`, and overwrites that list. The sums start from
-  // the bias, or from `partial` if given: one row that an earlier call computed from other inputs.
-  void apply(std::vector<Segment>& segments, const float* partial, bool relu, int64_t rows,
-             Matrix out) const;
-
-  int64_t inputs() const { return inputs_; }
-  int64_t outputs() const { return outputs_; }
+  // Fills in the call's weights and segments, and runs it. The list `segments` is overwritten.
+  void apply(std::vector<Segment>& segments, LinearCall& call) const;
 
  private:
   void round_inputs(std::vector<Segment>& segments, int64_t rows) const;
 
   const DenseKernels* kernels_;
   Precision precision_;
-  int64_t inputs_;
-  int64_t outputs_;
-  int64_t panel_pitch_;
-  Buffer<float> panels_;
-  Buffer<float> bias_;
+  Buffer<float> memory_;
+  Panels panels_;
 };
 
 }  // namespace embserve

@@ -1,73 +1,100 @@
-// The steps that compute a DenseGraph for a batch, given which inputs are the same for all rows.
-// Work that depends only on those shared inputs is done once: whole nodes, the shared pairs of an
-// interaction, and the shared part of a linear layer. Building a program takes microseconds and
-// copies no weights. A program is immutable, so any number of threads may run it at once.
+// A dense stage as the compiler in `app/embserve/compiler/dense/` leaves it: steps that are defined
+// for one row, with sizes that are polynomials in the lengths of the batch's sequences.
+//
+// A program doesn't change once it is built, so any number of threads may run it at once. It trusts
+// the compiler, and checks only what a batch can change: the inputs' shapes, and indices.
 #pragma once
 
-#include <span>
+#include <optional>
 
-#include "dense/graph.h"
+#include "dense/ops.h"
 #include "telemetry/trace.h"
 
 namespace embserve {
 
-class DenseProgram {
- public:
-  // The graph must outlive the program. `shared` has one flag for each of the graph's inputs.
-  DenseProgram(const DenseGraph& graph, const std::vector<bool>& shared);
+// One input of a program: a dense input of the batch, or a feature's embeddings.
+struct Feed {
+  Shape row_shape;
+  bool shared;  // Whether it has one row for each request, instead of one for each row.
+  std::byte* data = nullptr;
+  int64_t pitch = 0;  // The bytes from one row to the next.
+};
 
-  // Reads only the first row of a shared input, and writes only the first row of a shared output.
-  void run(std::span<const Matrix> inputs, std::span<const Matrix> outputs, int64_t rows,
-           int threads) const;
+struct DenseProgram : std::enable_shared_from_this<DenseProgram> {
+  // How often a value is computed: once for a batch, for each request, or for each row. A value
+  // has that many "instances".
+  enum Scope { kConstant, kRequest, kRow };
 
-  bool output_is_shared(size_t output) const { return all_shared(outputs_.at(output)); }
-  int64_t multiplies_per_row() const { return per_row_.multiplies_per_row; }
-  // Describes each step of `run`, for traces.
-  std::vector<Kernel> kernels() const;
-
- private:
   struct Value {
-    bool shared;
-    Matrix constant{};
+    // A hoisted value outlives its scope's phase, so all its instances are kept. Other values are
+    // kept for one block of instances, or for one tile of a block.
+    enum Storage { kInput, kWeights, kOutput, kHoisted, kBlock, kTile };
+
+    DType dtype;
+    Scope scope;
+    Storage storage;
+    Size pitch;     // The elements from one instance to the next, at most.
+    int index = 0;  // Which of the inputs, the weights or the outputs it is.
   };
-  struct Linear {
-    const Layer* layer;
-    std::vector<int64_t> firsts;  // For each operand, the layer's input at which it starts.
-    int partial;                  // The value that holds the shared inputs' sums, or -1.
-    bool relu;
+
+  // A strided view of a value, with one stride for each axis of the step. Both are in elements.
+  struct Access {
+    int value;
+    Size offset;
+    std::vector<Size> strides;
   };
-  struct Interaction {
-    int first;               // This step skips pairs whose vectors both come before this one.
-    int side;                // The side length of the Gram matrix of dot products.
-    std::vector<int> picks;  // For each result, its index in the Gram matrix.
+
+  // A value that holds a start and a length, which set this symbol and the next for each instance.
+  struct Window {
+    int value;
+    int symbol;
   };
-  struct Concat {};
-  using Operation = std::variant<Linear, Interaction, Concat, DenseGraph::Sum, Arithmetic>;
+
   struct Step {
-    Operation operation;
-    Spans operands;
-    int result;
-    int64_t width;
-    int64_t stride;  // The row stride of the result in scratch memory.
+    ops::Operation operation;
+    std::vector<Size> extents;
+    std::vector<Access> operands;  // The result comes first.
+    std::vector<Window> windows = {};
   };
-  // Either the steps that run once for the shared row, or the steps that run for every row.
+
+  // Each slot lists values that are never needed at the same time, and so share their memory.
+  using Slots = std::vector<std::vector<int>>;
+
+  // Steps that all run on one tile before any runs on the next. Without slots, the tile is a block.
+  struct Group {
+    std::vector<Step> steps;
+    Slots slots = {};
+  };
+
   struct Phase {
-    bool shared;
-    std::vector<Step> steps{};
-    int64_t scratch_per_row = 0;
-    int64_t multiplies_per_row = 0;
+    std::vector<Group> groups;
+    Slots slots;
+    Size work;  // An estimate of the multiplications for one instance.
+    KernelCalls kernels;
   };
-  class Planner;
-  class Block;
 
-  bool all_shared(const Spans& spans) const;
+  struct Input {
+    std::vector<Size> row_shape;
+    bool shared;
+  };
 
-  const DenseGraph& graph_;
-  std::vector<Value> values_;
-  std::vector<int> inputs_;
-  std::vector<Spans> outputs_;
-  Phase once_{.shared = true};
-  Phase per_row_{.shared = false};
+  struct Output {
+    DType dtype;
+    std::vector<Size> row_shape;
+  };
+
+  // Returns the symbols' values for these inputs, or nothing if the program isn't made for them.
+  std::optional<Symbols> bind(std::span<const Feed> feeds) const;
+
+  Isa isa;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::vector<std::shared_ptr<const Buffer<std::byte>>> weights;
+  std::vector<Value> values;
+  std::array<Phase, 3> phases;  // One for each scope.
+  int symbol_count = 0;
+  std::vector<Size> guards;  // The compiler assumed that none of these is negative.
+  bool calls_torch = false;  // If so, the program runs on the caller's thread, in large tiles.
 };
 
 }  // namespace embserve

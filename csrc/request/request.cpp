@@ -120,13 +120,35 @@ void Request::take_features(const Inputs& inputs, std::span<const TensorView> co
     append_bags(feature, inputs, shape);
     // The loop continues after a refusal, so that the metrics count every unknown id.
     if (auto error = take_ids(feature, source); error && !refusal) refusal = error;
-    lookup_bytes += 4.0 * static_cast<double>(rows) * features.back().row_shape.count();
+    lookup_bytes += 4.0 * features.back().count * features.back().row_shape.count();
   }
   if (refusal) throw *refusal;
   if (lookup_bytes > static_cast<double>(schema->limits.lookup_bytes)) {
     too_large("the request's embeddings would take more than ", schema->limits.lookup_bytes,
               " bytes: split it");
   }
+  // A small request could otherwise ask for a huge shared row once for each of its rows.
+  if (has_shared_rows_ && output_bytes(inputs) > static_cast<double>(schema->limits.lookup_bytes)) {
+    too_large("the request's outputs would take more than ", schema->limits.lookup_bytes,
+              " bytes: split it");
+  }
+}
+
+double Request::output_bytes(const Inputs& inputs) const {
+  double bytes = 0;
+  for (int output = 0; output < std::ssize(schema->outputs); ++output) {
+    bytes += rows * output_row_bytes(output, inputs);
+  }
+  return bytes;
+}
+
+double Request::output_row_bytes(int output, const Inputs& inputs) const {
+  const OutputSpec& spec = schema->outputs[output];
+  double bytes = size_of(spec.dtype);
+  for (int64_t size : spec.row_shape ? *spec.row_shape : features.at(output).row_shape) {
+    bytes *= size < 0 ? inputs.free_size(size) : size;
+  }
+  return bytes;
 }
 
 void Request::append_bags(const FeatureSpec& feature, const Inputs& inputs, const Shape& shape) {
@@ -222,21 +244,32 @@ Work Request::work(int64_t begin, int64_t end) const {
     const int64_t* bounds = &offsets[bags.first];
     if (!shared(bags)) {
       work.ids += bounds[end] - bounds[begin];
-    } else if (bags.row_shape.rank() > 1) {
-      // Each row gets a copy of a shared sequence.
-      work.ids += (bounds[1] - bounds[0]) * work.rows;
+    } else if (begin == 0) {
+      work.ids += bounds[1] - bounds[0];
     }
   }
   return work;
 }
 
+int64_t Request::shared_sequence_ids() const {
+  int64_t count = 0;
+  for (const Bags& bags : features) {
+    if (!shared(bags) || bags.row_shape.rank() == 1) continue;
+    count += offsets[bags.first + 1] - offsets[bags.first];
+  }
+  return count;
+}
+
 bool Request::merges_with(const Request& other) const {
-  return !has_shared_rows_ && !other.has_shared_rows_ &&
-         std::ranges::equal(features, other.features, {}, &Bags::row_shape, &Bags::row_shape) &&
-         std::ranges::equal(dense_inputs, other.dense_inputs, [](const auto& a, const auto& b) {
-           return std::equal(a.shape.begin() + 1, a.shape.end(), b.shape.begin() + 1,
-                             b.shape.end());
-         });
+  const auto same_feature = [&](const Bags& a, const Bags& b) {
+    return a.row_shape == b.row_shape && shared(a) == other.shared(b);
+  };
+  const auto same_input = [&](const OwnedTensor& a, const OwnedTensor& b) {
+    return std::equal(a.shape.begin() + 1, a.shape.end(), b.shape.begin() + 1, b.shape.end()) &&
+           (a.shape[0] == rows) == (b.shape[0] == other.rows);
+  };
+  return std::ranges::equal(features, other.features, same_feature) &&
+         std::ranges::equal(dense_inputs, other.dense_inputs, same_input);
 }
 
 bool Request::deliver(int64_t begin, int64_t end, std::span<const RowsView> outputs) {
@@ -251,7 +284,7 @@ bool Request::deliver(int64_t begin, int64_t end, std::span<const RowsView> outp
         throw std::logic_error("an output's shape follows the batch");
       std::byte* first = to.data.data() + begin * row_bytes;
       for (int64_t row = 0; row_bytes && row < end - begin; ++row) {
-        memcpy(first + row * row_bytes, from.data + row * from.stride, row_bytes);
+        memcpy(first + row * row_bytes, from.data + (from.shared ? 0 : row * from.stride), row_bytes);
       }
       const int64_t bytes = (end - begin) * row_bytes;
       const bool masked = schema->outputs[i].masked;

@@ -31,6 +31,14 @@ struct RowsView {
   Shape row_shape;
   const std::byte* data;
   int64_t stride;
+  bool shared = false;  // Whether there is one row for each request, which all its rows get.
+};
+
+// The results of the work on a request's shared rows, which all the request's pieces read.
+struct SharedWork {
+  Buffer<float> embeddings;
+  Buffer<std::byte> hoisted;
+  std::weak_ptr<const void> program;  // The dense program that made `hoisted`.
 };
 
 // A request owns its buffers. Its inputs never change after construction, so workers read them
@@ -47,7 +55,11 @@ class Request {
   Request(std::shared_ptr<const Schema> schema, const Inputs& inputs,
           std::span<const TensorView> computed, std::shared_ptr<Context> context);
 
+  // Returns the work of some rows. The ids of shared rows count once, with row 0.
   Work work(int64_t begin, int64_t end) const;
+  bool has_shared_rows() const { return has_shared_rows_; }
+  // Returns the ids in the shared sequences, which is what repeating those costs for each row.
+  int64_t shared_sequence_ids() const;
   bool shared(const Bags& bags) const { return bags.count != rows; }
   bool merges_with(const Request& other) const;
 
@@ -58,6 +70,9 @@ class Request {
   // Call this once, after the request has ended. Throws the request's error if it failed.
   std::vector<OwnedTensor> take_outputs();
   size_t answer_bytes() const;
+  // These two predict the size of the outputs. `inputs` are those that the request was made from.
+  double output_bytes(const Inputs& inputs) const;
+  double output_row_bytes(int output, const Inputs& inputs) const;
 
   const std::shared_ptr<const Schema> schema;
   const std::shared_ptr<Context> context;
@@ -73,6 +88,9 @@ class Request {
 
   // A time on the monotonic clock. It must be set before the request is queued.
   Nanos deadline = INT64_MAX;
+
+  // It is null until the first piece has run, and stays null if the request runs in one piece.
+  Synchronized<std::shared_ptr<const SharedWork>> shared_work;
 
  private:
   struct Answer {

@@ -3,98 +3,195 @@
 #include <algorithm>
 
 namespace embserve {
+namespace {
 
-Pipeline::Dense::Dense(const DenseGraph& graph, const std::vector<bool>& shared)
-    : program(graph, shared) {
-  for (const Kernel& kernel : program.kernels()) count_kernel(kernels, kernel, 1);
+constexpr size_t kMostPrograms = 32;
+
+// A thread's memory, which it keeps from one batch to the next.
+struct Workspace {
+  Buffer<std::byte> merged, hoisted, results;
+  Buffer<float> pooled;
+
+  void release_if_huge() {
+    for (Buffer<std::byte>* buffer : {&merged, &hoisted, &results}) buffer->release_if_huge();
+    pooled.release_if_huge();
+  }
+};
+
+}  // namespace
+
+std::vector<Feed> feeds_of(const Batch& batch) {
+  const Request& request = batch.first();
+  std::vector<Feed> feeds;
+  feeds.reserve(request.dense_inputs.size() + request.features.size());
+  for (int i = 0; i < std::ssize(request.dense_inputs); ++i) {
+    feeds.push_back({request.dense_inputs[i].shape.without_rows(), batch.shares_dense_input(i)});
+  }
+  for (int i = 0; i < std::ssize(request.features); ++i) {
+    feeds.push_back({request.features[i].row_shape, batch.shares_feature(i)});
+  }
+  return feeds;
 }
 
-Pipeline::Pipeline(const LookupPlan& plan, Isa isa, const DenseGraph* graph,
-                   std::vector<Feed> feeds, const RemoteLookup* remote)
-    : plan_(plan), remote_(remote), isa_(isa), graph_(graph), feeds_(std::move(feeds)) {
-  if (graph) unshared_.emplace(*graph, std::vector<bool>(feeds_.size()));
+// One batch on its way through the pipeline.
+class Pipeline::Run {
+ public:
+  Run(const Pipeline& pipeline, Batch& batch, int threads)
+      : pipeline_(pipeline), batch_(batch), threads_(threads), feeds_(feeds_of(batch)) {
+    for (int64_t end = 0; const Piece& piece : batch.pieces()) {
+      request_ends_.push_back(end += piece.end - piece.begin);
+    }
+  }
+  ~Run() { memory_.release_if_huge(); }
+
+  bool choose(const Program& program) {
+    if (std::optional<Symbols> symbols = program->bind(feeds_)) {
+      program_ = program;
+      symbols_ = std::move(*symbols);
+    }
+    return program_ != nullptr;
+  }
+
+  std::vector<int64_t> finish() {
+    std::shared_ptr<const SharedWork> work;
+    if (batch_.is_piece_with_shared_rows()) {
+      // The first piece to get here does the shared work, while any other pieces wait for it.
+      work = batch_.pieces()[0].request->shared_work.with([&](auto& kept) {
+        if (!kept || (program_ && kept->program.lock() != program_)) kept = do_shared_work();
+        return kept;
+      });
+    }
+    if (!layout_) {
+      if (work) batch_.leave_out_shared_features();
+      look_up(work.get());
+      if (!work) hoist(memory_.hoisted);
+    }
+    if (!program_) return batch_.finish(embeddings());
+    return batch_.finish(run_rows(work ? work->hoisted : memory_.hoisted));
+  }
+
+ private:
+  std::shared_ptr<const SharedWork> do_shared_work() {
+    auto work = std::make_shared<SharedWork>();
+    work->program = program_;
+    look_up(nullptr);
+    const float* const pooled = memory_.pooled.data();
+    std::copy(pooled + layout_->shared_start, pooled + layout_->floats,
+              work->embeddings.reserve(layout_->floats - layout_->shared_start));
+    hoist(work->hoisted);
+    return work;
+  }
+
+  // Merges the batch, runs its lookup, and gives the feeds their addresses.
+  void look_up(const SharedWork* work) {
+    const BatchLayout& layout = layout_.emplace(batch_.lay_out(batch_.rows(), false));
+    std::byte* const merged = memory_.merged.reserve(layout.bytes);
+    float* const pooled = memory_.pooled.reserve(layout.floats);
+    batch_.merge(layout, merged);
+    batch_.look_up(pipeline_.plan_, pipeline_.isa_, layout, merged, pooled, threads_,
+                   pipeline_.remote_);
+    auto feed = feeds_.begin();
+    for (size_t i = 0; i < layout.dense_inputs.size(); ++i, ++feed) {
+      feed->data = merged + layout.dense_inputs[i];
+      feed->pitch = batch_.first().dense_inputs[i].row_bytes();
+    }
+    for (int64_t column : layout.columns) {
+      float* const first = work && feed->shared
+                               ? work->embeddings.data() + (column - layout.shared_start)
+                               : pooled + column;
+      feed->data = reinterpret_cast<std::byte*>(first);
+      feed++->pitch = layout.stride * int64_t{sizeof(float)};
+    }
+    if (program_) execution_.emplace(*program_, std::move(symbols_), feeds_, request_ends_);
+  }
+
+  void hoist(Buffer<std::byte>& hoisted) {
+    if (!program_) return;
+    execution_->hoist(hoisted, threads_);
+    ran(DenseProgram::kConstant);
+    ran(DenseProgram::kRequest);
+  }
+
+  void ran(DenseProgram::Scope scope) {
+    const KernelCalls& kernels = program_->phases[scope].kernels;
+    batch_.record.kernels.insert(batch_.record.kernels.end(), kernels.begin(), kernels.end());
+  }
+
+  std::vector<RowsView> embeddings() const {
+    std::vector<RowsView> outputs;
+    for (const Feed& feed : feeds_) {
+      outputs.push_back({DType::kFp32, feed.row_shape, feed.data, feed.pitch, feed.shared});
+    }
+    return outputs;
+  }
+
+  std::vector<RowsView> run_rows(const Buffer<std::byte>& hoisted) {
+    std::vector<RowsView> views;
+    int64_t bytes = 0;
+    const auto size = [&](const RowsView& view) {
+      return round_up<int64_t>(batch_.rows() * view.stride, 64);
+    };
+    for (const DenseProgram::Output& output : program_->outputs) {
+      const Shape shape = execution_->output_shape(static_cast<int>(views.size()));
+      views.push_back({output.dtype, shape, nullptr, shape.count() * size_of(output.dtype)});
+      bytes += size(views.back());
+    }
+    std::vector<std::byte*> outputs;
+    for (std::byte* next = memory_.results.reserve(bytes); RowsView & view : views) {
+      view.data = outputs.emplace_back(std::exchange(next, next + size(view)));
+    }
+    execution_->run(hoisted, outputs, threads_);
+    ran(DenseProgram::kRow);
+    batch_.end_stage(kDense);
+    return views;
+  }
+
+  static inline thread_local Workspace memory_;
+
+  const Pipeline& pipeline_;
+  Batch& batch_;
+  const int threads_;
+  std::vector<Feed> feeds_;
+  std::vector<int64_t> request_ends_;
+  Program program_;
+  Symbols symbols_;
+  std::optional<BatchLayout> layout_;
+  std::optional<Execution> execution_;
+};
+
+Pipeline::Pipeline(const LookupPlan& plan, Isa isa, Program usual, const RemoteLookup* remote)
+    : plan_(plan),
+      remote_(remote),
+      isa_(isa),
+      usual_(std::move(usual)),
+      others_(std::make_shared<const std::vector<Program>>()) {}
+
+void Pipeline::add(Program program) {
+  // The old list is freed outside the lock, because freeing a program may wait for the GIL.
+  const auto old = others_.with([&](auto& others) {
+    std::vector<Program> kept{std::move(program)};
+    kept.insert(kept.end(), others->begin(),
+                others->begin() + std::min(others->size(), kMostPrograms - 1));
+    return std::exchange(others, std::make_shared<const std::vector<Program>>(std::move(kept)));
+  });
 }
 
 Work Pipeline::brief_work() const {
   constexpr int64_t kMultiplies = 32 << 20, kBytes = 2 << 20, kRows = 64;
-  if (remote_) return {};
-  const int64_t multiplies = unshared_ ? unshared_->program.multiplies_per_row() : 0;
+  if (remote_ || (usual_ && (usual_->calls_torch || usual_->symbol_count > 0))) return {};
+  const int64_t multiplies = usual_ ? usual_->phases[DenseProgram::kRow].work.constant : 0;
   int64_t widest = 16;
   for (const Feature& feature : plan_.features()) widest = std::max<int64_t>(widest, feature.dim);
   return {std::min({kRows, kMultiplies / (multiplies + 1), kBytes / (4 * plan_.width() + 1)}),
           kBytes / (4 * widest)};
 }
 
-std::vector<int64_t> Pipeline::run(Batch& batch, int threads) const {
-  thread_local Buffer<std::byte> merged_memory;
-  thread_local Buffer<float> pooled_memory;
-  const BatchLayout layout = batch.lay_out(batch.rows(), /*repeat_shared=*/false);
-  std::byte* merged = merged_memory.reserve(layout.bytes);
-  float* pooled = pooled_memory.reserve(batch.rows() * batch.width());
-  batch.merge(layout, merged);
-  batch.look_up(plan_, isa_, layout, merged, pooled, threads, remote_);
-  std::vector<int64_t> ended = batch.finish(
-      graph_ ? run_graph(batch, layout, merged, pooled, threads) : features_in(batch, pooled));
-  merged_memory.release_if_huge();
-  pooled_memory.release_if_huge();
-  return ended;
-}
-
-std::vector<RowsView> Pipeline::features_in(const Batch& batch, const float* pooled) {
-  std::vector<RowsView> outputs;
-  for (int i = 0; i < std::ssize(batch.first().features); ++i) {
-    outputs.push_back({DType::kFp32, batch.first().features[i].row_shape,
-                       reinterpret_cast<const std::byte*>(pooled + batch.column(i)),
-                       batch.shares_feature(i) ? 0 : batch.width() * int64_t{sizeof(float)}});
-  }
-  return outputs;
-}
-
-std::vector<RowsView> Pipeline::run_graph(Batch& batch, const BatchLayout& layout,
-                                          std::byte* merged, float* pooled, int threads) const {
-  const Request& request = batch.first();
-  std::vector<Matrix> inputs;
-  inputs.reserve(feeds_.size());
-  std::vector<bool> shared(feeds_.size());
-  for (size_t i = 0; i < feeds_.size(); ++i) {
-    const auto [from_lookup, index] = feeds_[i];
-    const int64_t width = from_lookup ? request.features.at(index).row_shape.count()
-                                      : request.dense_inputs.at(index).row_bytes() / 4;
-    if (width != graph_->input_widths()[i]) throw std::logic_error("a feed doesn't fit the graph");
-    inputs.push_back(
-        from_lookup ? Matrix{pooled + batch.column(index), batch.width()}
-                    : Matrix{reinterpret_cast<float*>(merged + layout.dense_inputs[index]), width});
-    shared[i] = from_lookup ? batch.shares_feature(index) : batch.shares_dense_input(index);
-  }
-  if (std::find(shared.begin(), shared.end(), true) == shared.end()) {
-    return run_dense(*unshared_, batch, inputs, threads);
-  }
-  return run_dense(Dense(*graph_, shared), batch, inputs, threads);
-}
-
-std::vector<RowsView> Pipeline::run_dense(const Dense& dense, Batch& batch,
-                                          std::span<const Matrix> inputs, int threads) const {
-  int64_t width = 0;
-  for (const Spans& output : graph_->outputs()) width += width_of(output);
-  thread_local Buffer<float> result_memory;
-  float* column = result_memory.reserve(batch.rows() * width);
-  std::vector<Matrix> outputs;
-  std::vector<RowsView> views;
-  for (const Spans& output : graph_->outputs()) {
-    const Shape& shape = batch.first().schema->outputs.at(views.size()).row_shape.value();
-    if (shape.count() != width_of(output)) throw std::logic_error("an output has another shape");
-    const int64_t stride = dense.program.output_is_shared(views.size()) ? 0 : width;
-    outputs.push_back({column, stride});
-    views.push_back({DType::kFp32, shape, reinterpret_cast<const std::byte*>(column),
-                     stride * int64_t{sizeof(float)}});
-    column += shape.count();
-  }
-
-  dense.program.run(inputs, outputs, batch.rows(), threads);
-  KernelCalls& ran = batch.record.kernels;
-  ran.insert(ran.end(), dense.kernels.begin(), dense.kernels.end());
-  batch.end_stage(kDense);
-  return views;
+std::optional<std::vector<int64_t>> Pipeline::run(Batch& batch, int threads, Program own) const {
+  Run run(*this, batch, threads);
+  const auto fits = [&](const Program& program) { return run.choose(program); };
+  const bool can_run =
+      own ? fits(own) : !usual_ || std::ranges::any_of(*others_.copy(), fits) || fits(usual_);
+  return can_run ? std::optional(run.finish()) : std::nullopt;
 }
 
 }  // namespace embserve

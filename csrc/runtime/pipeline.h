@@ -1,50 +1,42 @@
 #pragma once
 
 #include "batch/batch.h"
-#include "dense/program.h"
+#include "dense/execution.h"
 
 namespace embserve {
 
-// Runs a whole batch in one call, without Python. It serves bare tables, and models whose dense
-// stage is a single native graph. Any number of threads may call `run` at once.
+// Returns the inputs of a batch's dense program, without their addresses: the batch's dense inputs,
+// and then its features.
+std::vector<Feed> feeds_of(const Batch& batch);
+
+// Runs a whole batch on the CPU in one call, which needs Python only for operations that are left to
+// torch. Any number of threads may call any method at once.
 class Pipeline {
  public:
-  // The source of one graph input: a dense input of the batch, or a feature's lookup result.
-  struct Feed {
-    bool from_lookup;
-    int index;
-  };
+  using Program = std::shared_ptr<const DenseProgram>;
 
-  // `plan`, `graph` and `remote` must outlive the pipeline. Bare tables pass a null graph.
-  Pipeline(const LookupPlan& plan, Isa isa, const DenseGraph* graph, std::vector<Feed> feeds,
-           const RemoteLookup* remote = nullptr);
+  // `plan` and `remote` must outlive the pipeline. Bare tables pass a null program.
+  Pipeline(const LookupPlan& plan, Isa isa, Program usual, const RemoteLookup* remote = nullptr);
+
+  // Adds a program for batches that the usual one doesn't fit. Callers choose lengths and shared
+  // inputs, so only the newest few programs are kept.
+  void add(Program program);
 
   // Returns the largest batch that one core runs in about a millisecond, with the tables in RAM.
   Work brief_work() const;
 
-  // Returns the tickets of the requests that ended with the batch.
-  std::vector<int64_t> run(Batch& batch, int threads) const;
+  // Returns the tickets of the requests that ended with the batch. If no program fits the batch, it
+  // returns nothing and leaves the batch as it was. If `own` is given, only that program is tried.
+  std::optional<std::vector<int64_t>> run(Batch& batch, int threads, Program own = nullptr) const;
 
  private:
-  struct Dense {
-    Dense(const DenseGraph& graph, const std::vector<bool>& shared);
-
-    DenseProgram program;
-    KernelCalls kernels;
-  };
-
-  static std::vector<RowsView> features_in(const Batch& batch, const float* pooled);
-  std::vector<RowsView> run_graph(Batch& batch, const BatchLayout& layout, std::byte* merged,
-                                  float* pooled, int threads) const;
-  std::vector<RowsView> run_dense(const Dense& dense, Batch& batch, std::span<const Matrix> inputs,
-                                  int threads) const;
+  class Run;
 
   const LookupPlan& plan_;
   const RemoteLookup* remote_;
-  Isa isa_;
-  const DenseGraph* graph_;
-  std::vector<Feed> feeds_;
-  std::optional<Dense> unshared_;  // The program for batches that have no shared rows.
+  const Isa isa_;
+  const Program usual_;
+  Synchronized<std::shared_ptr<const std::vector<Program>>> others_;
 };
 
 }  // namespace embserve

@@ -153,21 +153,12 @@ ReplyPlan::ReplyPlan(const Schema& schema, RequestOptions options) : options_(st
 }
 
 double ReplyPlan::expected_bytes(const Request& request, const Inputs& inputs) const {
-  const std::vector<OutputSpec>& outputs = request.schema->outputs;
   const auto row_bytes = [&](int output) -> double {
-    if (output == std::ssize(outputs)) return sizeof(int64_t);
-    const OutputSpec& spec = outputs[output];
-    double bytes = size_of(spec.dtype);
-    for (int64_t size : spec.row_shape ? *spec.row_shape : request.features.at(output).row_shape) {
-      bytes *= size < 0 ? inputs.free_size(size) : size;
-    }
-    return bytes;
+    const bool is_index = output == std::ssize(request.schema->outputs);
+    return is_index ? sizeof(int64_t) : request.output_row_bytes(output, inputs);
   };
   const int64_t returned = options_.top_k ? std::min(options_.top_k, request.rows) : request.rows;
-  double bytes = 0;
-  for (int output = 0; output < std::ssize(outputs); ++output) {
-    bytes += request.rows * row_bytes(output);
-  }
+  double bytes = request.output_bytes(inputs);
   for (const auto [output, binary] : choices_) {
     bytes += returned * row_bytes(output) * (binary ? 1 : kJsonGrowth);
   }

@@ -68,8 +68,8 @@ def try_out(parts: Parts) -> None:
 def sample_ids_stage(parts: Parts, rows: int, length: int) -> Values:
     """Returns every value of the ids stage for a dummy batch. Only the shapes are meaningful."""
     assert parts.graph
-    stage = Interpreter.unfused(parts.graph.ids, parts.graph.constants)
-    return stage.evaluate(sample_inputs(parts.manifest, rows, length), [])
+    stage = Interpreter(parts.graph.ids, parts.graph.constants)
+    return stage.evaluate(sample_inputs(parts.manifest, rows, length))
 
 
 def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:

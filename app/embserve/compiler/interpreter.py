@@ -1,13 +1,12 @@
-"""Runs a stage as a list of steps, each of which is a torch operation or a fused native program."""
+"""Runs a stage in torch, one operation at a time. It is what the compiler's results must equal."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from embserve import torch_errors
-from embserve.errors import first_line
+from embserve.errors import BadIndexError, first_line
 from embserve.model import allowed_ops
 from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
 
@@ -18,17 +17,6 @@ _CPU_ISA = torch.backends.cpu.get_cpu_capability().lower()
 _CPU = torch.device("cpu")
 _STRICT_VIEWS = {"aten.view.default", "aten._unsafe_view.default"}
 _NO_KERNEL = allowed_ops.VIEWS | allowed_ops.SIZES
-
-
-class BadIndexError(IndexError):
-    def __init__(self, node: str, problem: str) -> None:
-        super().__init__(problem)
-        self.node = node
-
-
-def one_row(ref: Ref) -> Ref:
-    """Returns the key under which a value that all rows share is held as a batch of one row."""
-    return Ref("node", f"one row of {ref.kind} {ref.name}")
 
 
 class Kernel(NamedTuple):
@@ -43,22 +31,18 @@ class Kernel(NamedTuple):
     output: str
 
 
-class Step(Protocol):
-    def run(self, values: Values, ran: list[Kernel]) -> None:
-        """Adds the step's results to `values`, and the kernels that it ran to `ran`."""
-
-
 class TorchStep:
-    def __init__(self, node: Node, *, shared: bool = False) -> None:
+    def __init__(self, node: Node) -> None:
         self.node = node
         self._result = node.ref
         # Strides may differ from those at export. Then `view` would fail, while `reshape` copies.
         op = "aten.reshape.default" if node.op in _STRICT_VIEWS else node.op
         self._function = allowed_ops.resolve(op)
-        self._name = f"aten.{node.family}{'_shared' if shared else ''}"
+        self._name = f"aten.{node.family}"
         self._computes = op.startswith("aten.") and node.family not in _NO_KERNEL
 
     def run(self, values: Values, ran: list[Kernel]) -> None:
+        """Adds the node's result to `values`, and the kernel that it ran to `ran`."""
         fetch = values.__getitem__
         kwargs = {key: substitute(value, fetch) for key, value in self.node.kwargs.items()}
         try:
@@ -75,30 +59,35 @@ class TorchStep:
             ran.append(Kernel(self._name, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
 
 
-@dataclass(frozen=True, eq=False)
 class Interpreter:
-    """Runs a stage's steps in order. It is immutable, so many threads may call it at once."""
+    """Runs a stage's nodes in order. It never changes, so many threads may call it at once."""
 
-    steps: Sequence[Step]
-    outputs: Mapping[str, Ref]
-    constants: Values  # The values that are the same in every batch, including `DEVICE`.
-
-    @staticmethod
-    def unfused(
-        stage: Stage, constants: Mapping[str, torch.Tensor], device: torch.device = _CPU
-    ) -> "Interpreter":
-        used = {ref: constants[ref.name].to(device) for ref in stage.reads("constant")}
-        steps = [TorchStep(node) for node in stage.nodes]
-        return Interpreter(steps, stage.outputs, used | {DEVICE: device})
-
-    def evaluate(self, inputs: Values, ran: list[Kernel]) -> Values:
-        """Runs all steps, and returns every value, including the intermediate ones."""
-        values = self.constants | inputs
-        with torch.inference_mode():
-            for step in self.steps:
-                step.run(values, ran)
-        return values
+    def __init__(
+        self, stage: Stage, constants: Mapping[str, torch.Tensor], device: torch.device = _CPU
+    ) -> None:
+        self._outputs = stage.outputs
+        self._steps = [TorchStep(node) for node in stage.nodes]
+        self._constants: Values = {r: constants[r.name].to(device) for r in stage.reads("constant")}
+        self._constants[DEVICE] = device
+        last_reads = {ref: index for index, node in enumerate(stage.nodes) for ref in node.reads()}
+        self._freed: list[list[Ref]] = [[] for _ in stage.nodes]
+        for ref in last_reads.keys() - stage.outputs.values():
+            self._freed[last_reads[ref]].append(ref)
 
     def __call__(self, inputs: Values, ran: list[Kernel]) -> dict[str, torch.Tensor]:
-        values = self.evaluate(inputs, ran)
-        return {name: values[ref] for name, ref in self.outputs.items()}
+        """Returns the outputs. Every other value is freed after its last use."""
+        values = self._constants | inputs
+        with torch.inference_mode():
+            for step, freed in zip(self._steps, self._freed, strict=True):
+                step.run(values, ran)
+                for ref in freed:
+                    del values[ref]
+        return {name: values[ref] for name, ref in self._outputs.items()}
+
+    def evaluate(self, inputs: Values) -> Values:
+        """Returns every value, including the intermediate ones. It is meant for small samples."""
+        values = self._constants | inputs
+        with torch.inference_mode():
+            for step in self._steps:
+                step.run(values, [])
+        return values

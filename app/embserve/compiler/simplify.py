@@ -15,7 +15,7 @@ def simplify(stage: Stage, constants: Constants, sample: Values) -> tuple[Stage,
     """`sample` holds the stage's inputs for some batch; only their ranks matter."""
     constants = dict(constants)
     stage = _fold_constants(_drop_identities(stage), constants)
-    values = Interpreter.unfused(stage, constants).evaluate(sample, [])
+    values = Interpreter(stage, constants).evaluate(sample)
     return _fold_batch_norms(stage.pruned(), constants, values).pruned(), constants
 
 

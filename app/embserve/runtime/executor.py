@@ -4,8 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from embserve import _native
-from embserve.compiler.interpreter import BadIndexError
-from embserve.errors import RequestError, failure_of, first_line
+from embserve.errors import BadIndexError, RequestError, failure_of, first_line
 from embserve.limits import Limits
 from embserve.runtime.health import Health
 from embserve.runtime.runners.base import Runner
@@ -28,7 +27,9 @@ class Executor:
     def new_queue(self) -> _native.Queue:
         limits = self.limits
         return _native.Queue(
-            limits.max_batch_rows, limits.max_batch_ids, limits.max_queue_rows, limits.max_queue_ids
+            *(limits.max_batch_rows, limits.max_batch_ids),
+            *(limits.max_queue_rows, limits.max_queue_ids),
+            self.runner.repeats_shared_rows,
         )
 
     def run(self, batch: _native.Batch) -> list[int]:

@@ -12,12 +12,20 @@ constexpr int kLanes = 8;
 
 EMBSERVE_INLINE Vec splat(float value) { return _mm256_set1_ps(value); }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return _mm256_fmadd_ps(a, b, sum); }
+EMBSERVE_INLINE Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
 
-EMBSERVE_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* totals) {
-  const Vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
-  const Vec cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
-  const Vec halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
-  _mm_storeu_ps(totals, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+template <class Combine>
+EMBSERVE_INLINE void reduce4(Vec a, Vec b, Vec c, Vec d, Combine combine, float* results) {
+  const Vec ab = combine(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+  const Vec cd = combine(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+  const Vec halves = combine(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xee));
+  _mm_storeu_ps(results, combine(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
+}
+
+EMBSERVE_INLINE void interleave(Vec a, Vec b, Vec& low, Vec& high) {
+  const Vec first = _mm256_unpacklo_ps(a, b), second = _mm256_unpackhi_ps(a, b);
+  low = _mm256_permute2f128_ps(first, second, 0x20);
+  high = _mm256_permute2f128_ps(first, second, 0x31);
 }
 
 EMBSERVE_INLINE Vec load_fp16(const uint8_t* address) {

@@ -12,6 +12,7 @@ constexpr int kLanes = 16;
 
 EMBSERVE_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b, sum); }
+EMBSERVE_INLINE Vec sqrt(Vec x) { return _mm512_sqrt_ps(x); }
 
 #ifdef __AVX512BF16__
 EMBSERVE_INLINE Vec dot_bf16(Vec a, Vec b, Vec sum) {
@@ -19,12 +20,20 @@ EMBSERVE_INLINE Vec dot_bf16(Vec a, Vec b, Vec sum) {
 }
 #endif
 
-EMBSERVE_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* totals) {
-  const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
-  const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
-  const Vec quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
-  const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
-  _mm_storeu_ps(totals, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
+template <class Combine>
+EMBSERVE_INLINE void reduce4(Vec a, Vec b, Vec c, Vec d, Combine combine, float* results) {
+  const Vec ab = combine(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+  const Vec cd = combine(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+  const Vec quarters = combine(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xee));
+  const __m256 halves =
+      combine(_mm512_castps512_ps256(quarters), _mm512_extractf32x8_ps(quarters, 1));
+  _mm_storeu_ps(results, combine(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1)));
+}
+
+EMBSERVE_INLINE void interleave(Vec a, Vec b, Vec& low, Vec& high) {
+  const __m512i picks = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  low = _mm512_permutex2var_ps(a, picks, b);
+  high = _mm512_permutex2var_ps(a, _mm512_add_epi32(picks, _mm512_set1_epi32(8)), b);
 }
 
 EMBSERVE_INLINE Vec load_fp16(const uint8_t* address) {

@@ -12,9 +12,18 @@ constexpr int kLanes = 4;
 
 EMBSERVE_INLINE Vec splat(float value) { return vdupq_n_f32(value); }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return vfmaq_f32(sum, a, b); }
+EMBSERVE_INLINE Vec sqrt(Vec x) { return vsqrtq_f32(x); }
 
-EMBSERVE_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* totals) {
-  vst1q_f32(totals, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
+template <class Combine>
+EMBSERVE_INLINE void reduce4(Vec a, Vec b, Vec c, Vec d, Combine combine, float* results) {
+  const Vec ab = combine(vuzp1q_f32(a, b), vuzp2q_f32(a, b));
+  const Vec cd = combine(vuzp1q_f32(c, d), vuzp2q_f32(c, d));
+  vst1q_f32(results, combine(vuzp1q_f32(ab, cd), vuzp2q_f32(ab, cd)));
+}
+
+EMBSERVE_INLINE void interleave(Vec a, Vec b, Vec& low, Vec& high) {
+  low = vzip1q_f32(a, b);
+  high = vzip2q_f32(a, b);
 }
 
 EMBSERVE_INLINE Vec load_fp16(const uint8_t* address) {

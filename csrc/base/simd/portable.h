@@ -11,9 +11,20 @@ constexpr int kLanes = 4;
 EMBSERVE_INLINE Vec splat(float value) { return Vec{value, value, value, value}; }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return a * b + sum; }
 
-EMBSERVE_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* totals) {
+EMBSERVE_INLINE Vec sqrt(Vec x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+}
+
+template <class Combine>
+EMBSERVE_INLINE void reduce4(Vec a, Vec b, Vec c, Vec d, Combine combine, float* results) {
   const Vec vectors[] = {a, b, c, d};
-  for (Vec v : vectors) *totals++ = (v[0] + v[1]) + (v[2] + v[3]);
+  for (Vec v : vectors) *results++ = combine(combine(v[0], v[1]), combine(v[2], v[3]));
+}
+
+EMBSERVE_INLINE void interleave(Vec a, Vec b, Vec& low, Vec& high) {
+  low = Vec{a[0], b[0], a[1], b[1]};
+  high = Vec{a[2], b[2], a[3], b[3]};
 }
 
 EMBSERVE_INLINE Vec load_fp16(const uint8_t* address) {

@@ -2,7 +2,9 @@
 // EMBSERVE_ISA. Each instruction set's header defines these names in its own namespace:
 //
 //   Vec, kLanes                a GCC vector type, on which + * < and ?: work, and its length
-//   splat, fma, sum4           broadcast, multiply-add, and the totals of four vectors
+//   splat, fma, sqrt           broadcast, multiply-add and square root
+//   reduce4                    combines the lanes of each of four vectors, and stores four numbers
+//   interleave                 alternates the lanes of two vectors, into a low and a high half
 //   dot_bf16                   like fma, but each lane holds two bf16, and both products are added
 //   load_fp16, load_bf16       load kLanes elements, and convert them to fp32
 //   load_codes<bits>           loads kLanes unsigned codes, the first from the low bits
@@ -29,6 +31,19 @@ EMBSERVE_INLINE Vec load(const void* address) { return read_unaligned<Vec>(addre
 EMBSERVE_INLINE void store(float* address, Vec value) {
   typedef float Unaligned __attribute__((vector_size(sizeof(Vec)), aligned(1)));
   *reinterpret_cast<Unaligned*>(address) = value;
+}
+
+EMBSERVE_INLINE void sum4(Vec a, Vec b, Vec c, Vec d, float* totals) {
+  reduce4(a, b, c, d, [](auto x, auto y) { return x + y; }, totals);
+}
+
+// These two handle `count` floats, or a whole vector if `count` is larger. Other lanes load as 0.
+EMBSERVE_INLINE Vec load_some(const float* address, int64_t count) {
+  return count >= kLanes ? load(address) : load_bytes(address, static_cast<int>(count) * 4);
+}
+
+EMBSERVE_INLINE void store_some(float* address, Vec value, int64_t count) {
+  count >= kLanes ? store(address, value) : store_first(address, value, static_cast<int>(count));
 }
 
 #if !defined(EMBSERVE_ISA_AVX512)

@@ -1,1 +1,1 @@
-"""Fuses the dense stage into native programs."""
+"""Compiles the dense stage to a native program. `compiler.py` lists the passes in order."""

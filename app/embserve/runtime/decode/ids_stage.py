@@ -1,5 +1,8 @@
 """Computes ids from a request's inputs before it is queued, so they are checked like sent ids."""
 
+from functools import lru_cache
+from typing import NamedTuple
+
 import torch
 
 from embserve import _native
@@ -11,6 +14,17 @@ from embserve.model.graph import ROWS, Ref, Stage
 from embserve.model.manifest import TORCH_TYPES
 from embserve.model.parts import Parts
 from embserve.model.tensors import describe
+
+# Callers choose which inputs they share, and each choice may split the stage in another way.
+_MOST_PARTS = 64
+
+
+class _Part(NamedTuple):
+    """Computes some of the stage's outputs: those that a request's rows share, or the others."""
+
+    interpreter: Interpreter
+    inputs: set[str]  # The inputs whose values it reads.
+    float_ids: dict[str, str]  # The further outputs that are cast to ids, each with its input.
 
 
 class IdsStage:
@@ -29,52 +43,70 @@ class IdsStage:
         needed += [graph.ids.outputs[name] for name in weights if name]
         self.left = Stage(graph.ids.nodes, {ref.name: ref for ref in needed}).pruned()
 
-        self._interpreter = Interpreter.unfused(self.left, graph.constants)
-        places = {spec.name: (index, spec) for index, spec in enumerate(manifest.inputs)}
-        self._reads = [(ref, *places[ref.name]) for ref in self.left.reads("input", "weights")]
-        self._behind = self.left.inputs_behind()
-        self._has_rows = {
-            name
-            for name, ref in self.left.outputs.items()
-            if all(sample[ref].shape[:1] == (sample[ROWS],) for sample in samples)
+        self._constants = graph.constants
+        self._places = {spec.name: (index, spec) for index, spec in enumerate(manifest.inputs)}
+        self._reads = self.left.reads("input", "weights")
+        # For each output that has rows, the inputs that must be shared for it to be shared.
+        self._behind = {
+            name: behind
+            for name, behind in self.left.inputs_behind().items()
+            if behind and all(s[self.left.outputs[name]].shape[:1] == (s[ROWS],) for s in samples)
         }
-        self._float_ids = [
-            (origin.name, columns)
-            for origin, columns in cast_inputs(self.left)
-            if TORCH_TYPES[places[origin.name][1].datatype].is_floating_point
-        ]
+        self._part = lru_cache(_MOST_PARTS)(self._make_part)
 
     def bind(self, call: _native.Call, max_ids: int) -> None:
-        values: Values = {ROWS: call.rows}
-        shared = set()
-        for ref, index, spec in self._reads:
-            tensor = values[ref] = torch.from_numpy(call.input(index, ref.kind == "weights"))
-            if spec.kind == "bag" or len(tensor) == call.rows:
-                continue
-            if call.rows * tensor.numel() > max_ids:
+        given, shared = {}, set()
+        for ref in self._reads:
+            index, spec = self._places[ref.name]
+            given[ref] = torch.from_numpy(call.input(index, ref.kind == "weights"))
+            if spec.kind != "bag" and len(given[ref]) != call.rows:
+                shared.add(ref.name)
+        once = frozenset(name for name, behind in self._behind.items() if behind <= shared)
+        computed: dict[str, torch.Tensor] = {}
+        if once and call.rows:
+            firsts = {ref: tensor[:1] for ref, tensor in given.items()}
+            computed = self._run(self._part(once), firsts | {ROWS: 1}, call)
+        part = self._part(frozenset(self.left.outputs.keys() - computed.keys()))
+        for name in shared:
+            row = given[Ref("input", name)]
+            if name in part.inputs and call.rows * row.numel() > max_ids:
                 raise RequestError(
-                    f"ids are computed from {spec.name!r} for each of {call.rows} rows, which is "
+                    f"ids are computed from {name!r} for each of {call.rows} rows, which is "
                     f"over the limit of {max_ids}: split the request",
                     ErrorKind.TOO_LARGE,
                 )
-            shared.add(spec.name)
-            values[ref] = tensor.expand(call.rows, *tensor.shape[1:])
+            given[Ref("input", name)] = row.expand(call.rows, *row.shape[1:])
+        computed |= self._run(part, given | {ROWS: call.rows}, call)
+        computed = {name: computed[name].contiguous() for name in self.left.outputs}
+        call.bind(describe(computed))
+
+    def _make_part(self, names: frozenset[str]) -> _Part:
+        stage = Stage(self.left.nodes, {name: self.left.outputs[name] for name in names}).pruned()
+        casts = {
+            f"cast {index}": (origin.name, columns)
+            for index, (origin, columns) in enumerate(cast_inputs(stage))
+            if TORCH_TYPES[self._places[origin.name][1].datatype].is_floating_point
+        }
+        outputs = stage.outputs | {key: columns for key, (_, columns) in casts.items()}
+        return _Part(
+            Interpreter(Stage(stage.nodes, outputs), self._constants),
+            set().union(*stage.inputs_behind().values()),
+            {key: name for key, (name, _) in casts.items()},
+        )
+
+    def _run(self, part: _Part, values: Values, call: _native.Call) -> dict[str, torch.Tensor]:
         ran: list[Kernel] = []
         try:
-            values = self._interpreter.evaluate(values, ran)
+            results = part.interpreter(values, ran)
         except (RuntimeError, IndexError) as error:
-            names = ", ".join(repr(ref.name) for ref, _, _ in self._reads)
+            names = ", ".join(repr(ref.name) for ref in self._reads)
             raise RequestError(
                 f"no ids can be computed from {names}: {first_line(error)}"
             ) from error
-        for name, columns in self._float_ids:
-            _require_exact(name, values[columns])
+        for key, name in part.float_ids.items():
+            _require_exact(name, results.pop(key))
         call.ran(ran)
-        computed = {name: values[ref] for name, ref in self.left.outputs.items()}
-        for name, tensor in computed.items():
-            same_for_all = name in self._has_rows and set() < self._behind[name] <= shared
-            computed[name] = (tensor[:1] if same_for_all else tensor).contiguous()
-        call.bind(describe(computed))
+        return results
 
 
 def _require_exact(name: str, ids: torch.Tensor) -> None:

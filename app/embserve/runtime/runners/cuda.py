@@ -16,7 +16,7 @@ from embserve.compiler.simplify import simplify
 from embserve.limits import Limits
 from embserve.model.parts import Parts
 from embserve.model.tensors import describe_rows
-from embserve.runtime.runners.base import BatchViews, split_features
+from embserve.runtime.runners.batch_views import BatchViews, split_features
 from embserve.runtime.runners.placement import refuse_unchecked_indices
 from embserve.tables import cuda
 from embserve.tables.lookup import Lookup
@@ -63,6 +63,7 @@ class _Lane:
 
 class CudaRunner:
     brief_work = 0, 0
+    repeats_shared_rows = True
 
     def __init__(self, parts: Parts, device: torch.device, threads: int) -> None:
         """Each table in `parts` must already be on its final device, the GPU or the host."""
@@ -82,7 +83,7 @@ class CudaRunner:
             sample = sample_dense_inputs(parts, rows=3, length=4)
             stage, constants = simplify(parts.graph.dense, parts.graph.constants, sample)
             refuse_unchecked_indices(stage)
-            self._dense = Interpreter.unfused(stage, constants, device)
+            self._dense = Interpreter(stage, constants, device)
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         self._shapes: object = None
 

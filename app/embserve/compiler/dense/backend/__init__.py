@@ -1,0 +1,1 @@
+"""Turns the IR into the steps and the memory plan of a native program."""

@@ -1,0 +1,30 @@
+"""Copies weights into native memory, once for all the programs of a model."""
+
+import torch
+
+from embserve import _native
+from embserve.compiler.dense.ir.weights import Weights
+from embserve.compiler.dense.precision import DenseDtype
+
+
+class Packer:
+    """One thread may use a packer at a time. What it returns is immutable."""
+
+    def __init__(self, dtype: DenseDtype) -> None:
+        self.dtype = dtype
+        self._layers: dict[object, _native.Layer] = {}
+        self._tensors: dict[object, _native.Weights] = {}
+
+    def layer(self, weights: Weights) -> _native.Layer:
+        if weights.key not in self._layers:
+            matrix = weights.compute().float().contiguous()
+            outputs, inputs = matrix.shape
+            self._layers[weights.key] = _native.Layer(matrix.data_ptr(), inputs, outputs, self.dtype)
+        return self._layers[weights.key]
+
+    def tensor(self, weights: Weights) -> _native.Weights:
+        if weights.key not in self._tensors:
+            tensor = weights.compute()
+            tensor = (tensor.float() if tensor.dtype == torch.bool else tensor).contiguous()
+            self._tensors[weights.key] = _native.Weights(tensor.data_ptr(), tensor.nbytes)
+        return self._tensors[weights.key]

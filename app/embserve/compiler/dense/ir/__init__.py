@@ -1,0 +1,1 @@
+"""The typed IR, which describes the work for one row."""

@@ -1,0 +1,1 @@
+"""Turns a stored graph of ATen operations into the IR."""

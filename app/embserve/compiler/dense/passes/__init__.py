@@ -1,0 +1,1 @@
+"""The passes that rewrite the IR so that it does less work."""
