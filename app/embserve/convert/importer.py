@@ -1,10 +1,9 @@
 """Runs an import: converts the model, applies the spec, then writes, checks and publishes it."""
 
-import inspect
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,27 +11,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from embserve.convert.checkpoints import read
 from embserve.convert.checkpoints.matrices import served_chunks
 from embserve.convert.converted import Converted
 from embserve.convert.expected_outputs import Case, read_cases
+from embserve.convert.export.borrowing import borrowed
 from embserve.convert.export.cut import Cut
+from embserve.convert.export.entry import Entry, resolve
 from embserve.convert.export.feature_names import Section
-from embserve.convert.export.lowering import as_function, export, in_eval_mode
+from embserve.convert.export.lengths import Call, free_lengths
+from embserve.convert.export.live import cut_live
+from embserve.convert.export.lowering import as_function
 from embserve.convert.export.reference import Original
 from embserve.convert.spec.apply import apply_spec
 from embserve.convert.spec.preprocessing import with_raw_inputs
 from embserve.convert.spec.rename import apply_names, renamed_case
-from embserve.convert.spec.schema import Spec, read_spec
+from embserve.convert.spec.schema import Spec, as_spec, read_spec, with_vocabularies
 from embserve.convert.state_dict.architectures import convert_state_dict
 from embserve.convert.state_dict.draft_spec import SpecNeeded
 from embserve.convert.state_dict.unused import not_ignored
 from embserve.convert.state_dict.weights import Weights
 from embserve.convert.verify import Drift, Verdict, verify
-from embserve.errors import ModelError
+from embserve.errors import ModelError, first_line
 from embserve.model.manifest import Manifest
 from embserve.runtime.update_rows import is_sound
 from embserve.storage import version_folder
@@ -71,32 +72,35 @@ class _Order:
 
 
 def save(
-    module: torch.nn.Module,
+    module: torch.nn.Module | Callable[..., Any],
     path: str | os.PathLike[str],
-    example_inputs: Sequence[Any] | Mapping[str, Any] | torch.Tensor,
+    example_inputs: Any,
     *,
-    spec: str | os.PathLike[str] | None = None,
+    spec: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    vocabularies: Mapping[str, Any] | None = None,
     dtype: str | None = None,
     max_drift: float | None = None,
 ) -> Path:
     """Imports a live module as the next version in the folder `path`. Returns the version's path.
 
-    `example_inputs` are the module's arguments, by position or by name, for two rows or more. The
-    stored model is checked against the module on those inputs, and on batches varied from them. The
-    options are those of `embserve import`. If the import fails, it raises `ModelError` and writes
-    nothing.
+    `module` may also be one of a module's methods, such as `model.predict`. `example_inputs` are
+    its arguments, by position or by name, for two rows or more. An argument may be any object that
+    gives tensors by name. The stored model is checked against the module on those inputs, and on
+    batches varied from them. The module is left as it was.
+
+    `spec` is a spec's file, or a dict with the same keys. `vocabularies` maps an input's name to a
+    mapping from its raw values to rows, or to a list of the values in the order of their rows. The
+    other options are those of `embserve import`. If the import fails, it raises `ModelError` and
+    writes nothing.
     """
-    order = _Order(
-        Path(path), read_spec(Path(spec)) if spec else Spec(), _row_type(dtype), max_drift
-    )
-    exported = export(module, *_as_arguments(module, example_inputs))
-
-    def call(leaves: Sequence[Any]) -> list[Any]:
-        args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
-        with in_eval_mode(module):
-            return pytree.tree_leaves(module(*args, **kwargs))
-
-    return _import(*_cut(exported, call, order.spec), order).version
+    with _only_model_errors():
+        settings = with_vocabularies(as_spec(spec), vocabularies or {})
+        order = _Order(Path(path), settings, _row_type(dtype), max_drift)
+        owner, function = resolve(module)
+        with borrowed(owner):
+            entry = Entry(owner, function, example_inputs)
+            model, cases = _convert(*cut_live(entry, _sections(settings)), entry.run, settings)
+        return _import(model, cases, order).version
 
 
 def import_checkpoint(
@@ -113,7 +117,10 @@ def import_checkpoint(
     order = _Order(out, settings, _row_type(dtype), max_drift, check, progress)
     if read.is_exported(source):
         exported = read.read_exported(source)
-        return _import(*_cut(exported, as_function(exported), settings), order)
+        with _only_model_errors():
+            cut = Cut(exported, _sections(settings))
+            model, cases = _convert(cut, free_lengths(cut, None), as_function(exported), settings)
+        return _import(model, cases, order)
     weights = Weights(read.read_state_dict(source), settings.tables)
     if not spec:
         raise SpecNeeded(weights)
@@ -129,16 +136,6 @@ def _row_type(name: str | None) -> RowType | None:
     return found
 
 
-def _as_arguments(module: torch.nn.Module, example: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    if not isinstance(example, Mapping):
-        return (example,) if isinstance(example, torch.Tensor) else tuple(example), {}
-    try:
-        inspect.signature(module.forward).bind(**example)
-    except TypeError:  # The dict is the module's one argument.
-        return (dict(example),), {}
-    return (), example
-
-
 @contextmanager
 def _as_model_error(about: str = "") -> Iterator[None]:
     """Turns the ValueError with which a manifest or a table rejects a value into a ModelError."""
@@ -148,28 +145,43 @@ def _as_model_error(about: str = "") -> Iterator[None]:
         raise ModelError(f"{about}{error}") from error
 
 
-def _cut(
-    exported: ExportedProgram, call: Callable[[Sequence[Any]], list[Any]], spec: Spec
-) -> tuple[Converted, list[Case]]:
-    cut = Cut(exported, [Section(feature.name, feature.table) for feature in spec.features])
-    original = Original(cut, call)
+@contextmanager
+def _only_model_errors() -> Iterator[None]:
+    """An import runs the user's code and much of torch, and either may raise anything."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {first_line(error)}"
+        raise ModelError(f"the model can't be imported: {problem}") from error
+
+
+def _sections(spec: Spec) -> list[Section]:
+    return [Section(feature.name, feature.table) for feature in spec.features]
+
+
+def _convert(cut: Cut, free: set[str], call: Call, spec: Spec) -> tuple[Converted, list[Case]]:
     with _as_model_error():
-        model = cut.converted()
-        if not original.takes_longer_sequences(model.manifest):
-            model = cut.converted(free_sizes=False)
-    unused = not_ignored(model.unused, spec.ignore, [*exported.state_dict, *exported.constants])
-    return replace(model, unused=tuple(unused)), original.cases(model.manifest)
+        model = cut.converted(free)
+    if cut.left_out:
+        _log.warning(
+            "outputs without a row for each input are left out: %s", ", ".join(cut.left_out)
+        )
+    masked = [o.name for o in model.manifest.outputs if model.graph and model.graph.masks(o.name)]
+    unused = not_ignored(model.unused, spec.ignore, cut.weight_names)
+    return replace(model, unused=tuple(unused)), Original(cut, call, masked).cases(model.manifest)
 
 
 def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     with _as_model_error():
         model = apply_spec(apply_names(converted, order.spec), order.spec, order.dtype)
         model = with_raw_inputs(model, order.spec)
-        cases = [renamed_case(case, converted, order.spec) for case in cases]
+        cases = [renamed_case(case, converted, model, order.spec) for case in cases]
     manifest = replace(model.manifest, imported_at=round(time.time(), 3))
     if order.check:
         own = read_cases(order.check, manifest)
-        cases += [replace(renamed_case(case, model, order.spec), raw=True) for case in own]
+        cases += [replace(renamed_case(case, model, model, order.spec), raw=True) for case in own]
     manifest = replace(manifest, breaks=_change_for_callers(order.out, manifest))
 
     with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:
