@@ -8,12 +8,12 @@ import torch
 from embserve.compiler.interpreter import TorchStep
 from embserve.convert.converted import Converted
 from embserve.model.graph import DEVICE, ROWS, Graph, Node, Ref, Stage
-from embserve.model.manifest import Input, Manifest, Output
+from embserve.model.manifest import Feature, Input, Manifest, Output, TableInfo
 
-SHAPES = {"user": (6,), "item": (8,), "fields": (4, 8), "history": ("length", 8), "ids": ("length",)}
-IDS = Ref("input", "ids")
+SHAPES = {"user": (6,), "item": (8,), "fields": (4, 8), "ids": ("length",)}
+IDS, HISTORY = Ref("input", "ids"), Ref("feature", "history")
 # A size is known by its values in two sample batches, so equal pairs mean equal sizes.
-BATCH, LENGTH, ONE = (2, 3), (5, 7), (1, 1)
+BATCH, LENGTH = (2, 3), (1, 7)
 
 
 def draw_inputs(rows, length):
@@ -26,6 +26,13 @@ def draw_inputs(rows, length):
     places = torch.arange(length)
     kept = (first <= places) & (places <= last) & (torch.rand(rows, length) < 0.8)
     return inputs | {"ids": torch.randint(1, 9, (rows, length)) * (kept | (places == last))}
+
+
+def stage_inputs(inputs, table):
+    """Returns what the dense stage reads, with each shared row repeated."""
+    rows = max(map(len, inputs.values()))
+    values = {Ref("input", name): t.expand(rows, *t.shape[1:]) for name, t in inputs.items()}
+    return values | {HISTORY: table[values[IDS]], ROWS: rows, DEVICE: torch.device("cpu")}
 
 
 def random_model(seed, moves=12):
@@ -41,12 +48,12 @@ class Sketch:
 
     def __init__(self, rng):
         self.rng, self.nodes, self.constants = rng, [], {}
+        self.table = torch.randn(9, 8)
         self.samples = [
-            {Ref("input", name): tensor for name, tensor in draw_inputs(rows, length).items()}
-            | {ROWS: rows, DEVICE: torch.device("cpu")}
+            stage_inputs(draw_inputs(rows, length), self.table)
             for rows, length in zip(BATCH, LENGTH, strict=True)
         ]
-        self.pool = [Ref("input", name) for name in SHAPES if name != "ids"]
+        self.pool = [Ref("input", name) for name in SHAPES if name != "ids"] + [HISTORY]
 
     def grow(self):
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
@@ -61,9 +68,14 @@ class Sketch:
         specs = [Input(n, "tensor", "INT64" if n == "ids" else "FP32", s) for n, s in SHAPES.items()]
         shapes = [[a if a == b else "free" for a, b in self.shape(ref)[1:]] for ref in results]
         described = [Output(n, "FP32", tuple(s)) for n, s in zip(outputs, shapes, strict=True)]
-        manifest = Manifest(inputs=tuple(specs), features=(), tables=(), outputs=tuple(described))
+        manifest = Manifest(
+            inputs=tuple(specs),
+            features=(Feature("history", "items", "none", "ids"),),
+            tables=(TableInfo("items", *self.table.shape, "fp32"),),
+            outputs=tuple(described),
+        )
         dense = Stage(self.nodes, outputs).pruned()
-        return Converted(manifest, Graph(Stage([], {}), dense, self.constants), {})
+        return Converted(manifest, Graph(Stage([], {}), dense, self.constants), {"items": self.table})
 
     def op(self, name, *args, **kwargs):
         name = name if name.startswith("operator.") else f"aten.{name}"
@@ -164,7 +176,7 @@ class Sketch:
             return axis and self.op("matmul.default", x, self.op("transpose.int", y, axis, 1))
 
     def move_attention(self, x):
-        y = self.rng.choice([x, Ref("input", "history"), self.pick()])
+        y = self.rng.choice([x, HISTORY, self.pick()])
         if not (len(self.shape(x)) == len(self.shape(y)) == 3 and self.width(x) and self.width(y)):
             return None
         if self.rng.random() < 0.5:

@@ -7,21 +7,19 @@ import torch
 
 from embserve.compiler.interpreter import Interpreter
 from embserve.limits import Limits
-from embserve.model.graph import ROWS, Ref
-from tests.compiler.dense.random_graphs import SHAPES, draw_inputs, random_model
+from tests.compiler.dense.random_graphs import SHAPES, draw_inputs, random_model, stage_inputs
 from tests.helpers.models import engine_of
 from tests.helpers.reference import assert_close
 
 
 def check(seed):
-    model, rng = random_model(seed), random.Random(seed)
+    model, rng = random_model(seed, moves=10 + seed % 20), random.Random(seed)
     engine = engine_of(model, limits=Limits(max_batch_rows=16), threads=2)
     oracle = Interpreter(model.graph.dense, model.graph.constants)
     for rows, length, sharing in (9, 19, 0), (1, 1, 0), (3, 2, 1), (20, 37, 3):
         inputs, shared = draw_inputs(rows, length), rng.sample(sorted(SHAPES), sharing)
         inputs |= {name: inputs[name][:1] for name in shared}
-        repeated = {Ref("input", n): t.expand(rows, *t.shape[1:]) for n, t in inputs.items()}
-        expected = oracle(repeated | {ROWS: rows}, [])
+        expected = oracle(stage_inputs(inputs, model.weights["items"]), [])
         for name, found in engine.infer(inputs).items():
             assert_close(found, expected[name], 1e-4)
 

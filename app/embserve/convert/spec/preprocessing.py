@@ -206,7 +206,7 @@ def _refuse_scaled_ids(given: Input, model: Converted) -> None:
     shape = [size if isinstance(size, int) else 2 for size in given.shape or ()]
     columns = torch.arange(shape[-1] if shape else 1).squeeze().expand(2, *shape)
     stage = Stage(graph.ids.nodes, casts).pruned()
-    picked = Interpreter.unfused(stage, graph.constants, columns.device)(
+    picked = Interpreter(stage, graph.constants, columns.device)(
         {own: columns, ROWS: 2}, []
     )
     for column in sorted({c for tensor in picked.values() for c in tensor.flatten().tolist()}):

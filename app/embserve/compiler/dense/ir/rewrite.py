@@ -54,4 +54,6 @@ def remake(build: Builder, value: Value, operands: Sequence[Use]) -> Use:
             return build.take(value.op, operands[0], label, size, operands[1])
         case ir.Pairs():
             operands = [build.spread(use, inner) for use in operands]
+        case ir.Output():
+            made = {axis: size for axis, size in enumerate(value.shape) if axis not in sizes}
     return build.make(value.op, value.dtype, operands, inner=inner, made=made, scope=value.scope)
