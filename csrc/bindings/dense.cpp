@@ -31,7 +31,7 @@ std::vector<Size> sizes_from(nb::handle sizes) {
 Op op_named(std::string_view name) {
   // clang-format off
   return choice<Op>(name, {
-      "load", "number", "spread", "sum", "amax", "amin",
+      "load", "number", "spread", "sum", "dot", "amax", "amin",
       "add", "sub", "mul", "div", "fma", "maximum", "minimum", "pow",
       "eq", "ne", "lt", "le", "where",
       "abs", "relu", "sqrt", "exp", "expm1", "sigmoid", "tanh", "erf", "log", "log1p", "sin", "cos",

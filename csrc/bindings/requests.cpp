@@ -1,5 +1,6 @@
 // Python bindings for decoding inference requests and row updates, and for encoding replies.
 #include "bindings/bindings.h"
+#include "bindings/borrowing.h"
 #include "telemetry/stores.h"
 #include "wire/call.h"
 #include "wire/row_update.h"
@@ -83,6 +84,15 @@ void bind_requests(nb::module_& module) {
              new (self)
                  Call(schema.shared_from_this(), std::make_shared<Context>(), std::move(message));
            })
+      .def_static("borrowing",
+                  [](const Schema& schema, const nb::dict& tensors, nb::handle tensor_type,
+                     bool raw) -> std::unique_ptr<Call> {
+                    std::optional<Message> message = borrow(tensors, tensor_type);
+                    if (!message) return nullptr;
+                    message->raw = raw;
+                    return std::make_unique<Call>(schema.shared_from_this(),
+                                                  std::make_shared<Context>(), std::move(*message));
+                  })
       .def("input", [](const Call& call, int index,
                        bool weights) { return to_array(call.input(index, weights)); })
       .def("ran",

@@ -47,7 +47,7 @@ struct LinearCall {
 
 // clang-format off
 enum class Op : uint8_t {
-  kLoad, kNumber, kSpread, kSum, kLargest, kSmallest,
+  kLoad, kNumber, kSpread, kSum, kDot, kLargest, kSmallest,
   kAdd, kSubtract, kMultiply, kDivide, kMultiplyAdd, kMaximum, kMinimum, kPower,
   kEqual, kUnequal, kLess, kAtMost, kWhere,
   kAbs, kRelu, kSqrt, kExp, kExpm1, kSigmoid, kTanh, kErf, kLog, kLog1p, kSin, kCos,
@@ -58,8 +58,8 @@ enum class Op : uint8_t {
 
 // One operation of a fused loop over the elements of a matrix. Booleans are the numbers 0 and 1.
 //
-// A "column" result has one number for each row. kSum, kLargest and kSmallest reduce each row to a
-// column, and kSpread repeats a column along the rows. Other operations keep their operands' form.
+// A "column" result has one number for each row. kSum, kDot, kLargest and kSmallest reduce each row
+// to a column, and kSpread repeats a column along the rows. Operations from kAdd on are elementwise.
 struct Instruction {
   Op op;
   bool column;
@@ -74,6 +74,14 @@ struct Strided {
   float* data;
   int64_t row;
   int64_t column;
+  bool padded = false;  // If so, the kernel may read and write each row in whole vectors.
+};
+
+// Where an instruction's result is. Either stride is 0 if the result repeats in that direction.
+struct Vectors {
+  float* data;
+  int64_t row;
+  int64_t step;  // From one vector of a row to the next.
 };
 
 // Runs the instructions on a few rows at a time, so that their results stay in the L1 cache.
@@ -87,14 +95,16 @@ struct LoopCall {
   int64_t rows;
   int64_t width;
   float* scratch;          // 16 floats for each instruction, then `slot_floats` for each slot.
-  const float** results;  // Room for one pointer for each instruction.
+  Vectors* results;  // Room for each instruction.
 };
 
-constexpr int64_t kChunkFloats = 512;
+constexpr int64_t kChunkFloats = 1024;
 
+// A chunk may be a quarter larger than usual. A loop with columns takes four rows if it can.
 constexpr int64_t slot_floats(bool has_columns, int64_t width) {
   const int64_t padded = (width + 15) / 16 * 16;
-  return !has_columns ? kChunkFloats : padded > kChunkFloats ? padded : 4 * kChunkFloats;
+  if (!has_columns || 4 * padded <= kChunkFloats) return 5 * kChunkFloats / 4;
+  return padded > kChunkFloats ? padded : 5 * padded;
 }
 
 constexpr int kGramRows = 3, kGramColumns = 4;

@@ -80,15 +80,17 @@ Loop::Loop(std::vector<Instruction> given, Op store)
   for (int i = 0; i < std::ssize(instructions); ++i) {
     has_columns |= instructions[i].column;
     for (int operand : instructions[i].operands) {
-      if (operand >= 0 && instructions[i].op != Op::kLoad) last_use.at(operand) = i;
+      if (operand < 0 || instructions[i].op == Op::kLoad) continue;
+      // An instruction may overwrite its own operand, unless it grows that operand as it goes.
+      const Op made_by = instructions.at(operand).op;
+      const bool grows = made_by <= Op::kSpread || instructions[i].op == Op::kSpread;
+      last_use[operand] = i + grows;
     }
   }
-  std::vector<int> busy_until;  // For each slot, the last instruction that reads it.
+  std::vector<int> busy_until;  // For each slot, the first instruction that may overwrite it.
   for (int i = 0; i < std::ssize(instructions); ++i) {
     if (instructions[i].op == Op::kNumber) continue;
-    // An elementwise instruction may overwrite its own operand, but a spread grows as it goes.
-    const int free_from = i - (instructions[i].op == Op::kSpread);
-    auto slot = std::ranges::find_if(busy_until, [&](int until) { return until <= free_from; });
+    auto slot = std::ranges::find_if(busy_until, [&](int until) { return until <= i; });
     if (slot == busy_until.end()) slot = busy_until.insert(slot, 0);
     *slot = last_use[i];
     instructions[i].slot = static_cast<int>(slot - busy_until.begin());
@@ -99,7 +101,7 @@ Loop::Loop(std::vector<Instruction> given, Op store)
 void run_on_matrix(const Loop& op, const DenseKernels& kernels, const Strided* sources, Strided out,
                    int64_t rows, int64_t width) {
   thread_local Buffer<float> scratch;
-  thread_local Buffer<const float*> results;
+  thread_local Buffer<Vectors> results;
   const int count = static_cast<int>(op.instructions.size());
   kernels.loop({op.instructions.data(), count, op.store, op.has_columns, sources, out, rows, width,
                 scratch.reserve(16 * count + op.slots * slot_floats(op.has_columns, width)),
@@ -111,6 +113,9 @@ void run(const Loop& op, Nest& nest, Setting setting) {
   if (op.store != Op::kLoad) reset_result(op.store, nest);
   nest.collapse(op.has_columns, 2);
   const int row = nest.rank - 2, column = nest.rank - 1;
+  // The kernel's rows are the longest other axis, unless that could change the order of a sum.
+  const int64_t* const strides = nest.views[0].strides;
+  if (std::count(strides, strides + column, 0) <= 1) nest.move_longest_axis_to(row);
   thread_local Buffer<Strided> memory;
   Strided* const matrices = memory.reserve(nest.views.size());
   nest.for_each(2, [&] {

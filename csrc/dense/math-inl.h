@@ -18,12 +18,11 @@ EMBSERVE_INLINE Vec polynomial(Vec x, float lowest, Rest... rest) {
   }
 }
 
-EMBSERVE_INLINE Vec relu(Vec x) { return x < 0 ? Vec{} : x; }
+EMBSERVE_INLINE Vec relu(Vec x) { return at_least(x, Vec{}); }
 EMBSERVE_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
 EMBSERVE_INLINE Vec clamp(Vec x, float lowest, float highest) {
-  x = splat(lowest) > x ? splat(lowest) : x;
-  return splat(highest) < x ? splat(highest) : x;
+  return at_most(at_least(x, splat(lowest)), splat(highest));
 }
 
 // Computes 2^n * e^r, for a whole n and a small r. Results below 3e-38 become exactly 0, because

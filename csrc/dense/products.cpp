@@ -22,10 +22,13 @@ class RightSide {
         memory_(memory) {}
   ~RightSide() { memory_.release_if_huge(); }
 
-  void multiply(Matrix left, int64_t rows, Matrix out) {
+  // If `padded`, it fills each row of `out` up to a whole number of vectors.
+  void multiply(Matrix left, int64_t rows, Matrix out, bool padded = false) {
     if (view_.data != packed_from_) pack();
     const Segment segment{left, 0, nest_.extents[input_axis_]};
-    kernels_.linear({panels_, &segment, 1, rows, out});
+    LinearCall call{panels_, &segment, 1, rows, out};
+    if (padded) call.weights.outputs = round_up<int64_t>(panels_.outputs, kernels_.lanes);
+    kernels_.linear(call);
   }
 
  private:
@@ -64,7 +67,7 @@ void run(const Linear& op, Nest& nest, Setting) {
   nest.collapse(0, 1);
   // The kernel takes the longest axis, along which it reuses the weights most.
   const int axis = nest.rank - 1;
-  nest.swap_axes(axis, std::max_element(nest.extents, nest.extents + nest.rank) - nest.extents);
+  nest.move_longest_axis_to(axis);
   thread_local std::vector<Segment> segments;
   nest.for_each(1, [&] {
     LinearCall call{{}, nullptr, 0, nest.extents[axis], nest.views[0].matrix(axis)};
@@ -102,7 +105,7 @@ void run(const Attention& op, Nest& nest, Setting setting) {
   const Matrix scores{score_memory.reserve(block * pitch), pitch};
   const std::span<const View> masks = nest.views.subspan(4);
   Strided* const sources = source_memory.reserve(1 + masks.size());
-  sources[0] = {scores.data, pitch, 1};
+  sources[0] = {scores.data, pitch, 1, /*padded=*/true};
   nest.for_each(4, [&] {
     for (int64_t first = 0; first < queries; first += block) {
       const int64_t count = std::min(block, queries - first);
@@ -112,7 +115,7 @@ void run(const Attention& op, Nest& nest, Setting setting) {
       std::ranges::transform(masks, sources + 1, [&](const View& view) {
         return Strided{from_first(view).data, view.float_stride(m), view.float_stride(n)};
       });
-      keys.multiply(from_first(nest.views[1]), count, scores);
+      keys.multiply(from_first(nest.views[1]), count, scores, /*padded=*/true);
       run_on_matrix(op.weigh, setting.kernels, sources, sources[0], count, length);
       values.multiply(scores, count, from_first(nest.views[0]));
     }

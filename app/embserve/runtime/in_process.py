@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from embserve import _native
 from embserve.errors import RequestError
 from embserve.model.staging import staged
 from embserve.runtime.decode.plain_values import typed
@@ -31,13 +32,17 @@ class Model:
         may take, raw values included. `extras` holds `label` and optionally `label.weights`, for
         `quality`. Either may be a `TensorList`. Bad input raises `RequestError`.
         """
-        if unknown := set(extras or ()) - {"label", "label.weights"}:
-            raise RequestError(f"extras may hold 'label' and 'label.weights', not {min(unknown)!r}")
-        with staged(typed(self._engine.manifest, inputs), extras) as tensors:
-            call = self._engine.decoder.accept(tensors, raw=self._raw)
+        call = None if extras else self._engine.decoder.accept_as_is({**inputs}, raw=self._raw)
+        call = call or self._stage(inputs, extras)
         outputs = self._engine.run_here(call)
         count_labels(self.quality, call)
         return outputs
+
+    def _stage(self, inputs: Mapping[str, Any], extras: Mapping[str, Any] | None) -> _native.Call:
+        if unknown := set(extras or ()) - {"label", "label.weights"}:
+            raise RequestError(f"extras may hold 'label' and 'label.weights', not {min(unknown)!r}")
+        with staged(typed(self._engine.manifest, inputs), extras) as tensors:
+            return self._engine.decoder.accept(tensors, raw=self._raw)
 
     def __repr__(self) -> str:
         return f"Model(name={self.name!r}, version={self.version}, device={str(self.device)!r})"

@@ -12,6 +12,8 @@ constexpr int kLanes = 8;
 
 EMBSERVE_INLINE Vec splat(float value) { return _mm256_set1_ps(value); }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return _mm256_fmadd_ps(a, b, sum); }
+EMBSERVE_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
+EMBSERVE_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
 EMBSERVE_INLINE Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
 
 template <class Combine>

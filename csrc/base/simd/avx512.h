@@ -12,6 +12,8 @@ constexpr int kLanes = 16;
 
 EMBSERVE_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b, sum); }
+EMBSERVE_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_max_ps(bound, x); }
+EMBSERVE_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_min_ps(bound, x); }
 EMBSERVE_INLINE Vec sqrt(Vec x) { return _mm512_sqrt_ps(x); }
 
 #ifdef __AVX512BF16__

@@ -12,6 +12,8 @@ constexpr int kLanes = 4;
 
 EMBSERVE_INLINE Vec splat(float value) { return vdupq_n_f32(value); }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return vfmaq_f32(sum, a, b); }
+EMBSERVE_INLINE Vec at_least(Vec x, Vec bound) { return vmaxq_f32(bound, x); }
+EMBSERVE_INLINE Vec at_most(Vec x, Vec bound) { return vminq_f32(bound, x); }
 EMBSERVE_INLINE Vec sqrt(Vec x) { return vsqrtq_f32(x); }
 
 template <class Combine>

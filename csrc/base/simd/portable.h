@@ -10,6 +10,8 @@ constexpr int kLanes = 4;
 
 EMBSERVE_INLINE Vec splat(float value) { return Vec{value, value, value, value}; }
 EMBSERVE_INLINE Vec fma(Vec a, Vec b, Vec sum) { return a * b + sum; }
+EMBSERVE_INLINE Vec at_least(Vec x, Vec bound) { return bound > x ? bound : x; }
+EMBSERVE_INLINE Vec at_most(Vec x, Vec bound) { return bound < x ? bound : x; }
 
 EMBSERVE_INLINE Vec sqrt(Vec x) {
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);

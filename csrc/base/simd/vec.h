@@ -3,6 +3,7 @@
 //
 //   Vec, kLanes                a GCC vector type, on which + * < and ?: work, and its length
 //   splat, fma, sqrt           broadcast, multiply-add and square root
+//   at_least, at_most          limit a vector by a bound that is not NaN, and keep any NaN
 //   reduce4                    combines the lanes of each of four vectors, and stores four numbers
 //   interleave                 alternates the lanes of two vectors, into a low and a high half
 //   dot_bf16                   like fma, but each lane holds two bf16, and both products are added

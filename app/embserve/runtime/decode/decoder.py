@@ -1,6 +1,9 @@
 """Decodes and validates a request, and produces the native call that a queue takes."""
 
 from collections.abc import Mapping
+from typing import Any
+
+import torch
 
 from embserve import _native
 from embserve.limits import Limits
@@ -31,6 +34,11 @@ class Decoder:
         """Copies contiguous host tensors into a call. If `raw`, they hold raw values, as a request
         does. Otherwise they hold ids and scaled numbers, as the model reads them."""
         return self._bind(_native.Call(self._schema, describe(tensors), raw))
+
+    def accept_as_is(self, inputs: dict[str, Any], *, raw: bool) -> _native.Call | None:
+        """A quicker `accept`, which returns None if some input has to be staged first."""
+        call = _native.Call.borrowing(self._schema, inputs, torch.Tensor, raw)
+        return call and self._bind(call)
 
     def _bind(self, call: _native.Call) -> _native.Call:
         if self._unfolded:

@@ -159,4 +159,17 @@ def translate(
         if last is None:
             add(Instruction(function, True, [result]))
         store = _ACCUMULATORS[function] if None in outer else store
-    return program.Loop(code, store)
+    return program.Loop(_with_dot_products(code), store)
+
+
+def _with_dot_products(code: list[Instruction]) -> list[Instruction]:
+    """Replaces each sum of products by one instruction, and drops what nothing reads any more."""
+    for index, own in enumerate(code):
+        if own.op == "sum" and (summed := code[own.operands[0]]).op == "mul":
+            code[index] = own._replace(op="dot", operands=summed.operands)
+    read = {len(code) - 1, *(index for own in code if own.op != "load" for index in own.operands)}
+    places = {old: new for new, old in enumerate(sorted(read))}
+    return [
+        own if own.op == "load" else own._replace(operands=[places[i] for i in own.operands])
+        for own in map(code.__getitem__, places)
+    ]

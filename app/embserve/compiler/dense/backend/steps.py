@@ -41,6 +41,14 @@ class Steps:
         self._windows: dict[int, tuple[Buffer, int]] = {}
         order = ir.in_order(roots)
         self._loops, self._readers = form_loops(order)
+        # A product can store its axes in any order, so it stores them as a later reshape needs them.
+        self._merged = {
+            use.value: [use.axes.index(label) for label in value.inner_axes if label in use.axes]
+            for value in order
+            if isinstance(value.op, ir.Reshape)
+            for use in value.operands
+            if isinstance(use.value.op, ir.Dot) and use.axes[-1] == max(value.inner_axes)
+        }
         self._attentions = {v: found for v in order if (found := self._as_attention(v))}
         unstored = {v for loop, scores in self._attentions.values() for v in (loop.root, scores.value)}
         for value in order:
@@ -79,7 +87,10 @@ class Steps:
         buffer = self._new_buffer(value.dtype, value.shape)
         if len(value.shape) == 1 and isinstance(buffer.pitch, int) and buffer.pitch % 256 == 0:
             buffer.pitch += 16  # This keeps the rows of a tile in different cache sets.
-        self._places[value] = Access(buffer, 0, _row_major(value.shape))
+        last = self._merged.get(value, [])
+        order = [axis for axis in value.whole.axes if axis not in last] + last
+        strides = _row_major(tuple(value.shape[axis] for axis in order))
+        self._places[value] = Access(buffer, 0, tuple(strides[order.index(a)] for a in sorted(order)))
         return self._places[value]
 
     def _place(self, value: Value) -> Access:
@@ -166,6 +177,7 @@ class Steps:
         is_direct = (
             source == Use(source.value, value.whole.axes)
             and source.value in self._places
+            and source.value not in self._merged
             and not isinstance(source.value.op, ir.Slice | ir.Reshape)
             and (source.value.dtype, source.value.scope) == (value.dtype, Scope.ROW)
             and self._places[source.value].buffer.storage == "block"

@@ -7,9 +7,11 @@ opposite: it takes a whole block of rows, so that its weights are read only once
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, groupby
+from operator import itemgetter
 
 from embserve.compiler.dense.backend.program import Buffer, Group, Phase, Slots, Step
-from embserve.compiler.dense.ir.sizes import Polynomial, Symbols, product
+from embserve.compiler.dense.ir.sizes import Symbols, product
 from embserve.compiler.dense.ir.values import Scope
 
 _MOST_WEIGHTS_IN_A_TILE = 24 << 10
@@ -30,11 +32,9 @@ def _buffers(step: Step) -> list[Buffer]:
     return [access.buffer for access in step.operands] + [buffer for buffer, _ in step.windows]
 
 
-def _wants_tiles(step: Step) -> bool | None:
+def _wants_tiles(step: Step, symbols: Symbols) -> bool | None:
     """Returns None if the step runs as well either way."""
-    points = product(step.extents)
-    if isinstance(points, Polynomial):
-        return True
+    points = symbols.typical(product(step.extents))
     if not step.weight_count:
         return points > _MOST_ELEMENTS_OF_A_ROW or None
     if points > _MOST_VECTORS_OF_A_ROW:
@@ -42,16 +42,21 @@ def _wants_tiles(step: Step) -> bool | None:
     return False if step.weight_count > _MOST_WEIGHTS_IN_A_TILE else None
 
 
+def _latest(wishes: Sequence[bool | None]) -> list[bool]:
+    """Returns, for each step, the last wish up to it."""
+    found = accumulate(wishes, lambda last, own: last if own is None else own)
+    return [bool(wish) for wish in found]
+
+
 def _plan(steps: Sequence[Step], scope: Scope, symbols: Symbols) -> Phase:
-    groups: list[Group] = []
-    tiled: list[bool | None] = []
-    for step in steps:
-        wish = _wants_tiles(step)
-        if not groups or {wish, tiled[-1]} == {True, False}:
-            groups.append(Group())
-            tiled.append(None)
-        groups[-1].steps.append(step)
-        tiled[-1] = tiled[-1] if wish is None else wish
+    # A step that has no wish takes a whole block, unless that would split a tiled group in two.
+    wishes = [_wants_tiles(step, symbols) for step in steps]
+    before, after = _latest(wishes), _latest(wishes[::-1])[::-1]
+    choices = [a and b for a, b in zip(before, after, strict=True)]
+    groups, tiled = [], []
+    for choice, run in groupby(zip(choices, steps, strict=True), itemgetter(0)):
+        groups.append(Group([step for _, step in run]))
+        tiled.append(choice)
 
     # A time is a group's index and a step's index in the group.
     uses: dict[Buffer, list[tuple[int, int]]] = defaultdict(list)

@@ -104,11 +104,11 @@ class Builder:
         missing = {n: size for n, size in axes.items() if n not in use.axes and size != 1}
         return self.make(ir.Map("copy"), use.value.dtype, [use], made=missing) if missing else use
 
-    def reduce(self, function: str, use: Use, axes: Axes) -> Use:
+    def reduce(self, function: str, use: Use, axes: Axes, order: Sequence[int] = ()) -> Use:
         inner = {label: size for label, size in use.sizes.items() if label in axes}
         if inner:
             dtype = FLOAT if function == "sum" else use.value.dtype
-            use = self.make(ir.Reduce(function), dtype, [use], inner=inner, order=use.axes)
+            use = self.make(ir.Reduce(function), dtype, [use], inner=inner, order=order or use.axes)
         repeats = product(size for label, size in axes.items() if label not in inner)
         return self.map("mul", use, self.number(repeats)) if function == "sum" and repeats != 1 else use
 

@@ -35,7 +35,7 @@ def remake(build: Builder, value: Value, operands: Sequence[Use]) -> Use:
         case ir.Map(function):
             return build.map(function, *operands, dtype=value.dtype)
         case ir.Reduce(function):
-            return build.reduce(function, operands[0], inner)
+            return build.reduce(function, operands[0], inner, order=value.whole.axes)
         case ir.Rowwise():
             return build.rowwise(value.op, moved[0], result, size)
         case ir.Dot():

@@ -7,6 +7,7 @@ from math import prod
 
 # The symbols that a term multiplies, in order, and its factor.
 Term = tuple[tuple[int, ...], int]
+_USUAL_LENGTH = 64
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,10 @@ class Symbols:
 
     def hint(self, size: Size) -> int:
         return self._evaluate(size, self.hints.__getitem__)
+
+    def typical(self, size: Size) -> int:
+        """Returns the size at a usual length, for the choices that change only a program's speed."""
+        return self._evaluate(self.widest(size), lambda symbol: _USUAL_LENGTH)
 
     def widest(self, size: Size) -> Size:
         """Returns the size with every window open over its whole axis."""

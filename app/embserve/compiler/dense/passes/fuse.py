@@ -36,7 +36,7 @@ def _expand(build: Builder, use: Use) -> Use:
         case ir.Dot():
             ours, theirs = (set(own.axes) for own in operands)
             if ours <= theirs or theirs <= ours:
-                return build.reduce("sum", build.map("mul", *operands), inner)
+                return build.reduce("sum", build.map("mul", *operands), inner, order=use.axes)
         case ir.Linear(weights, [int(first)], False) if not value.made:
             ((label, size),), source = inner.items(), operands[0].value
             if isinstance(source.op, ir.Map) or build.symbols.hint(size) > _MOST_INPUTS_FOR_ONE_LANE:

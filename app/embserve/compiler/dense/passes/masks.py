@@ -49,17 +49,18 @@ class _Masks(Narrowing[_Needs]):
         self._unmasked_keys = cache(self._find_unmasked_keys)
         # The values that depend on no matrix product, and so can be computed ahead of all of them.
         self._light: set[Value] = set()
-        # For each value, the axes along which narrowing it would shorten a matrix product.
+        # For each value, the axes along which narrowing it would shorten a product or a norm.
         self._heavy: dict[Value, set[int]] = {}
         for value in ir.in_order(roots):
             multiplies = isinstance(value.op, ir.Linear | ir.Dot | ir.Pairs)
             if not multiplies and all(use.value in self._light for use in value.operands):
                 self._light.add(value)
+            is_costly = multiplies or isinstance(value.op, ir.Rowwise)
             behind = {use.axes[axis] for use in value.operands for axis in self._heavy[use.value]}
             self._heavy[value] = {
                 axis
                 for axis in range(len(value.shape))
-                if (multiplies or axis in behind) and axis not in value.made
+                if (is_costly or axis in behind) and axis not in value.made
             }
             if isinstance(value.op, ir.Rowwise) and len(value.shape) in behind:
                 self._heavy[value].update(value.made)
