@@ -1,4 +1,4 @@
-// Builds a DenseProgram from the classes of `compiler/dense/program.py`, and runs one on its own.
+// Builds a DenseProgram from the classes of `compiler/dense/backend/program.py`, and runs one on its own.
 #include "bindings/bindings.h"
 #include "dense/execution.h"
 
@@ -81,6 +81,11 @@ ops::Operation operation_from(nb::handle op) {
   if (kind == "Linear") {
     return ops::Linear{field<Layer&>(op, "layer").shared_from_this(),
                        field<IndexPairs>(op, "spans"), field<bool>(op, "relu")};
+  }
+  if (kind == "Recurrence") {
+    return ops::Recurrence{field<Layer&>(op, "layer").shared_from_this(),
+                           choice<Cell>(field<Text>(op, "cell"), {"gru", "lstm"}),
+                           field<int64_t>(op, "size")};
   }
   return ops::Take{size_from(op.attr("length")), size_from(op.attr("stride")),
                    field<bool>(op, "wraps"), field<Text>(op, "node")};

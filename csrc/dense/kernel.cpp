@@ -58,6 +58,28 @@ void gram(const float* const* vectors, const float* const* upcoming, int first, 
   }
 }
 
+void cell(const CellCall& call) {
+  const int64_t size = call.size;
+  for (int64_t row = 0; row < call.rows; ++row) {
+    for (int64_t at = 0; at < size; at += kLanes) {
+      const auto place = [&](Matrix of, int part) {
+        return of.data + row * of.stride + part * size + at;
+      };
+      const auto read = [&](Matrix of, int part) { return load_some(place(of, part), size - at); };
+      const auto gate = [&](int i) { return read(call.from_input, i) + read(call.from_state, i); };
+      const Vec first = sigmoid(gate(0)), second = sigmoid(gate(1));
+      if (call.cell == Cell::kGru) {
+        const Vec fresh = tanh(fma(first, read(call.from_state, 2), read(call.from_input, 2)));
+        store_some(place(call.after, 0), fma(second, read(call.before, 0) - fresh, fresh), size - at);
+      } else {
+        const Vec memory = fma(second, read(call.before, 1), first * tanh(gate(2)));
+        store_some(place(call.after, 0), sigmoid(gate(3)) * tanh(memory), size - at);
+        store_some(place(call.after, 1), memory, size - at);
+      }
+    }
+  }
+}
+
 // Interleaving the two halves of a square block transposes it in log2(kLanes) rounds.
 void transpose(Matrix in, int64_t rows, int64_t columns, Matrix out) {
   for (int64_t row = 0; row < rows; row += kLanes) {
@@ -87,6 +109,6 @@ void transpose(Matrix in, int64_t rows, int64_t columns, Matrix out) {
 }  // namespace
 
 const DenseKernels kDenseKernels{kLanes,        kPanelWidth, linear<Fp32>, linear_bf16,
-                                 round_to_bf16, loop,        transpose,    gram};
+                                 round_to_bf16, loop, cell, transpose,    gram};
 
 }  // namespace embserve::EMBSERVE_ISA

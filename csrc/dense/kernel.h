@@ -107,6 +107,17 @@ constexpr int64_t slot_floats(bool has_columns, int64_t width) {
   return padded > kChunkFloats ? padded : 5 * padded;
 }
 
+enum class Cell { kGru, kLstm };
+
+// One step of a recurrent layer, with the gates in torch's order. An LSTM's state is h, and then c.
+struct CellCall {
+  Cell cell;
+  int64_t rows;
+  int64_t size;  // The length of h.
+  Matrix from_input, from_state;  // Their shares of the gates.
+  Matrix before, after;           // The states.
+};
+
 constexpr int kGramRows = 3, kGramColumns = 4;
 
 struct DenseKernels {
@@ -116,6 +127,7 @@ struct DenseKernels {
   void (*linear_bf16)(const LinearCall& call);
   void (*round_to_bf16)(const float* in, int64_t count, void* out);
   void (*loop)(const LoopCall& call);
+  void (*cell)(const CellCall& call);
 
   // Transposes `in`, which is `rows` x `columns`. Both axes of `out` are padded to whole vectors.
   void (*transpose)(Matrix in, int64_t rows, int64_t columns, Matrix out);

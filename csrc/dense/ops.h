@@ -59,6 +59,14 @@ struct Pairs {
   std::vector<int> picks;  // For each result, its index in the Gram matrix.
 };
 
+// The state of a GRU or an LSTM after each step. Axes: ..., the steps. Operands: the inputs' share of
+// the gates, the layer's bias, and the state before the first step. All are contiguous vectors.
+struct Recurrence {
+  std::shared_ptr<const Layer> layer;  // Gives the state's share of the gates.
+  Cell cell;
+  int64_t size;
+};
+
 // Picks elements by index. Axes: the result's. Operands: the source, and the int64 indices.
 struct Take {
   Size length;  // The length and the stride of the source's indexed axis.
@@ -91,7 +99,7 @@ struct Foreign {
 };
 
 using Operation =
-    std::variant<Loop, IntegerLoop, Linear, Product, Attention, Pairs, Take, Ramp, Window, Foreign>;
+    std::variant<Loop, IntegerLoop, Linear, Product, Attention, Pairs, Recurrence, Take, Ramp, Window, Foreign>;
 
 struct BadIndex : std::out_of_range {
   BadIndex(std::string node, const std::string& problem)
@@ -113,6 +121,7 @@ void run(const Linear& op, Nest& nest, Setting setting);
 void run(const Product& op, Nest& nest, Setting setting);
 void run(const Attention& op, Nest& nest, Setting setting);
 void run(const Pairs& op, Nest& nest, Setting setting);
+void run(const Recurrence& op, Nest& nest, Setting setting);
 void run(const Take& op, Nest& nest, Setting setting);
 void run(const Ramp& op, Nest& nest, Setting setting);
 void run(const Window& op, Nest& nest, Setting setting);

@@ -1,4 +1,6 @@
 // Runs the operations that multiply matrices.
+#include <utility>
+
 #include "dense/ops.h"
 
 namespace embserve::ops {
@@ -121,6 +123,29 @@ void run(const Attention& op, Nest& nest, Setting setting) {
     }
   });
   score_memory.release_if_huge();
+}
+
+void run(const Recurrence& op, Nest& nest, Setting setting) {
+  nest.collapse(1, 2);
+  const int row = nest.rank - 2, time = nest.rank - 1;
+  const int64_t rows = nest.extents[row], pitch = round_up<int64_t>(4 * op.size, 16) + 16;
+  thread_local Buffer<float> memory;
+  thread_local std::vector<Segment> segments;
+  const Matrix gates{memory.reserve(rows * pitch), pitch};
+  nest.for_each(2, [&] {
+    Matrix state = nest.views[3].matrix(row);
+    for (int64_t step = 0; step < nest.extents[time]; ++step) {
+      const auto now = [&](const View& view) {
+        return Matrix{view.floats() + step * view.float_stride(time), view.float_stride(row)};
+      };
+      LinearCall call{{}, nullptr, 0, rows, gates, {nest.views[2].matrix(row)}, 1};
+      segments.assign({{state, 0, op.size}});
+      op.layer->apply(segments, call);
+      const Matrix before = std::exchange(state, now(nest.views[0]));
+      setting.kernels.cell({op.cell, rows, op.size, now(nest.views[1]), gates, before, state});
+    }
+  });
+  memory.release_if_huge();
 }
 
 Pairs::Pairs(const std::vector<std::pair<int, int>>& pairs) {

@@ -5,7 +5,7 @@
 namespace embserve {
 namespace {
 
-constexpr size_t kMostPrograms = 32;
+constexpr size_t kMostPrograms = 256;
 
 // A thread's memory, which it keeps from one batch to the next.
 struct Workspace {

@@ -1,8 +1,8 @@
 """Compiles a model's dense stage, for one choice of shared inputs and a range of lengths."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
@@ -21,8 +21,9 @@ from embserve.compiler.dense.passes.hoist import hoist
 from embserve.compiler.dense.passes.masks import skip_masked
 from embserve.compiler.dense.precision import DenseDtype
 from embserve.compiler.dry_run import SAMPLE_SIZES, sample_dense_inputs
-from embserve.compiler.simplify import simplify
-from embserve.model.graph import Ref
+from embserve.compiler.interpreter import Values
+from embserve.compiler.simplify import Constants, simplify
+from embserve.model.graph import Ref, Stage
 from embserve.model.parts import Parts
 from embserve.model.tensors import DATATYPES
 
@@ -37,19 +38,33 @@ class Feed(NamedTuple):
 
 
 class DenseCompiler:
-    """One thread may use a compiler at a time. Its programs share their weights."""
+    """Any thread may use a compiler. Its programs share their weights."""
 
-    def __init__(self, parts: Parts, dtype: DenseDtype = "fp32") -> None:
-        assert parts.graph
-        self.inputs = [Ref("input", spec.name) for spec in parts.dense_inputs]
-        self.inputs += [Ref("feature", feature.name) for feature in parts.manifest.features]
-        short, long = (sample_dense_inputs(parts, *sizes) for sizes in SAMPLE_SIZES)
+    def __init__(
+        self,
+        stage: Stage,
+        constants: Constants,
+        inputs: Sequence[Ref],
+        sample: Callable[[int, int], Values],
+        packer: Packer,
+    ) -> None:
+        """`sample` returns the stage's inputs, for a number of rows and a length."""
+        self.inputs, self._packer = inputs, packer
+        short, long = (sample(*sizes) for sizes in SAMPLE_SIZES)
         self.usual_feeds = [Feed(long[ref].shape[1:], False) for ref in self.inputs]
         self._dtypes = [long[ref].dtype for ref in self.inputs]
         self._short_shapes = [short[ref].shape[1:] for ref in self.inputs]
-        self._stage, self._constants = simplify(parts.graph.dense, parts.graph.constants, short)
-        self._samples = Samples(self._stage, self._constants, partial(sample_dense_inputs, parts))
-        self._packer = Packer(dtype)
+        self.stage, self.constants = simplify(stage, constants, short)
+        self._samples = Samples(self.stage, self.constants, sample)
+
+    @classmethod
+    def of_dense_stage(cls, parts: Parts, dtype: DenseDtype = "fp32") -> Self:
+        """The inputs are in the order in which a batch holds them."""
+        assert parts.graph
+        inputs = [Ref("input", spec.name) for spec in parts.dense_inputs]
+        inputs += [Ref("feature", feature.name) for feature in parts.manifest.features]
+        sample = partial(sample_dense_inputs, parts)
+        return cls(parts.graph.dense, parts.graph.constants, inputs, sample, Packer(dtype))
 
     def compile(self, feeds: Sequence[Feed], *, exact: bool = False) -> _native.DenseProgram:
         return _native.DenseProgram(self.plan(feeds, exact=exact))
@@ -66,7 +81,7 @@ class DenseCompiler:
             )
             scope = Scope.REQUEST if feed.shared else Scope.ROW
             inputs[ref] = input_tensor(build, index, shape, self._dtypes[index], scope)
-        outputs = lower(build, self._stage, self._constants, self._samples, inputs)
+        outputs = lower(build, self.stage, self.constants, self._samples, inputs)
 
         roots = [as_output(index, tensor) for index, tensor in enumerate(outputs)]
         for run_pass in _PASSES:

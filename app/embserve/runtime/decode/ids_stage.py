@@ -1,12 +1,15 @@
 """Computes ids from a request's inputs before it is queued, so they are checked like sent ids."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 
 from embserve import _native
-from embserve.compiler.dry_run import SAMPLE_SIZES, sample_ids_stage
+from embserve.compiler.dense.backend.packing import Packer
+from embserve.compiler.dense.compiler import DenseCompiler
+from embserve.compiler.dense.standalone import CompiledStage
+from embserve.compiler.dry_run import SAMPLE_SIZES, sample_ids_stage, sample_inputs
 from embserve.compiler.id_recipes import Folded, cast_inputs, fold_ids
 from embserve.compiler.interpreter import Interpreter, Kernel, Values
 from embserve.errors import ErrorKind, RequestError, first_line
@@ -22,7 +25,7 @@ _MOST_PARTS = 64
 class _Part(NamedTuple):
     """Computes some of the stage's outputs: those that a request's rows share, or the others."""
 
-    interpreter: Interpreter
+    run: Interpreter | CompiledStage
     inputs: set[str]  # The inputs whose values it reads.
     float_ids: dict[str, str]  # The further outputs that are cast to ids, each with its input.
 
@@ -34,6 +37,7 @@ class IdsStage:
         manifest, graph = parts.manifest, parts.graph
         self.features = {f.name: Folded(Ref("input", f.ids), None) for f in manifest.features}
         self.left = Stage([], {})
+        self.whole: Interpreter | CompiledStage | None = None  # Runs all of `left`.
         if not graph or not graph.ids.outputs:
             return
         samples = [sample_ids_stage(parts, rows, length) for rows, length in SAMPLE_SIZES]
@@ -46,13 +50,20 @@ class IdsStage:
         self._constants = graph.constants
         self._places = {spec.name: (index, spec) for index, spec in enumerate(manifest.inputs)}
         self._reads = self.left.reads("input", "weights")
+        self._sample, self._packer = partial(sample_inputs, manifest), Packer("fp32")
+        self._with_rows = {
+            ref
+            for ref, value in samples[0].items()
+            if torch.is_tensor(value) and all(s[ref].shape[:1] == (s[ROWS],) for s in samples)
+        }
         # For each output that has rows, the inputs that must be shared for it to be shared.
         self._behind = {
             name: behind
             for name, behind in self.left.inputs_behind().items()
-            if behind and all(s[self.left.outputs[name]].shape[:1] == (s[ROWS],) for s in samples)
+            if behind and self.left.outputs[name] in self._with_rows
         }
         self._part = lru_cache(_MOST_PARTS)(self._make_part)
+        self.whole = self._part(frozenset(self.left.outputs)).run
 
     def bind(self, call: _native.Call, max_ids: int) -> None:
         given, shared = {}, set()
@@ -89,15 +100,24 @@ class IdsStage:
         }
         outputs = stage.outputs | {key: columns for key, (_, columns) in casts.items()}
         return _Part(
-            Interpreter(Stage(stage.nodes, outputs), self._constants),
+            self._runner_for(Stage(stage.nodes, outputs)),
             set().union(*stage.inputs_behind().values()),
             {key: name for key, (name, _) in casts.items()},
         )
 
+    def _runner_for(self, stage: Stage) -> Interpreter | CompiledStage:
+        """Native programs work on rows, so a stage that reads a bag's flat ids runs in torch."""
+        inputs, results = stage.reads("input", "weights"), stage.outputs.values()
+        reads_bags = any(self._places[ref.name][1].kind == "bag" for ref in inputs)
+        if not inputs or reads_bags or not self._with_rows.issuperset(results):
+            return Interpreter(stage, self._constants)
+        compiler = DenseCompiler(stage, self._constants, inputs, self._sample, self._packer)
+        return CompiledStage(compiler)
+
     def _run(self, part: _Part, values: Values, call: _native.Call) -> dict[str, torch.Tensor]:
         ran: list[Kernel] = []
         try:
-            results = part.interpreter(values, ran)
+            results = part.run(values, ran)
         except (RuntimeError, IndexError) as error:
             names = ", ".join(repr(ref.name) for ref in self._reads)
             raise RequestError(

@@ -1,7 +1,5 @@
 """Runs batches on the CPU, each as one native call."""
 
-import threading
-
 import torch
 
 from embserve import _native
@@ -18,10 +16,9 @@ class CpuRunner:
     def __init__(self, parts: Parts, threads: int, dense_dtype: DenseDtype = "fp32") -> None:
         self._threads = threads
         self._lookup = Lookup(parts.features, torch.device("cpu"))
-        self._compiling = threading.Lock()
         usual = None
         if parts.graph:
-            self._compiler = DenseCompiler(parts, dense_dtype)
+            self._compiler = DenseCompiler.of_dense_stage(parts, dense_dtype)
             usual = self._compiler.compile(self._compiler.usual_feeds)
         remote = parts.remote.lookup if parts.remote else None
         self._pipeline = _native.Pipeline(self._lookup.plan, usual, remote)
@@ -39,7 +36,6 @@ class CpuRunner:
 
     def _compile(self, batch: _native.Batch, exact: bool) -> _native.DenseProgram:
         """Serves the first batch with other shared inputs, or with lengths that no program fits."""
-        with self._compiling:
-            program = self._compiler.compile([Feed(*feed) for feed in batch.feeds()], exact=exact)
+        program = self._compiler.compile([Feed(*feed) for feed in batch.feeds()], exact=exact)
         self._pipeline.add(program)
         return program

@@ -8,7 +8,7 @@ from embserve.compiler.dense.precision import DenseDtype
 
 
 class Packer:
-    """One thread may use a packer at a time. What it returns is immutable."""
+    """Any thread may use a packer, and a race only packs twice. What it returns is immutable."""
 
     def __init__(self, dtype: DenseDtype) -> None:
         self.dtype = dtype

@@ -66,6 +66,12 @@ class Pairs(NamedTuple):
     pairs: Sequence[tuple[int, int]]
 
 
+class Recurrence(NamedTuple):
+    layer: _native.Layer
+    cell: str
+    size: Size
+
+
 class Take(NamedTuple):
     length: Size
     stride: Size
@@ -88,7 +94,7 @@ class Foreign(NamedTuple):
 
 
 Operation = (
-    Loop | IntegerLoop | Linear | Product | Attention | Pairs | Take | Ramp | Window | Foreign
+    Loop | IntegerLoop | Linear | Product | Attention | Pairs | Recurrence | Take | Ramp | Window | Foreign
 )
 
 

@@ -23,6 +23,7 @@ from embserve.model.tensors import DATATYPES
 
 # A loop's instruction takes about as long for one element as this many multiplications of a product.
 _INSTRUCTION_WORK = 3
+_GATES = {"gru": 3, "lstm": 4}
 _DATATYPES = DATATYPES | {BOOL: "FP32", torch.uint8: "BOOL"}
 
 
@@ -73,6 +74,8 @@ class Steps:
                 self._linear(value, value.op)
             case ir.Dot():
                 self._attention(value) if value in self._attentions else self._product(value)
+            case ir.Recurrence():
+                self._recurrence(value, value.op)
             case ir.Foreign():
                 self._foreign(value, value.op)
             case _:
@@ -259,6 +262,16 @@ class Steps:
         step = self._add("attention", program.Attention(weigh), loop.extents + widths, operands)
         work = sum(widths) + _INSTRUCTION_WORK * len(weigh.instructions)
         step.work = self._symbols.widest(work * product(loop.extents))
+
+    def _recurrence(self, value: Value, op: ir.Recurrence) -> None:
+        (time, _), (gate, gates), (state, _) = value.inner_axes.items()
+        others = [axis for axis in value.whole.axes if axis not in value.made]
+        reads = [self._contiguous(use, [gate, state], [*others, time]) for use in value.operands]
+        self._allocate(value)
+        axes, size = [*others, value.made[0]], self._symbols.hint(gates) // _GATES[op.cell]
+        operation = program.Recurrence(self._packer.layer(op.weights), op.cell, size)
+        operands = [self._access(value.whole, axes), *reads]
+        self._add(op.cell, operation, tuple(value.shape[a] for a in axes), operands, gates * size)
 
     def _foreign(self, value: Value, op: ir.Foreign) -> None:
         buffers = self._results[value] = [self._new_buffer(t, shape) for shape, t in op.results]

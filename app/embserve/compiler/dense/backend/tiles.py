@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, groupby
 from operator import itemgetter
 
-from embserve.compiler.dense.backend.program import Buffer, Group, Phase, Slots, Step
+from embserve.compiler.dense.backend.program import Buffer, Group, Phase, Recurrence, Slots, Step
 from embserve.compiler.dense.ir.sizes import Symbols, product
 from embserve.compiler.dense.ir.values import Scope
 
@@ -34,6 +34,8 @@ def _buffers(step: Step) -> list[Buffer]:
 
 def _wants_tiles(step: Step, symbols: Symbols) -> bool | None:
     """Returns None if the step runs as well either way."""
+    if isinstance(step.operation, Recurrence):
+        return False  # Its steps follow each other, so only other rows can share the weights.
     points = symbols.typical(product(step.extents))
     if not step.weight_count:
         return points > _MOST_ELEMENTS_OF_A_ROW or None

@@ -52,8 +52,9 @@ def remake(build: Builder, value: Value, operands: Sequence[Use]) -> Use:
             return build.concat(zip(moved, value.inner, strict=True), result)
         case ir.Take():
             return build.take(value.op, operands[0], label, size, operands[1])
-        case ir.Pairs():
-            operands = [build.spread(use, inner) for use in operands]
+        case ir.Pairs() | ir.Recurrence():
+            had = ({n: inner[n] for n in old.axes if n in inner} for old in value.operands)
+            operands = list(map(build.spread, operands, had))
         case ir.Output():
             made = {axis: size for axis, size in enumerate(value.shape) if axis not in sizes}
     return build.make(value.op, value.dtype, operands, inner=inner, made=made, scope=value.scope)

@@ -101,6 +101,15 @@ class Pairs:
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """The state of a GRU or an LSTM after each step. Its inner axes are the steps, the gates and the
+    state. Its operands are the inputs' share of the gates, the state's bias, and the first state."""
+
+    cell: str
+    weights: Weights
+
+
+@dataclass(frozen=True)
 class Slice:
     start: Size
     step: Size
@@ -150,7 +159,7 @@ class Result:
 
 
 Op = (
-    Input | Output | Constant | Ramp | Map | Reduce | Rowwise | Dot | Linear | Pairs
+    Input | Output | Constant | Ramp | Map | Reduce | Rowwise | Dot | Linear | Pairs | Recurrence
     | Slice | Reshape | Concat | Take | Window | Foreign | Result
 )  # fmt: skip
 

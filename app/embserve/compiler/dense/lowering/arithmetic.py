@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,6 +22,7 @@ from embserve.compiler.dense.lowering.tensor import (
 Dims = int | Sequence[int] | None
 Dtype = torch.dtype | None
 _LARGEST = torch.finfo(FLOAT).max
+_MOST_EXACT_INTEGER = 1 << 24
 
 
 def where(condition: Operand, x: Operand, other: Operand) -> Tensor:
@@ -201,9 +203,22 @@ lowers("amin", "min.default")(lambda x, dim=None, keepdim=False: x.reduce("amin"
 lowers("any")(lambda x, dim=None, keepdim=False: x.to(BOOL).reduce("amax", dim, keepdim))
 lowers("all")(lambda x, dim=None, keepdim=False: x.to(BOOL).reduce("amin", dim, keepdim))
 lowers("count_nonzero")(lambda x, dim=None: total(x.to(BOOL), dim))
-# A result of None is left to torch, if the graph uses it.
-lowers("max.dim")(lambda x, dim, keepdim=False: [x.reduce("amax", dim, keepdim), None])
-lowers("min.dim")(lambda x, dim, keepdim=False: [x.reduce("amin", dim, keepdim), None])
+
+
+def _extreme(function: str, x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    """Returns the largest or smallest number, and the first place that holds it or a NaN."""
+    axis = x.axis(dim)
+    require(x.build.symbols.at_most(x.shape[axis], _MOST_EXACT_INTEGER))
+    ramp = replace(x, use=x.build.ramp(0, 1, {axis: x.shape[axis]}), dtype=INTEGER)
+    is_found = apply("maximum", apply("eq", x, x.reduce(function, dim, True)), apply("ne", x, x))
+    place = where(is_found, ramp, math.inf).reduce("amin", dim, keepdim)
+    return [x.reduce(function, dim, keepdim), place.to(INTEGER)]
+
+
+lowers("max.dim")(partial(_extreme, "amax"))
+lowers("min.dim")(partial(_extreme, "amin"))
+lowers("argmax")(lambda x, dim, keepdim=False: _extreme("amax", x, dim, keepdim)[1])
+lowers("argmin")(lambda x, dim, keepdim=False: _extreme("amin", x, dim, keepdim)[1])
 
 
 @lowers("var.correction")
@@ -228,10 +243,12 @@ lowers("std.dim")(lambda *args, **kwargs: variance_by_flag(*args, **kwargs).map(
 def norm(
     x: Tensor, ord: float | None = 2, dim: Dims = None, keepdim: bool = False, dtype: Dtype = None
 ) -> Tensor:
-    require(ord in (None, 1, 2, math.inf) and (dtype or x.dtype) == FLOAT)
+    require(ord not in (0, -math.inf) and (dtype or x.dtype) == FLOAT)
     if ord in (1, math.inf):
         return x.map("abs").reduce("sum" if ord == 1 else "amax", dim, keepdim)
-    return total(x * x, dim, keepdim).map("sqrt")
+    if ord is None or ord == 2:
+        return total(x * x, dim, keepdim).map("sqrt")
+    return power(total(power(x.map("abs"), ord), dim, keepdim), 1 / ord)
 
 
 @lowers("linalg_norm.default")

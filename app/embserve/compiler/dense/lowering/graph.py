@@ -17,7 +17,7 @@ from embserve.compiler.dense.ir.values import BOOL, FLOAT, Scope, Value
 from embserve.compiler.dense.ir.weights import Weights
 
 # Importing the modules of rules registers them.
-from embserve.compiler.dense.lowering import arithmetic, indexing, layers, views  # noqa: F401
+from embserve.compiler.dense.lowering import arithmetic, indexing, layers, recurrent, views  # noqa: F401
 from embserve.compiler.dense.lowering.foreign import CROSSING_DTYPES, MOST_AXES, Foreigner, Samples
 from embserve.compiler.dense.lowering.registry import apply_rule
 from embserve.compiler.dense.lowering.tensor import HELD_AS, Tensor, Unsupported, require

@@ -156,6 +156,7 @@ def layer_norm(
     return _affine(normal.reshape(x.shape), weight, bias)
 
 
+# A result of None is left to torch, if the graph uses it.
 lowers("native_layer_norm")(lambda *args: [layer_norm(*args), None, None])
 
 

@@ -95,9 +95,9 @@ class Tensor:
         return self.resized(self.build.slice(self.use, axis, start, size, step), axis, size)
 
     def to(self, dtype: torch.dtype) -> "Tensor":
-        require(dtype in HELD_AS)
         if dtype == self.dtype:
             return self
+        require(dtype in HELD_AS)
         if dtype == BOOL:
             return apply("ne", self, 0)
         use = self.build.cast(self.use, HELD_AS[dtype])

@@ -1,0 +1,44 @@
+"""Runs a compiled stage on tensors, outside a batch's pipeline."""
+
+import torch
+
+from embserve import _native
+from embserve.compiler.dense.backend.program import Program
+from embserve.compiler.dense.compiler import DenseCompiler, Feed
+from embserve.compiler.dense.lowering.foreign import ShapeSurprise
+from embserve.compiler.interpreter import Interpreter, Kernel, Values
+from embserve.model.graph import ROWS
+
+# Compiling holds up the caller, so lengths that none of this many programs fits run in torch.
+_MOST_PROGRAMS = 8
+
+
+class CompiledStage:
+    """Is called as an `Interpreter` is, with host tensors whose rows are contiguous. Many threads
+    may call it at once."""
+
+    def __init__(self, compiler: DenseCompiler) -> None:
+        self._compiler = compiler
+        self._interpreter = Interpreter(compiler.stage, compiler.constants)
+        self._programs: list[tuple[_native.DenseProgram, list[Kernel]]] = []
+        self._add(compiler.plan(compiler.usual_feeds))
+
+    def __call__(self, inputs: Values, ran: list[Kernel]) -> dict[str, torch.Tensor]:
+        rows, tensors = inputs[ROWS], [inputs[ref] for ref in self._compiler.inputs]
+        feeds = [(t.shape[1:], False, t.data_ptr(), t.stride(0) * t.itemsize) for t in tensors]
+        try:
+            for index in range(_MOST_PROGRAMS if all(t.numel() for t in tensors) else 0):
+                if index == len(self._programs):
+                    self._add(self._compiler.plan([Feed(*feed[:2]) for feed in feeds]))
+                program, kernels = self._programs[index]
+                if (arrays := program.run(feeds, [rows], 1)) is not None:
+                    ran += kernels
+                    names = self._compiler.stage.outputs
+                    return dict(zip(names, map(torch.from_numpy, arrays), strict=True))
+        except ShapeSurprise:
+            pass
+        return self._interpreter(inputs, ran)
+
+    def _add(self, plan: Program) -> None:
+        kernels = [kernel for phase in plan.phases for kernel in phase.kernels]
+        self._programs.append((_native.DenseProgram(plan), kernels))
