@@ -1,7 +1,6 @@
 // Python bindings for decoding inference requests and row updates, and for encoding replies.
-#include <nanobind/ndarray.h>
-
 #include "bindings/bindings.h"
+#include "bindings/borrowing.h"
 #include "telemetry/stores.h"
 #include "wire/call.h"
 #include "wire/row_update.h"
@@ -14,7 +13,6 @@ constexpr size_t kLeastBytesWithoutGil = 32 << 10;
 
 using Described = std::tuple<std::string, std::string, std::vector<int64_t>, Address>;
 using Floats = std::vector<float>;
-using Array = nb::ndarray<nb::numpy>;
 
 // A BYTES tensor's address points to an 8-byte size, followed by that many bytes of packed strings.
 Message message_of(std::vector<Described> tensors) {
@@ -30,19 +28,6 @@ Message message_of(std::vector<Described> tensors) {
     message.tensors.push_back(tensor);
   }
   return message;
-}
-
-Array to_array(OwnedTensor tensor) {
-  using Code = nb::dlpack::dtype_code;
-  const Code code = is_float(tensor.dtype)     ? Code::Float
-                    : is_integer(tensor.dtype) ? Code::Int
-                                               : Code::Bool;
-  const nb::dlpack::dtype dtype{static_cast<uint8_t>(code),
-                                static_cast<uint8_t>(8 * size_of(tensor.dtype)), 1};
-  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
-  auto* owned = new OwnedTensor(std::move(tensor));
-  const nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<OwnedTensor*>(p); });
-  return Array(owned->data.data(), shape.size(), shape.data(), owner, nullptr, dtype);
 }
 
 void decode(Call* self, const Schema& schema, const ContextGuard& guard, const nb::bytes& body,
@@ -99,6 +84,15 @@ void bind_requests(nb::module_& module) {
              new (self)
                  Call(schema.shared_from_this(), std::make_shared<Context>(), std::move(message));
            })
+      .def_static("borrowing",
+                  [](const Schema& schema, const nb::dict& tensors, nb::handle tensor_type,
+                     bool raw) -> std::unique_ptr<Call> {
+                    std::optional<Message> message = borrow(tensors, tensor_type);
+                    if (!message) return nullptr;
+                    message->raw = raw;
+                    return std::make_unique<Call>(schema.shared_from_this(),
+                                                  std::make_shared<Context>(), std::move(*message));
+                  })
       .def("input", [](const Call& call, int index,
                        bool weights) { return to_array(call.input(index, weights)); })
       .def("ran",
