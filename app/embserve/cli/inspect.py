@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
+
+if TYPE_CHECKING:
+    from embserve.model.parts import Parts
 
 
 def inspect(
@@ -29,6 +32,7 @@ def inspect(
     """Describe a model: its inputs, outputs, features and tables, and a request that fits it."""
     from embserve.cli import shard_plan
     from embserve.cluster.plan import plan_shards
+    from embserve.model.parts import Parts
     from embserve.protocol import metadata, signature
     from embserve.runtime import memory
     from embserve.runtime.memory import size_text
@@ -87,11 +91,12 @@ def inspect(
     )
     if shards:
         _print_table(shard_plan.HEADER, shard_plan.lines(manifest, plan))
+    in_torch = _print_torch_shares(Parts(manifest, {}, graph)) if graph else ""
     print(f"\nTables: {size_text(sum(table.bytes for table in manifest.tables))}")
     if graph:
         operations = len(graph.ids.nodes) + len(graph.dense.nodes)
         weights = sum(constant.numel() for constant in graph.constants.values())
-        print(f"Graph: {operations} operations, {weights:,} weights")
+        print(f"Graph: {operations} operations, {weights:,} weights. {in_torch}")
     if updates := UpdateLog(version).numbers():
         print(f"Updates: up to {updates[-1]}, in {len(updates):,} files")
     copied, mapped = (
@@ -103,6 +108,24 @@ def inspect(
         moved = sum(table.bytes for table in manifest.tables if table.name in on_gpu)
         print(f"It also needs {size_text(moved)} free on the GPU, for tables")
     print("\n" + metadata.curl_line("http://127.0.0.1:8000", name, manifest))
+
+
+def _print_torch_shares(parts: "Parts") -> str:
+    """Lists the operations that run in torch, and returns a sentence that sums them up."""
+    from embserve.compiler.dry_run import try_out
+    from embserve.errors import first_line
+    from embserve.runtime.torch_share import ROWS, torch_shares
+
+    try:
+        try_out(parts)
+        shares = torch_shares(parts)
+    except Exception as error:  # The rest of the description helps to mend such a model.
+        return f"It fails on a sample batch: {first_line(error)}"
+    if not shares:
+        return "On the CPU it is wholly native: no operation runs in torch"
+    lines = ([", ".join(operations), f"{share:.0%}"] for operations, share in shares.items())
+    _print_table(["Runs in torch", "Share of the time"], lines)
+    return f"On the CPU, torch takes {sum(shares.values()):.0%} of its time for {ROWS} sample rows"
 
 
 def _bytes(text: str) -> int:

@@ -39,7 +39,7 @@ class TorchStep:
         op = "aten.reshape.default" if node.op in _STRICT_VIEWS else node.op
         self._function = allowed_ops.resolve(op)
         self._name = f"aten.{node.family}"
-        self._computes = op.startswith("aten.") and node.family not in _NO_KERNEL
+        self.computes = op.startswith("aten.") and node.family not in _NO_KERNEL
 
     def run(self, values: Values, ran: list[Kernel]) -> None:
         """Adds the node's result to `values`, and the kernel that it ran to `ran`."""
@@ -53,7 +53,7 @@ class TorchStep:
             raise
         values[self._result] = result
         first = result[0] if isinstance(result, tuple | list) else result
-        if self._computes and isinstance(first, torch.Tensor):
+        if self.computes and isinstance(first, torch.Tensor):
             dtype = str(first.dtype).removeprefix("torch.")
             device, isa = ("cpu", _CPU_ISA) if first.is_cpu else (str(first.device), "")
             ran.append(Kernel(self._name, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
@@ -73,6 +73,12 @@ class Interpreter:
         self._freed: list[list[Ref]] = [[] for _ in stage.nodes]
         for ref in last_reads.keys() - stage.outputs.values():
             self._freed[last_reads[ref]].append(ref)
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """Names what the stage computes. Views and sizes count only if it has nothing else."""
+        steps = [step for step in self._steps if step.computes] or self._steps
+        return tuple(dict.fromkeys(step.node.family for step in steps))
 
     def __call__(self, inputs: Values, ran: list[Kernel]) -> dict[str, torch.Tensor]:
         """Returns the outputs. Every other value is freed after its last use."""

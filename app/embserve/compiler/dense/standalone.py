@@ -1,5 +1,7 @@
 """Runs a compiled stage on tensors, outside a batch's pipeline."""
 
+from collections.abc import Sequence
+
 import torch
 
 from embserve import _native
@@ -13,27 +15,32 @@ from embserve.model.graph import ROWS
 _MOST_PROGRAMS = 8
 
 
+def describe_feeds(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, bool, int, int]]:
+    """Describes the inputs of `DenseProgram.run`. The tensors must outlive that call."""
+    return [(t.shape[1:], False, t.data_ptr(), t.stride(0) * t.itemsize) for t in tensors]
+
+
 class CompiledStage:
     """Is called as an `Interpreter` is, with host tensors whose rows are contiguous. Many threads
     may call it at once."""
 
     def __init__(self, compiler: DenseCompiler) -> None:
-        self._compiler = compiler
+        self.compiler = compiler
         self._interpreter = Interpreter(compiler.stage, compiler.constants)
         self._programs: list[tuple[_native.DenseProgram, list[Kernel]]] = []
         self._add(compiler.plan(compiler.usual_feeds))
 
     def __call__(self, inputs: Values, ran: list[Kernel]) -> dict[str, torch.Tensor]:
-        rows, tensors = inputs[ROWS], [inputs[ref] for ref in self._compiler.inputs]
-        feeds = [(t.shape[1:], False, t.data_ptr(), t.stride(0) * t.itemsize) for t in tensors]
+        rows, tensors = inputs[ROWS], [inputs[ref] for ref in self.compiler.inputs]
+        feeds = describe_feeds(tensors)
         try:
             for index in range(_MOST_PROGRAMS if all(t.numel() for t in tensors) else 0):
                 if index == len(self._programs):
-                    self._add(self._compiler.plan([Feed(*feed[:2]) for feed in feeds]))
+                    self._add(self.compiler.plan([Feed(*feed[:2]) for feed in feeds]))
                 program, kernels = self._programs[index]
                 if (arrays := program.run(feeds, [rows], 1)) is not None:
                     ran += kernels
-                    names = self._compiler.stage.outputs
+                    names = self.compiler.stage.outputs
                     return dict(zip(names, map(torch.from_numpy, arrays), strict=True))
         except ShapeSurprise:
             pass

@@ -91,6 +91,7 @@ class Window(NamedTuple):
 class Foreign(NamedTuple):
     shapes: list[Shape]
     call: Callable[[list[Any]], None]
+    operations: tuple[str, ...]
 
 
 Operation = (

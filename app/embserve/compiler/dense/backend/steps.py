@@ -282,7 +282,8 @@ class Steps:
             operands.append(self._access(use, range(first, first + rank)))
             shapes.append(value.inner[first : first + rank])
             first += rank
-        self._add("", program.Foreign(shapes, op.call), (), operands).kernels = list(op.kernels)
+        operation = program.Foreign(shapes, op.call, op.operations)
+        self._add("", operation, (), operands).kernels = list(op.kernels)
 
     def _other(self, value: Value) -> None:
         out, axes, inner = self._allocate(value), value.whole.axes, list(value.inner_axes)

@@ -146,6 +146,7 @@ class Foreign:
     """Work that is left to torch. Its inner axes are all the axes of each operand in turn."""
 
     call: Callable[[list[Any]], None]
+    operations: tuple[str, ...]
     kernels: tuple[Any, ...]
     operand_ranks: tuple[int, ...]
     results: tuple[tuple[Shape, torch.dtype], ...]

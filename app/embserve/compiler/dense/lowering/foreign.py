@@ -138,7 +138,8 @@ class Foreigner:
             uses.append(operand.use.renamed(labels))
         dtypes = [crossing.dtype for crossing in results if crossing.dtype]
         held = tuple(zip(shapes, map(CROSSING_DTYPES.__getitem__, dtypes), strict=True))
-        op = ir.Foreign(call, tuple(kernels), tuple(operand.rank for operand in operands), held)
+        ranks = tuple(operand.rank for operand in operands)
+        op = ir.Foreign(call, call.interpreter.operations, tuple(kernels), ranks, held)
         whole = build.make(op, INTEGER, uses, inner=inner)
         tensors = {}
         for index, (shape, dtype) in enumerate(held):
