@@ -119,7 +119,7 @@ class Pipeline::Run {
 
   std::vector<RowsView> embeddings() const {
     std::vector<RowsView> outputs;
-    for (const Feed& feed : feeds_) {
+    for (const Feed& feed : std::span(feeds_).last(batch_.first().features.size())) {
       outputs.push_back({DType::kFp32, feed.row_shape, feed.data, feed.pitch, feed.shared});
     }
     return outputs;

@@ -106,7 +106,7 @@ void run(const Model& model, const ContextGuard& guard, std::string_view body,
   if (call.rows()) queue.push(call.request(), /*ticket=*/0);
   for (std::vector<Piece> pieces; !(pieces = queue.take(/*wait=*/false)).empty();) {
     Batch batch(std::move(pieces));
-    Pipeline(model.plan, default_isa(), nullptr, {}).run(batch, /*threads=*/1);
+    Pipeline(model.plan, default_isa(), nullptr).run(batch, /*threads=*/1);
   }
   call.reply();
 }

@@ -34,7 +34,7 @@ struct Fixture {
 
   std::vector<int64_t> run(std::vector<Piece> pieces) {
     Batch batch(std::move(pieces));
-    return Pipeline(plan, default_isa(), nullptr, {}).run(batch, /*threads=*/1);
+    return Pipeline(plan, default_isa(), nullptr).run(batch, /*threads=*/1).value();
   }
 
   float rows[4] = {0.1f, 0.2f, 0.3f, 0.4f};
