@@ -12,13 +12,15 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from embserve import _native
+from embserve.compiler.dense.compiler import DenseCompiler
+from embserve.compiler.dense.standalone import describe_feeds
 from embserve.model.graph import Ref
 from embserve.runtime.loader import read_parts
-from embserve.runtime.runners.cpu import CpuRunner
 from embserve.storage import version_folder
 from loadtest.harness.build import build_native
 from loadtest.harness.timing import (
@@ -34,10 +36,9 @@ from loadtest.workloads.dlrm_small import DenseHalf
 BATCHES = (1, 16, 128, 512)
 ROUNDS = 11
 PEAK_STEPS = 5_000_000
-Run = Callable[[], torch.Tensor]
 
 
-def onnx_runtime(half: DenseHalf, path: Path, *inputs: torch.Tensor) -> Callable[[], object]:
+def onnx_runtime(half: DenseHalf, path: Path, *inputs: torch.Tensor) -> Callable[[], Any]:
     """Returns a call of ONNX Runtime. The batch size is fixed, so that it can plan its memory."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
@@ -51,21 +52,14 @@ def onnx_runtime(half: DenseHalf, path: Path, *inputs: torch.Tensor) -> Callable
     return partial(session.run, None, {"dense": inputs[0].numpy(), "pooled": inputs[1].numpy()})
 
 
-def embserve(runner: CpuRunner, dense: torch.Tensor, pooled: torch.Tensor) -> Run:
-    """Returns a call of the fused native program on raw addresses, as a worker would make it."""
-    assert runner.dense
-    (step,) = runner.dense.steps
+def embserve(
+    compiler: DenseCompiler, dense: torch.Tensor, pooled: torch.Tensor
+) -> Callable[[], Any]:
+    """Returns a call of the native program on raw addresses. The tensors must outlive it."""
     given = {Ref("feature", name): pooled[:, i] for i, name in enumerate(dlrm_small.NAMES)}
     given |= {Ref("input", "dense"): dense}
-    inputs = [(given[ref].data_ptr(), given[ref].stride(0)) for ref in step.fused.inputs]
-    results = torch.empty(2, len(dense), 1)
-    probability, outputs = results[0], [(result.data_ptr(), 1) for result in results]
-
-    def run() -> torch.Tensor:
-        step.program.run(inputs, outputs, len(probability), 1)
-        return probability
-
-    return run
+    feeds = describe_feeds([given[ref] for ref in compiler.inputs])
+    return partial(compiler.compile(compiler.usual_feeds).run, feeds, [len(dense)], 1)
 
 
 def microseconds(run: Callable[[], object], calls: int) -> float:
@@ -101,20 +95,20 @@ def main(scratch: Path) -> None:
     half = DenseHalf(model).eval()
     version = version_folder.served_version(dlrm_small.store(model, scratch))
     parts = read_parts(version, version_folder.read_manifest(version), ())
-    runners = {"fp32": CpuRunner(parts, 1)}
+    compilers = {"fp32": DenseCompiler.of_dense_stage(parts)}
     if _native.has_bf16_instructions():
-        runners["bf16"] = CpuRunner(parts, 1, "bf16")
+        compilers["bf16"] = DenseCompiler.of_dense_stage(parts, "bf16")
     at_peak, operations = peak_timer(), operations_per_row(half)
 
     print(f"{describe_cpu()}, {operations / at_peak(operations) / 1e3:.0f} GFLOP/s at its peak")
-    if "bf16" not in runners:
+    if "bf16" not in compilers:
         print("bf16 is not measured: this CPU lacks the instructions")
     print_header(
         [
             "Batch",
-            *(f"embserve {dtype}, µs" for dtype in runners),
+            *(f"embserve {dtype}, µs" for dtype in compilers),
             *("ONNX Runtime", "torch", "Arithmetic floor", "fp32, of the peak"),
-            *(f"{dtype}, against ONNX Runtime" for dtype in runners),
+            *(f"{dtype}, against ONNX Runtime" for dtype in compilers),
         ]
     )
     for batch in BATCHES:
@@ -122,21 +116,21 @@ def main(scratch: Path) -> None:
             torch.rand(batch, dlrm_small.DENSE),
             torch.randn(batch, dlrm_small.TABLES, dlrm_small.DIM),
         )
-        runs = {dtype: embserve(runner, *inputs) for dtype, runner in runners.items()} | {
+        runs = {dtype: embserve(own, *inputs) for dtype, own in compilers.items()} | {
             "ONNX Runtime": onnx_runtime(half, scratch / "dense.onnx", *inputs),
             "torch": partial(half, *inputs),
         }
         for name, run in runs.items():
             require_equal(
                 name,
-                torch.as_tensor(run()[0] if "ONNX" in name else run()),
+                torch.as_tensor(run() if name == "torch" else run()[0]),
                 model.interact(*inputs).sigmoid(),
                 1e-2 if name == "bf16" else 1e-5,
             )
         calls = max(10, 2000 // batch)
         timers = {name: partial(microseconds, run, calls) for name, run in runs.items()}
         times = interleaved(timers | {"floor": partial(at_peak, batch * operations)}, ROUNDS)
-        speedups = [f"{times['ONNX Runtime'] / times[dtype]:.2f}x" for dtype in runners]
+        speedups = [f"{times['ONNX Runtime'] / times[dtype]:.2f}x" for dtype in compilers]
         print_row([batch, *times.values(), f"{times['floor'] / times['fp32']:.0%}", *speedups])
 
 

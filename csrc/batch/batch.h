@@ -59,7 +59,9 @@ class Batch {
     return first().dense_inputs[input].shape[0] != first().rows;
   }
 
-  bool is_piece_with_shared_rows() const { return first().has_shared_rows() && rows_ < first().rows; }
+  bool is_piece_with_shared_rows() const {
+    return first().has_shared_rows() && rows_ < first().rows;
+  }
   // Leaves the shared features out of the lookup, because an earlier piece has looked them up.
   void leave_out_shared_features();
 

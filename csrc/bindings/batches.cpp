@@ -120,8 +120,11 @@ void bind_batches(nb::module_& module) {
   bind_batch(module);
 
   nb::class_<Queue>(module, "Queue")
-      .def("__init__", [](Queue* self, int64_t batch_rows, int64_t batch_ids, int64_t rows,
-                          int64_t ids, bool repeats_shared) { new (self) Queue({batch_rows, batch_ids}, {rows, ids}, repeats_shared); })
+      .def("__init__",
+           [](Queue* self, int64_t batch_rows, int64_t batch_ids, int64_t rows, int64_t ids,
+              bool repeats_shared) {
+             new (self) Queue({batch_rows, batch_ids}, {rows, ids}, repeats_shared);
+           })
       .def("push", [](Queue& queue, const Call& call,
                       int64_t ticket) { return queue.push(call.request(), ticket); })
       .def(

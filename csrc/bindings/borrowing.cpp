@@ -31,7 +31,8 @@ std::optional<TensorView> view_of(const Layout& layout) {
   for (int axis = layout.ndim - 1; axis >= 0; stride *= layout.shape[axis--]) {
     if (layout.shape[axis] != 1 && layout.strides[axis] != stride) return {};
   }
-  TensorView view{{}, *dtype, *dtype, {}, static_cast<std::byte*>(layout.data) + layout.byte_offset};
+  TensorView view{
+      {}, *dtype, *dtype, {}, static_cast<std::byte*>(layout.data) + layout.byte_offset};
   for (int axis = 0; axis < layout.ndim; ++axis) view.shape.append(layout.shape[axis]);
   return view;
 }
@@ -50,15 +51,19 @@ std::optional<TensorView> view_of_tensor(nb::handle tensor) {
   }
   // Torch may keep a float tensor's sign apart from its memory.
   const std::optional<TensorView> view = view_of(layout);
-  return view && is_float(view->dtype) && nb::cast<bool>(tensor.attr("is_neg")()) ? std::nullopt : view;
+  return view && is_float(view->dtype) && nb::cast<bool>(tensor.attr("is_neg")()) ? std::nullopt
+                                                                                  : view;
 }
 
 std::optional<TensorView> view_of_array(nb::handle given) {
   nb::ndarray<nb::ro> array;
   if (!nb::try_cast(given, array, /*convert=*/false)) return {};
-  return view_of({const_cast<void*>(array.data()), {array.device_type(), 0},
-                  static_cast<int32_t>(array.ndim()), array.dtype(),
-                  const_cast<int64_t*>(array.shape_ptr()), const_cast<int64_t*>(array.stride_ptr())});
+  return view_of({const_cast<void*>(array.data()),
+                  {array.device_type(), 0},
+                  static_cast<int32_t>(array.ndim()),
+                  array.dtype(),
+                  const_cast<int64_t*>(array.shape_ptr()),
+                  const_cast<int64_t*>(array.stride_ptr())});
 }
 
 }  // namespace

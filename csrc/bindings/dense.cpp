@@ -1,4 +1,5 @@
-// Builds a DenseProgram from the classes of `compiler/dense/backend/program.py`, and runs one on its own.
+// Builds a DenseProgram from the classes of `compiler/dense/backend/program.py`, and runs one on
+// its own.
 #include "bindings/bindings.h"
 #include "dense/execution.h"
 
@@ -41,8 +42,9 @@ Op op_named(std::string_view name) {
 }
 
 Instruction instruction_from(nb::handle given) {
-  Instruction made{op_named(field<Text>(given, "op")), field<bool>(given, "column"), {-1, -1, -1},
-                   field<float>(given, "number"), field<int64_t>(given, "integer"), 0};
+  Instruction made{
+      op_named(field<Text>(given, "op")), field<bool>(given, "column"),     {-1, -1, -1},
+      field<float>(given, "number"),      field<int64_t>(given, "integer"), 0};
   std::ranges::copy(field<std::vector<int>>(given, "operands"), made.operands);
   return made;
 }
@@ -77,7 +79,8 @@ ops::Operation operation_from(nb::handle op) {
   if (kind == "Pairs") return ops::Pairs(field<std::vector<std::pair<int, int>>>(op, "pairs"));
   if (kind == "Ramp") return ops::Ramp{size_from(op.attr("start")), size_from(op.attr("step"))};
   if (kind == "Window") return ops::Window{};
-  if (kind == "Foreign") return ops::Foreign{each(op, "shapes", sizes_from), call_of(op.attr("call"))};
+  if (kind == "Foreign")
+    return ops::Foreign{each(op, "shapes", sizes_from), call_of(op.attr("call"))};
   if (kind == "Linear") {
     return ops::Linear{field<Layer&>(op, "layer").shared_from_this(),
                        field<IndexPairs>(op, "spans"), field<bool>(op, "relu")};
@@ -107,19 +110,21 @@ Program::Phase phase_from(nb::handle phase) {
   const auto group = [](nb::handle own) {
     return Program::Group{each(own, "steps", step_from), field<Program::Slots>(own, "slots")};
   };
-  Program::Phase made{each(phase, "groups", group), field<Program::Slots>(phase, "slots"),
-                      size_from(phase.attr("work")), {}};
+  Program::Phase made{each(phase, "groups", group),
+                      field<Program::Slots>(phase, "slots"),
+                      size_from(phase.attr("work")),
+                      {}};
   count_kernels(made.kernels, field<DescribedKernels>(phase, "kernels"));
   return made;
 }
 
 Program::Value value_from(nb::handle buffer) {
-  return {dtype_from(field<Text>(buffer, "datatype")),
-          static_cast<Program::Scope>(nb::cast<int>(buffer.attr("scope").attr("value"))),
-          choice<Program::Value::Storage>(
-              field<Text>(buffer, "storage"),
-              {"input", "weights", "output", "hoisted", "block", "tile"}),
-          size_from(buffer.attr("pitch")), field<int>(buffer, "index")};
+  return {
+      dtype_from(field<Text>(buffer, "datatype")),
+      static_cast<Program::Scope>(nb::cast<int>(buffer.attr("scope").attr("value"))),
+      choice<Program::Value::Storage>(field<Text>(buffer, "storage"),
+                                      {"input", "weights", "output", "hoisted", "block", "tile"}),
+      size_from(buffer.attr("pitch")), field<int>(buffer, "index")};
 }
 
 // A copy of a constant tensor, which several programs may share.
@@ -183,17 +188,17 @@ void bind_dense(nb::module_& module) {
   nb::class_<Layer>(module, "Layer")
       .def(nb::new_([](Address weight, int64_t inputs, int64_t outputs, std::string_view dtype) {
         const auto precision = choice<Precision>(dtype, {"fp32", "bf16"});
-        return std::make_shared<Layer>(default_isa(), precision, at<float>(weight), inputs, outputs);
+        return std::make_shared<Layer>(default_isa(), precision, at<float>(weight), inputs,
+                                       outputs);
       }));
 
-  nb::class_<Weights>(module, "Weights").def("__init__", [](Weights* self, Address from, size_t size) {
-    new (self) Weights{std::make_shared<Bytes>(size)};
-    std::copy_n(at<std::byte>(from), size, self->bytes->data());
-  });
+  nb::class_<Weights>(module, "Weights")
+      .def("__init__", [](Weights* self, Address from, size_t size) {
+        new (self) Weights{std::make_shared<Bytes>(size)};
+        std::copy_n(at<std::byte>(from), size, self->bytes->data());
+      });
 
-  nb::class_<Program>(module, "DenseProgram")
-      .def(nb::new_(&program_from))
-      .def("run", run_alone);
+  nb::class_<Program>(module, "DenseProgram").def(nb::new_(&program_from)).def("run", run_alone);
 }
 
 }  // namespace embserve::bindings

@@ -7,9 +7,11 @@ namespace {
 
 using Program = DenseProgram;
 
-// A block is the unit of work for a thread. Its rows share one pass over each large layer's weights.
+// A block is the unit of work for a thread. Its rows share one pass over each large layer's
+// weights.
 constexpr int64_t kMostBlockRows = 128, kBlockBytes = 2 << 20;
-// With fewer rows, reading the weights would cost more than using them, so memory may grow for these.
+// With fewer rows, reading the weights would cost more than using them, so memory may grow for
+// these.
 constexpr int64_t kFewestBlockRows = 24, kMostBlockBytes = 64 << 20;
 // A tile's values stay in the L2 cache beside the weights. A call of torch needs many rows to pay.
 constexpr int64_t kTileBytes = 128 << 10, kTileBytesWithTorch = 4 << 20;

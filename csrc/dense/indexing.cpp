@@ -19,12 +19,12 @@ void run(const Take& op, Nest& nest, Setting setting) {
   const int64_t run = whole_vectors ? nest.extents[axis] : 1;
   nest.for_each(1, [&] {
     for (int64_t i = 0; i < nest.extents[axis]; i += run) {
-      int64_t index = read_unaligned<int64_t>(indices.data + i * indices.strides[axis]);
-      if (index < 0 && op.wraps) index += length;
-      if (index < 0 || index >= length) throw BadIndex(op.node, "an index is out of range");
+      const auto given = read_unaligned<int64_t>(indices.data + i * indices.strides[axis]);
+      const int64_t index = given < 0 && op.wraps ? given + length : given;
+      if (index < 0 || index >= length) throw BadIndex(op.node, "an index is out of bounds");
       std::byte* to = out.data + i * out.strides[axis];
       const std::byte* from = source.data + index * stride + i * source.strides[axis];
-      run * bytes == 4 ? memcpy(to, from, 4) : memcpy(to, from, run * bytes);
+      run* bytes == 4 ? memcpy(to, from, 4) : memcpy(to, from, run * bytes);
     }
   });
 }
@@ -57,7 +57,8 @@ void run(const Foreign& op, Nest& nest, Setting setting) {
   std::vector<Foreign::Tensor> tensors;
   for (const View& view : nest.views) {
     Foreign::Tensor tensor{view.dtype, view.data, {static_cast<size_t>(nest.extents[0])}, {}};
-    for (const Size& size : op.shapes[tensors.size()]) tensor.shape.push_back(size(setting.symbols));
+    for (const Size& size : op.shapes[tensors.size()])
+      tensor.shape.push_back(size(setting.symbols));
     for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
       tensor.strides.push_back(view.strides[axis] / size_of(view.dtype));
     }

@@ -70,7 +70,8 @@ void cell(const CellCall& call) {
       const Vec first = sigmoid(gate(0)), second = sigmoid(gate(1));
       if (call.cell == Cell::kGru) {
         const Vec fresh = tanh(fma(first, read(call.from_state, 2), read(call.from_input, 2)));
-        store_some(place(call.after, 0), fma(second, read(call.before, 0) - fresh, fresh), size - at);
+        store_some(place(call.after, 0), fma(second, read(call.before, 0) - fresh, fresh),
+                   size - at);
       } else {
         const Vec memory = fma(second, read(call.before, 1), first * tanh(gate(2)));
         store_some(place(call.after, 0), sigmoid(gate(3)) * tanh(memory), size - at);
@@ -108,7 +109,7 @@ void transpose(Matrix in, int64_t rows, int64_t columns, Matrix out) {
 
 }  // namespace
 
-const DenseKernels kDenseKernels{kLanes,        kPanelWidth, linear<Fp32>, linear_bf16,
-                                 round_to_bf16, loop, cell, transpose,    gram};
+const DenseKernels kDenseKernels{kLanes, kPanelWidth, linear<Fp32>, linear_bf16, round_to_bf16,
+                                 loop,   cell,        transpose,    gram};
 
 }  // namespace embserve::EMBSERVE_ISA

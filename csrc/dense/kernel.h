@@ -59,7 +59,8 @@ enum class Op : uint8_t {
 // One operation of a fused loop over the elements of a matrix. Booleans are the numbers 0 and 1.
 //
 // A "column" result has one number for each row. kSum, kDot, kLargest and kSmallest reduce each row
-// to a column, and kSpread repeats a column along the rows. Operations from kAdd on are elementwise.
+// to a column, and kSpread repeats a column along the rows. Operations from kAdd on are
+// elementwise.
 struct Instruction {
   Op op;
   bool column;
@@ -94,7 +95,7 @@ struct LoopCall {
   Strided out;
   int64_t rows;
   int64_t width;
-  float* scratch;          // 16 floats for each instruction, then `slot_floats` for each slot.
+  float* scratch;    // 16 floats for each instruction, then `slot_floats` for each slot.
   Vectors* results;  // Room for each instruction.
 };
 
@@ -113,7 +114,7 @@ enum class Cell { kGru, kLstm };
 struct CellCall {
   Cell cell;
   int64_t rows;
-  int64_t size;  // The length of h.
+  int64_t size;                   // The length of h.
   Matrix from_input, from_state;  // Their shares of the gates.
   Matrix before, after;           // The states.
 };

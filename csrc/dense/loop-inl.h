@@ -111,11 +111,13 @@ class Chunk {
         }
       } else if (to.row == 0) {
         Vec total = load_some(out, count);
-        for (int64_t r = 0; r < rows; ++r) total = combine(total, load(result.data + r * result.row));
+        for (int64_t r = 0; r < rows; ++r)
+          total = combine(total, load(result.data + r * result.row));
         store_some(out, total, count);
       } else {
         for (int64_t r = 0; r < rows; ++r, out += to.row) {
-          store_some(out, combine(load_some(out, count), load(result.data + r * result.row)), count);
+          store_some(out, combine(load_some(out, count), load(result.data + r * result.row)),
+                     count);
         }
       }
     }

@@ -58,8 +58,8 @@ EMBSERVE_INLINE Vec erf(Vec x) {
   const Vec bounded = clamp(x, -4, 4), square = bounded * bounded;
   const Vec above = polynomial(square, 1.12837915f, 0.190407059f, 0.0527488063f, 0.00376564372f,
                                0.000284883554f, 2.05008565e-06f);
-  const Vec below = polynomial(square, 1.f, 0.502076604f, 0.114109361f, 0.01496927f,
-                               0.00116254242f, 3.80917416e-05f);
+  const Vec below = polynomial(square, 1.f, 0.502076604f, 0.114109361f, 0.01496927f, 0.00116254242f,
+                               3.80917416e-05f);
   return clamp(bounded * above / below, -1, 1);
 }
 

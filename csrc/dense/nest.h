@@ -60,7 +60,8 @@ struct Nest {
     for (View& view : views) std::swap(view.strides[axis], view.strides[longest]);
   }
 
-  // Calls `visit` for each position along all but the last `inner` axes, with the views moved there.
+  // Calls `visit` for each position along all but the last `inner` axes, with the views moved
+  // there.
   template <class Visit>
   void for_each(int inner, Visit&& visit, int axis = 0) {
     if (axis == rank - inner) return visit();

@@ -1,5 +1,5 @@
-// The operations that a step of a dense program may be. Each comment lists the step's axes after the
-// batch's, and its operands after the result. "..." stands for any number of further axes.
+// The operations that a step of a dense program may be. Each comment lists the step's axes after
+// the batch's, and its operands after the result. "..." stands for any number of further axes.
 //
 // Operations are immutable, so any number of threads may run one at once.
 #pragma once
@@ -59,8 +59,8 @@ struct Pairs {
   std::vector<int> picks;  // For each result, its index in the Gram matrix.
 };
 
-// The state of a GRU or an LSTM after each step. Axes: ..., the steps. Operands: the inputs' share of
-// the gates, the layer's bias, and the state before the first step. All are contiguous vectors.
+// The state of a GRU or an LSTM after each step. Axes: ..., the steps. Operands: the inputs' share
+// of the gates, the layer's bias, and the state before the first step. All are contiguous vectors.
 struct Recurrence {
   std::shared_ptr<const Layer> layer;  // Gives the state's share of the gates.
   Cell cell;
@@ -98,8 +98,8 @@ struct Foreign {
   std::function<void(const std::vector<Tensor>&)> call;
 };
 
-using Operation =
-    std::variant<Loop, IntegerLoop, Linear, Product, Attention, Pairs, Recurrence, Take, Ramp, Window, Foreign>;
+using Operation = std::variant<Loop, IntegerLoop, Linear, Product, Attention, Pairs, Recurrence,
+                               Take, Ramp, Window, Foreign>;
 
 struct BadIndex : std::out_of_range {
   BadIndex(std::string node, const std::string& problem)

@@ -284,7 +284,8 @@ bool Request::deliver(int64_t begin, int64_t end, std::span<const RowsView> outp
         throw std::logic_error("an output's shape follows the batch");
       std::byte* first = to.data.data() + begin * row_bytes;
       for (int64_t row = 0; row_bytes && row < end - begin; ++row) {
-        memcpy(first + row * row_bytes, from.data + (from.shared ? 0 : row * from.stride), row_bytes);
+        memcpy(first + row * row_bytes, from.data + (from.shared ? 0 : row * from.stride),
+               row_bytes);
       }
       const int64_t bytes = (end - begin) * row_bytes;
       const bool masked = schema->outputs[i].masked;

@@ -137,7 +137,7 @@ class Pipeline::Run {
       bytes += size(views.back());
     }
     std::vector<std::byte*> outputs;
-    for (std::byte* next = memory_.results.reserve(bytes); RowsView & view : views) {
+    for (std::byte* next = memory_.results.reserve(bytes); RowsView& view : views) {
       view.data = outputs.emplace_back(std::exchange(next, next + size(view)));
     }
     execution_->run(hoisted, outputs, threads_);

@@ -9,8 +9,8 @@ namespace embserve {
 // and then its features.
 std::vector<Feed> feeds_of(const Batch& batch);
 
-// Runs a whole batch on the CPU in one call, which needs Python only for operations that are left to
-// torch. Any number of threads may call any method at once.
+// Runs a whole batch on the CPU in one call, which needs Python only for operations that are left
+// to torch. Any number of threads may call any method at once.
 class Pipeline {
  public:
   using Program = std::shared_ptr<const DenseProgram>;

@@ -88,7 +88,7 @@ struct OutputSpec {
   std::string name;
   DType dtype;
   std::optional<Shape> row_shape;  // As in InputSpec. If absent, the matching feature's shape.
-  bool masked = false;  // Whether the model may set values to -inf on purpose.
+  bool masked = false;             // Whether the model may set values to -inf on purpose.
 };
 
 struct Limits {

@@ -60,7 +60,7 @@ def test_the_code_that_ran_writes_the_trace(server, cases):
     kernels = server.infer("custom_pt2", cases("custom_pt2")[0][0], trace=True).json()["trace"][
         "kernels"
     ]
-    assert {"aten.scaled_dot_product_attention", "linear"} <= {kernel["op"] for kernel in kernels}
+    assert {"attention", "linear"} <= {kernel["op"] for kernel in kernels}
     with Server("--demo", env={"EMBSERVE_ISA": "portable"}) as portable:
         kernels = portable.infer("demo", DEMO, trace=True).json()["trace"]["kernels"]
         assert {kernel["isa"] for kernel in kernels[1:]} == {"portable"}

@@ -59,6 +59,21 @@ def engine_of(model, device="cpu", on_host=(), limits=None, **compute):
     return build_engine(parts_of(model), "test", "1", on, limits or Limits(), on_gpu)
 
 
+def run_together(engine, requests):
+    """Queues every request before any runs. Returns the calls, and the size of each batch."""
+    queue, calls = (
+        engine.executor.new_queue(),
+        [engine.decoder.accept(inputs) for inputs in requests],
+    )
+    assert all(queue.push(call, ticket) for ticket, call in enumerate(calls))
+    sizes, ended = [], []
+    while batch := queue.take(False):
+        sizes.append(batch.rows)
+        ended += engine.executor.run(batch)
+    assert sorted(ended) == list(range(len(calls)))
+    return calls, sizes
+
+
 def store(model, path):
     from embserve.storage.version_folder import write_version
 

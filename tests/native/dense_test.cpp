@@ -18,7 +18,8 @@ using Stored = DenseProgram::Value;
 Floats random_floats(size_t count, float largest = 1) {
   std::mt19937 random(count);
   Floats values(count);
-  for (float& value : values) value = std::uniform_real_distribution<float>(-1, 1)(random) * largest;
+  for (float& value : values)
+    value = std::uniform_real_distribution<float>(-1, 1)(random) * largest;
   return values;
 }
 
@@ -147,9 +148,9 @@ void check_requests(Isa isa, int64_t dim, const std::vector<int64_t>& ends, int 
   sketch.step(ops::Linear{layer, {{0, dim}}, false}, {}, {{tower, 0, {}}, {user, 0, {}}});
   sketch.step(ops::Loop({does(Op::kLoad, 0), does(Op::kLoad, 1), does(Op::kAdd, 0, 1)}, Op::kLoad),
               {dim}, {{sum, 0, {1}}, {tower, 0, {1}}, {item, 0, {1}}});
-  sketch.step(ops::Loop({does(Op::kNumber, -1), does(Op::kLoad, 0), does(Op::kSubtract, 0, 1)},
-                        Op::kLoad),
-              {dim}, {{0, 0, {1}}, {sum, 0, {1}}});
+  sketch.step(
+      ops::Loop({does(Op::kNumber, -1), does(Op::kLoad, 0), does(Op::kSubtract, 0, 1)}, Op::kLoad),
+      {dim}, {{0, 0, {1}}, {sum, 0, {1}}});
   const Floats out = sketch.run(ends, threads);
   for (int64_t at = 0; at < std::ssize(out); ++at) {
     const int64_t request = std::ranges::upper_bound(ends, at / dim) - ends.begin();
@@ -321,7 +322,13 @@ TEST(kernel_recurrent_cells_match_the_reference) {
   for (Isa isa : supported_isas()) {
     for (const auto& [cell, after] : {std::pair{Cell::kGru, &gru}, {Cell::kLstm, &lstm}}) {
       EMBSERVE_FOR_ISA(isa, kDenseKernels)
-          .cell({cell, 1, kSize, {x.data(), 0}, {h.data(), 0}, {before.data(), 0}, {after->data(), 0}});
+          .cell({cell,
+                 1,
+                 kSize,
+                 {x.data(), 0},
+                 {h.data(), 0},
+                 {before.data(), 0},
+                 {after->data(), 0}});
     }
     for (int i = 0; i < kSize; ++i) {
       const auto gate = [&](int index) { return x[index * kSize + i] + h[index * kSize + i]; };

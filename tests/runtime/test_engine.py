@@ -12,7 +12,16 @@ from embserve.limits import Limits
 from embserve.runtime.runners.cuda import CudaRunner
 from embserve.runtime.runners.placement import refuse_unchecked_indices, tables_on_gpu
 from embserve.tables.rows import ROW_TYPES
-from tests.helpers.models import Attender, Ranker, T, bare_tables, converted, cut, engine_of
+from tests.helpers.models import (
+    Attender,
+    Ranker,
+    T,
+    bare_tables,
+    converted,
+    cut,
+    engine_of,
+    run_together,
+)
 from tests.helpers.reference import assert_close
 
 
@@ -31,21 +40,6 @@ def traced(engine, inputs):
     return engine.run_here(call), json.loads(call.trace())
 
 
-def run_together(engine, requests):
-    """Queues every request before any runs. Returns the calls, and the size of each batch."""
-    queue, calls = (
-        engine.executor.new_queue(),
-        [engine.decoder.accept(inputs) for inputs in requests],
-    )
-    assert all(queue.push(call, ticket) for ticket, call in enumerate(calls))
-    sizes, ended = [], []
-    while batch := queue.take(False):
-        sizes.append(batch.rows)
-        ended += engine.executor.run(batch)
-    assert sorted(ended) == list(range(len(calls)))
-    return calls, sizes
-
-
 def test_any_batch_matches_the_module(ranker, device):
     module, model = ranker
     served = Model(engine_of(model, device, threads=2))
@@ -55,6 +49,25 @@ def test_any_batch_matches_the_module(ranker, device):
         assert list(found) == ["probability", "logit"]
         for name in found:
             assert_close(found[name], expected[name])
+
+
+@pytest.mark.parametrize(
+    "held_as",
+    [
+        lambda t: t.numpy(),
+        lambda t: t.numpy().copy(order="F"),
+        lambda t: t.flip(0).numpy()[::-1],
+        lambda t: torch.stack([t, t + 1], -1)[..., 0],
+        lambda t: torch.cat([t, t])[len(t) :],
+        lambda t: t.double() if t.is_floating_point() else t.int(),
+        lambda t: torch._neg_view(-t) if t.is_floating_point() else t,
+        lambda t: t.clone().requires_grad_(t.is_floating_point()),
+    ],
+)
+def test_the_layout_of_a_callers_tensors_changes_nothing(ranker, held_as):
+    served, inputs = Model(engine_of(ranker[1])), Ranker.inputs(6)
+    found = served.infer({name: held_as(tensor) for name, tensor in inputs.items()})
+    assert torch.equal(found["logit"], served.infer(inputs)["logit"])
 
 
 def test_sequences_of_any_length_match_the_module(attender, device):
@@ -95,7 +108,8 @@ def test_a_shared_row_equals_a_repeated_one(ranker, device, on_host):
     inputs |= {name: inputs[name][:1] for name in ("dense", "user", "tags")}
     repeated = {name: tensor.expand(40, *tensor.shape[1:]) for name, tensor in inputs.items()}
     assert_close(Model(engine).infer(inputs)["logit"], module(**repeated)["logit"])
-    assert engine.stats.totals().ids_by_table[0] == 3  # Each piece looks up the shared id once.
+    # The CPU looks the shared id up once, and a GPU once for each piece.
+    assert engine.stats.totals().ids_by_table[0] == (1 if device == "cpu" else 3)
 
 
 @pytest.mark.parametrize("dtype", ROW_TYPES)

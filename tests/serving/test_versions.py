@@ -134,7 +134,7 @@ def make_pipe(version):
     ("spoil", "words"),
     [
         (cut_off, "cut off"),
-        (without_checksums(zero_end(8000)), "case 0 of cases.json, output 'f' is off by 4"),
+        (without_checksums(zero_end(8000)), "case 0 of cases.json, output 'f' is off by 8"),
         (zero_end(2), "checksum"),
         (lambda version: (version / "manifest.json").unlink(), "manifest.json can't be read"),
         (lambda v: (as_format_1(v) / "cases.json").write_text("[]"), "cases.json is invalid"),

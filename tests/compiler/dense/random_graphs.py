@@ -65,7 +65,9 @@ class Sketch:
     def model(self):
         results = [self.pool[-1], *self.rng.sample(self.pool, self.rng.choice([0, 0, 1, 2]))]
         outputs = {f"output_{index}": ref for index, ref in enumerate(results)}
-        specs = [Input(n, "tensor", "INT64" if n == "ids" else "FP32", s) for n, s in SHAPES.items()]
+        specs = [
+            Input(n, "tensor", "INT64" if n == "ids" else "FP32", s) for n, s in SHAPES.items()
+        ]
         shapes = [[a if a == b else "free" for a, b in self.shape(ref)[1:]] for ref in results]
         described = [Output(n, "FP32", tuple(s)) for n, s in zip(outputs, shapes, strict=True)]
         manifest = Manifest(
@@ -75,7 +77,9 @@ class Sketch:
             outputs=tuple(described),
         )
         dense = Stage(self.nodes, outputs).pruned()
-        return Converted(manifest, Graph(Stage([], {}), dense, self.constants), {"items": self.table})
+        return Converted(
+            manifest, Graph(Stage([], {}), dense, self.constants), {"items": self.table}
+        )
 
     def op(self, name, *args, **kwargs):
         name = name if name.startswith("operator.") else f"aten.{name}"
@@ -232,7 +236,10 @@ class Sketch:
         return (axis := self.axis(x)) and self.op("transpose.int", x, axis, self.axis(x))
 
     def move_reshape(self, x):
-        axis, sizes = self.axis(x, lambda size: size[0] == size[1] and size[0] % 2 == 0), self.sizes(x)
+        axis, sizes = (
+            self.axis(x, lambda size: size[0] == size[1] and size[0] % 2 == 0),
+            self.sizes(x),
+        )
         if axis and self.rng.random() < 0.5:
             return self.op("reshape.default", x, [*sizes[:axis], 2, -1, *sizes[axis + 1 :]])
         return (axis := self.axis(x)) and self.op("flatten.using_ints", x, axis)

@@ -3,7 +3,6 @@
 import random
 
 import pytest
-import torch
 
 from embserve.compiler.interpreter import Interpreter
 from embserve.limits import Limits

@@ -48,7 +48,7 @@ class DenseCompiler:
         sample: Callable[[int, int], Values],
         packer: Packer,
     ) -> None:
-        """`sample` returns the stage's inputs, for a number of rows and a length."""
+        """`sample(rows, length)` returns the stage's inputs for a batch whose rows are all alike."""
         self.inputs, self._packer = inputs, packer
         short, long = (sample(*sizes) for sizes in SAMPLE_SIZES)
         self.usual_feeds = [Feed(long[ref].shape[1:], False) for ref in self.inputs]
@@ -88,7 +88,9 @@ class DenseCompiler:
             roots = run_pass(build, roots)
         steps = Steps(roots, build.symbols, self._packer)
         return program.Program(
-            inputs=[(inputs[r].shape[1:], f.shared) for r, f in zip(self.inputs, feeds, strict=True)],
+            inputs=[
+                (inputs[r].shape[1:], f.shared) for r, f in zip(self.inputs, feeds, strict=True)
+            ],
             outputs=[(DATATYPES[tensor.dtype], tensor.shape[1:]) for tensor in outputs],
             weights=steps.weights,
             buffers=steps.buffers,

@@ -118,9 +118,7 @@ def _can_be_inlined(value: Value, places: Sequence[tuple[Loop, Use]]) -> bool:
     return not missing or (on_floats and missing == {loop.last})
 
 
-def translate(
-    loop: Loop, sources: list[Use]
-) -> program.Loop | program.IntegerLoop:
+def translate(loop: Loop, sources: list[Use]) -> program.Loop | program.IntegerLoop:
     """Returns the loop's instructions, and appends the stored values that they load to `sources`."""
     code: list[Instruction] = []
     known: dict[tuple[Use, bool], int] = {}

@@ -19,7 +19,9 @@ class Packer:
         if weights.key not in self._layers:
             matrix = weights.compute().float().contiguous()
             outputs, inputs = matrix.shape
-            self._layers[weights.key] = _native.Layer(matrix.data_ptr(), inputs, outputs, self.dtype)
+            self._layers[weights.key] = _native.Layer(
+                matrix.data_ptr(), inputs, outputs, self.dtype
+            )
         return self._layers[weights.key]
 
     def tensor(self, weights: Weights) -> _native.Weights:

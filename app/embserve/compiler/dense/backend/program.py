@@ -95,7 +95,17 @@ class Foreign(NamedTuple):
 
 
 Operation = (
-    Loop | IntegerLoop | Linear | Product | Attention | Pairs | Recurrence | Take | Ramp | Window | Foreign
+    Loop
+    | IntegerLoop
+    | Linear
+    | Product
+    | Attention
+    | Pairs
+    | Recurrence
+    | Take
+    | Ramp
+    | Window
+    | Foreign
 )
 
 

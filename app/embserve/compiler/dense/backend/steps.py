@@ -51,7 +51,9 @@ class Steps:
             if isinstance(use.value.op, ir.Dot) and use.axes[-1] == max(value.inner_axes)
         }
         self._attentions = {v: found for v in order if (found := self._as_attention(v))}
-        unstored = {v for loop, scores in self._attentions.values() for v in (loop.root, scores.value)}
+        unstored = {
+            v for loop, scores in self._attentions.values() for v in (loop.root, scores.value)
+        }
         for value in order:
             if value in self._readers and value not in unstored:
                 self._scope = value.scope
@@ -93,13 +95,19 @@ class Steps:
         last = self._merged.get(value, [])
         order = [axis for axis in value.whole.axes if axis not in last] + last
         strides = _row_major(tuple(value.shape[axis] for axis in order))
-        self._places[value] = Access(buffer, 0, tuple(strides[order.index(a)] for a in sorted(order)))
+        self._places[value] = Access(
+            buffer, 0, tuple(strides[order.index(a)] for a in sorted(order))
+        )
         return self._places[value]
 
     def _place(self, value: Value) -> Access:
         if value not in self._places and isinstance(value.op, ir.Constant):
             buffer = self._allocate(value).buffer
-            buffer.scope, buffer.storage, buffer.index = Scope.CONSTANT, "weights", len(self.weights)
+            buffer.scope, buffer.storage, buffer.index = (
+                Scope.CONSTANT,
+                "weights",
+                len(self.weights),
+            )
             self.weights.append(self._packer.tensor(value.op.weights))
         return self._places[value]
 
@@ -149,7 +157,11 @@ class Steps:
         if isinstance(value.op, ir.Result):
             return Access(self._results[source.value][value.op.index], 0, _row_major(value.shape))
         if isinstance(value.op, ir.Slice):
-            place, start, step = self._access(source, [*axes, *inner]), value.op.start, value.op.step
+            place, start, step = (
+                self._access(source, [*axes, *inner]),
+                value.op.start,
+                value.op.step,
+            )
         else:
             runs = self._access(source, inner).strides
             is_even = runs == tuple(runs[-1] * stride for stride in _row_major(value.inner))
@@ -193,7 +205,9 @@ class Steps:
     def _linear(self, value: Value, op: ir.Linear) -> None:
         vectors = [axis for axis in value.whole.axes if axis not in value.made]
         runs = [[label] for label in value.inner_axes] + [list(value.made)] * len(value.operands)
-        reads = [self._contiguous(u, run, vectors) for u, run in zip(value.operands, runs, strict=False)]
+        reads = [
+            self._contiguous(u, run, vectors) for u, run in zip(value.operands, runs, strict=False)
+        ]
         self._allocate(value)
         spans = list(zip(op.firsts, value.inner, strict=True))
         operation = program.Linear(self._packer.layer(op.weights), spans, op.relu)
@@ -290,14 +304,20 @@ class Steps:
         match value.op, value.operands:
             case ir.Ramp(start, step), _:
                 extents = value.shape or (1,)
-                self._add("arange", program.Ramp(start, step), extents, [out._replace(strides=(1,))])
+                self._add(
+                    "arange", program.Ramp(start, step), extents, [out._replace(strides=(1,))]
+                )
             case ir.Take(wraps, node), [source, index]:
                 (stride,) = self._access(source, inner).strides
                 operands = [out, self._access(source, axes), self._access(index, axes)]
-                self._add("gather", program.Take(*value.inner, stride, wraps, node), value.shape, operands)
+                self._add(
+                    "gather", program.Take(*value.inner, stride, wraps, node), value.shape, operands
+                )
             case ir.Pairs(pairs), vectors:
                 operands = [out, *(self._contiguous(use, inner, inner) for use in vectors)]
-                self._add("dot_interaction", program.Pairs(pairs), value.inner, operands, len(pairs))
+                self._add(
+                    "dot_interaction", program.Pairs(pairs), value.inner, operands, len(pairs)
+                )
             case ir.Window(symbol), masks:
                 out.buffer.pitch = 2
                 operands = [out._replace(strides=(0,)), *(self._access(u, inner) for u in masks)]

@@ -11,7 +11,14 @@ from typing import NamedTuple
 import torch
 
 from embserve.compiler.dense.ir import values as ir
-from embserve.compiler.dense.ir.sizes import Polynomial, Size, Symbols, product, quotient, symbols_in
+from embserve.compiler.dense.ir.sizes import (
+    Polynomial,
+    Size,
+    Symbols,
+    product,
+    quotient,
+    symbols_in,
+)
 from embserve.compiler.dense.ir.values import FLOAT, INTEGER, Axes, Op, Scope, Use, Value
 from embserve.compiler.dense.ir.weights import Weights
 
@@ -110,7 +117,11 @@ class Builder:
             dtype = FLOAT if function == "sum" else use.value.dtype
             use = self.make(ir.Reduce(function), dtype, [use], inner=inner, order=order or use.axes)
         repeats = product(size for label, size in axes.items() if label not in inner)
-        return self.map("mul", use, self.number(repeats)) if function == "sum" and repeats != 1 else use
+        return (
+            self.map("mul", use, self.number(repeats))
+            if function == "sum" and repeats != 1
+            else use
+        )
 
     def rowwise(self, op: ir.Rowwise, use: Use, label: int, size: Size) -> Use:
         use, inner = self.spread(use, {label: size}), self.new_label()
@@ -165,7 +176,9 @@ class Builder:
         if step != 1:
             return None
         if isinstance(value.op, ir.Concat):
-            return self._slice_of_parts(self.parts(use, label, value.shape[axis]), label, start, size)
+            return self._slice_of_parts(
+                self.parts(use, label, value.shape[axis]), label, start, size
+            )
         if not isinstance(start, int) or not isinstance(size, int):
             return None
         if isinstance(value.op, ir.Constant):
@@ -207,7 +220,9 @@ class Builder:
         use = self.spread(use, old)
         value, others = use.value, {n: size for n, size in use.sizes.items() if n not in old}
         if isinstance(value.op, ir.Constant) and all(type(n) is int for n in new.values()):
-            weights = value.op.weights.derive("permute", tuple(map(use.axes.index, [*others, *old])))
+            weights = value.op.weights.derive(
+                "permute", tuple(map(use.axes.index, [*others, *old]))
+            )
             axes = others | dict(new)
             return self.constant(weights.derive("reshape", tuple(axes.values())), value.dtype, axes)
         if isinstance(value.op, ir.Reshape) and [use.axes[a] for a in value.made] == list(old):
@@ -243,7 +258,8 @@ class Builder:
                 return self.slice(use, label, start, 1)
         if use.value.is_outer_product and label in use.axes:
             return self._map_again(
-                use, lambda own: self.take(op, own, label, length, index) if label in own.axes else own
+                use,
+                lambda own: self.take(op, own, label, length, index) if label in own.axes else own,
             )
         inner = self.new_label()
         operands = [use.renamed({label: inner}), index]
@@ -252,7 +268,9 @@ class Builder:
 
     def _map_again(self, use: Use, change: Callable[[Use], Use]) -> Use:
         assert isinstance(use.value.op, ir.Map)
-        return self.map(use.value.op.function, *map(change, self.open(use)[0]), dtype=use.value.dtype)
+        return self.map(
+            use.value.op.function, *map(change, self.open(use)[0]), dtype=use.value.dtype
+        )
 
     def dot(self, a: Use, b: Use, label: int, size: Size) -> Use:
         if label not in a.axes or label not in b.axes:
@@ -276,7 +294,9 @@ class Builder:
             layers = [(self.dot(left, right, label, size), 1) for left, right in pairs]
             return self.concat(layers, split)
         weights = op.weights.derive("movedim", constant.axes.index(label), -1)
-        return self.linear([Part(x, 0, size)], label, weights.derive("reshape", (-1, size)), outputs)
+        return self.linear(
+            [Part(x, 0, size)], label, weights.derive("reshape", (-1, size)), outputs
+        )
 
     def linear(
         self,
@@ -300,7 +320,10 @@ class Builder:
             addends = [self.map("add", *addends[:2]), *addends[2:]]
         operands += [self.spread(addend, outputs) for addend in addends]
         vectors = [Use(u.value, tuple(n for n in u.axes if n not in inner)) for u in operands]
-        order = [*(n for n in _joint_order(vectors[: len(firsts)], vectors) if n not in outputs), *outputs]
+        order = [
+            *(n for n in _joint_order(vectors[: len(firsts)], vectors) if n not in outputs),
+            *outputs,
+        ]
         op = ir.Linear(weights, tuple(firsts), relu)
         return self.make(op, FLOAT, operands, inner=inner, made=outputs, order=order)
 

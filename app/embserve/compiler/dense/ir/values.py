@@ -223,7 +223,9 @@ class Value:
             isinstance(self.op, Map)
             and not self.made
             and sum(isinstance(size, Polynomial) for size in self.shape) > 1
-            and all(len(u.axes) < len(self.shape) or u.value.is_outer_product for u in self.operands)
+            and all(
+                len(u.axes) < len(self.shape) or u.value.is_outer_product for u in self.operands
+            )
         )
 
     def maps(self, *functions: str) -> bool:

@@ -11,6 +11,7 @@ from embserve.compiler.dense.ir.sizes import product
 from embserve.compiler.dense.ir.values import BOOL, FLOAT, INTEGER
 from embserve.compiler.dense.lowering.registry import lowers
 from embserve.compiler.dense.lowering.tensor import (
+    MOST_EXACT_INTEGER,
     Operand,
     Tensor,
     apply,
@@ -22,7 +23,6 @@ from embserve.compiler.dense.lowering.tensor import (
 Dims = int | Sequence[int] | None
 Dtype = torch.dtype | None
 _LARGEST = torch.finfo(FLOAT).max
-_MOST_EXACT_INTEGER = 1 << 24
 
 
 def where(condition: Operand, x: Operand, other: Operand) -> Tensor:
@@ -208,7 +208,7 @@ lowers("count_nonzero")(lambda x, dim=None: total(x.to(BOOL), dim))
 def _extreme(function: str, x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
     """Returns the largest or smallest number, and the first place that holds it or a NaN."""
     axis = x.axis(dim)
-    require(x.build.symbols.at_most(x.shape[axis], _MOST_EXACT_INTEGER))
+    require(x.build.symbols.at_most(x.shape[axis], MOST_EXACT_INTEGER))
     ramp = replace(x, use=x.build.ramp(0, 1, {axis: x.shape[axis]}), dtype=INTEGER)
     is_found = apply("maximum", apply("eq", x, x.reduce(function, dim, True)), apply("ne", x, x))
     place = where(is_found, ramp, math.inf).reduce("amin", dim, keepdim)
@@ -253,7 +253,11 @@ def norm(
 
 @lowers("linalg_norm.default")
 def vector_norm(
-    x: Tensor, ord: float | None = None, dim: Dims = None, keepdim: bool = False, dtype: Dtype = None
+    x: Tensor,
+    ord: float | None = None,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Dtype = None,
 ) -> Tensor:
     require(ord is None or len(x.axes(dim)) == 1)
     return norm(x, ord, dim, keepdim, dtype)

@@ -113,7 +113,9 @@ def _as_torch_has_it(rows: torch.Tensor, crossing: Crossing) -> torch.Tensor:
 
 
 class Foreigner:
-    def __init__(self, build: Builder, stage: Stage, constants: Constants, samples: Samples) -> None:
+    def __init__(
+        self, build: Builder, stage: Stage, constants: Constants, samples: Samples
+    ) -> None:
         self._build, self._stage, self._constants, self._samples = build, stage, constants, samples
 
     def lower(self, node: Node, lowered: Mapping[Ref, Any]) -> dict[Ref, Tensor]:

@@ -39,7 +39,11 @@ def input_tensor(
 
 
 def lower(
-    build: Builder, stage: Stage, constants: Constants, samples: Samples, inputs: Mapping[Ref, Tensor]
+    build: Builder,
+    stage: Stage,
+    constants: Constants,
+    samples: Samples,
+    inputs: Mapping[Ref, Tensor],
 ) -> list[Tensor]:
     """Returns the stage's outputs."""
     lowered: dict[Ref, Any] = {ROWS: 1, DEVICE: None, **inputs}
@@ -63,7 +67,9 @@ def lower(
 def as_output(index: int, tensor: Tensor) -> Value:
     made = {axis: size for axis, size in enumerate(tensor.shape) if axis not in tensor.use.axes}
     dtype = _STORED_AS.get(tensor.dtype, tensor.dtype)
-    return tensor.build.make(ir.Output(index), dtype, [tensor.use], made=made, scope=Scope.ROW).value
+    return tensor.build.make(
+        ir.Output(index), dtype, [tensor.use], made=made, scope=Scope.ROW
+    ).value
 
 
 def _constant(build: Builder, name: str, tensor: torch.Tensor) -> Tensor:

@@ -14,9 +14,7 @@ from embserve.compiler.dense.lowering.tensor import Tensor, broadcast, require
 _MOST_PAIRED_VECTORS = 256
 
 
-def _pick(
-    x: Tensor, indices: dict[int, Tensor], place: int, wraps: bool, node: str
-) -> Tensor:
+def _pick(x: Tensor, indices: dict[int, Tensor], place: int, wraps: bool, node: str) -> Tensor:
     """Indexes some axes of `x`. The indices' common axes go to `place` among the other axes."""
     require(all(index.use.value.dtype == INTEGER for index in indices.values()))
     build, picks = x.build, broadcast(list(indices.values()))

@@ -162,7 +162,10 @@ lowers("native_layer_norm")(lambda *args: [layer_norm(*args), None, None])
 
 @lowers("rms_norm")
 def rms_norm(
-    x: Tensor, normalized_shape: Sequence[Size], weight: Tensor | None = None, eps: float | None = None
+    x: Tensor,
+    normalized_shape: Sequence[Size],
+    weight: Tensor | None = None,
+    eps: float | None = None,
 ) -> Tensor:
     squares = mean(x * x, range(-len(normalized_shape), 0), True)
     return _affine(x / (squares + (2.0**-23 if eps is None else eps)).map("sqrt"), weight, None)
@@ -177,7 +180,9 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    groups = x.reshape([x.shape[0], num_groups, floor_quotient(x.build, product(x.shape[1:]), num_groups)])
+    groups = x.reshape(
+        [x.shape[0], num_groups, floor_quotient(x.build, product(x.shape[1:]), num_groups)]
+    )
     normal = groups.rowwise("normalize", -1, eps).reshape(x.shape)
     return _affine(normal, _by_channel(x, weight), _by_channel(x, bias))
 
@@ -214,7 +219,9 @@ def attention(
     if is_causal:
         scores = where(below_diagonal(scores), scores, -math.inf)
     if attn_mask:
-        scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype == BOOL else scores + attn_mask
+        scores = (
+            where(attn_mask, scores, -math.inf) if attn_mask.dtype == BOOL else scores + attn_mask
+        )
     # Unlike a plain softmax, torch's attention gives zeros if a query's keys are all masked.
     return matmul(scores.rowwise("safe_softmax", -1), value)
 

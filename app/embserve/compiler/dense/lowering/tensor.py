@@ -13,6 +13,7 @@ from embserve.compiler.dense.ir.values import BOOL, FLOAT, INTEGER, Use
 Scalar = bool | int | float | Polynomial
 # The IR's dtype for each torch dtype that native code computes in.
 HELD_AS = {torch.float32: FLOAT, torch.int64: INTEGER, torch.int32: INTEGER, torch.bool: BOOL}
+MOST_EXACT_INTEGER = 1 << 24  # In fp32.
 
 
 class Unsupported(Exception):
@@ -180,6 +181,9 @@ def apply(function: str, *operands: Operand) -> Tensor:
     condition = [scalar(build, operands[0])] if function == "where" else []
     operands = operands[len(condition) :]
     dtype = promoted([*operands, 1.0] if function in ("div", "pow") else operands)
+    # Only a loop over floats can make a causal mask as it goes, instead of storing it.
+    if function in _COMPARISONS and all(map(_is_short_ramp, operands)):
+        dtype = FLOAT
     require(dtype != BOOL or function not in ("add", "sub"))
     tensors = broadcast([*condition, *(scalar(build, x, dtype) for x in operands)])
     dtype = BOOL if function in _COMPARISONS else dtype
@@ -209,6 +213,17 @@ def contract(a: Tensor, b: Tensor) -> Tensor:
     a, b = broadcast([a, b])
     use = a.build.dot(a.use, b.use, a.rank - 1, a.shape[-1])
     return replace(a, use=use, shape=a.shape[:-1])
+
+
+def _is_short_ramp(x: Operand) -> bool:
+    """Whether `x` is an `arange` whose numbers are exact as floats."""
+    if not isinstance(x, Tensor) or not isinstance(op := x.use.value.op, ir.Ramp):
+        return False
+    ends, at_most = (
+        (op.start, op.start + op.step * product(x.use.value.shape)),
+        x.build.symbols.at_most,
+    )
+    return all(at_most(-MOST_EXACT_INTEGER, n) and at_most(n, MOST_EXACT_INTEGER) for n in ends)
 
 
 def _own_dtype(value: Operand) -> torch.dtype:

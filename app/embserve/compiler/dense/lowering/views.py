@@ -103,7 +103,9 @@ def repeat(x: Tensor, repeats: Sequence[Size]) -> Tensor:
 
 
 @lowers("repeat_interleave.self_int")
-def repeat_interleave(x: Tensor, repeats: Size, dim: int, output_size: Size | None = None) -> Tensor:
+def repeat_interleave(
+    x: Tensor, repeats: Size, dim: int, output_size: Size | None = None
+) -> Tensor:
     return _repeated(x, x.axis(dim), repeats, new_axis=x.axis(dim) + 1)
 
 
@@ -271,5 +273,3 @@ def index_put(
     assert mask
     require(not values.rank and promoted([x, values]) == x.dtype)
     return apply("where", mask.reshape([*mask.shape, *[1] * (x.rank - mask.rank)]), values, x)
-
-

@@ -33,7 +33,7 @@ def peak(use: Use, depth: int = _DEPTH) -> float:
             return _times(peak(a, depth - 1), peak(b, depth - 1))
         case ir.Map("div"), [a, b] if divisor := b.value.number:
             return peak(a, depth - 1) / abs(divisor)
-        case (ir.Map("relu") | ir.Slice() | ir.Reshape() | ir.Take()), [source, *_]:
+        case ((ir.Map("relu") | ir.Slice() | ir.Reshape() | ir.Take()), [source, *_]):
             return peak(source, depth - 1)
         case ir.Concat(), operands:
             return max(peak(own, depth - 1) for own in operands)
@@ -61,7 +61,7 @@ def _length(use: Use, label: int, size: Size, depth: int) -> float:
                 return sum(_length(own, axis, size, depth - 1) for own in operands)
             case ir.Map("mul"), [a, b] if isinstance(b.value.op, ir.Constant):
                 return _times(_length(a, axis, size, depth - 1), peak(b))
-            case (ir.Slice() | ir.Take()), [source, *_] if axis in source.axes:
+            case ((ir.Slice() | ir.Take()), [source, *_]) if axis in source.axes:
                 return _length(source, axis, size, depth - 1)
     return _times(_root(size), peak(use, depth))
 

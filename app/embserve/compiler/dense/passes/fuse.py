@@ -39,7 +39,10 @@ def _expand(build: Builder, use: Use) -> Use:
                 return build.reduce("sum", build.map("mul", *operands), inner, order=use.axes)
         case ir.Linear(weights, [int(first)], False) if not value.made:
             ((label, size),), source = inner.items(), operands[0].value
-            if isinstance(source.op, ir.Map) or build.symbols.hint(size) > _MOST_INPUTS_FOR_ONE_LANE:
+            if (
+                isinstance(source.op, ir.Map)
+                or build.symbols.hint(size) > _MOST_INPUTS_FOR_ONE_LANE
+            ):
                 row = weights.derive("narrow", 1, first, size)
                 vector = build.constant(row, FLOAT, {build.new_label(): 1, label: size})
                 result = build.reduce("sum", build.map("mul", operands[0], vector), inner)

@@ -46,7 +46,9 @@ def _runs(build: Builder, use: Use, label: int) -> list[tuple[bool, Size, Size]]
     parts = build.parts(use, label, use.sizes[label])
     if not any(part.use.value.scope == Scope.REQUEST for part in parts):
         return []
-    groups = [(own, list(run)) for own, run in groupby(parts, lambda p: p.use.value.scope < Scope.ROW)]
+    groups = [
+        (own, list(run)) for own, run in groupby(parts, lambda p: p.use.value.scope < Scope.ROW)
+    ]
     return [(shared, run[0].first, sum(part.size for part in run)) for shared, run in groups]
 
 
@@ -73,7 +75,9 @@ def _split_reduction(build: Builder, value: Value, op: ir.Reduce) -> Use | None:
             continue
         halves = []
         for wanted in True, False:
-            own = [(build.slice(source, label, at, n), n) for shared, at, n in runs if shared == wanted]
+            own = [
+                (build.slice(source, label, at, n), n) for shared, at, n in runs if shared == wanted
+            ]
             axes = inner | {label: sum(size for _, size in own)}
             halves.append(build.reduce(op.function, build.concat(own, label), axes))
         function = {"sum": "add", "amax": "maximum", "amin": "minimum"}[op.function]

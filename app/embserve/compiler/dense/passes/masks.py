@@ -101,7 +101,10 @@ class _Masks(Narrowing[_Needs]):
                     return self._pick_from_window(value, operands, *self._window(held))
                 elif held and label not in self.narrowed[value]:
                     start, size = self._window(held)
-                    zero, after = build.number(0, old.value.dtype), value.shape[label] - start - size
+                    zero, after = (
+                        build.number(0, old.value.dtype),
+                        value.shape[label] - start - size,
+                    )
                     pieces = [(zero, start), (operands[index], size), (zero, after)]
                     operands[index] = build.concat(pieces, label)
         return remake(build, value, operands)
@@ -176,7 +179,9 @@ class _Masks(Narrowing[_Needs]):
             picked = build.slice(operands[0], inner, value.op.start - start, count)
             return picked.renamed({inner: axis for axis in value.made})
         assert isinstance(value.op, ir.Take)
-        index = build.map("sub", self._from_start(value), build.number(start, INTEGER), dtype=INTEGER)
+        index = build.map(
+            "sub", self._from_start(value), build.number(start, INTEGER), dtype=INTEGER
+        )
         return build.take(ir.Take(False, value.op.node), operands[0], inner, size, index)
 
     def _weighted_positions(self, dot: Value) -> _Need | None:
@@ -201,7 +206,9 @@ class _Masks(Narrowing[_Needs]):
             return None
         highest = build.reduce("amax", bias, {label: softmax.inner[0]})
         removed = build.map("le", build.map("sub", bias, highest), build.number(-gap), dtype=BOOL)
-        return self._need(build.map("eq", removed, build.number(0), dtype=BOOL), label, is_mask=True)
+        return self._need(
+            build.map("eq", removed, build.number(0), dtype=BOOL), label, is_mask=True
+        )
 
     def _split_bias(self, scores: Use) -> tuple[Use | None, Use]:
         """Takes the masks off a softmax's input, as a bias. Returns the bias and the bare scores."""
