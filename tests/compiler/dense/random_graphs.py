@@ -1,5 +1,7 @@
 """Writes random dense stages straight as ATen nodes, which is far quicker than exporting them."""
 
+# ruff: noqa: RET503
+
 import random
 from math import inf
 
@@ -117,7 +119,7 @@ class Sketch:
         return a if a == b else None
 
     def aligned(self, y, x):
-        """Returns `y` in a shape that broadcasts to `x`'s, averaged over the axes that don't fit."""
+        """Returns `y` in a shape that broadcasts to `x`'s, averaged over axes that don't fit."""
         free, places = dict(list(enumerate(self.shape(x)))[1:]), [0]
         for size in self.shape(y)[1:]:
             fits = [axis for axis, own in free.items() if own == size]

@@ -48,7 +48,7 @@ class DenseCompiler:
         sample: Callable[[int, int], Values],
         packer: Packer,
     ) -> None:
-        """`sample(rows, length)` returns the stage's inputs for a batch whose rows are all alike."""
+        """`sample(rows, length)` returns the stage's inputs, with all the rows alike."""
         self.inputs, self._packer = inputs, packer
         short, long = (sample(*sizes) for sizes in SAMPLE_SIZES)
         self.usual_feeds = [Feed(long[ref].shape[1:], False) for ref in self.inputs]

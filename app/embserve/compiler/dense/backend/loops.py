@@ -2,7 +2,7 @@
 
 A loop stores one value, its root. Any value that only one loop reads is computed inside that loop,
 unless the loop would compute it more often than it must. Reductions along the loop's last axis
-count too, so a layer norm or a masked softmax is one loop, with whatever leads to it and follows it.
+count too, so a layer norm or a masked softmax is one loop, with the work on either side of it.
 """
 
 from collections import defaultdict
@@ -119,7 +119,7 @@ def _can_be_inlined(value: Value, places: Sequence[tuple[Loop, Use]]) -> bool:
 
 
 def translate(loop: Loop, sources: list[Use]) -> program.Loop | program.IntegerLoop:
-    """Returns the loop's instructions, and appends the stored values that they load to `sources`."""
+    """Returns the loop's instructions, and appends the values that they load to `sources`."""
     code: list[Instruction] = []
     known: dict[tuple[Use, bool], int] = {}
 

@@ -21,7 +21,7 @@ from embserve.compiler.interpreter import Kernel
 from embserve.model.graph import find_all
 from embserve.model.tensors import DATATYPES
 
-# A loop's instruction takes about as long for one element as this many multiplications of a product.
+# For one element, a loop's instruction takes about as long as this many of a product's multiplies.
 _INSTRUCTION_WORK = 3
 _GATES = {"gru": 3, "lstm": 4}
 _DATATYPES = DATATYPES | {BOOL: "FP32", torch.uint8: "BOOL"}
@@ -42,7 +42,7 @@ class Steps:
         self._windows: dict[int, tuple[Buffer, int]] = {}
         order = ir.in_order(roots)
         self._loops, self._readers = form_loops(order)
-        # A product can store its axes in any order, so it stores them as a later reshape needs them.
+        # A product can store its axes in any order, so it takes the one that a reshape needs.
         self._merged = {
             use.value: [use.axes.index(label) for label in value.inner_axes if label in use.axes]
             for value in order
@@ -234,8 +234,11 @@ class Steps:
         self._add("matmul", program.Product(), extents, [self._access(value.whole, labels), *reads])
 
     def _as_attention(self, value: Value) -> tuple[Loop, Use] | None:
-        """Finds a product whose left side is a loop over the result of another product. Returns the
-        loop and that result, if nothing else reads either, and both pair each query with each key."""
+        """Finds a product whose left side is a loop over the result of another product.
+
+        Returns the loop and that result, if both pair each query with each key and nothing else
+        reads either.
+        """
         if not isinstance(value.op, ir.Dot):
             return None
         weights, values = value.operands
@@ -310,9 +313,8 @@ class Steps:
             case ir.Take(wraps, node), [source, index]:
                 (stride,) = self._access(source, inner).strides
                 operands = [out, self._access(source, axes), self._access(index, axes)]
-                self._add(
-                    "gather", program.Take(*value.inner, stride, wraps, node), value.shape, operands
-                )
+                take = program.Take(value.inner[0], stride, wraps, node)
+                self._add("gather", take, value.shape, operands)
             case ir.Pairs(pairs), vectors:
                 operands = [out, *(self._contiguous(use, inner, inner) for use in vectors)]
                 self._add(

@@ -7,7 +7,7 @@ opposite: it takes a whole block of rows, so that its weights are read only once
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
 from operator import itemgetter
 
 from embserve.compiler.dense.backend.program import Buffer, Group, Phase, Recurrence, Slots, Step
@@ -46,8 +46,8 @@ def _wants_tiles(step: Step, symbols: Symbols) -> bool | None:
 
 def _latest(wishes: Sequence[bool | None]) -> list[bool]:
     """Returns, for each step, the last wish up to it."""
-    found = accumulate(wishes, lambda last, own: last if own is None else own)
-    return [bool(wish) for wish in found]
+    last = False
+    return [last := last if wish is None else wish for wish in wishes]
 
 
 def _plan(steps: Sequence[Step], scope: Scope, symbols: Symbols) -> Phase:

@@ -25,6 +25,7 @@ from embserve.compiler.dense.ir.weights import Weights
 # Weights with a further axis, such as one for each expert, become up to this many linear layers.
 _MOST_LAYERS = 64
 _MOST_ADDENDS = 2
+_NO_AXES: Axes = {}
 
 
 class Part(NamedTuple):
@@ -51,8 +52,8 @@ class Builder:
         dtype: torch.dtype,
         operands: Sequence[Use] = (),
         *,
-        inner: Axes = {},
-        made: Axes = {},
+        inner: Axes = _NO_AXES,
+        made: Axes = _NO_AXES,
         order: Iterable[int] | None = None,
         scope: Scope = Scope.CONSTANT,
     ) -> Use:
@@ -345,6 +346,6 @@ class Builder:
 
 
 def _joint_order(preferred: Sequence[Use], operands: Sequence[Use] = ()) -> Sequence[int]:
-    """Follows the layout of an operand that has every axis, so that the operand is read in order."""
+    """Follows the layout of an operand that has every axis, so that it is read in order."""
     labels = {label for use in (*preferred, *operands) for label in use.axes}
     return next((use.axes for use in preferred if len(use.axes) == len(labels)), sorted(labels))

@@ -106,7 +106,7 @@ class Symbols:
         return self._evaluate(size, self.hints.__getitem__)
 
     def typical(self, size: Size) -> int:
-        """Returns the size at a usual length, for the choices that change only a program's speed."""
+        """Returns the size at a usual length, for choices that change only a program's speed."""
         return self._evaluate(self.widest(size), lambda symbol: _USUAL_LENGTH)
 
     def widest(self, size: Size) -> Size:

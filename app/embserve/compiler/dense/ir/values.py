@@ -102,8 +102,11 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """The state of a GRU or an LSTM after each step. Its inner axes are the steps, the gates and the
-    state. Its operands are the inputs' share of the gates, the state's bias, and the first state."""
+    """The state of a GRU or an LSTM after each step.
+
+    Its inner axes are the steps, the gates and the state. Its operands are the inputs' share of the
+    gates, the state's bias, and the first state.
+    """
 
     cell: str
     weights: Weights

@@ -49,59 +49,6 @@ def _bitwise(function: str, x: Tensor, other: Operand) -> Tensor:
     return _logic(function, x, other)
 
 
-for _name in "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "sigmoid", "tanh", "erf":
-    lowers(_name)(partial(Tensor.map, function=_name))
-for _name in "floor", "ceil", "trunc":
-    lowers(_name)(partial(_unless_integers, _name))
-for _name in "eq", "ne", "lt", "le", "mul", "maximum", "minimum":
-    lowers(_name)(partial(apply, _name))
-for _name, _function in ("and", "minimum"), ("or", "maximum"), ("xor", "ne"):
-    lowers(f"logical_{_name}")(partial(_logic, _function))
-    lowers(f"bitwise_{_name}", f"__{_name}__")(partial(_bitwise, _function))
-
-lowers("round.default")(partial(_unless_integers, "round"))
-lowers("max.other")(partial(apply, "maximum"))
-lowers("min.other")(partial(apply, "minimum"))
-lowers("where")(where)
-lowers("gt")(lambda x, other: apply("lt", other, x))
-lowers("ge")(lambda x, other: apply("le", other, x))
-lowers("logical_not")(lambda x: apply("eq", x, 0.0 if x.dtype == BOOL else 0))
-lowers("bitwise_not")(lambda x: _bitwise("ne", x, True))
-lowers("isnan")(lambda x: apply("ne", x, x))
-lowers("isinf")(lambda x: apply("eq", absolute(x), math.inf))
-lowers("isfinite")(lambda x: apply("lt", absolute(x), math.inf))
-lowers("masked_fill")(lambda x, mask, value: where(mask, scalar(x.build, value, x.dtype), x))
-lowers("add")(lambda x, other, alpha=1: apply("add", x, _scaled(other, alpha)))
-lowers("sub", "subtract")(lambda x, other, alpha=1: apply("sub", x, _scaled(other, alpha)))
-lowers("rsub")(lambda x, other, alpha=1: apply("sub", other, _scaled(x, alpha)))
-lowers("multiply")(partial(apply, "mul"))
-lowers("addcmul")(lambda x, a, b, value=1: x + _scaled(a * b, value))
-lowers("addcdiv")(lambda x, a, b, value=1: x + _scaled(a / b, value))
-lowers("lerp")(lambda x, end, weight: x + (end - x) * weight)
-lowers("neg")(lambda x: x * -1)
-lowers("square")(lambda x: x * x)
-lowers("reciprocal")(lambda x: apply("div", 1.0, x))
-lowers("rsqrt")(lambda x: apply("div", 1.0, x.map("sqrt")))
-lowers("log2")(lambda x: x.map("log") / math.log(2))
-lowers("log10")(lambda x: x.map("log") / math.log(10))
-lowers("sign")(lambda x: apply("lt", 0, x).to(x.dtype) - apply("lt", x, 0).to(x.dtype))
-lowers("clamp_min")(lambda x, min: clamp(x, min))
-lowers("clamp_max")(lambda x, max: clamp(x, None, max))
-
-lowers("special_expit")(lambda x: x.map("sigmoid"))
-lowers("relu")(lambda x: x.map("relu") if x.dtype == FLOAT else clamp(x, 0))
-lowers("relu6")(lambda x: clamp(x, 0, 6))
-lowers("silu")(lambda x: x * x.map("sigmoid"))
-lowers("mish")(lambda x: x * softplus(x).map("tanh"))
-lowers("hardtanh")(lambda x, min_val=-1, max_val=1: clamp(x, min_val, max_val))
-lowers("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
-lowers("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
-lowers("log_sigmoid")(lambda x: softplus(x * -1) * -1)
-lowers("threshold")(lambda x, threshold, value: where(apply("le", x, threshold), value, x))
-lowers("selu")(lambda x: elu(x, 1.6732632423543772, 1.0507009873554805))
-lowers("celu")(lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha))
-
-
 @lowers("abs")
 def absolute(x: Tensor) -> Tensor:
     return x.map("abs") if x.dtype == FLOAT else apply("maximum", x, x * -1)
@@ -182,6 +129,59 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 def glu(x: Tensor, dim: int = -1) -> Tensor:
     half = x.build.symbols.pin(x.shape[x.axis(dim)]) // 2
     return x.narrow(dim, 0, half) * x.narrow(dim, half, half).map("sigmoid")
+
+
+for _name in "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "sigmoid", "tanh", "erf":
+    lowers(_name)(partial(Tensor.map, function=_name))
+for _name in "floor", "ceil", "trunc":
+    lowers(_name)(partial(_unless_integers, _name))
+for _name in "eq", "ne", "lt", "le", "mul", "maximum", "minimum":
+    lowers(_name)(partial(apply, _name))
+for _name, _function in ("and", "minimum"), ("or", "maximum"), ("xor", "ne"):
+    lowers(f"logical_{_name}")(partial(_logic, _function))
+    lowers(f"bitwise_{_name}", f"__{_name}__")(partial(_bitwise, _function))
+
+lowers("round.default")(partial(_unless_integers, "round"))
+lowers("max.other")(partial(apply, "maximum"))
+lowers("min.other")(partial(apply, "minimum"))
+lowers("where")(where)
+lowers("gt")(lambda x, other: apply("lt", other, x))
+lowers("ge")(lambda x, other: apply("le", other, x))
+lowers("logical_not")(lambda x: apply("eq", x, 0.0 if x.dtype == BOOL else 0))
+lowers("bitwise_not")(lambda x: _bitwise("ne", x, True))
+lowers("isnan")(lambda x: apply("ne", x, x))
+lowers("isinf")(lambda x: apply("eq", absolute(x), math.inf))
+lowers("isfinite")(lambda x: apply("lt", absolute(x), math.inf))
+lowers("masked_fill")(lambda x, mask, value: where(mask, scalar(x.build, value, x.dtype), x))
+lowers("add")(lambda x, other, alpha=1: apply("add", x, _scaled(other, alpha)))
+lowers("sub", "subtract")(lambda x, other, alpha=1: apply("sub", x, _scaled(other, alpha)))
+lowers("rsub")(lambda x, other, alpha=1: apply("sub", other, _scaled(x, alpha)))
+lowers("multiply")(partial(apply, "mul"))
+lowers("addcmul")(lambda x, a, b, value=1: x + _scaled(a * b, value))
+lowers("addcdiv")(lambda x, a, b, value=1: x + _scaled(a / b, value))
+lowers("lerp")(lambda x, end, weight: x + (end - x) * weight)
+lowers("neg")(lambda x: x * -1)
+lowers("square")(lambda x: x * x)
+lowers("reciprocal")(lambda x: apply("div", 1.0, x))
+lowers("rsqrt")(lambda x: apply("div", 1.0, x.map("sqrt")))
+lowers("log2")(lambda x: x.map("log") / math.log(2))
+lowers("log10")(lambda x: x.map("log") / math.log(10))
+lowers("sign")(lambda x: apply("lt", 0, x).to(x.dtype) - apply("lt", x, 0).to(x.dtype))
+lowers("clamp_min")(lambda x, min: clamp(x, min))
+lowers("clamp_max")(lambda x, max: clamp(x, None, max))
+
+lowers("special_expit")(lambda x: x.map("sigmoid"))
+lowers("relu")(lambda x: x.map("relu") if x.dtype == FLOAT else clamp(x, 0))
+lowers("relu6")(lambda x: clamp(x, 0, 6))
+lowers("silu")(lambda x: x * x.map("sigmoid"))
+lowers("mish")(lambda x: x * softplus(x).map("tanh"))
+lowers("hardtanh")(lambda x, min_val=-1, max_val=1: clamp(x, min_val, max_val))
+lowers("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
+lowers("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+lowers("log_sigmoid")(lambda x: softplus(x * -1) * -1)
+lowers("threshold")(lambda x, threshold, value: where(apply("le", x, threshold), value, x))
+lowers("selu")(lambda x: elu(x, 1.6732632423543772, 1.0507009873554805))
+lowers("celu")(lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha))
 
 
 @lowers("sum")

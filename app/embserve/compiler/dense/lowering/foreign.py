@@ -1,9 +1,9 @@
 """Wraps the nodes that no rule lowers, so that the native program can call torch for them.
 
 Torch runs a whole tile of rows, so a value can cross between the two only if it has one plain batch
-axis, or none. Where the batch is merged into another axis, or a value counts the batch's rows, torch
-also computes the nodes around it, up to values that can cross. The stored graph doesn't say which
-axis is the batch's, so sample batches show it.
+axis, or none. Where the batch is merged into another axis, or a value counts the batch's rows,
+torch also computes the nodes around it, up to values that can cross. The stored graph doesn't say
+which axis is the batch's, so sample batches show it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -88,7 +88,7 @@ class TorchCall:
     results: Sequence[Crossing]
 
     def __call__(self, arrays: list[Any]) -> None:
-        """`arrays` has the results, then the operands, each with the tile's rows as a new axis 0."""
+        """`arrays` has the results, then the operands, with the tile's rows as a new axis 0."""
         tensors = [torch.from_numpy(array) for array in arrays]
         found = self.run(len(tensors[0]), tensors[len(self.results) :], [])
         for crossing, result, tensor in zip(self.results, found, tensors, strict=False):
@@ -133,7 +133,8 @@ class Foreigner:
         operands = [scalar(self._build, lowered[own.ref]) for own in call.operands]
         shapes, kernels = self._try_out(call, operands)
 
-        build, uses, inner = self._build, [], {}
+        build, uses = self._build, []
+        inner: dict[int, Size] = {}
         for operand in operands:
             labels = {axis: build.new_label() for axis in range(operand.rank)}
             inner |= dict(zip(labels.values(), operand.shape, strict=True))
@@ -174,7 +175,7 @@ class Foreigner:
     def _try_out(
         self, call: TorchCall, operands: Sequence[Tensor]
     ) -> tuple[list[Shape], list[Kernel]]:
-        """Runs the call on one row at the hinted sizes. Raises torch's error if they don't suit it."""
+        """Runs the call on one row at the hinted sizes. Unsuitable sizes raise torch's error."""
         symbols = self._build.symbols
 
         def filled(operand: Tensor, crossing: Crossing, filler: int) -> torch.Tensor:

@@ -53,5 +53,5 @@ class _Demand(Narrowing[_Pick]):
     def finish(self, value: Value, operands: list[Use]) -> Use:
         inner = len(value.shape)
         if self.own_demands(value, 0) and self.held(value.operands[0], inner):
-            return operands[0].renamed({inner: axis for axis in value.made})
+            return operands[0].renamed({inner: value.made[0]} if value.made else {})
         return remake(self.build, value, operands)

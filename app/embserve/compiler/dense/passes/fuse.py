@@ -11,6 +11,7 @@ import torch
 from embserve.compiler.dense.ir import values as ir
 from embserve.compiler.dense.ir.builder import Builder
 from embserve.compiler.dense.ir.rewrite import remake, rewrite
+from embserve.compiler.dense.ir.sizes import product
 from embserve.compiler.dense.ir.values import FLOAT, Use, Value
 
 _FLOATS = torch.finfo(FLOAT)
@@ -66,7 +67,9 @@ def _softmax(build: Builder, op: ir.Rowwise, x: Use, axis: ir.Axes) -> Use:
 
 def _normalized(build: Builder, op: ir.Rowwise, x: Use, axis: ir.Axes) -> Use:
     def mean(use: Use) -> Use:
-        return build.map("div", build.reduce("sum", use, axis), build.number(*axis.values()))
+        return build.map(
+            "div", build.reduce("sum", use, axis), build.number(product(axis.values()))
+        )
 
     # Subtracting the mean twice removes the first mean's rounding error, which a small variance
     # would otherwise magnify.
@@ -81,7 +84,7 @@ class _Joiner:
         self._build = build
         order = ir.in_order(roots)
         self._uses = ir.count_uses(order)
-        # Before a comparison or a rounding, the last bit of a result matters, so it must be torch's.
+        # Before a comparison or a rounding, a result's last bit matters, so it must be torch's.
         self._exact: set[Value] = set()
         for value in reversed(order):
             if value.maps(*_STEPS) or (isinstance(value.op, ir.Map) and value in self._exact):

@@ -177,7 +177,7 @@ class _Masks(Narrowing[_Needs]):
         if isinstance(value.op, ir.Slice):
             count = product(value.shape[axis] for axis in value.made)
             picked = build.slice(operands[0], inner, value.op.start - start, count)
-            return picked.renamed({inner: axis for axis in value.made})
+            return picked.renamed({inner: value.made[0]} if value.made else {})
         assert isinstance(value.op, ir.Take)
         index = build.map(
             "sub", self._from_start(value), build.number(start, INTEGER), dtype=INTEGER
@@ -187,9 +187,9 @@ class _Masks(Narrowing[_Needs]):
     def _weighted_positions(self, dot: Value) -> _Need | None:
         """Finds what a product with the weights of a masked softmax needs of both operands."""
         for use in dot.operands:
-            if use.value.made and use.axes[use.value.made[0]] == len(dot.shape):
-                if need := self._unmasked_keys(use.value):
-                    return need
+            sums_over_keys = use.value.made and use.axes[use.value.made[0]] == len(dot.shape)
+            if sums_over_keys and (need := self._unmasked_keys(use.value)):
+                return need
         return None
 
     def _find_unmasked_keys(self, softmax: Value) -> _Need | None:
@@ -211,7 +211,7 @@ class _Masks(Narrowing[_Needs]):
         )
 
     def _split_bias(self, scores: Use) -> tuple[Use | None, Use]:
-        """Takes the masks off a softmax's input, as a bias. Returns the bias and the bare scores."""
+        """Splits a softmax's input into its masks, as one bias, and the bare scores."""
         build = self.build
         if not scores.value.maps("add", "where"):
             return None, scores
