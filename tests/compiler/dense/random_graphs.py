@@ -234,6 +234,9 @@ class Sketch:
             rows = self.op("arange.default", ROWS, device=DEVICE)
             return self.op("index.Tensor", x, [rows, self.op("sub.Tensor", count, 1)])
 
+    def move_flip(self, x):
+        return (axis := self.axis(x)) and self.op("flip.default", x, [axis])
+
     def move_transpose(self, x):
         return (axis := self.axis(x)) and self.op("transpose.int", x, axis, self.axis(x))
 

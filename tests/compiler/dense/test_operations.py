@@ -71,6 +71,7 @@ h[torch.arange(h.shape[0]), n[:, 0] % 1 - 1] ; (x @ x.mT)[:, [1, 2, 3], [0, 0, -
 h + m.places(torch.arange(h.shape[1]))
 """
 IN_TORCH = """
+h.flip(1).cumsum(1)
 h.cumsum(1) ; x.topk(2).values ; x.sort(1).indices ; torch.atan2(x, y)
 torch.div(x, 0.3, rounding_mode="floor") ; torch.div(n, 2, rounding_mode="trunc") ; n % -3 ; x % 0.7
 n & 5 ; n.sum(1) ; n.amax(1) ; x.round(decimals=1) ; (x.double() / 3).float()

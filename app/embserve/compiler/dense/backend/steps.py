@@ -296,7 +296,11 @@ class Steps:
         operands = [Access(b, 0, _row_major(s)) for b, s in zip(buffers, shapes, strict=True)]
         first = 0
         for use, rank in zip(value.operands, op.operand_ranks, strict=True):
-            operands.append(self._access(use, range(first, first + rank)))
+            axes = range(first, first + rank)
+            strides = self._access(use, axes).strides
+            # Torch takes no negative stride, which a flip leaves.
+            is_flipped = any(self._symbols.hint(stride) < 0 for stride in strides)
+            operands.append(self._contiguous(use, axes if is_flipped else [], axes))
             shapes.append(value.inner[first : first + rank])
             first += rank
         operation = program.Foreign(shapes, op.call, op.operations)

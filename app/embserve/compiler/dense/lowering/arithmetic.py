@@ -87,6 +87,12 @@ def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> 
     return x if max is None else apply("minimum", x, max)
 
 
+@lowers("hardtanh")
+def hardtanh(x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
+    require(x.dtype == FLOAT)
+    return clamp(x, min_val, max_val)
+
+
 @lowers("nan_to_num")
 def nan_to_num(
     x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
@@ -104,6 +110,7 @@ def leaky_relu(x: Tensor, negative_slope: Operand = 0.01) -> Tensor:
 
 @lowers("prelu")
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    require(x.rank)
     return leaky_relu(x, weight.reshape([product(weight.shape), *[1] * (x.rank - 2)]))
 
 
@@ -161,7 +168,7 @@ lowers("addcmul")(lambda x, a, b, value=1: x + _scaled(a * b, value))
 lowers("addcdiv")(lambda x, a, b, value=1: x + _scaled(a / b, value))
 lowers("lerp")(lambda x, end, weight: x + (end - x) * weight)
 lowers("neg")(lambda x: x * -1)
-lowers("square")(lambda x: x * x)
+lowers("square")(lambda x: power(x, 2))
 lowers("reciprocal")(lambda x: apply("div", 1.0, x))
 lowers("rsqrt")(lambda x: apply("div", 1.0, x.map("sqrt")))
 lowers("log2")(lambda x: x.map("log") / math.log(2))
@@ -175,7 +182,6 @@ lowers("relu")(lambda x: x.map("relu") if x.dtype == FLOAT else clamp(x, 0))
 lowers("relu6")(lambda x: clamp(x, 0, 6))
 lowers("silu")(lambda x: x * x.map("sigmoid"))
 lowers("mish")(lambda x: x * softplus(x).map("tanh"))
-lowers("hardtanh")(lambda x, min_val=-1, max_val=1: clamp(x, min_val, max_val))
 lowers("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
 lowers("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
 lowers("log_sigmoid")(lambda x: softplus(x * -1) * -1)

@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 from embserve.compiler.dense.ir import values as ir
 from embserve.compiler.dense.ir.sizes import Size, product
-from embserve.compiler.dense.ir.values import BOOL
+from embserve.compiler.dense.ir.values import BOOL, FLOAT
 from embserve.compiler.dense.lowering.arithmetic import clamp, mean, norm, total, where
 from embserve.compiler.dense.lowering.registry import lowers
 from embserve.compiler.dense.lowering.tensor import (
@@ -275,7 +275,7 @@ def _pool(
     padding: Sequence[int] = (0,),
 ) -> Tensor:
     kernel = list(kernel_size) * (count // len(kernel_size))
-    require(not any(padding))
+    require(not any(padding) and x.dtype == FLOAT)
     if tuple(kernel) == x.shape[-count:]:
         return _pool_all(function, count, x, [1])
     steps = stride or [x.build.symbols.pin(width) for width in kernel]
