@@ -30,11 +30,15 @@ _WHY_NOT = {
 _READ_NO_VALUES = ("new_full", "new_ones", "new_zeros")
 
 
-def refuse_data_dependent(nodes: Sequence[Node], traced: Mapping[Ref, Any], lines: Mapping[Ref, str]) -> None:
+def refuse_data_dependent(
+    nodes: Sequence[Node], traced: Mapping[Ref, Any], lines: Mapping[Ref, str]
+) -> None:
     """Refuses a node whose result's shape depends on values, as that of `x[x > 0]` does."""
     given = set().union(*(symbols_in(value) for ref, value in traced.items() if ref.kind != "node"))
     for node in nodes:
-        if symbols_in(traced.get(node.ref)) - given and (node.family == "index" or not allowed_ops.is_allowed(node.op)):
+        if symbols_in(traced.get(node.ref)) - given and (
+            node.family == "index" or not allowed_ops.is_allowed(node.op)
+        ):
             raise ModelError(DATA_DEPENDENT + lines.get(node.ref, ""))
 
 

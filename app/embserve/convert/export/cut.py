@@ -25,7 +25,12 @@ from embserve.convert.export.lowering import (
     weight_name,
 )
 from embserve.convert.export.program import HALF_TYPES, widened
-from embserve.convert.export.rewrites import with_plain_bags, with_selections_as_lookups, with_rows_in_ids, with_rows_in_outputs
+from embserve.convert.export.rewrites import (
+    with_plain_bags,
+    with_rows_in_ids,
+    with_rows_in_outputs,
+    with_selections_as_lookups,
+)
 from embserve.convert.export.symbolic_sizes import Sizes, is_fixed
 from embserve.errors import ModelError, first_line
 from embserve.model.graph import ROWS, Graph, Node, Ref, Stage, find_all

@@ -123,7 +123,9 @@ def _unpack(
     is_padding = is_padding.view(*is_padding.shape, *[1] * (sequence.steps.dim() - 2))
     steps = sequence.steps.masked_fill(is_padding, padding_value)
     if total_length is not None and str(total_length) != str(steps.shape[1]):
-        steps = functional.pad(steps, [0, 0] * (steps.dim() - 2) + [0, total_length - steps.shape[1]])
+        steps = functional.pad(
+            steps, [0, 0] * (steps.dim() - 2) + [0, total_length - steps.shape[1]]
+        )
     return steps if batch_first else steps.transpose(0, 1), sequence.lengths
 
 

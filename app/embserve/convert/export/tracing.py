@@ -45,7 +45,12 @@ def export(
             axes = range(tensor.dim() - is_vectors if index in sequences else 1)
             free[tensor] = {axis: Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
     try:
-        with _in_eval_mode(module), without_sparse_tensors(module), traceable(), warnings.catch_warnings():
+        with (
+            _in_eval_mode(module),
+            without_sparse_tensors(module),
+            traceable(),
+            warnings.catch_warnings(),
+        ):
             # Export warns of attributes that stock layers assign, such as a GRU's flat weights.
             warnings.filterwarnings("ignore", "The tensor attribute")
             return torch.export.export(module, args, kwargs, dynamic_shapes=free)

@@ -206,9 +206,7 @@ def _refuse_scaled_ids(given: Input, model: Converted) -> None:
     shape = [size if isinstance(size, int) else 2 for size in given.shape or ()]
     columns = torch.arange(shape[-1] if shape else 1).squeeze().expand(2, *shape)
     stage = Stage(graph.ids.nodes, casts).pruned()
-    picked = Interpreter(stage, graph.constants, columns.device)(
-        {own: columns, ROWS: 2}, []
-    )
+    picked = Interpreter(stage, graph.constants, columns.device)({own: columns, ROWS: 2}, [])
     for column in sorted({c for tensor in picked.values() for c in tensor.flatten().tolist()}):
         scaling = given.scaling[column % len(given.scaling)]
         if replace(scaling, fill=None) != Scaling():
