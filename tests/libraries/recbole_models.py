@@ -11,6 +11,7 @@ import torch
 from recbole.config import Config
 from recbole.data import create_dataset
 from recbole.data.interaction import Interaction
+from scipy.sparse import dok_matrix
 
 from tests.libraries.specimen import DIM, HISTORY, Specimen
 
@@ -25,6 +26,8 @@ SMALL = {
 
 # RecBole reads these names, which NumPy 2 has removed.
 np.float_, np.complex_, np.unicode_ = np.float64, np.complex128, np.str_
+# RecBole's graph models call this method, which SciPy has removed.
+dok_matrix._update = lambda matrix, entries: matrix._dict.update(entries)
 
 
 def write_dataset(folder):
@@ -78,13 +81,15 @@ def group(names, **settings):
 NO_NEGATIVES = {"train_neg_sample_args": None}
 MODELS = {
     **group("AFM AutoInt DCN DCNV2 DeepFM DSSM EulerNet FFM FiGNN FM FNN FwFM LR NFM PNN"),
-    **group("WideDeep xDeepFM"),
+    **group("KD_DAGFM WideDeep xDeepFM"),
     **group("BERT4Rec Caser CORE GRU4Rec LightSANs NARM", **NO_NEGATIVES),
     **group("NextItNet", block_num=1, **NO_NEGATIVES),
     **group("RepeatNet SASRec SINE SRGNN STAMP", **NO_NEGATIVES),
     **group("FDSA GRU4RecF SASRecF", selected_features=["brand", "tags"], **NO_NEGATIVES),
     **group("FOSSIL HGN HRM NPE", **NO_NEGATIVES),
     **group("DIEN DIN FPMC TransRec"),
-    **group("BPR DMF NeuMF"),
+    **group("FEARec GCSAN", **NO_NEGATIVES),
+    **group("BPR CDAE DGCF DMF EASE ENMF FISM LightGCN LINE MultiDAE MultiVAE NAIS NeuMF NGCF"),
+    **group("SGL SimpleX"),
     **group("ConvNCF", embedding_size=64),
 }

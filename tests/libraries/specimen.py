@@ -1,6 +1,5 @@
 """Imports one library model, checks its answers, and says how it runs."""
 
-import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +8,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import embserve
+from embserve.runtime.loader import read_parts
+from embserve.runtime.torch_share import torch_shares
+from embserve.storage.version_folder import read_manifest
 from loadtest.workloads.weights import randomize
 
 ROWS, DIM, HISTORY = 200, 16, 10
@@ -38,7 +40,7 @@ def ids(*shape):
 def history(rows):
     """Returns histories of 1 to HISTORY ids, padded on the right with id 0."""
     lengths = torch.randint(1, HISTORY + 1, (rows, 1))
-    lengths[-1] = HISTORY  # Some libraries expect a batch to be padded only to its longest history.
+    lengths[0] = HISTORY  # Some libraries expect a batch to be padded only to its longest history.
     return ids(rows, HISTORY) * (torch.arange(HISTORY) < lengths)
 
 
@@ -77,18 +79,11 @@ def requests(specimen):
 
 def ops_in_torch(specimen, version):
     """Checks the stored model against the library's, and returns the operations left to torch."""
-    model, left = embserve.load(version), set()
+    model = embserve.load(version)
     for request, expected in requests(specimen):
         found = list(model.infer(request).values())
         for output, wanted in zip(found, expected, strict=True):
             assert wanted.isfinite().all(), "the library's own answer is not finite"
             torch.testing.assert_close(output.view_as(wanted), wanted, rtol=2e-4, atol=2e-5)
-        left |= {kernel for kernel in _kernels(model, request) if kernel.startswith("aten.")}
-    return sorted({op.removeprefix("aten.").removesuffix("_shared") for op in left})
-
-
-def _kernels(model, request):
-    engine = model._engine
-    call = engine.decoder.accept(request)
-    engine.run_here(call)
-    return [kernel["op"] for kernel in json.loads(call.trace())["kernels"]]
+    calls = torch_shares(read_parts(version, read_manifest(version), mapped=()))
+    return sorted({op.removeprefix("aten.").split(".")[0] for call in calls for op in call})

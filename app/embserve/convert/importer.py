@@ -94,7 +94,7 @@ def save(
     writes nothing.
     """
     with _only_model_errors():
-        settings = with_vocabularies(as_spec(spec), vocabularies or {})
+        settings = with_vocabularies(as_spec(spec), {} if vocabularies is None else vocabularies)
         order = _Order(Path(path), settings, _row_type(dtype), max_drift)
         owner, function = resolve(module)
         with borrowed(owner):

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from embserve.convert.export.batch_safety import refuse_data_dependent
 from embserve.convert.export.program import Lowered
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
@@ -68,6 +69,9 @@ def find_jagged(program: Lowered, example: Mapping[Ref, Any], rows: int) -> list
             continue
         values = [ref for ref in program.inputs_behind(call.args[1]) if ref not in dividers]
         if len(dividers) != 1 or len(values) != 1:
+            behind = Stage(program.nodes, {"": call.args[1]}).pruned().nodes
+            filters = [node for node in behind if node.family in ("nonzero", "masked_select")]
+            refuse_data_dependent(filters, program.traced, program.lines)
             raise ModelError(
                 f"the bags that {dividers[0].name!r} divides must come from one input of ids: "
                 f"pass their offsets as an input of its own, or use a mask{program.line(call.ref)}"

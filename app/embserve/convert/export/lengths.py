@@ -128,8 +128,8 @@ def _has_fields(cut: Cut, symbol: str) -> bool:
             axis, *places = node.args[1:4] or [0]
             is_fixed = any(isinstance(place, int) and 0 < place < 2**31 for place in places)
             picks |= is_fixed and str(traced[node.args[0]].shape[axis]) == symbol
+        elif node.family in allowed_ops.SIZES or node.family.startswith("new_"):
+            continue
         elif any(map(has_axis, node.reads())) and not has_axis(node.ref):
-            # The node pools the whole axis, unless it reads only another of the tensor's sizes.
-            if node.family not in allowed_ops.SIZES and not node.family.startswith("new_"):
-                return False
+            return False  # The node pools the whole axis.
     return picks

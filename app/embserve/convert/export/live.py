@@ -48,8 +48,8 @@ def cut_live(entry: Entry, sections: Sequence[Section]) -> tuple[Cut, set[str]]:
         if _free_inputs(other, other_free) >= _free_inputs(cut, free) | stuck:
             return other, other_free
     _log.warning(
-        "requests must give these inputs the example's length, because the model's code needs that "
-        "length as a plain number: %s",
+        "requests must give these inputs the example's length, because the model needs that length "
+        "as a plain number, or derives it from another input's: %s",
         ", ".join(sorted(stuck)),
     )
     return cut, free
@@ -88,11 +88,19 @@ def _stuck_sequences(entry: Entry, cut: Cut, free: set[str]) -> set[str]:
 
 
 def _export(entry: Entry, example: _Example, with_lengths: bool = True) -> ExportedProgram:
-    exported = export(entry, [example], with_lengths=with_lengths)
-    if _has_free_batch(exported):
-        return exported
+    failure = None
+    try:
+        if _has_free_batch(exported := export(entry, [example], with_lengths=with_lengths)):
+            return exported
+    except ModelError as error:
+        failure = error
     if loose := _export_loosely(entry, example, with_lengths):
         return loose
+    raise failure or _why_batch_is_fixed(entry, example, with_lengths)
+
+
+def _why_batch_is_fixed(entry: Entry, example: _Example, with_lengths: bool) -> ModelError:
+    """Exports once more, and watches for the line that fixes the batch size."""
     lines: list[str] = []
 
     def watch(inputs: _Example) -> Any:
@@ -102,8 +110,8 @@ def _export(entry: Entry, example: _Example, with_lengths: bool = True) -> Expor
     with patch.object(entry, "around", watch):
         export(entry, [example], with_lengths=with_lengths)
     if not lines and any(len(tensor) < 2 for tensor in example.values() if tensor.dim()):
-        raise ModelError("each example input needs two or more rows, or export fixes its size")
-    raise ModelError(
+        return ModelError("each example input needs two or more rows, or export fixes its size")
+    return ModelError(
         "the model needs the batch size as a plain number, as NumPy, `range` or a constant shape "
         "does, so it would take only batches of the example's size: use torch's operations with "
         f"`x.shape[0]`, as in `torch.arange(n).expand(x.shape[0], -1)`{''.join(lines)}"

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -21,6 +22,11 @@ from embserve.model.graph import DEVICE, Node, Ref, find_all
 
 # The cut replaces these operations or explains them, which it couldn't do with their parts.
 _KEPT_WHOLE = ("embedding_bag", "dropout", "batch_norm")
+# Export's default rules leave these operations whole.
+_UPSAMPLING = [
+    getattr(torch.ops.aten, f"upsample_{kind}")
+    for kind in ("nearest1d", "nearest2d", "nearest3d", "bilinear2d", "bicubic2d", "trilinear3d")
+]
 # A stored graph must not read memory that another request has left behind.
 _CLEARED = {
     "aten.empty.memory_format": "aten.zeros.default",
@@ -35,6 +41,7 @@ def lower(exported: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
     if any(_is_foreign(node.op) for node in program.nodes):
         # Torch can write many of its rarer operations with common ones.
         rules = torch.export.default_decompositions().materialize()
+        rules |= get_decompositions(_UPSAMPLING)
         with suppress(ModelError):
             foreign = {op: rule for op, rule in rules.items() if _is_foreign(str(op))}
             return _lower(_decomposed(exported, foreign), inputs)

@@ -45,7 +45,8 @@ class Original:
         if not cases:
             raise ModelError(
                 "the model gives a NaN or an infinity for every row of its example: check the "
-                "weights, and that no mask covers a whole row ahead of a softmax"
+                "weights, that no mask covers a whole row ahead of a softmax, and that masked "
+                "scores are -inf and not +inf"
             )
         for name, batch in self._varied(manifest):
             cases += self._cases(name, batch, manifest, made_up=True)

@@ -65,7 +65,19 @@ def _for_symbols(home: ModuleType, name: str, symbolic: Callable[..., Any]) -> S
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, original)
 
-    return StandIn(home, name, Cast(name, (original,), {}))
+    # Python forbids subclasses of `range`.
+    return StandIn(home, name, Cast(name, () if original is range else (original,), {}))
+
+
+def _for_tensors(home: ModuleType, name: str) -> StandIn:
+    """Skips a conversion between NumPy and torch, for a tensor that stands in for an array."""
+    original = getattr(home, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_plain = len(args) == 1 and not kwargs and torch.is_tensor(args[0])
+        return args[0] if is_plain else original(*args, **kwargs)
+
+    return StandIn(home, name, call)
 
 
 def _len(value: Any) -> Any:
@@ -83,8 +95,12 @@ EXACT = StandIn(builtins, "len", _len), _for_symbols(math, "sqrt", lambda size: 
 LOOSE = (
     _for_symbols(builtins, "int", torch.sym_int),
     _for_symbols(builtins, "float", torch.sym_float),
+    _for_symbols(builtins, "range", torch.arange),
     _for_symbols(math, "log", _as_tensor(torch.log)),
     _for_symbols(math, "log2", _as_tensor(torch.log2)),
     _for_symbols(np, "sqrt", lambda size: size**0.5),
-    _for_symbols(np, "tile", lambda values, counts: torch.tensor(values).tile(counts)),
+    _for_symbols(np, "arange", torch.arange),
+    _for_symbols(np, "tile", lambda values, counts: torch.as_tensor(values).tile(counts)),
+    _for_tensors(np, "array"),
+    _for_tensors(torch, "from_numpy"),
 )

@@ -1,9 +1,12 @@
 """Exports a module with `torch.export`, and explains why that failed."""
 
+import io
+import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch.export import Dim, ExportedProgram
@@ -20,6 +23,7 @@ DATA_DEPENDENT = (
     "row's answer would depend on its batch: use a mask or `torch.where`, and leave out any "
     "`assert` about values"
 )
+_NOISY_LOGS = "torch.fx.experimental.symbolic_shapes", "torch._subclasses.fake_tensor"
 K = TypeVar("K")
 
 
@@ -45,14 +49,7 @@ def export(
             axes = range(tensor.dim() - is_vectors if index in sequences else 1)
             free[tensor] = {axis: Dim.AUTO for axis in axes if tensor.shape[axis] > 1}
     try:
-        with (
-            _in_eval_mode(module),
-            without_sparse_tensors(module),
-            traceable(),
-            warnings.catch_warnings(),
-        ):
-            # Export warns of attributes that stock layers assign, such as a GRU's flat weights.
-            warnings.filterwarnings("ignore", "The tensor attribute")
+        with _in_eval_mode(module), without_sparse_tensors(module), traceable(), _quietly():
             return torch.export.export(module, args, kwargs, dynamic_shapes=free)
     except Exception as error:
         raise ModelError(_explained(error) + raised_at(error)) from error
@@ -77,6 +74,17 @@ def _explained(error: Exception) -> str:
             "in `torch.arange(n).expand(x.shape[0], -1)` for `np.tile`"
         )
     return f"torch.export can't trace the model: {first_line(error)}"
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A failed export prints its whole graph and logs tracebacks, although a retry may succeed."""
+    with ExitStack() as stack, redirect_stderr(io.StringIO()), warnings.catch_warnings():
+        # Export warns of attributes that stock layers assign, such as a GRU's flat weights.
+        warnings.filterwarnings("ignore", "The tensor attribute")
+        for name in _NOISY_LOGS:
+            stack.enter_context(patch.object(logging.getLogger(name), "disabled", True))
+        yield
 
 
 @contextmanager

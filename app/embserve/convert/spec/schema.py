@@ -150,8 +150,10 @@ class Spec(_Section):
 
 def as_spec(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> Spec:
     """Reads a spec's file, or takes a dict with the same keys."""
-    if not isinstance(given, Mapping):
+    if isinstance(given, str | os.PathLike | None):
         return read_spec(Path(given)) if given else Spec()
+    if not isinstance(given, Mapping):
+        raise ModelError(f"`spec` must be a file's path or a dict, not a {type(given).__name__}")
     try:
         return Spec.model_validate(dict(given))
     except ValidationError as error:
@@ -160,6 +162,8 @@ def as_spec(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> Spec:
 
 def with_vocabularies(spec: Spec, vocabularies: Mapping[str, Any]) -> Spec:
     """Gives each named feature a vocabulary with these entries, and keeps its other settings."""
+    if not isinstance(vocabularies, Mapping):
+        raise ModelError('`vocabularies` must name its inputs, as in `{"item": mapping}`')
     sections = [feature.model_dump(exclude_unset=True) for feature in spec.features]
     for name, entries in vocabularies.items():
         if not (own := next((section for section in sections if section["name"] == name), None)):
