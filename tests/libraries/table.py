@@ -6,10 +6,7 @@
 import importlib
 import re
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-
-import torch
 
 import embserve
 from tests.helpers.tools import ROOT
@@ -17,6 +14,7 @@ from tests.libraries import specimen
 
 PAGE = ROOT / "docs" / "libraries.md"
 HEADER = "| Library | Model | Imports | Operations that run in torch |\n|---|---|---|---|\n"
+NATIVE = "None: wholly native"
 BUILDERS = {
     "torch-rechub": "rechub_models",
     "DeepCTR-Torch": "deepctr_models",
@@ -30,10 +28,14 @@ def builders(library):
     return importlib.import_module(f"tests.libraries.{BUILDERS[library]}").MODELS
 
 
-def listed(library):
-    """Returns the page's row for each of the library's models."""
-    rows = re.finditer(rf"^\| {library} \| (.+?) \|.*", PAGE.read_text(), re.M)
-    return {row[1]: row[0] for row in rows}
+def models():
+    return [(library, name) for library in BUILDERS for name in sorted(builders(library))]
+
+
+def listed():
+    """Returns the page's row for each library and model."""
+    rows = re.finditer(rf"^\| ({'|'.join(BUILDERS)}) \| (.+?) \|.*", PAGE.read_text(), re.M)
+    return {row.groups(): row[0] for row in rows}
 
 
 def found(library, name):
@@ -47,7 +49,7 @@ def found(library, name):
             model.entry(model.pack(model.draw(4)))
             return f"| {library} | {name} | No: {_cause(error)} | |"
         left = ", ".join(specimen.ops_in_torch(model, version))
-    return f"| {library} | {name} | Yes | {left or 'None: it is wholly native'} |"
+    return f"| {library} | {name} | Yes | {left or NATIVE} |"
 
 
 def _cause(error):
@@ -58,13 +60,16 @@ def _cause(error):
     return f"{cause} (`{line[0]}`)" if line else cause
 
 
+def section(rows):
+    """Returns the end of the page: the totals, and then the table."""
+    imported, native = (sum(text in row for row in rows) for text in ("| Yes |", NATIVE))
+    totals = f"Of these {len(rows)} models, {imported} import, and {native} are wholly native."
+    return f"{totals}\n\n{HEADER}" + "".join(f"{row}\n" for row in rows)
+
+
 def rewrite():
-    models = [(library, name) for library in BUILDERS for name in sorted(builders(library))]
-    torch.set_num_threads(1)
-    with ProcessPoolExecutor(2) as pool:
-        rows = list(pool.map(found, *zip(*models, strict=True)))
-    before, _ = PAGE.read_text().split(HEADER)
-    PAGE.write_text(before + HEADER + "".join(f"{row}\n" for row in rows))
+    rows = [found(library, name) for library, name in models()]
+    PAGE.write_text(re.split(r"(?m)^Of these \d+ models", PAGE.read_text())[0] + section(rows))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Runs the recipes of docs/libraries.md, and compares the saved models with the libraries' own."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,10 @@ from tests.helpers.server import Server
 from tests.libraries import specimen, table
 from tests.test_docs import blocks_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::FutureWarning:recbole", "ignore:__array_wrap__"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +42,9 @@ def test_torch_rechub():
     (code,) = recipe("torch-rechub")
     exec(code, {"model": din.module, "loader": loader})
     request = din.draw(5)
-    assert_close(embserve.load("models/rechub").infer(request)["output_0"], din.module(request))
+    assert_close(
+        embserve.load("models/rechub").infer(request)["output_0"], din.module(request).detach()
+    )
 
 
 def test_deepctr_torch():
@@ -52,9 +59,9 @@ def test_deepctr_torch():
 def test_fuxictr():
     deepfm, din = built("FuxiCTR", "DeepFM"), built("FuxiCTR", "DIN")
     deepfm.module.feature_map.labels = ["click"]
-    plain, long = recipe("FuxiCTR")
+    (code,) = recipe("FuxiCTR")
     names = {"model": deepfm.module, "batch": deepfm.draw(8) | {"click": torch.ones(8)}}
-    exec(plain, names)
+    exec(code, names)
     request = deepfm.draw(5)
     served = embserve.load("models/fuxictr").infer(request)
     assert_close(served["y_pred"], deepfm.module(request)["y_pred"])
@@ -63,9 +70,10 @@ def test_fuxictr():
         users, items, mask = din.pack(request)
         return users, {name: ids.flatten() for name, ids in items.items()}, mask
 
-    exec(long, names | {"model": din.module, "batch": as_loaded(din.draw(8))})
+    shutil.rmtree("models")
+    exec(code, names | {"model": din.module, "batch": as_loaded(din.draw(8))})
     request = din.draw(5)
-    served = embserve.load("models/longctr").infer(request)
+    served = embserve.load("models/fuxictr").infer(request)
     assert_close(served["y_pred"], din.module(as_loaded(request))["y_pred"])
 
 

@@ -2,6 +2,7 @@
 
 from collections import UserDict
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -39,8 +40,8 @@ class Interaction:
         return Interaction({name: own.to(device) for name, own in self.fields.items()})
 
 
-class Configured:
-    """Its constructor takes more than its tensors."""
+class Opaque:
+    """It gives tensors by name, but can't list their names."""
 
     def __init__(self, scale, fields):
         self.scale, self._fields = scale, fields
@@ -48,6 +49,8 @@ class Configured:
     def __getitem__(self, name):
         return self._fields[name]
 
+
+class Configured(Opaque):
     def keys(self):
         return self._fields.keys()
 
@@ -78,6 +81,12 @@ class Factors(nn.Module):
         batch = batch.to("cpu")
         return self(batch["user"], batch["item"]).view(len(batch), 1)
 
+    def scaled(self, user, item, factor):
+        return self(user, item) * factor
+
+    def as_array(self, user, item):
+        return self(user, item).numpy()
+
     def from_record(self, batch):
         return Record(self.users(batch.user), self.items(batch.item))
 
@@ -107,6 +116,7 @@ def test_a_method_gets_the_users_own_type_and_unread_fields_are_not_required(tmp
     [
         Interaction,
         UserDict,
+        lambda fields: Opaque(2.0, fields),
         lambda fields: Configured(2.0, fields),
         lambda fields: Record(**fields, note="kept"),
         lambda fields: Pair(**fields),
@@ -128,11 +138,20 @@ def test_any_holder_of_named_tensors_can_be_refilled(make):
     ("entry", "example", "outputs"),
     [
         (lambda m: torch.compile(m), (USER, ITEM), ["output_0"]),
+        (lambda m: torch.compile(m.forward), (USER, ITEM), ["output_0"]),
+        (lambda m: partial(m.scaled, factor=2), (USER, ITEM), ["output_0"]),
         (lambda m: m, {"item": ITEM, "user": USER, "label": ITEM}, ["output_0"]),
         (lambda m: m.from_record, Record(USER, ITEM), ["user", "item"]),
         (lambda m: m.from_tuple, ({"user": USER}, {"item": ITEM}), ["output_0", "vector"]),
     ],
-    ids=["compiled", "a spare field", "a dataclass", "dicts in a tuple"],
+    ids=[
+        "compiled",
+        "a compiled method",
+        "a partial",
+        "a spare field",
+        "a dataclass",
+        "dicts in a tuple",
+    ],
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")
 def test_the_users_names_are_kept(tmp_path, entry, example, outputs):
@@ -144,18 +163,23 @@ def test_the_users_names_are_kept(tmp_path, entry, example, outputs):
     ("entry", "example", "options", "message"),
     [
         (lambda m: lambda user: user, USER, {}, "nn.Module or one of its methods"),
+        (lambda m: torch.jit.script(m), (USER, ITEM), {}, "save the original module"),
+        (lambda m: m.as_array, (USER, ITEM), {}, "before they become arrays"),
         (lambda m: m, (USER,), {}, r"doesn't fit the model's arguments, \(user, item\)"),
         (lambda m: m, (USER.numpy(), ITEM.numpy()), {}, "holds no tensors"),
         (lambda m: m, (USER + 9, ITEM), {}, r"fails on its own example.*`return \(self.users"),
         (lambda m: m, (USER[:1], ITEM[:1]), {}, "two or more rows"),
         (lambda m: m, (USER, ITEM), {"spec": {"feature": []}}, "did you mean 'features'"),
         (lambda m: m, (USER, ITEM), {"spec": "absent.toml"}, "absent.toml"),
+        (lambda m: m, (USER, ITEM), {"spec": ["features"]}, "a file's path or a dict"),
+        (lambda m: m, (USER, ITEM), {"vocabularies": ["a", "b"]}, "must name its inputs"),
         (lambda m: m, (USER, ITEM), {"vocabularies": {"itm": ["a"]}}, "did you mean 'item'"),
         (lambda m: m, (USER, ITEM), {"vocabularies": {"item": {"a": 5}}}, "rows 0 to 4"),
         (lambda m: m, (USER, ITEM), {"vocabularies": {"item": {0: "a", 1: "b"}}}, "swap the keys"),
         (lambda m: m, (USER, ITEM), {"vocabularies": {"item": {"a", "b"}}}, "a set doesn't"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_mistake_is_a_model_error(tmp_path, entry, example, options, message):
     with pytest.raises(ModelError, match=message):
         embserve.save(entry(Factors()), tmp_path / "model", example, **options)
@@ -173,3 +197,11 @@ def test_the_spec_and_the_vocabularies_may_come_from_python(tmp_path):
     found = embserve.load(tmp_path).infer({"user": [10, 40, 50], "item": ["hat", "shoes", "new"]})
     expected = module(torch.tensor([4, 1, 0]), torch.tensor([1, 3, 0]))
     torch.testing.assert_close(found["score"], expected)
+
+
+def test_values_from_python_are_taken_as_they_are(tmp_path):
+    """In a file, these values would be numbers that a spreadsheet has reformatted."""
+    module, items = Factors(), dict.fromkeys(["1.000", "1", " 7", "1.23457E+11", "7.0"]).keys()
+    embserve.save(module, tmp_path, (USER, ITEM), vocabularies={"item": items})
+    found = embserve.load(tmp_path).infer({"user": [1], "item": list(items)})["output_0"]
+    torch.testing.assert_close(found, module(USER[:1], torch.arange(5)))

@@ -1,10 +1,12 @@
 """A stored model takes the lengths that its module takes, and the batch in any shape."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn import functional
 
 import embserve
 from embserve import ModelError, RequestError
@@ -38,10 +40,7 @@ def with_last_positions(m, ids):
         pytest.param(lambda m, ids: mean_by_hand(m.table(ids)[:, -3:]), marks=slow),
         pytest.param(lambda m, ids: mean_by_hand(m.table(ids)[:, -20:]), marks=slow),
         pytest.param(with_last_positions, marks=slow),
-        pytest.param(
-            lambda m, ids: m.table(ids[:, -3:]).relu(),
-            marks=pytest.mark.xfail(strict=True, reason="the compiler takes min(L, 3) for 3"),
-        ),
+        pytest.param(lambda m, ids: m.table(ids[:, -3:]).relu(), marks=slow),
     ],
 )
 def test_a_window_takes_shorter_and_longer_histories(tmp_path, body):
@@ -71,10 +70,10 @@ def test_a_length_that_the_module_refuses_is_the_requests_fault(tmp_path):
         lambda m, ids: m.table(ids[:, 0]) * m.table(ids[:, 3]),
         lambda m, ids: m.table(ids).sum(1) if ids.shape[1] <= 40 else m.table(ids).mean(1),
         pytest.param(
-            lambda m, ids: m.table(ids) + m.table(torch.tensor(np.arange(ids.shape[1]))), marks=slow
+            lambda m, ids: sum(m.table(ids[:, step]) for step in range(ids.shape[1])), marks=slow
         ),
     ],
-    ids=["fields", "a branch on the length", "a length for NumPy"],
+    ids=["fields", "a branch on the length", "a loop over the steps"],
 )
 def test_a_length_stays_fixed_if_the_graph_depends_on_it(tmp_path, body):
     assert_imports(OverHistory(body), tmp_path, lengths=[LENGTH])
@@ -119,13 +118,49 @@ def test_a_flattened_output_gets_its_rows_back(tmp_path, caplog):
     assert "left out: loss" in caplog.text
 
 
-@slow
-def test_numpy_may_tile_positions_over_the_batch(tmp_path):
-    def body(m, ids):
-        positions = np.tile(np.array(range(ids.shape[1])), [ids.shape[0], 1])
-        return m.table(ids) + m.table(torch.LongTensor(positions))
+def tiles_positions(m, ids):
+    positions = np.tile(np.array(range(ids.shape[1])), [ids.shape[0], 1])
+    return m.table(ids) + m.table(torch.from_numpy(positions))
 
-    assert_imports(OverHistory(body), tmp_path, lengths=[LENGTH])
+
+def scales_by_length(m, ids):
+    length = ids.shape[1]
+    return m.table(ids).sum(1) * float(length) / np.sqrt(length) / math.log(int(length) + 1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, ids: m.table(ids).view(len(ids), -1, DIM).sum(1) / math.sqrt(ids.shape[1]),
+        tiles_positions,
+        pytest.param(scales_by_length, marks=slow),
+        pytest.param(lambda m, ids: m.table(ids)[range(len(ids)), ids.argmax(1)], marks=slow),
+        pytest.param(lambda m, ids: m.table(ids)[np.arange(len(ids)), ids.argmax(1)], marks=slow),
+        pytest.param(
+            lambda m, ids: m.table(ids) * torch.linspace(0.5, 1, ids.shape[1])[:, None], marks=slow
+        ),
+        pytest.param(
+            lambda m, ids: functional.avg_pool1d(m.table(ids).mT, ids.shape[1]), marks=slow
+        ),
+        pytest.param(lambda m, ids: m.table(ids).sum(1) * m.table(ids[:, :2]).sum(1), marks=slow),
+    ],
+)
+def test_a_size_stays_free_in_the_functions_of_python_and_numpy(tmp_path, body):
+    before = dict(globals()), math.sqrt, np.tile
+    assert_imports(OverHistory(body), tmp_path)
+    assert (globals(), math.sqrt, np.tile) == before
+
+
+def test_an_example_of_flat_ids_gets_its_rows_back(tmp_path):
+    class Flat(OverHistory):
+        def forward(self, ids, mask):
+            return (self.table(ids).view(*mask.shape, DIM) * mask[..., None]).sum(1)
+
+    module = Flat(None).requires_grad_(False)
+    example = histories(3, 5).flatten(), torch.rand(3, 5)
+    model = embserve.load(embserve.save(module, tmp_path, example))
+    ids, mask = histories(2, 5), torch.rand(2, 5)
+    assert_answers(model, {"ids": ids, "mask": mask}, module(ids.flatten(), mask))
 
 
 def loops_over_rows(m, ids):
@@ -134,9 +169,20 @@ def loops_over_rows(m, ids):
     return torch.stack(rows)
 
 
-def packs(m, ids):
-    packed = pack_padded_sequence(m.table(ids), (ids != 0).sum(1), True, enforce_sorted=False)
-    return packed.data
+def filters_ids(m, ids):
+    kept = ids[ids > 0]
+    return m.table(ids).sum(1) + m.table(kept).mean(0)
+
+
+def branches(m, ids):
+    if (ids == 0).any():
+        return m.table(ids).sum(1)
+    return m.table(ids).mean(1)
+
+
+def adds_noise(m, ids):
+    noise = torch.randn(ids.shape[0], DIM)
+    return m.table(ids).sum(1) + noise
 
 
 def joins_outputs(m, ids):
@@ -158,13 +204,16 @@ def leaves_torch(m, ids):
     ("body", "message"),
     [
         (loops_over_rows, r"batch size as a plain number.*`rows = \[vectors"),
-        (packs, r"give the layer the padded tensor.*`packed = pack_padded"),
+        (filters_ids, r"use a mask.*`kept = ids"),
+        (branches, r"use a mask.*`if \(ids == 0"),
+        (adds_noise, r"keep them in a buffer.*`noise = torch.randn"),
         (joins_outputs, r"shape \[B, N\].*`joined = torch.cat"),
         (joins_ids, r"look up each input by itself.*`vectors = m.table"),
         (leaves_torch, r"use torch's operations.*`counts = \(ids.numpy"),
     ],
 )
-def test_a_refusal_shows_the_users_line_and_a_remedy(tmp_path, body, message):
+def test_a_refusal_shows_the_users_line_and_a_remedy(tmp_path, capsys, body, message):
     with pytest.raises(ModelError, match=message) as caught:
         embserve.save(OverHistory(body), tmp_path, histories(3, 4))
     assert f"(at {__file__}:" in str(caught.value)
+    assert not capsys.readouterr().err

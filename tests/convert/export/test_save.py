@@ -102,7 +102,10 @@ def test_computed_ids_are_bounds_checked(tmp_path):
             lambda table, ids: batch_norm(table(ids), None, None, training=True),
             "running statistics",
         ),
-        (lambda table, ids: table(ids) / ids.shape[0], "alone.*mixes the rows"),
+        (
+            lambda table, ids: table(ids) / ids.shape[0],
+            "mixes the rows of a batch, or uses their number",
+        ),
         (lambda table, ids: table(ids)[:, : ids.max()].sum(1), "depends on its data"),
         (lambda table, ids: table(ids) if ids.max() > 1 else -table(ids), "depends on its data"),
         (lambda table, ids: table(table(ids).argmax(1)), "another lookup"),

@@ -141,6 +141,10 @@ RARER_LAYERS = {
     "activations": lambda: OverHistory(
         apply, layer=nn.Sequential(nn.RMSNorm(DIM), nn.RReLU(), nn.Softmin(2), nn.AlphaDropout())
     ),
+    "upsampling": lambda: OverHistory(
+        lambda m, ids: m.layer(m.table(ids).sum(1).view(-1, 2, 2, 2)),
+        layer=nn.Sequential(nn.UpsamplingBilinear2d(scale_factor=2), nn.Upsample(size=5)),
+    ),
     "distances": lambda: OverHistory(
         lambda m, ids: torch.cdist(m.table(ids), m.table.weight[:4] + 1).cummax(1).values
     ),
@@ -198,7 +202,9 @@ def test_a_ragged_bag_takes_its_weights_from_a_table(tmp_path, has_kinds):
     model = embserve.load(embserve.save(module, tmp_path, arguments(0, 1, 1, 3)))
     tags, offsets, *kinds = given = arguments(0, 4, 4, 5, 9)
     request = {"tags": tags, "tags.lengths": offsets.diff(append=torch.tensor([9]))}
-    assert_answers(model, request | {"tags.weights": own.float() for own in kinds}, module(*given))
+    if kinds:
+        request["tags.weights"] = kinds[0].float()
+    assert_answers(model, request, module(*given))
 
 
 def test_a_ragged_maximum_is_refused_with_a_remedy(tmp_path):

@@ -6,6 +6,7 @@ import torch
 
 from embserve.convert.export.program import Lowered
 from embserve.convert.export.symbolic_sizes import symbols_in
+from embserve.errors import ModelError
 from embserve.model import allowed_ops
 from embserve.model.graph import Node, Ref, find_all
 
@@ -40,7 +41,8 @@ def scatterer(program: Lowered, ref: Ref, given: Ref) -> Node | None:
         if own in seen or lengths(own) == {str(program.traced[given].shape[0])}:
             continue
         seen.add(own)
-        node = nodes[own]
+        if not (node := nodes.get(own)):
+            raise ModelError(f"input {own.name!r} must have one entry for each row of the batch")
         reads = [read for read in node.reads() if lengths(read)]
         before = set().union(*map(lengths, reads))
         if node.family in _UNIFORM:

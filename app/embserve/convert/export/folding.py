@@ -29,6 +29,7 @@ def fold_weights(program: Lowered) -> Lowered:
 
     rest = [node for node in program.nodes if node.ref not in origins]
     tables = {node.args[0] for node in rest if node.family in ("embedding", "embedding_bag")}
+    indexed = tables | {node.args[0] for node in rest if node.family in ("index", "index_select")}
     constants, traced, sources = dict(program.constants), dict(program.traced), {}
     values: dict[Ref, Any] = {}
     folded: dict[Ref, Any] = {}
@@ -40,7 +41,7 @@ def fold_weights(program: Lowered) -> Lowered:
         if not isinstance(value, torch.Tensor):
             folded[ref] = value
             continue
-        name = _name(ref, origins[ref], constants, value if ref in tables else None)
+        name = _name(ref, origins[ref], constants, value if ref in indexed else None)
         constants[name], sources[name] = value, origins[ref]
         folded[ref] = Ref("constant", name)
         traced[folded[ref]] = traced[ref]

@@ -1,7 +1,7 @@
 """Makes cases by running the original model on its example, and on variations of the example."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ _Batch = dict[str, list[torch.Tensor]]
 # Even a tiny difference of two probabilities carries the rounding error of those probabilities.
 _LEAST_SCALE = 2.5e-3
 _BATCH_SIZES = (2, 7, 33)
+_MIXES_ROWS = "the model mixes the rows of a batch, or uses their number"
+_NOT_EXPORTED = "the model does something that its exported graph doesn't"
 
 
 class Original:
@@ -132,9 +134,23 @@ class Original:
                 unsettled=lambda: [marks[chosen] for marks in ties()],
             )
 
-        yield case(name, rows, "the model does something that its exported graph doesn't")
+        yield case(name, rows, _MIXES_ROWS if self._mixes_rows else _NOT_EXPORTED)
         for row in {rows[0], rows[-1]}:
-            yield case(f"row {row} of {name}, alone", [row], "the model mixes the rows of a batch")
+            yield case(f"row {row} of {name}, alone", [row], _MIXES_ROWS)
+
+    @cached_property
+    def _mixes_rows(self) -> bool:
+        """Whether the original's answer to the example's first row depends on the other rows."""
+        batches = self._example, _pick(self._example, [0, 0])
+        whole, twice = (answers(self._call, list(self._inputs(b).values())) for b in batches)
+        pairs = zip(*map(self._cut.served, (whole or [], twice or [])), strict=False)
+        margin = 10 * self._tolerance
+        for among_others, alone in pairs:
+            count = min(alone.numel() // 2, among_others.numel())
+            first, second = (own.flatten()[:count].double() for own in (among_others, alone))
+            if not torch.allclose(first, second, margin, margin, equal_nan=True):
+                return True
+        return False
 
     def _inputs(self, batch: _Batch) -> dict[Ref, Any]:
         """Returns the original model's flattened arguments for the batch."""
