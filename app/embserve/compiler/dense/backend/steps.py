@@ -21,7 +21,7 @@ from embserve.compiler.interpreter import Kernel
 from embserve.model.graph import find_all
 from embserve.model.tensors import DATATYPES
 
-# A loop's instruction takes about as long for one element as this many multiplications of a product.
+# For one element, a loop's instruction takes about as long as this many of a product's multiplies.
 _INSTRUCTION_WORK = 3
 _GATES = {"gru": 3, "lstm": 4}
 _DATATYPES = DATATYPES | {BOOL: "FP32", torch.uint8: "BOOL"}
@@ -42,7 +42,7 @@ class Steps:
         self._windows: dict[int, tuple[Buffer, int]] = {}
         order = ir.in_order(roots)
         self._loops, self._readers = form_loops(order)
-        # A product can store its axes in any order, so it stores them as a later reshape needs them.
+        # A product can store its axes in any order, so it takes the one that a reshape needs.
         self._merged = {
             use.value: [use.axes.index(label) for label in value.inner_axes if label in use.axes]
             for value in order
@@ -51,7 +51,9 @@ class Steps:
             if isinstance(use.value.op, ir.Dot) and use.axes[-1] == max(value.inner_axes)
         }
         self._attentions = {v: found for v in order if (found := self._as_attention(v))}
-        unstored = {v for loop, scores in self._attentions.values() for v in (loop.root, scores.value)}
+        unstored = {
+            v for loop, scores in self._attentions.values() for v in (loop.root, scores.value)
+        }
         for value in order:
             if value in self._readers and value not in unstored:
                 self._scope = value.scope
@@ -93,13 +95,19 @@ class Steps:
         last = self._merged.get(value, [])
         order = [axis for axis in value.whole.axes if axis not in last] + last
         strides = _row_major(tuple(value.shape[axis] for axis in order))
-        self._places[value] = Access(buffer, 0, tuple(strides[order.index(a)] for a in sorted(order)))
+        self._places[value] = Access(
+            buffer, 0, tuple(strides[order.index(a)] for a in sorted(order))
+        )
         return self._places[value]
 
     def _place(self, value: Value) -> Access:
         if value not in self._places and isinstance(value.op, ir.Constant):
             buffer = self._allocate(value).buffer
-            buffer.scope, buffer.storage, buffer.index = Scope.CONSTANT, "weights", len(self.weights)
+            buffer.scope, buffer.storage, buffer.index = (
+                Scope.CONSTANT,
+                "weights",
+                len(self.weights),
+            )
             self.weights.append(self._packer.tensor(value.op.weights))
         return self._places[value]
 
@@ -149,7 +157,11 @@ class Steps:
         if isinstance(value.op, ir.Result):
             return Access(self._results[source.value][value.op.index], 0, _row_major(value.shape))
         if isinstance(value.op, ir.Slice):
-            place, start, step = self._access(source, [*axes, *inner]), value.op.start, value.op.step
+            place, start, step = (
+                self._access(source, [*axes, *inner]),
+                value.op.start,
+                value.op.step,
+            )
         else:
             runs = self._access(source, inner).strides
             is_even = runs == tuple(runs[-1] * stride for stride in _row_major(value.inner))
@@ -193,7 +205,9 @@ class Steps:
     def _linear(self, value: Value, op: ir.Linear) -> None:
         vectors = [axis for axis in value.whole.axes if axis not in value.made]
         runs = [[label] for label in value.inner_axes] + [list(value.made)] * len(value.operands)
-        reads = [self._contiguous(u, run, vectors) for u, run in zip(value.operands, runs, strict=False)]
+        reads = [
+            self._contiguous(u, run, vectors) for u, run in zip(value.operands, runs, strict=False)
+        ]
         self._allocate(value)
         spans = list(zip(op.firsts, value.inner, strict=True))
         operation = program.Linear(self._packer.layer(op.weights), spans, op.relu)
@@ -220,8 +234,11 @@ class Steps:
         self._add("matmul", program.Product(), extents, [self._access(value.whole, labels), *reads])
 
     def _as_attention(self, value: Value) -> tuple[Loop, Use] | None:
-        """Finds a product whose left side is a loop over the result of another product. Returns the
-        loop and that result, if nothing else reads either, and both pair each query with each key."""
+        """Finds a product whose left side is a loop over the result of another product.
+
+        Returns the loop and that result, if both pair each query with each key and nothing else
+        reads either.
+        """
         if not isinstance(value.op, ir.Dot):
             return None
         weights, values = value.operands
@@ -290,14 +307,19 @@ class Steps:
         match value.op, value.operands:
             case ir.Ramp(start, step), _:
                 extents = value.shape or (1,)
-                self._add("arange", program.Ramp(start, step), extents, [out._replace(strides=(1,))])
+                self._add(
+                    "arange", program.Ramp(start, step), extents, [out._replace(strides=(1,))]
+                )
             case ir.Take(wraps, node), [source, index]:
                 (stride,) = self._access(source, inner).strides
                 operands = [out, self._access(source, axes), self._access(index, axes)]
-                self._add("gather", program.Take(*value.inner, stride, wraps, node), value.shape, operands)
+                take = program.Take(value.inner[0], stride, wraps, node)
+                self._add("gather", take, value.shape, operands)
             case ir.Pairs(pairs), vectors:
                 operands = [out, *(self._contiguous(use, inner, inner) for use in vectors)]
-                self._add("dot_interaction", program.Pairs(pairs), value.inner, operands, len(pairs))
+                self._add(
+                    "dot_interaction", program.Pairs(pairs), value.inner, operands, len(pairs)
+                )
             case ir.Window(symbol), masks:
                 out.buffer.pitch = 2
                 operands = [out._replace(strides=(0,)), *(self._access(u, inner) for u in masks)]

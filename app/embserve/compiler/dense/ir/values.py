@@ -102,8 +102,11 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """The state of a GRU or an LSTM after each step. Its inner axes are the steps, the gates and the
-    state. Its operands are the inputs' share of the gates, the state's bias, and the first state."""
+    """The state of a GRU or an LSTM after each step.
+
+    Its inner axes are the steps, the gates and the state. Its operands are the inputs' share of the
+    gates, the state's bias, and the first state.
+    """
 
     cell: str
     weights: Weights
@@ -223,7 +226,9 @@ class Value:
             isinstance(self.op, Map)
             and not self.made
             and sum(isinstance(size, Polynomial) for size in self.shape) > 1
-            and all(len(u.axes) < len(self.shape) or u.value.is_outer_product for u in self.operands)
+            and all(
+                len(u.axes) < len(self.shape) or u.value.is_outer_product for u in self.operands
+            )
         )
 
     def maps(self, *functions: str) -> bool:

@@ -11,6 +11,7 @@ from embserve.compiler.dense.ir.sizes import product
 from embserve.compiler.dense.ir.values import BOOL, FLOAT, INTEGER
 from embserve.compiler.dense.lowering.registry import lowers
 from embserve.compiler.dense.lowering.tensor import (
+    MOST_EXACT_INTEGER,
     Operand,
     Tensor,
     apply,
@@ -22,7 +23,6 @@ from embserve.compiler.dense.lowering.tensor import (
 Dims = int | Sequence[int] | None
 Dtype = torch.dtype | None
 _LARGEST = torch.finfo(FLOAT).max
-_MOST_EXACT_INTEGER = 1 << 24
 
 
 def where(condition: Operand, x: Operand, other: Operand) -> Tensor:
@@ -47,59 +47,6 @@ def _logic(function: str, x: Tensor, other: Operand) -> Tensor:
 def _bitwise(function: str, x: Tensor, other: Operand) -> Tensor:
     require(promoted([x, other]) == BOOL)
     return _logic(function, x, other)
-
-
-for _name in "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "sigmoid", "tanh", "erf":
-    lowers(_name)(partial(Tensor.map, function=_name))
-for _name in "floor", "ceil", "trunc":
-    lowers(_name)(partial(_unless_integers, _name))
-for _name in "eq", "ne", "lt", "le", "mul", "maximum", "minimum":
-    lowers(_name)(partial(apply, _name))
-for _name, _function in ("and", "minimum"), ("or", "maximum"), ("xor", "ne"):
-    lowers(f"logical_{_name}")(partial(_logic, _function))
-    lowers(f"bitwise_{_name}", f"__{_name}__")(partial(_bitwise, _function))
-
-lowers("round.default")(partial(_unless_integers, "round"))
-lowers("max.other")(partial(apply, "maximum"))
-lowers("min.other")(partial(apply, "minimum"))
-lowers("where")(where)
-lowers("gt")(lambda x, other: apply("lt", other, x))
-lowers("ge")(lambda x, other: apply("le", other, x))
-lowers("logical_not")(lambda x: apply("eq", x, 0.0 if x.dtype == BOOL else 0))
-lowers("bitwise_not")(lambda x: _bitwise("ne", x, True))
-lowers("isnan")(lambda x: apply("ne", x, x))
-lowers("isinf")(lambda x: apply("eq", absolute(x), math.inf))
-lowers("isfinite")(lambda x: apply("lt", absolute(x), math.inf))
-lowers("masked_fill")(lambda x, mask, value: where(mask, scalar(x.build, value, x.dtype), x))
-lowers("add")(lambda x, other, alpha=1: apply("add", x, _scaled(other, alpha)))
-lowers("sub", "subtract")(lambda x, other, alpha=1: apply("sub", x, _scaled(other, alpha)))
-lowers("rsub")(lambda x, other, alpha=1: apply("sub", other, _scaled(x, alpha)))
-lowers("multiply")(partial(apply, "mul"))
-lowers("addcmul")(lambda x, a, b, value=1: x + _scaled(a * b, value))
-lowers("addcdiv")(lambda x, a, b, value=1: x + _scaled(a / b, value))
-lowers("lerp")(lambda x, end, weight: x + (end - x) * weight)
-lowers("neg")(lambda x: x * -1)
-lowers("square")(lambda x: x * x)
-lowers("reciprocal")(lambda x: apply("div", 1.0, x))
-lowers("rsqrt")(lambda x: apply("div", 1.0, x.map("sqrt")))
-lowers("log2")(lambda x: x.map("log") / math.log(2))
-lowers("log10")(lambda x: x.map("log") / math.log(10))
-lowers("sign")(lambda x: apply("lt", 0, x).to(x.dtype) - apply("lt", x, 0).to(x.dtype))
-lowers("clamp_min")(lambda x, min: clamp(x, min))
-lowers("clamp_max")(lambda x, max: clamp(x, None, max))
-
-lowers("special_expit")(lambda x: x.map("sigmoid"))
-lowers("relu")(lambda x: x.map("relu") if x.dtype == FLOAT else clamp(x, 0))
-lowers("relu6")(lambda x: clamp(x, 0, 6))
-lowers("silu")(lambda x: x * x.map("sigmoid"))
-lowers("mish")(lambda x: x * softplus(x).map("tanh"))
-lowers("hardtanh")(lambda x, min_val=-1, max_val=1: clamp(x, min_val, max_val))
-lowers("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
-lowers("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
-lowers("log_sigmoid")(lambda x: softplus(x * -1) * -1)
-lowers("threshold")(lambda x, threshold, value: where(apply("le", x, threshold), value, x))
-lowers("selu")(lambda x: elu(x, 1.6732632423543772, 1.0507009873554805))
-lowers("celu")(lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha))
 
 
 @lowers("abs")
@@ -184,6 +131,59 @@ def glu(x: Tensor, dim: int = -1) -> Tensor:
     return x.narrow(dim, 0, half) * x.narrow(dim, half, half).map("sigmoid")
 
 
+for _name in "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "sigmoid", "tanh", "erf":
+    lowers(_name)(partial(Tensor.map, function=_name))
+for _name in "floor", "ceil", "trunc":
+    lowers(_name)(partial(_unless_integers, _name))
+for _name in "eq", "ne", "lt", "le", "mul", "maximum", "minimum":
+    lowers(_name)(partial(apply, _name))
+for _name, _function in ("and", "minimum"), ("or", "maximum"), ("xor", "ne"):
+    lowers(f"logical_{_name}")(partial(_logic, _function))
+    lowers(f"bitwise_{_name}", f"__{_name}__")(partial(_bitwise, _function))
+
+lowers("round.default")(partial(_unless_integers, "round"))
+lowers("max.other")(partial(apply, "maximum"))
+lowers("min.other")(partial(apply, "minimum"))
+lowers("where")(where)
+lowers("gt")(lambda x, other: apply("lt", other, x))
+lowers("ge")(lambda x, other: apply("le", other, x))
+lowers("logical_not")(lambda x: apply("eq", x, 0.0 if x.dtype == BOOL else 0))
+lowers("bitwise_not")(lambda x: _bitwise("ne", x, True))
+lowers("isnan")(lambda x: apply("ne", x, x))
+lowers("isinf")(lambda x: apply("eq", absolute(x), math.inf))
+lowers("isfinite")(lambda x: apply("lt", absolute(x), math.inf))
+lowers("masked_fill")(lambda x, mask, value: where(mask, scalar(x.build, value, x.dtype), x))
+lowers("add")(lambda x, other, alpha=1: apply("add", x, _scaled(other, alpha)))
+lowers("sub", "subtract")(lambda x, other, alpha=1: apply("sub", x, _scaled(other, alpha)))
+lowers("rsub")(lambda x, other, alpha=1: apply("sub", other, _scaled(x, alpha)))
+lowers("multiply")(partial(apply, "mul"))
+lowers("addcmul")(lambda x, a, b, value=1: x + _scaled(a * b, value))
+lowers("addcdiv")(lambda x, a, b, value=1: x + _scaled(a / b, value))
+lowers("lerp")(lambda x, end, weight: x + (end - x) * weight)
+lowers("neg")(lambda x: x * -1)
+lowers("square")(lambda x: x * x)
+lowers("reciprocal")(lambda x: apply("div", 1.0, x))
+lowers("rsqrt")(lambda x: apply("div", 1.0, x.map("sqrt")))
+lowers("log2")(lambda x: x.map("log") / math.log(2))
+lowers("log10")(lambda x: x.map("log") / math.log(10))
+lowers("sign")(lambda x: apply("lt", 0, x).to(x.dtype) - apply("lt", x, 0).to(x.dtype))
+lowers("clamp_min")(lambda x, min: clamp(x, min))
+lowers("clamp_max")(lambda x, max: clamp(x, None, max))
+
+lowers("special_expit")(lambda x: x.map("sigmoid"))
+lowers("relu")(lambda x: x.map("relu") if x.dtype == FLOAT else clamp(x, 0))
+lowers("relu6")(lambda x: clamp(x, 0, 6))
+lowers("silu")(lambda x: x * x.map("sigmoid"))
+lowers("mish")(lambda x: x * softplus(x).map("tanh"))
+lowers("hardtanh")(lambda x, min_val=-1, max_val=1: clamp(x, min_val, max_val))
+lowers("hardsigmoid")(lambda x: clamp(x + 3, 0, 6) / 6)
+lowers("hardswish")(lambda x: x * clamp(x + 3, 0, 6) / 6)
+lowers("log_sigmoid")(lambda x: softplus(x * -1) * -1)
+lowers("threshold")(lambda x, threshold, value: where(apply("le", x, threshold), value, x))
+lowers("selu")(lambda x: elu(x, 1.6732632423543772, 1.0507009873554805))
+lowers("celu")(lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha))
+
+
 @lowers("sum")
 def total(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Dtype = None) -> Tensor:
     x = x.to(dtype or (FLOAT if x.dtype == FLOAT else INTEGER))
@@ -208,7 +208,7 @@ lowers("count_nonzero")(lambda x, dim=None: total(x.to(BOOL), dim))
 def _extreme(function: str, x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
     """Returns the largest or smallest number, and the first place that holds it or a NaN."""
     axis = x.axis(dim)
-    require(x.build.symbols.at_most(x.shape[axis], _MOST_EXACT_INTEGER))
+    require(x.build.symbols.at_most(x.shape[axis], MOST_EXACT_INTEGER))
     ramp = replace(x, use=x.build.ramp(0, 1, {axis: x.shape[axis]}), dtype=INTEGER)
     is_found = apply("maximum", apply("eq", x, x.reduce(function, dim, True)), apply("ne", x, x))
     place = where(is_found, ramp, math.inf).reduce("amin", dim, keepdim)
@@ -253,7 +253,11 @@ def norm(
 
 @lowers("linalg_norm.default")
 def vector_norm(
-    x: Tensor, ord: float | None = None, dim: Dims = None, keepdim: bool = False, dtype: Dtype = None
+    x: Tensor,
+    ord: float | None = None,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Dtype = None,
 ) -> Tensor:
     require(ord is None or len(x.axes(dim)) == 1)
     return norm(x, ord, dim, keepdim, dtype)

@@ -101,7 +101,10 @@ class _Masks(Narrowing[_Needs]):
                     return self._pick_from_window(value, operands, *self._window(held))
                 elif held and label not in self.narrowed[value]:
                     start, size = self._window(held)
-                    zero, after = build.number(0, old.value.dtype), value.shape[label] - start - size
+                    zero, after = (
+                        build.number(0, old.value.dtype),
+                        value.shape[label] - start - size,
+                    )
                     pieces = [(zero, start), (operands[index], size), (zero, after)]
                     operands[index] = build.concat(pieces, label)
         return remake(build, value, operands)
@@ -174,17 +177,19 @@ class _Masks(Narrowing[_Needs]):
         if isinstance(value.op, ir.Slice):
             count = product(value.shape[axis] for axis in value.made)
             picked = build.slice(operands[0], inner, value.op.start - start, count)
-            return picked.renamed({inner: axis for axis in value.made})
+            return picked.renamed({inner: value.made[0]} if value.made else {})
         assert isinstance(value.op, ir.Take)
-        index = build.map("sub", self._from_start(value), build.number(start, INTEGER), dtype=INTEGER)
+        index = build.map(
+            "sub", self._from_start(value), build.number(start, INTEGER), dtype=INTEGER
+        )
         return build.take(ir.Take(False, value.op.node), operands[0], inner, size, index)
 
     def _weighted_positions(self, dot: Value) -> _Need | None:
         """Finds what a product with the weights of a masked softmax needs of both operands."""
         for use in dot.operands:
-            if use.value.made and use.axes[use.value.made[0]] == len(dot.shape):
-                if need := self._unmasked_keys(use.value):
-                    return need
+            sums_over_keys = use.value.made and use.axes[use.value.made[0]] == len(dot.shape)
+            if sums_over_keys and (need := self._unmasked_keys(use.value)):
+                return need
         return None
 
     def _find_unmasked_keys(self, softmax: Value) -> _Need | None:
@@ -201,10 +206,12 @@ class _Masks(Narrowing[_Needs]):
             return None
         highest = build.reduce("amax", bias, {label: softmax.inner[0]})
         removed = build.map("le", build.map("sub", bias, highest), build.number(-gap), dtype=BOOL)
-        return self._need(build.map("eq", removed, build.number(0), dtype=BOOL), label, is_mask=True)
+        return self._need(
+            build.map("eq", removed, build.number(0), dtype=BOOL), label, is_mask=True
+        )
 
     def _split_bias(self, scores: Use) -> tuple[Use | None, Use]:
-        """Takes the masks off a softmax's input, as a bias. Returns the bias and the bare scores."""
+        """Splits a softmax's input into its masks, as one bias, and the bare scores."""
         build = self.build
         if not scores.value.maps("add", "where"):
             return None, scores
