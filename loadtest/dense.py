@@ -59,7 +59,7 @@ def embserve(
     given = {Ref("feature", name): pooled[:, i] for i, name in enumerate(dlrm_small.NAMES)}
     given |= {Ref("input", "dense"): dense}
     feeds = describe_feeds([given[ref] for ref in compiler.inputs])
-    return partial(compiler.compile(compiler.usual_feeds).run, feeds, [len(dense)], 1)
+    return partial(compiler.compile(compiler.usual_feeds).run, feeds, len(dense))
 
 
 def microseconds(run: Callable[[], object], calls: int) -> float:

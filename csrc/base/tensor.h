@@ -10,6 +10,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/buffer.h"
+
 namespace embserve {
 
 // clang-format off
@@ -69,6 +71,17 @@ struct TensorView {
   TensorView slice(int64_t first, const Shape& part) const {
     return {name, sent_as, dtype, part, data + first * size_of(dtype)};
   }
+};
+
+struct OwnedTensor {
+  DType dtype;
+  Shape shape;
+  Buffer<std::byte> data;
+
+  OwnedTensor(DType dtype, const Shape& shape)
+      : dtype(dtype), shape(shape), data(shape.count() * size_of(dtype)) {}
+  int64_t bytes() const { return shape.count() * size_of(dtype); }
+  int64_t row_bytes() const { return shape.without_rows().count() * size_of(dtype); }
 };
 
 // Copies a tensor to `out` as BOOL, INT32, INT64, FP32 or FP64. Floats must come from finite

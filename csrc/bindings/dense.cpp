@@ -112,8 +112,7 @@ Program::Phase phase_from(nb::handle phase) {
   };
   Program::Phase made{each(phase, "groups", group),
                       field<Program::Slots>(phase, "slots"),
-                      size_from(phase.attr("work")),
-                      {}};
+                      size_from(phase.attr("work")), field<int64_t>(phase, "weight_bytes"), {}};
   count_kernels(made.kernels, field<DescribedKernels>(phase, "kernels"));
   return made;
 }
@@ -152,32 +151,20 @@ std::shared_ptr<Program> program_from(nb::handle given) {
   return program;
 }
 
-// Each input is a row's shape, whether it is shared, its address, and its pitch in bytes.
-using DescribedFeeds = std::vector<std::tuple<std::vector<int64_t>, bool, Address, int64_t>>;
+// Each input is a row's shape, its address, and its pitch in bytes.
+using DescribedFeeds = std::vector<std::tuple<std::vector<int64_t>, Address, int64_t>>;
 
-std::optional<std::vector<Array>> run_alone(const Program& program, const DescribedFeeds& described,
-                                            const std::vector<int64_t>& request_ends, int threads) {
+std::optional<std::vector<Array>> run(const Program& program, const DescribedFeeds& described,
+                                      int64_t rows) {
   const std::vector<Feed> feeds = convert_all(described, [](const auto& own) {
-    const auto& [shape, shared, address, pitch] = own;
-    return Feed{shape_from(shape), shared, at<std::byte>(address), pitch};
+    const auto& [shape, address, pitch] = own;
+    return Feed{shape_from(shape), /*shared=*/false, at<std::byte>(address), pitch};
   });
-  std::optional<Symbols> symbols = program.bind(feeds);
-  if (!symbols) return std::nullopt;
-  std::vector<OwnedTensor> outputs;
-  {
-    const nb::gil_scoped_release released;
-    Execution execution(program, std::move(*symbols), feeds, request_ends);
-    std::vector<std::byte*> addresses;
-    for (const Program::Output& output : program.outputs) {
-      const Shape shape = execution.output_shape(static_cast<int>(outputs.size()));
-      addresses.push_back(
-          outputs.emplace_back(output.dtype, shape.with_rows(request_ends.back())).data.data());
-    }
-    Bytes hoisted;
-    execution.hoist(hoisted, threads);
-    execution.run(hoisted, addresses, threads);
-  }
-  return convert_all(outputs, [](OwnedTensor& output) { return to_array(std::move(output)); });
+  std::optional<nb::gil_scoped_release> released(std::in_place);
+  std::optional<std::vector<OwnedTensor>> outputs = run_alone(program, feeds, rows);
+  released.reset();
+  if (!outputs) return std::nullopt;
+  return convert_all(*outputs, [](OwnedTensor& output) { return to_array(std::move(output)); });
 }
 
 }  // namespace
@@ -198,7 +185,7 @@ void bind_dense(nb::module_& module) {
         std::copy_n(at<std::byte>(from), size, self->bytes->data());
       });
 
-  nb::class_<Program>(module, "DenseProgram").def(nb::new_(&program_from)).def("run", run_alone);
+  nb::class_<Program>(module, "DenseProgram").def(nb::new_(&program_from)).def("run", run);
 }
 
 }  // namespace embserve::bindings

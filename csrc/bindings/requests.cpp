@@ -1,6 +1,7 @@
 // Python bindings for decoding inference requests and row updates, and for encoding replies.
 #include "bindings/bindings.h"
 #include "bindings/borrowing.h"
+#include "dense/execution.h"
 #include "telemetry/stores.h"
 #include "wire/call.h"
 #include "wire/row_update.h"
@@ -43,6 +44,31 @@ void bind(Call& call, std::vector<Described> computed) {
   std::optional<nb::gil_scoped_release> released;
   if (call.input_bytes() >= 8 * kLeastBytesWithoutGil) released.emplace();
   call.bind(message.tensors);
+}
+
+// Binds the ids that `program` computes from these inputs. Returns false, and does nothing, if the
+// request shares one of the inputs, or has lengths that the program isn't made for.
+bool bind_by(Call& call, const DenseProgram& program, const std::vector<int>& indices) {
+  std::optional<nb::gil_scoped_release> released;
+  if (call.input_bytes() >= kLeastBytesWithoutGil) released.emplace();
+  const auto inputs = convert_all(indices, [&](int index) { return call.input(index, false); });
+  const std::vector<Feed> feeds = convert_all(inputs, [&](const OwnedTensor& own) {
+    return Feed{own.shape.without_rows(), own.shape[0] != call.rows(), own.data.data(),
+                own.row_bytes()};
+  });
+  const auto ids = call.rows() ? run_alone(program, feeds, call.rows()) : std::nullopt;
+  if (!ids) return false;
+  call.context()->record.with([&](Context::Record& record) {
+    for (const DenseProgram::Phase& phase : program.phases) {
+      for (const auto& [kernel, calls] : phase.kernels) {
+        count_kernel(record.trace.own_kernels, kernel, calls);
+      }
+    }
+  });
+  call.bind(convert_all(*ids, [](const OwnedTensor& own) {
+    return TensorView{"", own.dtype, own.dtype, own.shape, own.data.data()};
+  }));
+  return true;
 }
 
 EncodedReply reply(Call& call) {
@@ -101,6 +127,7 @@ void bind_requests(nb::module_& module) {
                  [&](Context::Record& own) { count_kernels(own.trace.own_kernels, kernels); });
            })
       .def("bind", bind)
+      .def("bind_by", bind_by)
       .def_prop_ro("rows", &Call::rows)
       .def_prop_ro("answer_bytes", [](const Call& call) { return call.request()->answer_bytes(); })
       .def_prop_ro("expected_bytes", &Call::expected_bytes)

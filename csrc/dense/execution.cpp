@@ -160,7 +160,9 @@ void Execution::run_phase(Program::Scope scope, int threads) {
       std::clamp<int64_t>(count * phase.work(symbols_) / kLeastWorkPerThread, 1,
                           program_.calls_torch ? 1 : std::min<int64_t>(threads, count));
   const int64_t fewest = std::clamp<int64_t>(kMostBlockBytes / row_bytes, 1, kFewestBlockRows);
-  const int64_t most = std::clamp(kBlockBytes / row_bytes, fewest, kMostBlockRows);
+  // Each block reads all the weights, so its own values may take as much memory as they do.
+  const int64_t block_bytes = std::max(kBlockBytes, phase.weight_bytes);
+  const int64_t most = std::clamp(block_bytes / row_bytes, fewest, kMostBlockRows);
   const int64_t blocks = std::min(round_up(ceil_div(count, most), workers), count);
   const int64_t block_size = ceil_div(count, blocks);
 
@@ -202,6 +204,23 @@ void Execution::run(const Buffer<std::byte>& hoisted, std::span<std::byte* const
     if (value.storage == Program::Value::kOutput) places_[i].address = outputs[value.index];
   }
   run_phase(Program::kRow, threads);
+}
+
+std::optional<std::vector<OwnedTensor>> run_alone(const DenseProgram& program,
+                                                  std::span<const Feed> feeds, int64_t rows) {
+  std::optional<Symbols> symbols = program.bind(feeds);
+  if (!symbols) return std::nullopt;
+  Execution execution(program, std::move(*symbols), feeds, {&rows, 1});
+  std::vector<OwnedTensor> outputs;
+  std::vector<std::byte*> addresses;
+  for (const Program::Output& output : program.outputs) {
+    const Shape shape = execution.output_shape(static_cast<int>(outputs.size()));
+    addresses.push_back(outputs.emplace_back(output.dtype, shape.with_rows(rows)).data.data());
+  }
+  Buffer<std::byte> hoisted;
+  execution.hoist(hoisted, /*threads=*/1);
+  execution.run(hoisted, addresses, /*threads=*/1);
+  return outputs;
 }
 
 }  // namespace embserve

@@ -43,4 +43,8 @@ class Execution {
   std::vector<Place> places_;
 };
 
+// Runs one request on this thread. Returns nothing if the program isn't made for the feeds.
+std::optional<std::vector<OwnedTensor>> run_alone(const DenseProgram& program,
+                                                  std::span<const Feed> feeds, int64_t rows);
+
 }  // namespace embserve

@@ -130,7 +130,7 @@ struct DenseKernels {
   void (*loop)(const LoopCall& call);
   void (*cell)(const CellCall& call);
 
-  // Transposes `in`, which is `rows` x `columns`. Both axes of `out` are padded to whole vectors.
+  // Transposes `in`, which is `rows` x `columns`. Each row of `out` is padded to whole vectors.
   void (*transpose)(Matrix in, int64_t rows, int64_t columns, Matrix out);
 
   // Sets `gram[i * stride + j]` to the dot product of vectors i and j, for `first <= i < count` and

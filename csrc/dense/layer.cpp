@@ -5,6 +5,9 @@
 namespace embserve {
 namespace {
 
+// A layer with more inputs than this runs in passes, so that a panel stays in the L2 cache.
+constexpr int64_t kUsualDepth = 1280, kMostDepth = 1536;
+
 // Merges segments that are adjacent in memory, because one long segment runs faster than many.
 void merge_neighbours(std::vector<Segment>& segments) {
   auto last = segments.begin();
@@ -53,9 +56,24 @@ void Layer::apply(std::vector<Segment>& segments, LinearCall& call) const {
   const bool bf16 = precision_ == Precision::kBf16;
   bf16 ? round_inputs(segments, call.rows) : merge_neighbours(segments);
   call.weights = panels_;
-  call.segments = segments.data();
-  call.segment_count = std::ssize(segments);
-  (bf16 ? kernels_->linear_bf16 : kernels_->linear)(call);
+  const bool relu = call.relu;
+  // Each pass continues the sums that the last one stored, which leaves the order of a sum as it is.
+  for (Segment *next = segments.data(), *end = next + segments.size(); next != end;) {
+    call.segments = next;
+    int64_t depth = 0;
+    while (next != end && depth < kUsualDepth) depth += next++->count;
+    Segment& last = next[-1];
+    const int64_t left_over = depth > kMostDepth ? depth - kUsualDepth : 0;
+    last.count -= left_over;
+    call.segment_count = next - call.segments;
+    call.relu = relu && next == end && !left_over;
+    (bf16 ? kernels_->linear_bf16 : kernels_->linear)(call);
+    call.addends[0] = call.out;
+    call.addend_count = 1;
+    if (left_over) {
+      *--next = {{last.in.data + last.count, last.in.stride}, last.first + last.count, left_over};
+    }
+  }
 }
 
 // Repoints each segment at a copy of its inputs in bf16 pairs. An incomplete pair is padded with 0.

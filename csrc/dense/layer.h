@@ -20,7 +20,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
   // Copies `weight`, which is [outputs, inputs].
   Layer(Isa isa, Precision precision, const float* weight, int64_t inputs, int64_t outputs);
 
-  // Fills in the call's weights and segments, and runs it. The list `segments` is overwritten.
+  // Runs the call on these segments and the layer's weights. It overwrites both arguments.
   void apply(std::vector<Segment>& segments, LinearCall& call) const;
 
  private:

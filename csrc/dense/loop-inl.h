@@ -4,6 +4,7 @@
 
 #include "dense/kernel.h"
 #include "dense/math-inl.h"
+#include "dense/transpose-inl.h"
 
 namespace embserve::EMBSERVE_ISA {
 namespace {
@@ -12,6 +13,8 @@ constexpr auto add = [](auto a, auto b) { return a + b; };
 // As in torch, a NaN on either side wins.
 constexpr auto maximum = [](auto a, auto b) { return a != a ? a : a > b ? a : b; };
 constexpr auto minimum = [](auto a, auto b) { return a != a ? a : a < b ? a : b; };
+
+bool is_transposed(const Strided& matrix) { return matrix.row == 1 && matrix.column > 1; }
 
 // Some rows of the loop's matrix, or part of one row. Each row of a result is padded to whole
 // vectors, and the padding may hold anything.
@@ -76,6 +79,8 @@ class Chunk {
       out = {in, source.row, kLanes};
     } else if (source.column == 0) {
       spread(in, source.row, out);
+    } else if (is_transposed(source) && 4 * least(rows_, width_) >= kLanes) {
+      transpose({in, source.column}, width_, rows_, {out.data, out.row});
     } else {
       const int64_t rows = source.row ? rows_ : 1, width = width_, pitch = out.row;
       for (float* to = out.data; to != out.data + rows * pitch; to += pitch, in += source.row) {
@@ -260,7 +265,15 @@ void loop(const LoopCall& call) {
     store(call.scratch + 16 * i, splat(call.instructions[i].number));
     call.results[i] = {call.scratch + 16 * i, 0, 0};
   }
-  const int64_t width = call.has_columns ? call.width : least(call.width, kChunkFloats);
+  int64_t widest = kChunkFloats;
+  for (int i = 0; i < call.count; ++i) {
+    const Instruction& it = call.instructions[i];
+    // A chunk must have a vector's worth of rows to transpose a source in whole blocks.
+    if (it.op == Op::kLoad && is_transposed(call.sources[it.operands[0]])) {
+      widest = kChunkFloats / kLanes;
+    }
+  }
+  const int64_t width = call.has_columns ? call.width : least(call.width, widest);
   const int64_t pitch = round_up<int64_t>(width, kLanes);
   int64_t rows = greatest<int64_t>(kChunkFloats / pitch, 1);
   if (call.has_columns && pitch <= kChunkFloats) rows = greatest<int64_t>(rows / 4 * 4, 4);

@@ -21,6 +21,16 @@ void reset_result(Op store, const Nest& nest) {
   });
 }
 
+// Prefers an axis along which a transposed source is contiguous, and otherwise the longest one.
+int best_axis_for_rows(const Nest& nest) {
+  const int column = nest.rank - 1;
+  for (const View& view : nest.views.subspan(1)) {
+    const auto axis = std::find(view.strides, view.strides + column, 4) - view.strides;
+    if (view.float_stride(column) > 1 && axis < column) return static_cast<int>(axis);
+  }
+  return nest.longest_axis_before(column);
+}
+
 // Calls `use` with a pointer of the view's own type.
 template <class Use>
 void with_elements(const View& view, Use use) {
@@ -113,9 +123,9 @@ void run(const Loop& op, Nest& nest, Setting setting) {
   if (op.store != Op::kLoad) reset_result(op.store, nest);
   nest.collapse(op.has_columns, 2);
   const int row = nest.rank - 2, column = nest.rank - 1;
-  // The kernel's rows are the longest other axis, unless that could change the order of a sum.
+  // Choosing the kernel's rows freely could change the order of a sum over several axes.
   const int64_t* const strides = nest.views[0].strides;
-  if (std::count(strides, strides + column, 0) <= 1) nest.move_longest_axis_to(row);
+  if (std::count(strides, strides + column, 0) <= 1) nest.swap_axes(best_axis_for_rows(nest), row);
   thread_local Buffer<Strided> memory;
   Strided* const matrices = memory.reserve(nest.views.size());
   nest.for_each(2, [&] {

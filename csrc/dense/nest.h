@@ -53,11 +53,13 @@ struct Nest {
     }
   }
 
-  // Swaps `axis` with the longest of the axes up to it.
-  void move_longest_axis_to(int axis) {
-    const auto longest = std::max_element(extents, extents + axis + 1) - extents;
-    std::swap(extents[axis], extents[longest]);
-    for (View& view : views) std::swap(view.strides[axis], view.strides[longest]);
+  int longest_axis_before(int end) const {
+    return static_cast<int>(std::max_element(extents, extents + end) - extents);
+  }
+
+  void swap_axes(int a, int b) {
+    std::swap(extents[a], extents[b]);
+    for (View& view : views) std::swap(view.strides[a], view.strides[b]);
   }
 
   // Calls `visit` for each position along all but the last `inner` axes, with the views moved

@@ -39,7 +39,7 @@ class RightSide {
     const int64_t lanes = kernels_.lanes, padded = round_up(outputs, lanes);
     Matrix rows = view_.matrix(input_axis_);
     if (view_.float_stride(output_axis_) != 1) {
-      rows = {memory_.reserve(round_up(inputs, lanes) * padded), padded};
+      rows = {memory_.reserve(inputs * padded), padded};
       kernels_.transpose(view_.matrix(output_axis_), outputs, inputs, rows);
     } else if (padded != outputs) {
       const Matrix copy{memory_.reserve(inputs * padded), padded};
@@ -69,7 +69,7 @@ void run(const Linear& op, Nest& nest, Setting) {
   nest.collapse(0, 1);
   // The kernel takes the longest axis, along which it reuses the weights most.
   const int axis = nest.rank - 1;
-  nest.move_longest_axis_to(axis);
+  nest.swap_axes(nest.longest_axis_before(nest.rank), axis);
   thread_local std::vector<Segment> segments;
   nest.for_each(1, [&] {
     LinearCall call{{}, nullptr, 0, nest.extents[axis], nest.views[0].matrix(axis)};

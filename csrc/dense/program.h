@@ -70,6 +70,7 @@ struct DenseProgram : std::enable_shared_from_this<DenseProgram> {
     std::vector<Group> groups;
     Slots slots;
     Size work;  // An estimate of the multiplications for one instance.
+    int64_t weight_bytes = 0;
     KernelCalls kernels;
   };
 

@@ -14,17 +14,6 @@ struct Work {
   int64_t ids = 0;
 };
 
-struct OwnedTensor {
-  DType dtype;
-  Shape shape;
-  Buffer<std::byte> data;
-
-  OwnedTensor(DType dtype, const Shape& shape)
-      : dtype(dtype), shape(shape), data(shape.count() * size_of(dtype)) {}
-  int64_t bytes() const { return shape.count() * size_of(dtype); }
-  int64_t row_bytes() const { return shape.without_rows().count() * size_of(dtype); }
-};
-
 // Borrows contiguous rows that start `stride` bytes apart.
 struct RowsView {
   DType dtype;

@@ -71,4 +71,4 @@ class _Clock:
             if isinstance(foreign := step.operation, Foreign):
                 step.operation = foreign._replace(call=self.timed(foreign.call, foreign.operations))
         program, tensors = _native.DenseProgram(plan), [inputs[ref] for ref in compiler.inputs]
-        return lambda: program.run(describe_feeds(tensors), [ROWS], 1)
+        return lambda: program.run(describe_feeds(tensors), ROWS)

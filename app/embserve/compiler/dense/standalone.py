@@ -15,9 +15,9 @@ from embserve.model.graph import ROWS
 _MOST_PROGRAMS = 8
 
 
-def describe_feeds(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, bool, int, int]]:
+def describe_feeds(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, int, int]]:
     """Describes the inputs of `DenseProgram.run`. The tensors must outlive that call."""
-    return [(t.shape[1:], False, t.data_ptr(), t.stride(0) * t.itemsize) for t in tensors]
+    return [(t.shape[1:], t.data_ptr(), t.stride(0) * t.itemsize) for t in tensors]
 
 
 class CompiledStage:
@@ -28,7 +28,9 @@ class CompiledStage:
         self.compiler = compiler
         self._interpreter = Interpreter(compiler.stage, compiler.constants)
         self._programs: list[tuple[_native.DenseProgram, list[Kernel]]] = []
-        self._add(compiler.plan(compiler.usual_feeds))
+        self._add(plan := compiler.plan(compiler.usual_feeds))
+        # The program for the usual lengths, if it needs no torch.
+        self.native = None if plan.calls_torch else self._programs[0][0]
 
     def __call__(self, inputs: Values, ran: list[Kernel]) -> dict[str, torch.Tensor]:
         rows, tensors = inputs[ROWS], [inputs[ref] for ref in self.compiler.inputs]
@@ -36,9 +38,9 @@ class CompiledStage:
         try:
             for index in range(_MOST_PROGRAMS if all(t.numel() for t in tensors) else 0):
                 if index == len(self._programs):
-                    self._add(self.compiler.plan([Feed(*feed[:2]) for feed in feeds]))
+                    self._add(self.compiler.plan([Feed(t.shape[1:], False) for t in tensors]))
                 program, kernels = self._programs[index]
-                if (arrays := program.run(feeds, [rows], 1)) is not None:
+                if (arrays := program.run(feeds, rows)) is not None:
                     ran += kernels
                     names = self.compiler.stage.outputs
                     return dict(zip(names, map(torch.from_numpy, arrays), strict=True))

@@ -12,7 +12,7 @@ from embserve.compiler.dense.standalone import CompiledStage
 from embserve.compiler.dry_run import SAMPLE_SIZES, sample_ids_stage, sample_inputs
 from embserve.compiler.id_recipes import Folded, cast_inputs, fold_ids
 from embserve.compiler.interpreter import Interpreter, Kernel, Values
-from embserve.errors import ErrorKind, RequestError, first_line
+from embserve.errors import BadIndexError, ErrorKind, RequestError, first_line
 from embserve.model.graph import ROWS, Ref, Stage
 from embserve.model.manifest import TORCH_TYPES
 from embserve.model.parts import Parts
@@ -63,9 +63,20 @@ class IdsStage:
             if behind and self.left.outputs[name] in self._with_rows
         }
         self._part = lru_cache(_MOST_PARTS)(self._make_part)
-        self.whole = self._part(frozenset(self.left.outputs)).run
+        self.whole, _, float_ids = self._part(frozenset(self.left.outputs))
+        self._in_one_call: tuple[_native.DenseProgram, list[int]] | None = None
+        if isinstance(self.whole, CompiledStage) and self.whole.native and not float_ids:
+            indices = [self._places[ref.name][0] for ref in self.whole.compiler.inputs]
+            self._in_one_call = self.whole.native, indices
 
     def bind(self, call: _native.Call, max_ids: int) -> None:
+        try:
+            if not (self._in_one_call and call.bind_by(*self._in_one_call)):
+                self._bind_in_parts(call, max_ids)
+        except BadIndexError as error:
+            raise self._refusal(error) from error
+
+    def _bind_in_parts(self, call: _native.Call, max_ids: int) -> None:
         given, shared = {}, set()
         for ref in self._reads:
             index, spec = self._places[ref.name]
@@ -92,7 +103,8 @@ class IdsStage:
         call.bind(describe(computed))
 
     def _make_part(self, names: frozenset[str]) -> _Part:
-        stage = Stage(self.left.nodes, {name: self.left.outputs[name] for name in names}).pruned()
+        wanted = {name: ref for name, ref in self.left.outputs.items() if name in names}
+        stage = Stage(self.left.nodes, wanted).pruned()
         casts = {
             f"cast {index}": (origin.name, columns)
             for index, (origin, columns) in enumerate(cast_inputs(stage))
@@ -108,7 +120,7 @@ class IdsStage:
     def _runner_for(self, stage: Stage) -> Interpreter | CompiledStage:
         """Native programs work on rows, so a stage that reads a bag's flat ids runs in torch."""
         inputs, results = stage.reads("input", "weights"), stage.outputs.values()
-        reads_bags = any(self._places[ref.name][1].kind == "bag" for ref in inputs)
+        reads_bags = any(r.kind == "weights" or self._places[r.name][1].kind == "bag" for r in inputs)
         if not inputs or reads_bags or not self._with_rows.issuperset(results):
             return Interpreter(stage, self._constants)
         compiler = DenseCompiler(stage, self._constants, inputs, self._sample, self._packer)
@@ -119,14 +131,15 @@ class IdsStage:
         try:
             results = part.run(values, ran)
         except (RuntimeError, IndexError) as error:
-            names = ", ".join(repr(ref.name) for ref in self._reads)
-            raise RequestError(
-                f"no ids can be computed from {names}: {first_line(error)}"
-            ) from error
+            raise self._refusal(error) from error
         for key, name in part.float_ids.items():
             _require_exact(name, results.pop(key))
         call.ran(ran)
         return results
+
+    def _refusal(self, error: Exception) -> RequestError:
+        names = ", ".join(repr(ref.name) for ref in self._reads)
+        return RequestError(f"no ids can be computed from {names}: {first_line(error)}")
 
 
 def _require_exact(name: str, ids: torch.Tensor) -> None:

@@ -132,6 +132,7 @@ class Phase:
     groups: list[Group]
     slots: Slots
     work: Size
+    weight_bytes: int
     kernels: list[Kernel]
 
 

@@ -81,7 +81,8 @@ def _plan(steps: Sequence[Step], scope: Scope, symbols: Symbols) -> Phase:
         group.slots = _share_memory(lives[index], symbols)
     suffix = "_shared" if scope == Scope.REQUEST else ""
     kernels = [own._replace(op=own.op + suffix) for step in steps for own in step.kernels]
-    return Phase(groups, _share_memory(lives[None], symbols), sum(s.work for s in steps), kernels)
+    work, weights = sum(step.work for step in steps), sum(step.weight_count for step in steps)
+    return Phase(groups, _share_memory(lives[None], symbols), work, 4 * weights, kernels)
 
 
 _Life = tuple[tuple[int, int], tuple[int, int]]

@@ -149,7 +149,10 @@ class Builder:
         dtypes = {use.value.dtype for use in operands}
         made = {label: sum(inner.values())}
         dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT
-        return self.make(ir.Concat(), dtype, operands, inner=inner, made=made)
+        # The result has its parts' layout. Parts that lack the axis lie one after another.
+        order = _joint_order([part.use for part in parts])
+        order = order if label in order else [label, *order]
+        return self.make(ir.Concat(), dtype, operands, inner=inner, made=made, order=order)
 
     def slice(self, use: Use, label: int, start: Size, size: Size, step: Size = 1) -> Use:
         length = use.sizes.get(label)
@@ -216,7 +219,7 @@ class Builder:
         old, new = ({n: size for n, size in axes.items() if size != 1} for axes in (old, new))
         if not any(label in use.axes for label in old):
             return use
-        if len(old) == len(new) == 1:
+        if list(old.values()) == list(new.values()):
             return use.renamed(dict(zip(old, new, strict=True)))
         use = self.spread(use, old)
         value, others = use.value, {n: size for n, size in use.sizes.items() if n not in old}
@@ -228,6 +231,8 @@ class Builder:
             return self.constant(weights.derive("reshape", tuple(axes.values())), value.dtype, axes)
         if isinstance(value.op, ir.Reshape) and [use.axes[a] for a in value.made] == list(old):
             (source,), inner = self.open(use)
+            if source.value.maps("copy") and source.value.made:  # It was spread only to be reshaped.
+                (source,), _ = self.open(source)
             return self.reshape(source, inner, new)
         if joined := self._reshape_each_part(use, old, new):
             return joined
