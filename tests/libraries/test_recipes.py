@@ -15,6 +15,7 @@ from tests.test_docs import blocks_of
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::FutureWarning:recbole", "ignore:__array_wrap__"),
+    pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad"),
 ]
 
 

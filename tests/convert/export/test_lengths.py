@@ -108,7 +108,7 @@ def test_a_flattened_output_gets_its_rows_back(tmp_path, caplog):
     module = OverHistory(
         lambda m, ids: {
             "scores": (m.table(ids).sum(1) @ m.table.weight.T).view(-1).tanh().squeeze(0),
-            "loss": m.table(ids).square().mean(),
+            "loss": m.table(ids).square().mean() * torch.tensor([0.5]),
         }
     ).requires_grad_(False)
     model = embserve.load(embserve.save(module, tmp_path, histories(3, LENGTH)))
@@ -116,6 +116,7 @@ def test_a_flattened_output_gets_its_rows_back(tmp_path, caplog):
     assert model.infer({"ids": ids})["scores"].shape == (2, ROWS)
     assert_answers(model, {"ids": ids}, module(ids)["scores"])
     assert "left out: loss" in caplog.text
+    assert "unused" not in caplog.text
 
 
 def tiles_positions(m, ids):

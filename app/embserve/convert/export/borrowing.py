@@ -38,8 +38,8 @@ def borrowed(module: nn.Module) -> Iterator[None]:
         for part, own in attributes.items():
             vars(part).clear()
             vars(part).update(own)
-            for name, buffer in buffers[part].items():
-                part._buffers[name] = buffer
+            for name, original in buffers[part].items():
+                part._buffers[name] = original
 
 
 class FirstRun(TorchFunctionMode):

@@ -194,10 +194,12 @@ class Cut:
                 )
             ),
         )
+        read = {*constants, *tables, *folded}
+        # Export gives this name to a tensor that the model's code makes, which is no weight.
         unused = tuple(
             key
             for key, weight in program.constants.items()
-            if weight.is_floating_point() and key not in {*constants, *tables, *folded}
+            if weight.is_floating_point() and key not in read and "lifted_tensor_" not in key
         )
         return Converted(manifest, Graph(ids, dense, constants), dict(weights), unused)
 

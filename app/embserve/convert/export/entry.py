@@ -46,6 +46,9 @@ def resolve(target: Any) -> tuple[nn.Module, Callable[..., Any]]:
 class Entry(nn.Module):
     """Calls the user's code with arguments of the user's own types, built around given tensors."""
 
+    # Builds the user's arguments around the tensors.
+    _fill: Callable[[Iterator[torch.Tensor]], _Arguments]
+
     def __init__(self, module: nn.Module, function: Callable[..., Any], example: Any) -> None:
         """Runs the function once, to learn how to pass the example. `module` must be borrowed."""
         super().__init__()

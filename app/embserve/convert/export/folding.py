@@ -19,7 +19,7 @@ def fold_weights(program: Lowered) -> Lowered:
     # Maps each value that needs no input to the names of the constants that it is computed from.
     origins: dict[Ref, set[str]] = {Ref("constant", name): {name} for name in program.constants}
     origins[DEVICE] = set()
-    computed = set()
+    computed: set[Ref] = set()
     for node in program.nodes:
         reads = node.reads()
         if all(ref in origins for ref in reads) and not _is_random(program.functions[node.ref]):

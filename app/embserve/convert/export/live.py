@@ -42,7 +42,8 @@ def cut_live(entry: Entry, sections: Sequence[Section]) -> tuple[Cut, set[str]]:
     examples = (_with_lengths(entry.example, own) for own in lengths)
     example = next((e for e in examples if answers(entry.run, list(e.values()))), entry.example)
     # This way of tracing writes a slice's length as a formula.
-    with suppress(ModelError), shape_config.patch(backed_size_oblivious=True):
+    oblivious = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with suppress(ModelError), oblivious:
         other = Cut(_export_loosely(entry, example) or _export(entry, example), sections)
         other_free = free_lengths(other, entry.run)
         if _free_inputs(other, other_free) >= _free_inputs(cut, free) | stuck:
@@ -104,7 +105,8 @@ def _why_batch_is_fixed(entry: Entry, example: _Example, with_lengths: bool) -> 
     lines: list[str] = []
 
     def watch(inputs: _Example) -> Any:
-        sizes = [t.shape[0].node for t in inputs.values() if t.dim() and not is_fixed(t.shape[0])]
+        rows: list[Any] = [tensor.shape[0] for tensor in inputs.values() if tensor.dim()]
+        sizes = [size.node for size in rows if not is_fixed(size)]
         return user_lines.watching(entry.code, lambda: any(s.expr.is_number for s in sizes), lines)
 
     with patch.object(entry, "around", watch):

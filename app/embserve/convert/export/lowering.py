@@ -56,7 +56,8 @@ def _decomposed(exported: ExportedProgram, rules: dict[Any, Any]) -> ExportedPro
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch warns about its own tree specs.
-            return exported.run_decompositions(rules)
+            lowered: ExportedProgram = exported.run_decompositions(rules)
+            return lowered
     except Exception as error:
         raise ModelError(f"torch.export can't lower the model: {first_line(error)}") from error
 

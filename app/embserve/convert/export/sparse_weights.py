@@ -19,7 +19,8 @@ ONLY_WITH_WEIGHTS = (
     "a sparse matrix may only multiply weights, as in `torch.sparse.mm(matrix, table.weight)`: "
     "store it with `.to_dense()`, or compute what it gives before you save"
 )
-_PRODUCTS = torch.sparse.mm, torch.spmm, torch.mm, torch.matmul, torch._C._sparse._sparse_mm
+# `torch.sparse.mm` is a builtin, whose own name is `_sparse_mm`.
+_PRODUCTS = "_sparse_mm", "spmm", "mm", "matmul"
 
 
 @torch.library.custom_op("embserve_import::sparse_product", mutates_args=())
@@ -55,7 +56,7 @@ class _Matrix:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func not in _PRODUCTS or not torch.is_tensor(args[1]):
+        if func.__name__ not in _PRODUCTS or not torch.is_tensor(args[1]):
             raise ModelError(ONLY_WITH_WEIGHTS)
         return args[0] @ args[1]
 

@@ -52,7 +52,7 @@ def _for_symbols(home: ModuleType, name: str, symbolic: Callable[..., Any]) -> S
     original = getattr(home, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_symbolic = find_all(torch.SymInt, args) or find_all(torch.SymFloat, args)
+        is_symbolic = any(find_all(kind, args) for kind in (torch.SymInt, torch.SymFloat))
         return (symbolic if is_symbolic else original)(*args, **kwargs)
 
     if not isinstance(original, type):

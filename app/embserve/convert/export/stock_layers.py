@@ -84,7 +84,8 @@ def _spaced(start: Any, end: Any, steps: Any, **options: Any) -> Tensor | None:
     """Computes `linspace` for a free number of steps, which export would fix."""
     if not isinstance(steps, torch.SymInt):
         return None
-    places = torch.arange(steps, dtype=torch.float32)
+    count: Any = steps
+    places = torch.arange(count, dtype=torch.float32)
     spaced: Tensor = start + (end - start) * places / places[-1].clamp(min=1)
     return spaced.to(options.get("device"), options.get("dtype"))
 
@@ -117,7 +118,9 @@ def without_fused_attention(module: nn.Module) -> Iterator[None]:
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     with ExitStack() as stack:
         for part in module.modules() if was_enabled else ():
-            if isinstance(part, nn.TransformerEncoder) and getattr(part, "use_nested_tensor", 0):
+            if isinstance(part, nn.TransformerEncoder) and getattr(
+                part, "use_nested_tensor", False
+            ):
                 stack.enter_context(_zeroing_padding(part))
         stack.callback(torch.backends.mha.set_fastpath_enabled, was_enabled)
         torch.backends.mha.set_fastpath_enabled(False)
