@@ -43,9 +43,7 @@ def test_torch_rechub():
     (code,) = recipe("torch-rechub")
     exec(code, {"model": din.module, "loader": loader})
     request = din.draw(5)
-    assert_close(
-        embserve.load("models/rechub").infer(request)["output_0"], din.module(request).detach()
-    )
+    assert_close(embserve.load("models/rechub").infer(request)["output_0"], din.module(request))
 
 
 def test_deepctr_torch():
