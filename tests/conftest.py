@@ -1,4 +1,5 @@
 import gc
+import logging
 
 import pytest
 
@@ -29,3 +30,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_trace_log(monkeypatch):
+    """Keeps pytest from capturing torch's trace log, which would slow down every export.
+
+    torch writes that log whenever it has a handler, and pytest adds one unless it propagates.
+    """
+    log = logging.getLogger("torch.__trace")
+    monkeypatch.setattr(log, "propagate", True)
+    monkeypatch.setattr(log, "handlers", [])

@@ -55,7 +55,7 @@ def found(library, name):
 def _cause(error):
     """Returns the message without its advice and its path, which differs between machines."""
     message, _, place = str(error).partition(" (at ")
-    cause = message.removeprefix("torch.export can't trace the model: ").split(": ")[0]
+    cause = re.split("[:,] ", message.removeprefix("torch.export can't trace the model: "))[0]
     line = re.search(r"\w+\.py:\d+", place)
     return f"{cause} (`{line[0]}`)" if line else cause
 
