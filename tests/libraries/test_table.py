@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 SAMPLE = {
     "torch-rechub": "BST ComirecDR DCNv2 DIEN DIN FiBiNet HSTU MMOE NARM SASRec YoutubeDNN",
     "DeepCTR-Torch": "AutoInt CCPM DeepFM DIN PLE xDeepFM",
-    "FuxiCTR": "DIEN DIN FinalMLP TransAct TWIN",
+    "FuxiCTR": "DIEN DIN FinalMLP SDIM TransAct TWIN",
     "RecBole": "BERT4Rec Caser DCNV2 DIN GRU4Rec LightGCN MultiVAE NeuMF NextItNet SRGNN",
 }
 LISTED = table.listed()
