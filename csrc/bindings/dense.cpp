@@ -112,7 +112,9 @@ Program::Phase phase_from(nb::handle phase) {
   };
   Program::Phase made{each(phase, "groups", group),
                       field<Program::Slots>(phase, "slots"),
-                      size_from(phase.attr("work")), field<int64_t>(phase, "weight_bytes"), {}};
+                      size_from(phase.attr("work")),
+                      field<int64_t>(phase, "weight_bytes"),
+                      {}};
   count_kernels(made.kernels, field<DescribedKernels>(phase, "kernels"));
   return made;
 }

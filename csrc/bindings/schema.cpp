@@ -35,7 +35,8 @@ InputSpec input_of(nb::handle in) {
                  .unknown = policy_of(in),
                  .default_id = field<int64_t>(in, "default_id"),
                  .table = field<int>(in, "table"),
-                 .default_json = field<Text>(in, "default_json")};
+                 .default_json = field<Text>(in, "default_json"),
+                 .longer_by = field<int64_t>(in, "longer_by")};
   if (const nb::object length = in.attr("length"); !length.is_none()) {
     const auto padding_id = field<std::optional<int64_t>>(length, "padding_id");
     spec.length = {field<int64_t>(length, "most"), field<Text>(length, "keep") == "last",

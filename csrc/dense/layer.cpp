@@ -57,7 +57,8 @@ void Layer::apply(std::vector<Segment>& segments, LinearCall& call) const {
   bf16 ? round_inputs(segments, call.rows) : merge_neighbours(segments);
   call.weights = panels_;
   const bool relu = call.relu;
-  // Each pass continues the sums that the last one stored, which leaves the order of a sum as it is.
+  // Each pass continues the sums that the last one stored, which leaves the order of a sum as it
+  // is.
   for (Segment *next = segments.data(), *end = next + segments.size(); next != end;) {
     call.segments = next;
     int64_t depth = 0;

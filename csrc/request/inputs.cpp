@@ -266,13 +266,18 @@ void Inputs::check_shape(int index) {
   const Shape row = sent.count() == 1 && sent.rank() + wanted.rank() == 1
                         ? (wanted.rank() ? Shape{1} : Shape{})
                         : sent;
+  int64_t first_surplus = spec.longer_by;
   const bool fits = std::ranges::equal(row, wanted, [&](int64_t size, int64_t wanted_size) {
+    const int64_t surplus = std::exchange(first_surplus, 0);
     if (wanted_size >= 0) return size == wanted_size;
     if (size > INT32_MAX) return false;
-    const int64_t earlier = free_sizes_.try_emplace(wanted_size, size).first->second;
-    if (earlier == size) return true;
-    wrong_shape(spec.name, values.shape, "must be as long as an earlier input, which has ", earlier,
-                " in each row");
+    if (size < surplus)
+      wrong_shape(spec.name, values.shape, "needs ", surplus, " or more in a row");
+    const int64_t needed =
+        free_sizes_.try_emplace(wanted_size, size - surplus).first->second + surplus;
+    if (needed == size) return true;
+    wrong_shape(spec.name, values.shape, "must be as long as an earlier input asks, which is ",
+                needed, " in each row");
   });
   if (!fits) wrong_shape(spec.name, values.shape, "needs ", wanted.with_rows(-1).to_string());
   values.shape = row.with_rows(values.shape[0]);

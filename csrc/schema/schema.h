@@ -57,6 +57,8 @@ struct InputSpec {
   std::vector<Scaling> scaling = {};  // Empty, one for all columns, or one for each column.
   std::string default_json = {};      // The value to use if the input is missing. Empty if none.
 
+  int64_t longer_by = 0;  // How much a row's first size exceeds the size that `row_shape` names.
+
   bool takes_text() const { return mapping && mapping->takes_text(); }
   // Whether a request's rows may differ in length.
   bool is_ragged() const { return bag || length.most; }

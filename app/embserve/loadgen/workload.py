@@ -27,6 +27,7 @@ class _Hints(BaseModel):
     id_count: int | None = Field(None, ge=1)
     examples: list[Any] = []
     vocabulary: bool = False  # Set if the input has a vocabulary whose entries the server hides.
+    longer_by: int = Field(0, ge=0)
 
 
 class _Tensor(BaseModel):
@@ -97,6 +98,7 @@ class _Input:
         random: np.random.Generator,
     ) -> None:
         self._random, self._shape = random, tensor.shape
+        self._longer_by = (tensor.parameters or _Hints()).longer_by
         self._lengths = tensors.get(f"{tensor.name}.lengths")
         self._shared = any(_matches(tensor.name, pattern) for pattern in scenario.shared)
         self._length = _for_input(scenario.bag_length, tensor.name) or USUAL_BAG
@@ -122,7 +124,8 @@ class _Input:
     def _filled(self, rows: int, length: int) -> list[int]:
         if self._lengths:
             return [rows, length]
-        return [n if n >= 0 else length if axis else rows for axis, n in enumerate(self._shape)]
+        free = {0: rows, 1: length + self._longer_by}
+        return [n if n >= 0 else free.get(axis, length) for axis, n in enumerate(self._shape)]
 
 
 class Workload:

@@ -45,6 +45,7 @@ class Input(Strict):
     length: Length | None = None
     scaling: tuple[Scaling, ...] = ()  # One entry for all columns, or one for each column.
     default: Any = None  # The value for one row, in the form that a request would send.
+    longer_by: int = 0  # How much its first size exceeds the free size that `shape` names.
 
     def __post_init__(self) -> None:
         about, sizes = f"input {self.name!r}", self.shape or ()
@@ -62,6 +63,8 @@ class Input(Strict):
             raise ValueError(
                 f"{about} has the shape {list(sizes)}, not {len(self.scaling)} columns"
             )
+        if self.longer_by and not (0 < self.longer_by < 2**31 and sizes and type(sizes[0]) is str):
+            raise ValueError(f"{about} can't be longer by {self.longer_by} than a free size")
         if not 0 <= self.default_id < 2**62:
             raise ValueError(f"{about} can't have the default_id {self.default_id}")
 

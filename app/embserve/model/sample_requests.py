@@ -38,7 +38,8 @@ def sample_request(
 def sample_shape(spec: Input, rows: int, length: int) -> tuple[int, ...]:
     if spec.shape is None:
         return rows, length
-    return rows, *(size if isinstance(size, int) else length for size in spec.shape)
+    sizes = [size if isinstance(size, int) else length for size in spec.shape]
+    return rows, *(size + spec.longer_by for size in sizes[:1]), *sizes[1:]
 
 
 def raw_examples(spec: Input, quoted: bool = True) -> list[str | int | float]:

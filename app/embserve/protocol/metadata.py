@@ -25,7 +25,8 @@ class TensorMetadata(BaseModel):
     parameters: dict[str, Any] | None = Field(
         None,
         description="Which values are valid: ids below `id_count`, raw values like `examples`, or "
-        "the entries of a `vocabulary`, which only the admin token is shown examples of.",
+        "the entries of a `vocabulary`, which only the admin token is shown examples of. An input "
+        "with `longer_by` is that much longer than the sequence that it runs beside.",
     )
 
 
@@ -46,7 +47,7 @@ def model_metadata(
         versions=versions,
         platform=PLATFORM,
         inputs=[
-            TensorMetadata(**vars(tensor), parameters=_valid_values(manifest, tensor.name, quoted))
+            TensorMetadata(**vars(tensor), parameters=_parameters(manifest, tensor.name, quoted))
             for tensor in signature.inputs(manifest)
         ],
         outputs=[TensorMetadata(**vars(tensor)) for tensor in signature.outputs(manifest)],
@@ -99,12 +100,19 @@ def model_statistics(stats: _native.ModelStats) -> dict[str, Any]:
     }
 
 
-def _valid_values(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any] | None:
+def _parameters(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any] | None:
+    parameters = _valid_values(manifest, name, quoted)
+    if surplus := sum(spec.longer_by for spec in manifest.inputs if spec.name == name):
+        parameters["longer_by"] = surplus
+    return parameters or None
+
+
+def _valid_values(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any]:
     if spec := next((spec for spec in manifest.inputs if spec.name == name and spec.raw), None):
         is_hidden = isinstance(spec.raw, Vocabulary) and not quoted
         return {"vocabulary": True} if is_hidden else {"examples": raw_examples(spec)}
     counts = [manifest.table_of(f).rows for f in manifest.features if f.ids == name]
-    return {"id_count": min(counts)} if counts else None
+    return {"id_count": min(counts)} if counts else {}
 
 
 def example_body(manifest: Manifest, quoted: bool) -> dict[str, Any]:

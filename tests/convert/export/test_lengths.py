@@ -10,6 +10,9 @@ from torch.nn import functional
 
 import embserve
 from embserve import ModelError, RequestError
+from embserve.loadgen.scenario import Scenario
+from embserve.loadgen.workload import Workload
+from embserve.protocol.metadata import model_metadata
 from embserve.storage.version_folder import read_manifest
 from tests.convert.export.sequences import (
     DIM,
@@ -92,9 +95,30 @@ def test_flat_ids_may_be_unflattened_by_another_inputs_size(tmp_path):
 
     module = Masked()
     model = embserve.load(embserve.save(module, tmp_path, (histories(3, 6), torch.rand(3, 5))))
-    for rows in 1, 7:
-        request = {"x": histories(rows, 6), "mask": torch.rand(rows, 5)}
+    for rows, length in (1, 5), (7, 1), (3, 20):
+        request = {"x": histories(rows, length + 1), "mask": torch.rand(rows, length)}
         assert_answers(model, request, module(**request))
+    with pytest.raises(embserve.RequestError, match=r"'mask'.*20 in each row"):
+        model.infer(request | {"mask": torch.rand(3, 21)})
+
+
+@pytest.mark.parametrize("order", [("long", "short"), ("short", "long")])
+def test_a_length_may_follow_another_by_any_number(tmp_path, order):
+    class Shifted(OverHistory):
+        def forward(self, inputs):
+            long, short = self.table(inputs["long"]), self.table(inputs["short"])
+            return long[:, 3:] * short, long.sum(2)
+
+    def draw(rows, length):
+        return {name: histories(rows, length + 3 * (name == "long")) for name in order}
+
+    module = Shifted(None).requires_grad_(False)
+    model = embserve.load(embserve.save(module, tmp_path / "m", (draw(3, 7),)))
+    for request in draw(2, 1), draw(5, 12):
+        torch.testing.assert_close(list(model.infer(request).values()), list(module(request)))
+    metadata = model_metadata("m", read_manifest(tmp_path / "m" / "1"), [], quoted=False)
+    made_up = next(Workload(metadata.model_dump(), Scenario(model="m")).requests())["inputs"]
+    model.infer({t["name"]: torch.tensor(t["data"]).view(t["shape"]) for t in made_up})
 
 
 def test_ids_may_be_computed_after_the_batch_is_flattened(tmp_path):

@@ -1,11 +1,11 @@
 """Cuts an exported model into three stages that run as `dense(inputs, lookup(ids(inputs)))`."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import compress, count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -31,7 +31,7 @@ from embserve.convert.export.rewrites import (
     with_rows_in_outputs,
     with_selections_as_lookups,
 )
-from embserve.convert.export.symbolic_sizes import Sizes, is_fixed
+from embserve.convert.export.symbolic_sizes import Sizes, is_fixed, symbol_and_offset
 from embserve.errors import ModelError, first_line
 from embserve.model.graph import ROWS, Graph, Node, Ref, Stage, find_all
 from embserve.model.manifest import (
@@ -50,6 +50,15 @@ _DATATYPES: dict[torch.dtype, Datatype] = {dtype: name for name, dtype in TORCH_
 _DATATYPES |= dict.fromkeys(HALF_TYPES, "FP32")
 # A half-precision model's own rounding error is about this large.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+class Length(NamedTuple):
+    """A length that each request might choose. Its numbers are those of its shortest axis."""
+
+    seen: int
+    lowest: float  # Export's bounds.
+    highest: float
+    axes: dict[tuple[Ref, int], int]  # Each input's axis, and how much longer that axis is.
 
 
 class Cut:
@@ -105,7 +114,6 @@ class Cut:
             },
         )
 
-        # Maps the symbol of each length that might be free to export's bounds on that length.
         self.lengths = self._find_lengths(exported)
 
         self._table_names = _name_tables(program.constants)
@@ -121,7 +129,7 @@ class Cut:
     @property
     def lengths_from_two(self) -> set[str]:
         """The lengths for which export vouches. One that must be above 2 counts fields."""
-        return {symbol for symbol, (lowest, _) in self.lengths.items() if lowest <= 2}
+        return {symbol for symbol, length in self.lengths.items() if length.lowest <= 2}
 
     def served(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Leaves out the model's results that have no rows."""
@@ -290,23 +298,37 @@ class Cut:
                 if optional and not sendable:
                     continue
                 datatype, shape = self._describe(ref, example, free, "input", ref.name)
-                yield Input(ref.name, "tensor", datatype, shape, optional=optional)
+                _, extra = self.free_axes(free).get((ref, 1), ("", 0))
+                yield Input(ref.name, "tensor", datatype, shape, optional=optional, longer_by=extra)
 
-    def _find_lengths(self, exported: ExportedProgram) -> dict[str, tuple[float, float]]:
-        sizes = [size for ref in self.tensors for size in self.program.traced[ref].shape[1:]]
-        # A manifest can say that two inputs' sizes are equal, but not that one follows another.
-        tied = {
-            str(symbol)
-            for size in sizes
-            for symbol in self.sizes.free_symbols(size)
-            if str(symbol) != str(size)
-        }
-        given = {str(size) for size in sizes if not self.sizes.is_rows(size)} - tied
-        return {
-            str(symbol): (float(span.lower), float(span.upper))
-            for symbol, span in exported.range_constraints.items()
-            if str(symbol) in given and str(symbol).isidentifier()
-        }
+    def _find_lengths(self, exported: ExportedProgram) -> dict[str, Length]:
+        offsets: dict[str, dict[tuple[Ref, int], int]] = defaultdict(dict)
+        seen, tied = {}, set()
+        for ref in self.tensors:
+            for axis, size in list(enumerate(self.program.traced[ref].shape))[1:]:
+                if found := symbol_and_offset(size):
+                    name, offset = found
+                    offsets[name][ref, axis] = offset
+                    seen[name] = self.example[ref].shape[axis] - offset
+                else:
+                    tied |= set(map(str, self.sizes.free_symbols(size)))
+        lengths = {}
+        for symbol, span in exported.range_constraints.items():
+            if (own := offsets.get(name := str(symbol))) and name not in tied:
+                least = min(own.values())
+                axes = {place: offset - least for place, offset in own.items()}
+                # A manifest can state a surplus only for an input's first size.
+                if not any(surplus for (_, axis), surplus in axes.items() if axis > 1):
+                    bounds = float(span.lower) + least, float(span.upper) + least
+                    lengths[name] = Length(seen[name] + least, *bounds, axes)
+        return {name: own for name, own in lengths.items() if not self._is_rows(own)}
+
+    def _is_rows(self, length: Length) -> bool:
+        return any(self.sizes.is_rows(self.program.traced[r].shape[a]) for r, a in length.axes)
+
+    def free_axes(self, free: Collection[str]) -> dict[tuple[Ref, int], tuple[str, int]]:
+        """Maps each axis that has one of these lengths to its symbol, and to its surplus."""
+        return {place: (s, n) for s in free for place, n in self.lengths[s].axes.items()}
 
     def _describe(
         self, ref: Ref, example: torch.Tensor, free: Set[str], kind: str, name: str
@@ -318,12 +340,19 @@ class Cut:
         if not self.sizes.has_rows_first(traced):
             raise _not_batch_first(what, self.program.line(ref))
 
+        axes = self.free_axes(free)
+        shortest = {
+            str(self.program.traced[r].shape[a]): s for (r, a), (s, n) in axes.items() if not n
+        }
+
         def described(axis: int) -> int | str:
             size = traced.shape[axis]
+            if kind == "input" and (ref, axis) in axes:
+                return axes[ref, axis][0]
             if not any(str(symbol) in free for symbol in self.sizes.free_symbols(size)):
                 return example.shape[axis]
             # An output's size may be computed from a length, and then gets a name of its own.
-            return str(size) if str(size) in free else f"{name}_{axis}"
+            return shortest.get(str(size), f"{name}_{axis}")
 
         return _DATATYPES[traced.dtype], tuple(map(described, range(1, traced.dim())))
 

@@ -65,10 +65,8 @@ def free_lengths(cut: Cut, live: Call | None) -> set[str]:
 
 def _with_length(cut: Cut, symbols: Collection[str], length: int) -> dict[Ref, Any]:
     inputs = dict(cut.example)
-    for ref in cut.tensors:
-        for axis, size in enumerate(cut.program.traced[ref].shape):
-            if axis and str(size) in symbols:
-                inputs[ref] = resized(inputs[ref], axis, length)
+    for (ref, axis), (_, surplus) in cut.free_axes(symbols).items():
+        inputs[ref] = resized(inputs[ref], axis, length + surplus)
     return inputs
 
 
@@ -84,7 +82,7 @@ def _loads(cut: Cut, symbols: Collection[str]) -> bool:
 
 def _follows(cut: Cut, symbol: str, call: Call) -> bool:
     """Whether the graph gives the module's answers at other lengths, or blames the request."""
-    seen, (lowest, highest) = cut.sizes.seen[symbol], cut.lengths[symbol]
+    seen, lowest, highest, _ = cut.lengths[symbol]
     edges = {lowest - 1, highest + 1, seen - 1, seen + 1, 2 * seen + 1}
     for length in sorted(int(n) for n in {*_SHORT, *edges} if 0 < n <= _LONGEST_PROBE):
         inputs = _with_length(cut, {symbol}, length)

@@ -71,8 +71,7 @@ def _with_lengths(example: _Example, lengths: Mapping[str, int]) -> _Example:
 
 
 def _free_inputs(cut: Cut, free: set[str]) -> set[str]:
-    shapes = {ref.name: cut.program.traced[ref].shape for ref in cut.tensors}
-    return {name for name, shape in shapes.items() if len(shape) > 1 and str(shape[1]) in free}
+    return {ref.name for ref, axis in cut.free_axes(free) if axis == 1}
 
 
 def _stuck_sequences(entry: Entry, cut: Cut, free: set[str]) -> set[str]:

@@ -97,7 +97,8 @@ class Original:
         def resize(row: torch.Tensor, spec: Input) -> torch.Tensor:
             for axis, described in enumerate(spec.shape or ()):
                 if isinstance(described, str):
-                    row = resized(row, axis, size(row.shape[axis]))
+                    surplus = 0 if axis else spec.longer_by
+                    row = resized(row, axis, size(row.shape[axis] - surplus) + surplus)
             return row
 
         return batch | {s.name: [resize(row, s) for row in batch[s.name]] for s in manifest.inputs}

@@ -22,6 +22,14 @@ def symbols_in(traced: Any) -> set[Any]:
     return set().union(*map(symbols_in, parts)) if isinstance(parts, list | tuple) else set()
 
 
+def symbol_and_offset(size: int | torch.SymInt) -> tuple[str, int] | None:
+    """Reads a size such as `s0` or `s0 + 1`. Returns None for any other kind of size."""
+    if not isinstance(size, torch.SymInt):
+        return None
+    offset, rest = size.node.expr.as_coeff_Add()
+    return (str(rest), int(offset)) if rest.is_Symbol else None
+
+
 class Sizes:
     """Compares sizes by evaluating them at two batch sizes.
 

@@ -24,6 +24,8 @@ DATA_DEPENDENT = (
     "`assert` about values"
 )
 _NOISY_LOGS = "torch.fx.experimental.symbolic_shapes", "torch._subclasses.fake_tensor"
+# A list of ids may hold a candidate or a start token that its mask lacks.
+_MOST_SURPLUS = 2
 K = TypeVar("K")
 
 
@@ -57,9 +59,12 @@ def export(
 
 def sequences_among(tensors: Mapping[K, torch.Tensor]) -> list[K]:
     """Returns the keys of the lists of ids or vectors, and of the tensors that run beside one."""
-    shapes = {t.shape[:2] for t in tensors.values() if not t.is_floating_point() or t.dim() > 2}
+    lists = {key: t for key, t in tensors.items() if t.dim() > 1 and t.shape[1] > 1}
+    sure = [t for t in lists.values() if not t.is_floating_point() or t.dim() > 2]
     return [
-        k for k, t in tensors.items() if t.shape[:2] in shapes and t.dim() > 1 and t.shape[1] > 1
+        key
+        for key, own in lists.items()
+        if any(len(own) == len(t) and abs(own.shape[1] - t.shape[1]) <= _MOST_SURPLUS for t in sure)
     ]
 
 

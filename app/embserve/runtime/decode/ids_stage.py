@@ -120,7 +120,9 @@ class IdsStage:
     def _runner_for(self, stage: Stage) -> Interpreter | CompiledStage:
         """Native programs work on rows, so a stage that reads a bag's flat ids runs in torch."""
         inputs, results = stage.reads("input", "weights"), stage.outputs.values()
-        reads_bags = any(r.kind == "weights" or self._places[r.name][1].kind == "bag" for r in inputs)
+        reads_bags = any(
+            r.kind == "weights" or self._places[r.name][1].kind == "bag" for r in inputs
+        )
         if not inputs or reads_bags or not self._with_rows.issuperset(results):
             return Interpreter(stage, self._constants)
         compiler = DenseCompiler(stage, self._constants, inputs, self._sample, self._packer)

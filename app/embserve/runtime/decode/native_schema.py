@@ -74,6 +74,7 @@ def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int
         unknown=unknown,
         default_id=default_id,
         table=manifest.tables.index(manifest.table_of((direct or fed)[0])) if fed else -1,
+        longer_by=spec.longer_by,
         length=spec.length,
         scaling=spec.scaling,
         default_json="" if spec.default is None else json.dumps(spec.default),

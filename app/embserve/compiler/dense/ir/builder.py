@@ -231,7 +231,9 @@ class Builder:
             return self.constant(weights.derive("reshape", tuple(axes.values())), value.dtype, axes)
         if isinstance(value.op, ir.Reshape) and [use.axes[a] for a in value.made] == list(old):
             (source,), inner = self.open(use)
-            if source.value.maps("copy") and source.value.made:  # It was spread only to be reshaped.
+            if (
+                source.value.maps("copy") and source.value.made
+            ):  # It was spread only to be reshaped.
                 (source,), _ = self.open(source)
             return self.reshape(source, inner, new)
         if joined := self._reshape_each_part(use, old, new):
