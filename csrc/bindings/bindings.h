@@ -45,6 +45,7 @@ inline std::string_view view(const nb::bytes& bytes) { return {bytes.c_str(), by
 template <class Items, class Convert>
 auto convert_all(Items&& items, Convert convert_one) {
   std::vector<decltype(convert_one(*items.begin()))> converted;
+  if constexpr (requires { items.size(); }) converted.reserve(items.size());
   for (auto&& item : items) converted.push_back(convert_one(item));
   return converted;
 }

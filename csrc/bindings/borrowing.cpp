@@ -1,16 +1,11 @@
 #include "bindings/borrowing.h"
 
+#include "bindings/torch_exchange.h"
+
 namespace embserve::bindings {
 namespace {
 
 using Layout = nb::dlpack::dltensor;
-
-// The start of DLPack's `DLPackExchangeAPI`, through which a library describes its own tensors.
-struct ExchangeApi {
-  uint32_t major_version, minor_version;
-  void* unused[4];
-  int (*describe)(void* tensor, Layout* layout);
-};
 
 std::optional<DType> dtype_of(nb::dlpack::dtype given) {
   using Code = nb::dlpack::dtype_code;
@@ -38,19 +33,10 @@ std::optional<TensorView> view_of(const Layout& layout) {
 }
 
 std::optional<TensorView> view_of_tensor(nb::handle tensor) {
-  static const ExchangeApi* const api = [&]() -> const ExchangeApi* {
-    nb::capsule capsule;
-    const nb::object found = nb::getattr(tensor.type(), "__dlpack_c_exchange_api__", nb::none());
-    return nb::try_cast(found, capsule) ? static_cast<ExchangeApi*>(capsule.data()) : nullptr;
-  }();
-  if (!api || api->major_version != 1 || !api->describe) return {};
-  Layout layout;
-  if (api->describe(tensor.ptr(), &layout) != 0) {
-    PyErr_Clear();
-    return {};
-  }
+  static const TorchExchange exchange(tensor.type());
+  const std::optional<Layout> layout = exchange.layout(tensor);
   // Torch may keep a float tensor's sign apart from its memory.
-  const std::optional<TensorView> view = view_of(layout);
+  const std::optional<TensorView> view = layout ? view_of(*layout) : std::nullopt;
   return view && is_float(view->dtype) && nb::cast<bool>(tensor.attr("is_neg")()) ? std::nullopt
                                                                                   : view;
 }

@@ -153,17 +153,23 @@ std::shared_ptr<Program> program_from(nb::handle given) {
   return program;
 }
 
-// Each input is a row's shape, its address, and its pitch in bytes.
-using DescribedFeeds = std::vector<std::tuple<std::vector<int64_t>, Address, int64_t>>;
+// The inputs of a run, none of which is shared. Python keeps their memory alive.
+struct Feeds {
+  // Each input is a row's shape, its address, and its pitch in bytes.
+  using Described = std::vector<std::tuple<std::vector<int64_t>, Address, int64_t>>;
 
-std::optional<std::vector<Array>> run(const Program& program, const DescribedFeeds& described,
-                                      int64_t rows) {
-  const std::vector<Feed> feeds = convert_all(described, [](const auto& own) {
-    const auto& [shape, address, pitch] = own;
-    return Feed{shape_from(shape), /*shared=*/false, at<std::byte>(address), pitch};
-  });
+  explicit Feeds(const Described& described) {
+    for (const auto& [shape, address, pitch] : described) {
+      all.push_back({shape_from(shape), /*shared=*/false, at<std::byte>(address), pitch});
+    }
+  }
+
+  std::vector<Feed> all;
+};
+
+std::optional<std::vector<Array>> run(const Program& program, const Feeds& feeds, int64_t rows) {
   std::optional<nb::gil_scoped_release> released(std::in_place);
-  std::optional<std::vector<OwnedTensor>> outputs = run_alone(program, feeds, rows);
+  std::optional<std::vector<OwnedTensor>> outputs = run_alone(program, feeds.all, rows);
   released.reset();
   if (!outputs) return std::nullopt;
   return convert_all(*outputs, [](OwnedTensor& output) { return to_array(std::move(output)); });
@@ -187,6 +193,7 @@ void bind_dense(nb::module_& module) {
         std::copy_n(at<std::byte>(from), size, self->bytes->data());
       });
 
+  nb::class_<Feeds>(module, "Feeds").def(nb::init<const Feeds::Described&>());
   nb::class_<Program>(module, "DenseProgram").def(nb::new_(&program_from)).def("run", run);
 }
 

@@ -30,19 +30,25 @@ class TorchExchange {
     if (table->version.major == kVersion.major && table->view) table_ = table;
   }
 
-  // Returns nothing for a subclass, a tensor that is not flat on the CPU, or a torch with no table.
-  std::optional<Flat> flat(nb::handle tensor) const {
+  // Returns nothing for anything but a plain tensor, or for a torch with no table.
+  std::optional<nb::dlpack::dltensor> layout(nb::handle tensor) const {
     if (!table_ || !tensor.type().is(tensor_type_)) return std::nullopt;
     nb::dlpack::dltensor view;
     if (table_->view(tensor.ptr(), &view) != 0) {
       PyErr_Clear();
       return std::nullopt;
     }
-    if (view.device.device_type != nb::device::cpu::value || view.ndim != 1 || !view.data ||
-        view.strides[0] != 1) {
+    return view;
+  }
+
+  // Also returns nothing for a tensor that is not flat on the CPU.
+  std::optional<Flat> flat(nb::handle tensor) const {
+    const auto view = layout(tensor);
+    if (!view || view->device.device_type != nb::device::cpu::value || view->ndim != 1 ||
+        !view->data || view->strides[0] != 1) {
       return std::nullopt;
     }
-    return Flat{static_cast<char*>(view.data) + view.byte_offset, view.shape[0], view.dtype};
+    return Flat{static_cast<char*>(view->data) + view->byte_offset, view->shape[0], view->dtype};
   }
 
   // Hands `values` to a new tensor. Call this only after `flat` has succeeded, so the table exists.

@@ -15,9 +15,9 @@ from embserve.model.graph import ROWS
 _MOST_PROGRAMS = 8
 
 
-def describe_feeds(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, int, int]]:
+def describe_feeds(tensors: Sequence[torch.Tensor]) -> _native.Feeds:
     """Describes the inputs of `DenseProgram.run`. The tensors must outlive that call."""
-    return [(t.shape[1:], t.data_ptr(), t.stride(0) * t.itemsize) for t in tensors]
+    return _native.Feeds([(t.shape[1:], t.data_ptr(), t.stride(0) * t.itemsize) for t in tensors])
 
 
 class CompiledStage:
