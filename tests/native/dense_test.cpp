@@ -108,6 +108,7 @@ Floats rounded(Floats values, Precision precision) {
 
 void check_linear(Isa isa, Precision precision, int64_t inputs, int64_t outputs, int64_t rows) {
   const bool relu = outputs % 2;
+  const double tolerance = inputs < 100 ? 1e-4 : 1e-3;
   Floats weight = random_floats(inputs * outputs), addend = random_floats(rows * outputs);
   Floats in = random_floats(rows * inputs);
   const auto layer = std::make_shared<Layer>(isa, precision, weight.data(), inputs, outputs);
@@ -130,7 +131,7 @@ void check_linear(Isa isa, Precision precision, int64_t inputs, int64_t outputs,
     const Floats alone = run(row, 1);
     for (int64_t o = 0, at = row * outputs; o < outputs; ++o, ++at) {
       const double sum = addend[at] + dot_of(&x[row * inputs], &w[o * inputs], inputs);
-      CHECK(std::abs(out[at] - (relu ? std::max(sum, 0.0) : sum)) < 1e-4);
+      CHECK(std::abs(out[at] - (relu ? std::max(sum, 0.0) : sum)) < tolerance);
       CHECK(out[at] == alone[o]);
     }
   }
@@ -170,6 +171,8 @@ TEST(kernel_linear_matches_the_reference_and_a_lone_row_exactly) {
         }
       }
       check_linear(isa, precision, /*inputs=*/70, /*outputs=*/17, /*rows=*/101);
+      // A layer this deep runs in several passes over its inputs.
+      check_linear(isa, precision, /*inputs=*/2900, /*outputs=*/5, /*rows=*/7);
     }
   }
 }

@@ -158,3 +158,8 @@ def test_the_interpreter_frees_each_value_after_its_last_use():
     events = sorted(profile.events(), key=lambda event: event.time_range.start)
     held = torch.tensor([event.self_cpu_memory_usage for event in events]).cumsum(0)
     assert 4000 < held.max() <= 3 * 4000
+
+
+def test_a_transpose_is_right_for_whole_and_partial_blocks():
+    network = Network(lambda x, ids, h: h.mT.flatten(1) * 2, dim=37)
+    network.check(*(draw(3, length) for length in (1, 4, 16, 17, 70)))
