@@ -60,7 +60,9 @@ def test_the_code_that_ran_writes_the_trace(server, cases):
     kernels = server.infer("custom_pt2", cases("custom_pt2")[0][0], trace=True).json()["trace"][
         "kernels"
     ]
-    assert {"attention", "linear"} <= {kernel["op"] for kernel in kernels}
+    # The model's attention has one query, so its two products are loops.
+    calls = {kernel["op"]: kernel["calls"] for kernel in kernels}
+    assert (calls["mul_sum"], calls["linear"]) == (2, 5)
     with Server("--demo", env={"EMBSERVE_ISA": "portable"}) as portable:
         kernels = portable.infer("demo", DEMO, trace=True).json()["trace"]["kernels"]
         assert {kernel["isa"] for kernel in kernels[1:]} == {"portable"}

@@ -27,9 +27,9 @@ print(_native.isa(), out == rows[16:32])
 @pytest.mark.parametrize("isa", _native.supported_isas()[:-1])
 @pytest.mark.slow
 def test_the_slower_builds_pass_the_same_tests(isa):
-    # The other fusion tests are about which patterns are found, and no build differs in that.
-    dense = "a_dlrm or random_mlps or low_rank or arithmetic or bf16_rounds"
-    tests = ["tests/tables/test_lookup.py", "tests/compiler/dense/test_fusion.py", "-m", "not gpu"]
+    # The compiler's other tests are about the programs that it writes, which no build changes.
+    dense = "a_random_graph or a_dlrm_computes or a_transpose or bf16_rounds"
+    tests = ["tests/tables/test_lookup.py", "tests/compiler/dense", "-m", "not gpu"]
     tests += ["-k", f"(test_lookup and not wide_rows) or {dense}"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(
