@@ -130,7 +130,7 @@ def _version_loader(
     def load(name: str, path: Path) -> Served:
         opened = loader.open(path, name)
         if maps:
-            memory.preload(opened.engine.tables.values())
+            memory.preload(opened.engine.parts.tables.values())
         quality = QualityMetrics(settings.quality_window_seconds)
         return Served(opened, quality, workers, runs_on_loop)
 

@@ -43,6 +43,11 @@ InputSpec input_of(nb::handle in) {
                    padding_id.has_value(), field<Text>(length, "padding_side") == "left",
                    padding_id.value_or(0)};
   }
+  using Bounds = std::pair<int64_t, int64_t>;
+  spec.ids_per_row = field<std::optional<Bounds>>(in, "ids_per_row");
+  if (const auto view = field<std::optional<std::pair<int, Text>>>(in, "view")) {
+    spec.view = {view->first, choice<BagView::Of>(view->second, {"ids", "weights", "lengths"})};
+  }
   for (nb::handle column : in.attr("scaling")) {
     using Bound = std::optional<double>;
     spec.scaling.push_back(
@@ -106,14 +111,13 @@ void bind_schema(nb::module_& module) {
   nb::class_<IdMapping>(module, "IdMapping")
       .def_static("range", [](int64_t size) { return IdMapping{.size = size}; })
       .def_static("modulus",
-                  [](int64_t first_id, int64_t size) {
-                    return IdMapping{IdMapping::kModulus, first_id, size};
+                  [](int64_t first_id, int64_t size, bool hex) {
+                    return IdMapping{hex ? IdMapping::kHexModulus : IdMapping::kModulus, first_id, size};
                   })
       .def_static("hash",
                   [](int64_t first_id, int64_t size, std::string_view function, uint32_t seed) {
-                    const bool murmur = choice<bool>(function, {"xxh64", "murmur3_32"});
-                    return IdMapping{murmur ? IdMapping::kMurmur3 : IdMapping::kXxh64, first_id,
-                                     size, seed};
+                    const auto hash = choice<IdMapping::Hash>(function, {"xxh64", "murmur3_32", "sklearn", "spark", "farmhash64"});
+                    return IdMapping{IdMapping::kHash, first_id, size, hash, seed};
                   })
       .def_static("buckets",
                   [](int64_t first_id, std::vector<double> boundaries, bool right) {
@@ -131,6 +135,17 @@ void bind_schema(nb::module_& module) {
             return IdMapping{.kind = IdMapping::kVocabulary,
                              .vocabulary = std::move(entries),
                              .whole_entries = whole};
+          },
+          WithoutGil())
+      .def_static(
+          "of_keys",
+          [](Address keys, size_t count, Integers defaults, uint64_t default_span) {
+            return IdMapping{.kind = IdMapping::kVocabulary,
+                             .vocabulary = std::make_shared<const Vocabulary>(
+                                 Vocabulary::of_keys({at<int64_t>(keys), count})),
+                             .whole_entries = true,
+                             .defaults = std::move(defaults),
+                             .default_span = default_span};
           },
           WithoutGil());
 }

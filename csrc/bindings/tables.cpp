@@ -1,7 +1,8 @@
-// Python bindings for the CPU lookup and for quantizing rows.
+// Python bindings for the CPU lookup, and for quantizing and hashing rows.
 #include "bindings/bindings.h"
 #include "bindings/torch_exchange.h"
 #include "tables/cpu/lookup.h"
+#include "tables/digest.h"
 #include "tables/plan.h"
 #include "tables/quantize.h"
 
@@ -68,6 +69,12 @@ void bind_tables(nb::module_& module) {
          int threads) {
         return quantize_rows(at<float>(values), count, dim, row_type_named(type), at<uint8_t>(rows),
                              threads);
+      },
+      WithoutGil());
+  module.def(
+      "digest_rows",
+      [](Address rows, int64_t count, int64_t row_bytes, Address digests, int threads) {
+        digest_rows(at<char>(rows), count, row_bytes, at<uint64_t>(digests), threads);
       },
       WithoutGil());
 

@@ -42,7 +42,7 @@ Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, bool r
   if (keyed != Parts{}) take_keyed(keyed, groups);
 
   int64_t ids = 0;
-  for (int i = 0; i < std::ssize(inputs_); ++i) {
+  for (int i = 0; i < schema.sent_inputs; ++i) {
     const InputSpec& spec = schema.inputs[i];
     if (groups[i] != Parts{}) take_own(i, groups[i]);
     if (!inputs_[i].values) {
@@ -54,14 +54,16 @@ Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, bool r
   if (ids > schema.limits.ids) {
     too_large("the request has ", ids, " ids, over the limit of ", schema.limits.ids, ": split it");
   }
-  for (int i = 0; i < std::ssize(inputs_); ++i) {
+  for (int i = 0; i < schema.sent_inputs; ++i) {
     if (!inputs_[i].values) continue;
     if (raw) prepare(i);
+    if (schema.inputs[i].ids_per_row) check_ids_per_row(i);
     if (schema.inputs[i].bag) continue;
     if (inputs_[i].ragged) settle_ragged(i);
     check_shape(i);
   }
   settle_rows();
+  if (schema.sent_inputs < std::ssize(inputs_)) make_views();
 
   const Parts& label = groups[schema.label_group()];
   if (label[kWeights] && !label[kValues]) bad_input("'label.weights' came without 'label'");
@@ -75,7 +77,7 @@ std::vector<Inputs::Parts> Inputs::sort_by_name(std::span<const TensorView> tens
     const auto known = schema_.tensor_names.find(tensor.name);
     if (known == schema_.tensor_names.end()) {
       std::vector<std::string_view> names;
-      for (const InputSpec& input : schema_.inputs) names.push_back(input.name);
+      for (int i = 0; i < schema_.sent_inputs; ++i) names.push_back(schema_.inputs[i].name);
       bad_input("the model has no input ", quote(tensor.name), "; ", suggest(tensor.name, names));
     }
     const auto [group, part] = known->second;
@@ -281,6 +283,45 @@ void Inputs::check_shape(int index) {
   });
   if (!fits) wrong_shape(spec.name, values.shape, "needs ", wanted.with_rows(-1).to_string());
   values.shape = row.with_rows(values.shape[0]);
+}
+
+void Inputs::check_ids_per_row(int index) const {
+  const InputSpec& spec = schema_.inputs[index];
+  const auto [fewest, most] = *spec.ids_per_row;
+  const std::span<const int64_t> bounds = offsets(inputs_[index]);
+  for (int64_t row = 0; row < inputs_[index].rows; ++row) {
+    const int64_t count = bounds[row + 1] - bounds[row];
+    if (fewest <= count && count <= most) continue;
+    bad_input("feature ", quote(spec.name), ", row ", row, ": it has ", count,
+              " ids, but the model takes ",
+              fewest == most ? text("exactly ", most) : text(fewest, " to ", most));
+  }
+}
+
+// A free length is that of the longest row among the bags whose views have this length.
+void Inputs::make_views() {
+  const auto views = std::span(schema_.inputs).subspan(schema_.sent_inputs);
+  for (const InputSpec& spec : views) {
+    if (spec.row_shape->rank() == 0 || (*spec.row_shape)[0] >= 0) continue;
+    int64_t& longest = free_sizes_.try_emplace((*spec.row_shape)[0], 1).first->second;
+    const std::span<const int64_t> bounds = offsets(inputs_[spec.view->bag]);
+    for (size_t i = 1; i < bounds.size(); ++i) longest = std::max(longest, bounds[i] - bounds[i - 1]);
+  }
+  int64_t counts[BagView::kLengths + 1] = {};
+  for (const InputSpec& spec : views) {
+    const Input& bag = inputs_[spec.view->bag];
+    Shape shape{bag.rows};
+    for (int64_t size : *spec.row_shape) shape.append(size < 0 ? free_size(size) : size);
+    int64_t& count = counts[spec.view->of];
+    if ((count += shape.count()) > schema_.limits.ids) {
+      too_large("padded to the model's lengths, the request has more than the limit of ",
+                schema_.limits.ids, " ids: split it");
+    }
+    const TensorView form{spec.name, spec.dtype, spec.dtype, shape, nullptr};
+    const Prepared& view = prepared_.emplace_back(
+        prepare_view(spec.view->of, form, *bag.values, bag.weights, offsets(bag)));
+    inputs_[&spec - schema_.inputs.data()] = {view.values, std::nullopt, bag.rows};
+  }
 }
 
 void Inputs::settle_rows() {

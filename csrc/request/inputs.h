@@ -50,7 +50,9 @@ class Inputs {
   void append_even_offsets(Input& input);
   void settle_ragged(int index);
   void check_shape(int index);
+  void check_ids_per_row(int index) const;
   void settle_rows();
+  void make_views();
 
   const Schema& schema_;
   std::vector<Input> inputs_;

@@ -56,7 +56,7 @@ Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorVi
                          spec.mapping->why_unknown(values, i));
         }
         if (spec.unknown != UnknownIds::kDefault) continue;
-        id = spec.default_id;
+        id = spec.mapping->defaults.empty() ? spec.default_id : spec.mapping->default_for(values, i);
       }
       if (weights) kept_weights[count] = sent_weights.data()[i];
       ids[count++] = id;
@@ -74,6 +74,28 @@ Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorVi
 
   result.values = held_in(ids, DType::kInt64, {count}, values);
   if (weights) result.weights = held_in(kept_weights, DType::kFp32, {count}, *weights);
+  return result;
+}
+
+Prepared prepare_view(BagView::Of of, const TensorView& form, const TensorView& ids,
+                      const std::optional<TensorView>& weights, std::span<const int64_t> offsets) {
+  Prepared result;
+  const DType dtype = of == BagView::kWeights ? DType::kFp32 : DType::kInt64;
+  const int64_t length = form.shape.without_rows().count(), row_bytes = length * size_of(dtype);
+  std::byte* next = result.value_memory.reserve(form.shape[0] * row_bytes);
+  result.values = held_in(next, dtype, form.shape, form);
+  for (int64_t row = 0; row < form.shape[0]; ++row, next += row_bytes) {
+    const int64_t count = offsets[row + 1] - offsets[row], kept = std::min(count, length);
+    std::fill_n(next, row_bytes, std::byte{0});
+    if (of == BagView::kLengths) {
+      *reinterpret_cast<int64_t*>(next) = count;
+    } else if (of == BagView::kWeights && !weights) {
+      std::fill_n(reinterpret_cast<float*>(next), kept, 1.f);
+    } else if (kept > 0) {
+      const TensorView& flat = of == BagView::kIds ? ids : *weights;
+      convert(flat.slice(offsets[row] - offsets[0], {kept}), dtype, next);
+    }
+  }
   return result;
 }
 

@@ -20,6 +20,10 @@ struct Prepared {
 Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorView& values,
                      const std::optional<TensorView>& weights, std::span<const int64_t> offsets);
 
+// Makes a view of a bag, with the name and the shape of `form`. Absent weights count as ones.
+Prepared prepare_view(BagView::Of of, const TensorView& form, const TensorView& ids,
+                      const std::optional<TensorView>& weights, std::span<const int64_t> offsets);
+
 // Fills in non-finite values, clips, takes log1p, and then standardizes. Throws a RequestError.
 Prepared prepare_numbers(const InputSpec& spec, const TensorView& values);
 

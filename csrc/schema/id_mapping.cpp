@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/whole_number.h"
+#include "vendor/farmhash.h"
 
 namespace embserve {
 namespace {
@@ -84,6 +85,42 @@ void find_buckets(const IdMapping& mapping, const TensorView& values, int64_t* i
   }
 }
 
+// Returns a number below `mapping.size`. scikit-learn and Spark read MurmurHash3 as signed.
+int64_t hash_bucket(const IdMapping& mapping, std::string_view value) {
+  const auto signed_murmur = [&](uint32_t seed) {
+    return WholeNumber::of(static_cast<int32_t>(murmur3_32(value, seed)));
+  };
+  switch (mapping.hash) {
+    case IdMapping::kXxh64:
+      return xxh64(value, mapping.seed) % mapping.size;
+    case IdMapping::kMurmur3:
+      return murmur3_32(value, mapping.seed) % mapping.size;
+    case IdMapping::kSklearn:
+      return signed_murmur(0).magnitude % mapping.size;
+    case IdMapping::kSpark:
+      return signed_murmur(42).remainder(mapping.size);
+    default:
+      return farmhashna::Hash64(value.data(), value.size()) % mapping.size;
+  }
+}
+
+// Reads any number of digits. Empty text counts as 0, as a missing value does in Criteo's logs.
+int64_t hex_remainder(std::string_view input, std::string_view value, int64_t divisor) {
+  constexpr size_t kDigitsInAWord = 16;
+  const bool has_prefix = value.size() > 2 && (value.starts_with("0x") || value.starts_with("0X"));
+  uint64_t rest = 0;
+  for (size_t at = has_prefix ? 2 : 0; at < value.size(); at += kDigitsInAWord) {
+    const std::string_view digits = value.substr(at, kDigitsInAWord);
+    uint64_t word = 0;
+    if (std::from_chars(digits.begin(), digits.end(), word, 16).ptr != digits.end()) {
+      bad_input("input ", quote(input), " takes hexadecimal numbers, not ", quote(value));
+    }
+    rest = rest ? (static_cast<__uint128_t>(rest) << 4 * digits.size() | word) % divisor
+                : word % divisor;
+  }
+  return rest;
+}
+
 }  // namespace
 
 void IdMapping::apply(const TensorView& values, int64_t* ids) const {
@@ -103,8 +140,8 @@ void IdMapping::apply(const TensorView& values, int64_t* ids) const {
                              [&](WholeNumber value) { return first_id + value.remainder(size); });
     } else {
       std::ranges::transform(block.texts(false), ids + first, [&](std::string_view value) {
-        const uint64_t hash = kind == kXxh64 ? xxh64(value, seed) : murmur3_32(value, seed);
-        return first_id + static_cast<int64_t>(hash % size);
+        return first_id +
+               (kind == kHash ? hash_bucket(*this, value) : hex_remainder(values.name, value, size));
       });
     }
   }
@@ -118,10 +155,16 @@ std::string IdMapping::why_unknown(const TensorView& values, int64_t index) cons
   return quote(value) + " is not in its vocabulary";
 }
 
+int64_t IdMapping::default_for(const TensorView& values, int64_t index) const {
+  const uint64_t number = ValueBlock(values.slice(index, {1}), 0).numbers()[0].bits();
+  const uint64_t span = number / default_span;
+  return defaults[span < defaults.size() ? span : number % defaults.size()];
+}
+
 const char* IdMapping::name() const {
-  constexpr const char* kNames[] = {"range",      "vocabulary", "xxh64",
-                                    "murmur3_32", "modulus",    "buckets"};
-  return kNames[kind];
+  constexpr const char* kKinds[] = {"range", "vocabulary", "", "modulus", "modulus", "buckets"};
+  constexpr const char* kHashes[] = {"xxh64", "murmur3_32", "sklearn", "spark", "farmhash64"};
+  return kind == kHash ? kHashes[hash] : kKinds[kind];
 }
 
 }  // namespace embserve

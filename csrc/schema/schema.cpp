@@ -15,8 +15,10 @@ Schema::Schema(std::vector<InputSpec> all_inputs, std::vector<FeatureSpec> all_f
       limits(limits),
       stats(std::move(stats)) {
   // The model's own input names are inserted first, so they win over names such as `label`.
-  for (int i = 0; i < std::ssize(inputs); ++i) tensor_names.insert({inputs[i].name, {i, kValues}});
-  for (int i = 0; i < std::ssize(inputs); ++i) {
+  for (; sent_inputs < std::ssize(inputs) && !inputs[sent_inputs].view; ++sent_inputs) {
+    tensor_names.insert({inputs[sent_inputs].name, {sent_inputs, kValues}});
+  }
+  for (int i = 0; i < sent_inputs; ++i) {
     if (!inputs[i].holds_ids) continue;
     tensor_names.insert({inputs[i].name + ".lengths", {i, kLengths}});
     tensor_names.insert({inputs[i].name + ".offsets", {i, kOffsets}});
@@ -60,6 +62,13 @@ Schema::Schema(std::vector<InputSpec> all_inputs, std::vector<FeatureSpec> all_f
       throw std::invalid_argument("input '" + input.name + "' can't be prepared as it asks");
     }
     has_defaults |= !input.default_json.empty();
+  }
+  for (const InputSpec& input : std::span(inputs).subspan(sent_inputs)) {
+    const int bag = input.view ? input.view->bag : -1;
+    if (bag < 0 || bag >= sent_inputs || !inputs[bag].bag || inputs[bag].optional || input.holds_ids ||
+        !input.row_shape || input.row_shape->rank() != (input.view->of != BagView::kLengths)) {
+      throw std::invalid_argument("'" + input.name + "' is no view of a required bag");
+    }
   }
   if (score_output >= std::ssize(outputs) ||
       (score_output >= 0 && (outputs[score_output].dtype != DType::kFp32 ||

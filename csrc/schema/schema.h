@@ -36,6 +36,14 @@ struct Scaling {
   double deviation;
 };
 
+// A tensor that is made from a bag, and that no request sends. It holds the bag's lengths, or else
+// the start of each row's ids or weights, padded with zeros.
+struct BagView {
+  enum Of { kIds, kWeights, kLengths };
+  int bag;  // The index of an earlier input.
+  Of of;
+};
+
 struct InputSpec {
   std::string name;
   bool bag;  // Whether each row is a list of ids of any length. Otherwise the input is a tensor.
@@ -58,6 +66,9 @@ struct InputSpec {
   std::string default_json = {};      // The value to use if the input is missing. Empty if none.
 
   int64_t longer_by = 0;  // How much a row's first size exceeds the size that `row_shape` names.
+  // The fewest and the most ids that a bag's row may hold once it is prepared.
+  std::optional<std::pair<int64_t, int64_t>> ids_per_row = std::nullopt;
+  std::optional<BagView> view = std::nullopt;
 
   bool takes_text() const { return mapping && mapping->takes_text(); }
   // Whether a request's rows may differ in length.
@@ -114,7 +125,7 @@ struct Schema : std::enable_shared_from_this<Schema> {
   int keyed_group() const { return static_cast<int>(inputs.size()); }
   int label_group() const { return keyed_group() + 1; }
 
-  const std::vector<InputSpec> inputs;
+  const std::vector<InputSpec> inputs;  // The views come last.
   const std::vector<FeatureSpec> features;
   const std::vector<OutputSpec> outputs;
   const int score_output;  // -1 if no output is a click probability.
@@ -122,6 +133,7 @@ struct Schema : std::enable_shared_from_this<Schema> {
   const Limits limits;
   const std::shared_ptr<ModelStats> stats;
   std::map<std::string, std::pair<int, Part>, std::less<>> tensor_names;  // Gives (group, part).
+  int sent_inputs = 0;  // The number of inputs that aren't views.
   bool has_weights = false;
   bool has_defaults = false;
   int folded_features = 0;  // The number of features that have a recipe.

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <vector>
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/whole_number.h"
 
 namespace embserve {
 namespace {
@@ -75,6 +77,21 @@ Vocabulary::Vocabulary(std::string_view all, std::span<const int32_t> lengths,
       place += sizeof(RecordHead) + entry.size();
     }
   }
+}
+
+Vocabulary Vocabulary::of_keys(std::span<const int64_t> keys) {
+  std::string all;
+  std::vector<int32_t> lengths;
+  std::vector<int64_t> ids;
+  for (int64_t id = 0; id < std::ssize(keys); ++id) {
+    if (keys[id] == kNoKey) continue;
+    WholeNumber::Digits room;
+    const std::string_view digits = WholeNumber::of(keys[id]).write(room);
+    all += digits;
+    lengths.push_back(static_cast<int32_t>(digits.size()));
+    ids.push_back(id);
+  }
+  return Vocabulary(all, lengths, ids);
 }
 
 size_t Vocabulary::home_of(uint64_t hash) const {

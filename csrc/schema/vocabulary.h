@@ -17,6 +17,10 @@ class Vocabulary {
   // and ids don't match the text, or if an entry appears twice.
   Vocabulary(std::string_view text, std::span<const int32_t> lengths, std::span<const int64_t> ids);
 
+  // Maps the digits of `keys[i]` to i, and leaves out each kNoKey. Throws like the constructor.
+  static constexpr int64_t kNoKey = INT64_MAX;
+  static Vocabulary of_keys(std::span<const int64_t> keys);
+
   void find(std::span<const std::string_view> values, int64_t* ids) const;
 
  private:

@@ -89,7 +89,7 @@ class InstancesReader {
 
   void read_row() {
     if (json_.peek() != '{') {
-      if (schema_.inputs.size() > 1) {
+      if (schema_.sent_inputs > 1) {
         json_.skip();  // Reports a syntax error first, since that message helps more.
         bad_input("instance ", rows_, " must be an object of features");
       }
@@ -158,7 +158,7 @@ class InstancesReader {
     if (!group.values) {
       const InputSpec* spec = index < schema_.keyed_group() ? &schema_.inputs[index] : nullptr;
       // If no row has the input, `add_defaults` adds its default later, as a shared row.
-      if (!spec || spec->optional || !spec->default_json.empty()) return;
+      if (!spec || spec->optional || spec->view || !spec->default_json.empty()) return;
     }
     Column& values = values_of(index);
     const int64_t rows = group.shared ? 1 : rows_;

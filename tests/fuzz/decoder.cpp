@@ -37,7 +37,7 @@ struct Model {
                          .whole_entries = true};
     inputs[0].length = {.most = 3, .keep_last = true};
     inputs[0].table = 0;
-    inputs[1].mapping = {.kind = IdMapping::kXxh64, .size = kTableRows};
+    inputs[1].mapping = {.kind = IdMapping::kHash, .size = kTableRows};
     inputs[1].default_json = "[]";
     inputs[2].mapping = {.kind = IdMapping::kBuckets, .boundaries = {0.5, 2}};
     inputs[2].unknown = UnknownIds::kSkip;

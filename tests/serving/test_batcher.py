@@ -7,7 +7,7 @@ import torch
 from embserve import RequestError
 from embserve.serving.batcher import Batcher
 from embserve.serving.caller import Caller
-from embserve.updates.rows import checked_update
+from embserve.updates.rows import checked_rows
 from tests.helpers.models import T, bare_tables, engine_of
 
 
@@ -108,8 +108,8 @@ def test_no_batch_runs_during_an_update(engine, on_loop):
                 await asyncio.sleep(0)  # and in this one the loop would run it or wake a worker.
                 assert batcher._queue.take(False) is None
                 assert batcher.depth == 1
-                rows = checked_update(engine.manifest, "t", [1], [[7.0, 7.0]])["t"]
-                rows.write_into(engine.tables["t"])
+                rows = checked_rows(engine.manifest, "t", [1], [[7.0, 7.0]]).patch
+                rows.write_into(engine.parts.tables["t"])
             await asked
         finally:
             batcher.stop()

@@ -9,7 +9,7 @@ import torch
 from embserve.limits import Limits
 from embserve.serving.batcher import Batcher
 from embserve.serving.caller import Caller
-from embserve.updates.rows import checked_update
+from embserve.updates.rows import checked_rows
 from tests.helpers.models import T, bare_tables, engine_of
 from tests.helpers.server import wait_until
 
@@ -57,10 +57,10 @@ def test_a_request_in_pieces_sees_all_of_an_update_or_none(device, dtype):
     def write():
         for value in range(1, 41):
             rows = torch.full((64, 256), float(value))
-            update = {n: checked_update(engine.manifest, n, ids, rows)[n] for n in weights}
+            update = {n: checked_rows(engine.manifest, n, ids, rows).patch for n in weights}
             with batcher.paused():
                 for name, part in update.items():
-                    part.write_into(engine.tables[name])
+                    part.write_into(engine.parts.tables[name])
 
     async def read():
         values = [0]

@@ -11,7 +11,7 @@ import torch
 import embserve
 from embserve.storage import atomic_files, checksums
 from embserve.updates.log import UpdateLog
-from embserve.updates.rows import Rows
+from embserve.updates.rows import Patch
 from tests.helpers.models import Attender
 from tests.helpers.operating import InProcess, command, flip_last_byte, publish, value_of
 from tests.helpers.server import wait_until
@@ -204,7 +204,7 @@ def test_an_update_that_is_stored_but_not_applied_yet_is_no_error(version, monke
 
     with serve(version) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(Rows, "prefetch", no_memory)
+            patch.setattr(Patch, "prefetch", no_memory)
             reply = server.put_rows("m", [2], [[7, 7]])
         assert (reply.status, reply.json()["update"]) == (202, 3)
         wait_until(lambda: value_of(server, "m", 2) == 7)

@@ -1,4 +1,4 @@
-"""`embserve compact`, which merges a version's row updates."""
+"""`embserve compact`, which merges a version's updates."""
 
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,7 @@ def compact(
         typer.Option("--skip-broken", help="Leave out updates that are missing or unreadable."),
     ] = False,
 ) -> None:
-    """Merge a version's row updates into one file. Servers and writers may keep running."""
+    """Merge a version's updates into one. Servers and writers may keep running."""
     from embserve.storage import version_folder
     from embserve.updates import compaction
 
@@ -24,4 +24,5 @@ def compact(
         return
     for reason in compacted.left_out:
         print(f"Left out: {reason}")
-    print(f"Merged {compacted.files:,} files into {compacted.path}: {compacted.rows:,} rows")
+    segments = f" in {compacted.segments:,} segments" if compacted.segments else ""
+    print(f"Merged {compacted.files:,} files into {compacted.path}: {compacted.rows:,} rows{segments}")

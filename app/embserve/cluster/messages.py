@@ -11,7 +11,7 @@ from embserve.cluster.plan import Slice
 from embserve.model.manifest import Manifest
 from embserve.storage import version_folder
 
-# This header of a lookup request gives the number of the row update that the lookup must see.
+# This header of a lookup request gives the number of the update that the lookup must see.
 UPDATE_HEADER = "embserve-update"
 
 
@@ -36,10 +36,9 @@ class Wanted:
 @dataclass(frozen=True)
 class Held:
     loaded: bool = False
-    prepared: int = 0
-    applied: int = 0
+    updates: tuple[int, ...] = ()  # The applied update, and then those that are read and waiting.
     problem: str = ""  # Why the shard's last attempt to load or update failed.
-    reads: int = 0  # Grows while a load makes progress, to tell a slow load from a hung one.
+    reads: int = 0  # Grows while rows are read, to tell a slow disk from a hung one.
 
 
 @dataclass(frozen=True)

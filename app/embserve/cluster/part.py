@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -13,15 +13,16 @@ from embserve.errors import ErrorKind, ModelError, RequestError
 from embserve.storage.table_file import read_tables
 from embserve.storage.version_folder import fingerprint
 from embserve.tables.lookup import Feature, Lookup
+from embserve.updates.entry import Entry
 from embserve.updates.log import UpdateLog
 from embserve.updates.reader import UpdateReader
-from embserve.updates.rows import Rows, Update
+from embserve.updates.rows import Patch
 
 
 class Part:
     """Any thread may call `answer`, but only one thread at a time may call `catch_up`.
 
-    A row update is read ahead of time, and applied when a lookup or `catch_up` first names it. All
+    An update is read ahead of time, and applied when a lookup or `catch_up` first names it. All
     shards therefore switch between the same two batches, and no batch waits for the disk.
     """
 
@@ -45,9 +46,17 @@ class Part:
         self._lookup = Lookup(features, torch.device("cpu"))
         self._log = UpdateLog(version)
         self._reader = UpdateReader(self._log, assignment.manifest)
-        self._pending: deque[tuple[int, Update]] = deque()
+        self._pending: deque[tuple[int, list[Patch]]] = deque()
         self._using = threading.Lock()
-        self.prepared = self.applied = 0
+        self._on_progress = on_progress
+        self._applied: int | None = 0  # None while the tables hold part of an update.
+
+    @property
+    def updates(self) -> tuple[int, ...]:
+        """The updates that a lookup may name: the applied one, and those that have been read."""
+        # Without the lock, so that a heartbeat needn't wait for a lookup or a large update.
+        read, applied = [number for number, _ in self._pending.copy()], self._applied
+        return () if applied is None else (applied, *(n for n in read if n > applied))
 
     def answer(
         self, guard: _native.ContextGuard, body: bytes, json_bytes: int, update: int
@@ -55,45 +64,46 @@ class Part:
         """Runs an order (see `csrc/cluster/order.h`). Returns the reply and its JSON's length."""
         with self._using:
             self._apply(update)
-            if self.applied < update:
-                raise RequestError(f"it doesn't have update {update} yet", ErrorKind.UNAVAILABLE)
+            if self._applied != update:
+                raise RequestError(f"it doesn't have update {update}", ErrorKind.UNAVAILABLE)
             return _native.answer_order(self._lookup.plan, guard, body, json_bytes, self._threads)
 
     def catch_up(self, prepared: int, applied: int) -> None:
+        """May read past `prepared`, if compaction has merged that update into a later one."""
         while True:
             with self._using:
                 self._apply(applied)
-            if self.prepared >= prepared:
+            if self._reader.last >= prepared:
                 return
-            self._read_next()
+            # A part that is behind gets no lookups, so it can write rows as it reads them.
+            take = self._write if self._reader.last < applied else self._stage
+            if not self._reader.advance(take):
+                raise ModelError(f"it can't see {self._log.path(self._reader.last + 1)}")
 
-    def _read_next(self) -> None:
-        if not (entry := self._reader.peek()):
-            raise ModelError(f"it can't see {self._log.path(self.prepared + 1)}")
-        # Skips an invalid update, as the front end does.
-        own = {} if isinstance(entry.rows, RequestError) else self._own_rows(entry.rows)
-        for name, rows in own.items():
-            rows.prefetch(self._tables[name])
-        self._pending.append((entry.number, own))
-        self._reader.move_to(entry.number, entry.written_at)
-        self.prepared = entry.number
+    def _write(self, entry: Entry) -> None:
+        with self._using:
+            self._applied = None
+        for patch in self._patches(entry):
+            patch.write_into(self._tables[patch.table])
+        self._applied = entry.number
 
-    def _own_rows(self, update: Update) -> Update:
-        own = {}
-        for name in update.keys() & self._rows.keys():
-            rows, held = update[name], self._rows[name]
-            within = (rows.ids >= held.start) & (rows.ids < held.stop)
-            ids = rows.ids[within] - held.start
-            own[name] = Rows(ids, rows.values[within], rows.encoded[within])
-        return own
+    def _stage(self, entry: Entry) -> None:
+        patches = list(self._patches(entry))
+        for patch in patches:
+            patch.prefetch(self._tables[patch.table])
+        self._pending.append((entry.number, patches))
+
+    def _patches(self, entry: Entry) -> Iterator[Patch]:
+        for rows in entry.rows(self._rows):
+            yield rows.patch.within(self._rows[rows.table.name])
+            self._on_progress()
 
     def _apply(self, update: int) -> None:
-        """Applies updates up to `update`, or up to a later one that compaction merged it into."""
-        while self.applied < update and self._pending:
-            number, own = self._pending[0]
-            for name, rows in own.items():
-                rows.write_into(self._tables[name])
-            self.applied = number
+        while self._pending and self._pending[0][0] <= update:
+            number, patches = self._pending[0]
+            for patch in patches:
+                patch.write_into(self._tables[patch.table])
+            self._applied = number
             self._pending.popleft()
 
 

@@ -84,7 +84,7 @@ def expected_lookups(manifest: Manifest) -> Counter[str]:
 
 
 def _expected_ids(manifest: Manifest, feature: Feature) -> int:
-    spec = next((i for i in manifest.inputs if i.name == (feature.bag or feature.ids)), None)
+    spec = next((i for i in manifest.graph_inputs if i.name == (feature.bag or feature.ids)), None)
     if spec is None:
         return 1
     if spec.length:

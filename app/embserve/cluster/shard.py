@@ -48,12 +48,13 @@ class _Follower:
     def held(self) -> Held:
         if not (part := self.part):
             return Held(problem=self._problem, reads=self._reads)
-        return Held(True, part.prepared, part.applied, self._problem)
+        return Held(True, part.updates, self._problem, self._reads)
 
     def is_due(self, wanted: Wanted) -> bool:
         if not self.part:
             return wanted.assignment is not None and time.monotonic() >= self._next_load
-        return self.part.prepared < wanted.prepared or self.part.applied < wanted.applied
+        updates = self.part.updates
+        return not updates or updates[-1] < wanted.prepared or updates[0] < wanted.applied in updates
 
     def catch_up(self, wanted: Wanted) -> None:
         problem = ""

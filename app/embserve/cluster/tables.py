@@ -64,7 +64,7 @@ class ShardedTables:
         return {key: Wanted(assignment, self._prepared, self._applied)}
 
     def reroute(self) -> None:
-        """Routes lookups only to the replicas that have read every applied update."""
+        """Routes lookups only to the replicas that can show exactly the applied update."""
         routes, problems = [], []
         for shard, replicas in enumerate(self._replicas):
             held = self._held(shard)
@@ -78,17 +78,8 @@ class ShardedTables:
         self.problem = "; ".join(problems)
 
     def wait_until_loaded(self) -> None:
-        """Waits while any replica makes progress, so that a large load has no fixed timeout."""
-
-        def reads() -> list[int]:
-            return [held.reads for shard in self._assignments for held in self._held(shard)]
-
         with self._changed:
-            while True:
-                before = reads()
-                has_ended = self._wait(lambda held: held.loaded or bool(held.problem))
-                if has_ended or reads() == before:
-                    break
+            self._wait(lambda held: held.loaded or bool(held.problem))
             for shard in self._assignments:
                 replicas = zip(self._replicas[shard], self._held(shard), strict=True)
                 up = [held for replica, held in replicas if replica.report]
@@ -103,17 +94,36 @@ class ShardedTables:
             if self.problem:
                 raise TooLargeError(self.problem)  # The repository retries this kind of error.
 
+    def start_at(self, update: int) -> None:
+        with self._changed:
+            self._prepared = self._applied = update
+            self._await_reading(update, lambda held: held.loaded)
+            self.reroute()
+
     def prepare(self, update: int) -> None:
         with self._changed:
             self._prepared = update
-            self._wait_for_serving(lambda held: held.prepared >= update or bool(held.problem))
-            # If no serving replica of a shard has the update, raising keeps the old rows in use.
-            # A shard that is down doesn't count, because it catches up before it serves again.
+            self._await_reading(update, self._serves)
             for shard in self._assignments:
                 serving = list(filter(self._serves, self._held(shard)))
-                if serving and all(held.prepared < update for held in serving):
-                    reason = serving[0].problem or "it takes too long"
-                    raise ModelError(f"shard {shard} can't read update {update}: {reason}")
+                if serving and not any(update in held.updates for held in serving):
+                    raise ModelError(f"shard {shard} found update {update} merged into a later one")
+
+    def _await_reading(self, update: int, counts: Callable[[Held], bool]) -> None:
+        """Raises unless each shard has a replica that has read as far as `update`.
+
+        A shard that is down doesn't count, because it catches up before it serves again.
+        """
+
+        def has_read(held: Held) -> bool:
+            return max(held.updates, default=0) >= update
+
+        self._wait(lambda held: not counts(held) or has_read(held) or bool(held.problem))
+        for shard in self._assignments:
+            replicas = list(filter(counts, self._held(shard)))
+            if replicas and not any(map(has_read, replicas)):
+                reason = replicas[0].problem or "it takes too long"
+                raise ModelError(f"shard {shard} can't read update {update}: {reason}")
 
     def switch(self, update: int) -> None:
         with self._changed:
@@ -122,21 +132,23 @@ class ShardedTables:
 
     def settle(self) -> None:
         with self._changed:
-            self._wait_for_serving(lambda held: held.applied >= self._applied)
+            self._wait(lambda held: not self._serves(held) or held.updates[0] == self._applied)
 
-    def _wait_for_serving(self, done: Callable[[Held], bool]) -> None:
-        self._wait(lambda held: not self._serves(held) or done(held))
+    def _wait(self, done: Callable[[Held], bool]) -> None:
+        """Triggers heartbeats, and waits until every replica is `done` or none makes progress."""
 
-    def _wait(self, done: Callable[[Held], bool]) -> bool:
-        """Triggers heartbeats, and waits until every replica is `done`. False means a timeout."""
+        def everyone() -> list[Held]:
+            return [held for shard in self._assignments for held in self._held(shard)]
+
         self._changed.notify_all()
-        return self._changed.wait_for(
-            lambda: all(done(held) for shard in self._assignments for held in self._held(shard)),
-            _DISK_PATIENCE_SECONDS,
-        )
+        while True:
+            before = [held.reads for held in everyone()]
+            is_done = self._changed.wait_for(lambda: all(map(done, everyone())), _DISK_PATIENCE_SECONDS)
+            if is_done or [held.reads for held in everyone()] == before:
+                return
 
     def _serves(self, held: Held) -> bool:
-        return held.loaded and held.prepared >= self._applied
+        return self._applied in held.updates
 
     def _held(self, shard: int) -> list[Held]:
         return [replica.held(self._key(shard)) for replica in self._replicas[shard]]

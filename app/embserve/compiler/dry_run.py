@@ -51,7 +51,7 @@ def try_out(parts: Parts) -> None:
     manifest, graph = parts.manifest, parts.graph
     constants = graph.constants if graph else {}
     budget = _Budget(_MOST_ELEMENTS + 4 * sum(tensor.numel() for tensor in constants.values()))
-    for spec in manifest.inputs:
+    for spec in manifest.graph_inputs:
         budget.spend(f"input {spec.name!r}", count(sample_shape(spec, _ROWS, _LENGTH)))
     if not graph:
         return
@@ -84,7 +84,7 @@ def sample_dense_inputs(parts: Parts, rows: int, length: int) -> Values:
 
 def sample_inputs(manifest: Manifest, rows: int, length: int) -> Values:
     values: Values = {ROWS: rows}
-    for spec in manifest.inputs:
+    for spec in manifest.graph_inputs:
         ones = torch.ones(sample_shape(spec, rows, length), dtype=TORCH_TYPES[spec.datatype])
         values[Ref("input", spec.name)] = ones.flatten() if spec.kind == "bag" else ones
         values[Ref("weights", spec.name)] = torch.ones(ones.numel(), dtype=torch.float32)

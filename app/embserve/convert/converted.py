@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
 from embserve.convert.checkpoints.matrices import Matrix
 from embserve.errors import ModelError
 from embserve.model.graph import Graph
 from embserve.model.manifest import Manifest
+from embserve.model.origins import Origins
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,9 @@ class Converted:
     weights: dict[str, Matrix]
     unused: tuple[str, ...] = ()  # The keys of weights that the answers don't depend on.
     vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # By file name.
+    # The vocabularies that are managed-collision maps, by file name. Each lists every row's key.
+    keys: dict[str, torch.Tensor] = field(default_factory=dict)
+    origins: Origins | None = None  # Only a live module has them.
 
     def __post_init__(self) -> None:
         for name, constant in self.graph.constants.items() if self.graph else ():

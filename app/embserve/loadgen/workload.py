@@ -28,6 +28,7 @@ class _Hints(BaseModel):
     examples: list[Any] = []
     vocabulary: bool = False  # Set if the input has a vocabulary whose entries the server hides.
     longer_by: int = Field(0, ge=0)
+    ids_per_row: tuple[int, int] | None = None
 
 
 class _Tensor(BaseModel):
@@ -98,10 +99,14 @@ class _Input:
         random: np.random.Generator,
     ) -> None:
         self._random, self._shape = random, tensor.shape
-        self._longer_by = (tensor.parameters or _Hints()).longer_by
+        hints = tensor.parameters or _Hints()
+        self._longer_by = hints.longer_by
         self._lengths = tensors.get(f"{tensor.name}.lengths")
         self._shared = any(_matches(tensor.name, pattern) for pattern in scenario.shared)
         self._length = _for_input(scenario.bag_length, tensor.name) or USUAL_BAG
+        if hints.ids_per_row:
+            fewest, most = hints.ids_per_row
+            self._length = Span(*(min(max(end, fewest), most) for end in self._length))
         parts = filter(None, [tensor, tensors.get(f"{tensor.name}.weights")])
         self._parts = [(part, _Values(part, scenario, random)) for part in parts]
         self.name, self.is_constant = tensor.name, self._parts[0][1].is_constant

@@ -7,12 +7,13 @@ held in memory runs where only torch and NumPy are installed.
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
 
 from embserve import _native
-from embserve.model.preprocessing import Buckets, Hash, Length, RawIds, Scaling, Strict, Vocabulary
+from embserve.model.preprocessing import Buckets, Hash, Length, Modulus, RawIds, Scaling, Strict, Vocabulary
 from embserve.tables.lookup import Pooling
 from embserve.tables.rows import RowType
 
@@ -46,6 +47,7 @@ class Input(Strict):
     scaling: tuple[Scaling, ...] = ()  # One entry for all columns, or one for each column.
     default: Any = None  # The value for one row, in the form that a request would send.
     longer_by: int = 0  # How much its first size exceeds the free size that `shape` names.
+    ids_per_row: tuple[int, int] | None = None  # The fewest and the most that a bag's row may hold.
 
     def __post_init__(self) -> None:
         about, sizes = f"input {self.name!r}", self.shape or ()
@@ -67,12 +69,15 @@ class Input(Strict):
             raise ValueError(f"{about} can't be longer by {self.longer_by} than a free size")
         if not 0 <= self.default_id < 2**62:
             raise ValueError(f"{about} can't have the default_id {self.default_id}")
+        fewest, most = self.ids_per_row or (0, 0)
+        if self.ids_per_row and not (self.kind == "bag" and 0 <= fewest <= min(most, 1) <= most < 2**31):
+            raise ValueError(f"{about} can't have {fewest} to {most} ids in a row")
 
     @property
     def sent_as(self) -> str:
         """The datatype that requests usually use."""
         match self.raw:
-            case Hash() | Vocabulary(whole_numbers=False):
+            case Hash() | Vocabulary(whole_numbers=False) | Modulus(parse="hex"):
                 return "BYTES"
             case Buckets():
                 return "FP32"
@@ -80,11 +85,32 @@ class Input(Strict):
 
 
 @dataclass(frozen=True)
+class View(Strict):
+    """A tensor that the server makes from a bag, for graphs and unpooled features to read."""
+
+    name: str
+    bag: str
+    of: Literal["ids", "weights", "lengths"]
+    # Each row of ids or weights is cut to this length, or padded to it with zeros. A string names a
+    # free size, which is the length of the request's longest row, and at least 1.
+    length: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.of == "lengths") != (self.length is None):
+            raise ValueError(f"view {self.name!r} needs a length, unless it is a view of lengths")
+
+    @property
+    def as_input(self) -> Input:
+        shape = () if self.length is None else (self.length,)
+        return Input(self.name, "tensor", "FP32" if self.of == "weights" else "INT64", shape)
+
+
+@dataclass(frozen=True)
 class Feature(Strict):
     name: str
     table: str
     pooling: Pooling
-    # These name an input or an output of the ids stage. A bag's own weights are `NAME.weights`.
+    # These name an input, a view or an output of the ids stage. A bag's own weights are `NAME.weights`.
     ids: str
     weights: str | None = None
     bag: str | None = None
@@ -143,6 +169,7 @@ class Manifest(Strict):
     description: str = ""
     imported_at: float = 0.0
     inputs: tuple[Input, ...]
+    views: tuple[View, ...] = ()
     features: tuple[Feature, ...]
     tables: tuple[TableInfo, ...]
     outputs: tuple[Output, ...]
@@ -151,8 +178,13 @@ class Manifest(Strict):
     files: tuple[StoredFile, ...] = ()  # The version's other files. Format 1 lists none.
 
     def __post_init__(self) -> None:
-        for kind in ("inputs", "features", "tables", "outputs"):
+        _require_distinct("inputs", [spec.name for spec in self.graph_inputs])
+        for kind in ("features", "tables", "outputs"):
             _require_distinct(kind, [part.name for part in getattr(self, kind)])
+        bags = {spec.name for spec in self.inputs if spec.kind == "bag" and not spec.optional}
+        for view in self.views:
+            if view.bag not in bags:
+                raise ValueError(f"view {view.name!r} names {view.bag!r}, which is no required bag")
         for table in self.tables:
             if not (0 < table.rows < 2**48 and 0 < table.dim <= 2**20):
                 raise ValueError(f"table {table.name!r} can't be {table.rows} x {table.dim}")
@@ -160,7 +192,7 @@ class Manifest(Strict):
                 raise ValueError(
                     f"table {table.name!r} must be in a .safetensors file of this folder"
                 )
-        for part in self.inputs + self.outputs:
+        for part in self.graph_inputs + self.outputs:
             if any(isinstance(size, int) and not 0 <= size < 2**31 for size in part.shape or ()):
                 raise ValueError(f"{part.name!r} can't have the shape {part.shape}")
         rows = {table.name: table.rows for table in self.tables}
@@ -168,6 +200,25 @@ class Manifest(Strict):
             _check_feature(feature, rows.get(feature.table))
         if self.score and self.score.output not in [output.name for output in self.outputs]:
             raise ValueError(f"the score {self.score.output!r} is not one of the outputs")
+
+    @cached_property
+    def graph_inputs(self) -> tuple[Input, ...]:
+        """The inputs that a request sends, followed by the views."""
+        return *self.inputs, *(view.as_input for view in self.views)
+
+    @property
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        """Maps each vocabulary's file name to its description."""
+        return {i.raw.file: i.raw for i in self.inputs if isinstance(i.raw, Vocabulary)}
+
+    def features_of(self, name: str) -> list[Feature]:
+        """Returns the features that look up an input's ids as they are, or a view of those ids."""
+        names = {name, *(view.name for view in self.views if (view.bag, view.of) == (name, "ids"))}
+        return [feature for feature in self.features if feature.ids in names]
+
+    def id_count(self, name: str) -> int | None:
+        """Returns how many ids are valid for an input, or None if no table says."""
+        return min((self.table_of(f).rows for f in self.features_of(name)), default=None)
 
     def table_of(self, feature: Feature) -> TableInfo:
         return next(table for table in self.tables if table.name == feature.table)

@@ -29,7 +29,7 @@ class Parts:
         if given != [output.name for output in manifest.outputs]:
             raise ModelError(f"the manifest's outputs must be {given}, in that order")
         if self.graph:
-            required = [spec for spec in manifest.inputs if not spec.optional]
+            required = [spec for spec in manifest.graph_inputs if not spec.optional]
             inputs = [Ref("input", spec.name) for spec in required]
             inputs += [Ref("weights", spec.name) for spec in required if spec.weighted]
             self.graph.check(inputs, [Ref("feature", name) for name in features])
@@ -47,7 +47,7 @@ class Parts:
     def dense_inputs(self) -> list[Input]:
         """The inputs that the dense stage reads, in the order in which batches hold them."""
         read = {ref.name for ref in self.graph.dense.reads("input")} if self.graph else set()
-        return [spec for spec in self.manifest.inputs if spec.name in read]
+        return [spec for spec in self.manifest.graph_inputs if spec.name in read]
 
     @property
     def features(self) -> list[Feature]:

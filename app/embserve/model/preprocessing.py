@@ -5,7 +5,8 @@ from itertools import pairwise
 from math import isfinite
 from typing import Any, ClassVar, Literal
 
-HashFunction = Literal["xxh64", "murmur3_32"]
+HashFunction = Literal["xxh64", "murmur3_32", "sklearn", "spark", "farmhash64"]
+_SEEDED = "xxh64", "murmur3_32"
 
 
 class Strict:
@@ -19,6 +20,9 @@ class Vocabulary(Strict):
     entries: int
     whole_numbers: bool
     examples: tuple[str, ...]
+    # If there are any, each is the default id for `default_span` consecutive whole numbers.
+    defaults: tuple[int, ...] = ()
+    default_span: int = 1
 
     def __post_init__(self) -> None:
         if "/" in self.file or not self.file.endswith(".safetensors"):
@@ -26,11 +30,14 @@ class Vocabulary(Strict):
         numeric = all(example.removeprefix("-").isdecimal() for example in self.examples)
         if not self.examples or (self.whole_numbers and not numeric):
             raise ValueError("a vocabulary needs examples of its entries")
+        if not all(0 <= n < 2**63 for n in (*self.defaults, self.default_span - 1)):
+            raise ValueError("a vocabulary's defaults must be ids, and their span positive")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Modulus(Strict):
     kind: Literal["modulus"] = "modulus"
+    parse: Literal["decimal", "hex"] = "decimal"
     size: int
     first_id: int = 0
 
@@ -50,6 +57,8 @@ class Hash(Strict):
         _check_span(self.first_id, self.size)
         if not 0 <= self.seed < 2**32:
             raise ValueError("a hash's seed must lie between 0 and 2^32 - 1")
+        if self.seed and self.function not in _SEEDED:
+            raise ValueError(f"the hash {self.function!r} has a fixed seed: leave `seed` out")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,9 @@ class RemoteTables(Protocol):
     @property
     def lookup(self) -> _native.RemoteLookup: ...
 
+    def start_at(self, update: int) -> None:
+        """Has the shards apply the log up to `update`, before any lookup. Raises if they can't."""
+
     def prepare(self, update: int) -> None:
         """Has the shards read the log up to `update` without applying it. Raises if they can't."""
 

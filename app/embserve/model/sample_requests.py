@@ -18,14 +18,13 @@ def sample_request(
     """
     generator = torch.Generator().manual_seed(rows + seed)
     request = {}
-    computes_ids = not {f.ids for f in manifest.features} <= {i.name for i in manifest.inputs}
+    computes_ids = not {f.ids for f in manifest.features} <= {i.name for i in manifest.graph_inputs}
     for spec in manifest.inputs:
         if spec.optional:
             continue
         shape, dtype = sample_shape(spec, rows, length), TORCH_TYPES[spec.datatype]
-        limits = [manifest.table_of(f).rows for f in manifest.features if f.ids == spec.name]
-        if limits:
-            request[spec.name] = torch.randint(min(limits), shape, generator=generator, dtype=dtype)
+        if count := manifest.id_count(spec.name):
+            request[spec.name] = torch.randint(count, shape, generator=generator, dtype=dtype)
         elif dtype.is_floating_point and not computes_ids:
             request[spec.name] = torch.rand(shape, generator=generator, dtype=dtype)
         else:
@@ -37,7 +36,7 @@ def sample_request(
 
 def sample_shape(spec: Input, rows: int, length: int) -> tuple[int, ...]:
     if spec.shape is None:
-        return rows, length
+        return rows, min(length, spec.ids_per_row[1]) if spec.ids_per_row else length
     sizes = [size if isinstance(size, int) else length for size in spec.shape]
     return rows, *(size + spec.longer_by for size in sizes[:1]), *sizes[1:]
 
@@ -51,6 +50,8 @@ def raw_examples(spec: Input, quoted: bool = True) -> list[str | int | float]:
             return [int(example) if whole_numbers else example for example in examples]
         case Hash():
             return [f"{spec.name}-{number}" for number in range(1, 4)]
+        case Modulus(parse="hex"):
+            return ["68fd1e64", "05db9164", "8cf07265"]
         case Modulus():
             return [17, 2**40 + 1, 2**62]
         case Buckets(boundaries=boundaries):

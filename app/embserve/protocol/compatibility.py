@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from math import inf
 
 from embserve.model.manifest import Input, Manifest
 from embserve.model.preprocessing import Buckets, Hash, Vocabulary
@@ -41,6 +42,10 @@ def _changes_of_meaning(old: Manifest, new: Manifest) -> Iterator[str]:
     for spec in old.inputs:
         if (was := _meaning(spec)) != (now := _meaning(inputs[spec.name])):
             yield f"the input {spec.name!r} now takes {now}, not {was}"
+        if bounds := inputs[spec.name].ids_per_row:
+            fewest, most = spec.ids_per_row or (0, inf)
+            if fewest < bounds[0] or (most > bounds[1] and not inputs[spec.name].length):
+                yield f"the input {spec.name!r} now takes only {bounds[0]} to {bounds[1]} ids a row"
     outputs = zip(signature.outputs(old), signature.outputs(new), strict=False)
     for place, (was_out, now_out) in enumerate(outputs):
         if was_out.name != now_out.name:

@@ -26,7 +26,8 @@ class TensorMetadata(BaseModel):
         None,
         description="Which values are valid: ids below `id_count`, raw values like `examples`, or "
         "the entries of a `vocabulary`, which only the admin token is shown examples of. An input "
-        "with `longer_by` is that much longer than the sequence that it runs beside.",
+        "with `longer_by` is that much longer than the sequence that it runs beside. "
+        "`ids_per_row` gives the fewest and the most ids that a bag's row may hold.",
     )
 
 
@@ -102,8 +103,8 @@ def model_statistics(stats: _native.ModelStats) -> dict[str, Any]:
 
 def _parameters(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any] | None:
     parameters = _valid_values(manifest, name, quoted)
-    if surplus := sum(spec.longer_by for spec in manifest.inputs if spec.name == name):
-        parameters["longer_by"] = surplus
+    for spec in (spec for spec in manifest.inputs if spec.name == name):
+        parameters |= {key: own for key in ("longer_by", "ids_per_row") if (own := getattr(spec, key))}
     return parameters or None
 
 
@@ -111,8 +112,7 @@ def _valid_values(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any]
     if spec := next((spec for spec in manifest.inputs if spec.name == name and spec.raw), None):
         is_hidden = isinstance(spec.raw, Vocabulary) and not quoted
         return {"vocabulary": True} if is_hidden else {"examples": raw_examples(spec)}
-    counts = [manifest.table_of(f).rows for f in manifest.features if f.ids == name]
-    return {"id_count": min(counts)} if counts else {}
+    return {"id_count": count} if (count := manifest.id_count(name)) else {}
 
 
 def example_body(manifest: Manifest, quoted: bool) -> dict[str, Any]:

@@ -58,9 +58,7 @@ def build_engine(
     engine = Engine(
         name=name,
         version=version,
-        manifest=parts.manifest,
-        tables=parts.tables,
-        remote=parts.remote,
+        parts=parts,
         device=compute.device,
         dense_dtype=dense_dtype,
         decoder=Decoder(parts, name, version, _DEFAULT_LIMITS),
@@ -79,7 +77,7 @@ def build_engine(
         cuda = CudaRunner(placed, compute.device, compute.threads)
         cuda.prepare(partial(_batch_of, engine, health.probes[0]), limits, compute.workers)
         engine.executor.runner = cuda
-        engine = replace(engine, tables=placed.tables)
+        engine.parts = placed
         require_close(expected, _answer(engine, sample), "on the GPU, against the CPU")
     check(engine)
     return replace(engine, decoder=Decoder(parts, name, version, limits))

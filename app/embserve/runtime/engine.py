@@ -8,28 +8,29 @@ import torch
 from embserve import _native
 from embserve.compiler.dense.precision import DenseDtype
 from embserve.model.manifest import Manifest
-from embserve.model.remote import RemoteTables
+from embserve.model.parts import Parts
 from embserve.model.tensors import Staged
 from embserve.runtime.decode.decoder import Decoder
 from embserve.runtime.executor import Executor
 from embserve.runtime.health import Health
-from embserve.tables.rows import Table
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Engine:
-    """Any thread may use an engine. To write to `tables`, first pause every queue."""
+    """Any thread may use an engine. Only its updater changes it, while every queue is paused."""
 
     name: str
     version: str
-    manifest: Manifest
-    tables: Mapping[str, Table]
-    remote: RemoteTables | None
+    parts: Parts
     device: torch.device
     dense_dtype: DenseDtype
     decoder: Decoder
     executor: Executor
     health: Health
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.parts.manifest
 
     @property
     def stats(self) -> _native.ModelStats:

@@ -96,9 +96,9 @@ class Loader:
         engine = build_engine(parts, name, path.name, self.compute, self.limits, on_gpu, check)
         if version_folder.stamp(path) != stamp:
             raise ModelError("its files changed while they were read")
-        updater = Updater(path, name, manifest, engine.tables, engine.remote)
+        updater = Updater(path, engine)
         if with_updates:
-            updater.catch_up()
+            updater.load()
             if stalled := updater.progress.stalled:
                 raise UpdatesMissingError(stalled, updater.log_check())
         return Opened(engine, updater, stamp, identity)

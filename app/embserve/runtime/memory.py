@@ -12,15 +12,15 @@ from pydantic import ByteSize
 from embserve.errors import ModelError
 from embserve.machine import available_memory, return_free_memory
 from embserve.model.manifest import Manifest
-from embserve.model.preprocessing import Vocabulary
 from embserve.storage import version_folder
 from embserve.tables.rows import Table
+from embserve.updates.file_format import PIECE_BYTES
 from embserve.updates.log import UpdateLog
 
 # The file's bytes, the tensors, and the packed weights of the kernels.
 _COPIES_OF_WEIGHTS = 3
-# The file's bytes, the float rows, the encoded rows, and deduplicated copies of the last two.
-_COPIES_OF_AN_UPDATE = 5
+# The pieces that a reader keeps or is reading, as floats and encoded, and their sorted copies.
+_PIECES_OF_AN_UPDATE = 8
 # The file's contents, and the native copy with its hash index.
 _COPIES_OF_A_VOCABULARY = 3
 # Covers rounding up to huge pages, the warm-up's buffers, and the workers' stacks.
@@ -33,14 +33,16 @@ class TooLargeError(ModelError):
 
 def load_bytes(version: Path, manifest: Manifest, mapped: Collection[str]) -> int:
     """Returns the peak memory of loading the version. A swap needs it on top of the old version."""
-    log = UpdateLog(version)
-    largest_update = max((_size(log.path(number)) for number in log.numbers()), default=0)
-    vocabularies = {i.raw.file for i in manifest.inputs if isinstance(i.raw, Vocabulary)}
+    weights = _COPIES_OF_WEIGHTS * _size(version / version_folder.CONSTANTS)
+    vocabularies = sum(_size(version / file) for file in manifest.vocabularies)
+    # An update may bring new weights, which are prepared while the stored ones are still in use.
+    piece = min(PIECE_BYTES, sum(table.rows * (4 * table.dim + 8) for table in manifest.tables))
+    updates = _PIECES_OF_AN_UPDATE * piece + weights if UpdateLog(version).numbers() else 0
     return (
         sum(table.bytes for table in manifest.tables if table.name not in mapped)
-        + _COPIES_OF_WEIGHTS * _size(version / version_folder.CONSTANTS)
-        + _COPIES_OF_AN_UPDATE * largest_update
-        + _COPIES_OF_A_VOCABULARY * sum(_size(version / file) for file in vocabularies)
+        + weights
+        + updates
+        + _COPIES_OF_A_VOCABULARY * vocabularies
         + _FIXED_BYTES
     )
 

@@ -14,9 +14,10 @@ from embserve.runtime.memory import TooLargeError
 from embserve.storage import version_folder
 from embserve.storage.survey import Survey
 from embserve.synchronized import Synchronized
+from embserve.updates.file_format import Update
 from embserve.updates.log import UpdateLog
 from embserve.updates.reader import UpdateReader
-from embserve.updates.rows import Update, checked_update
+from embserve.updates.rows import checked_rows
 
 _VERSIONS_REMEMBERED = 256
 
@@ -37,7 +38,7 @@ def update_rows(model: str | PathLike[str], table: str, ids: Any, rows: Any) -> 
         raise ModelError(writer)
     if version != Path(model).absolute():
         writer.require_accepted()
-    return writer.write(checked_update(writer.manifest, table, ids, rows))
+    return writer.write(Update([checked_rows(writer.manifest, table, ids, rows)]))
 
 
 def is_sound(model: Path, number: int) -> bool:
@@ -75,9 +76,9 @@ class _Writer:
 
     def _write(self, reader: UpdateReader, update: Update) -> int:
         reader.require_whole()  # Servers can't reach an update that follows a lost one.
-        number, header = self._log.append(update, after=reader.last)
+        number, written_at = self._log.append(update, after=reader.last)
         if number == reader.last + 1:
-            reader.move_to(number, header.written_at)
+            reader.move_to(number, written_at)
         return number
 
 

@@ -44,16 +44,23 @@ class Lease(Reservation):
         Returns the reply, and the length of its leading JSON if binary tensors follow, or else 0.
         """
         served = self._served
-        decode = served.engine.decoder.decode
-        if len(body) <= _LARGEST_BODY_ON_LOOP:
-            call = decode(guard, body, json_bytes)
-        else:
-            run_in = asyncio.get_running_loop().run_in_executor
-            call = await run_in(served.codec, decode, guard, body, json_bytes)
-        # A tiny request can ask for a large reply, so the reply's bytes are reserved up front.
-        self.grow(call.expected_bytes)
-        if call.rows:
-            await served.batcher.run(call, self._caller)
+        gate = served.gate
+        gate.inside += 1
+        try:
+            if gate.is_shut:
+                await gate.wait()
+            decode = served.engine.decoder.decode
+            if len(body) <= _LARGEST_BODY_ON_LOOP:
+                call = decode(guard, body, json_bytes)
+            else:
+                run_in = asyncio.get_running_loop().run_in_executor
+                call = await run_in(served.codec, decode, guard, body, json_bytes)
+            # A tiny request can ask for a large reply, so the reply's bytes are reserved up front.
+            self.grow(call.expected_bytes)
+            if call.rows:
+                await served.batcher.run(call, self._caller)
+        finally:
+            gate.inside -= 1
         try:
             if call.answer_bytes <= _LARGEST_OUTPUT_ON_LOOP:
                 reply = call.reply()

@@ -1,10 +1,14 @@
-"""One loaded version, with the threads that run its batches and apply its row updates."""
+"""One loaded version, with the threads that run its batches and apply its updates."""
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from embserve.runtime.loader import Opened
 from embserve.serving.batcher import Batcher
+from embserve.serving.gate import Gate
 from embserve.telemetry.quality import QualityMetrics
 
 _POLL_SECONDS = 0.1
@@ -23,12 +27,12 @@ class Served:
         if self.updater.progress.last:  # The loader's checks ran before the updates were applied.
             self.engine.check_health()
         self.batcher = Batcher(self.engine, workers, runs_on_loop)
-        self.updater.alone = self.batcher.paused
         # Each version has its own pool, so that one model's large bodies don't delay another's.
         self.codec = ThreadPoolExecutor(_CODEC_THREADS, thread_name_prefix="embserve-codec")
         # Counts the admitted requests that haven't ended. Only the event loop may use it.
         self.open = 0
         self._stopping = threading.Event()
+        self.gate = Gate(self._stopping)
         self._follower = threading.Thread(target=self._follow, name="embserve-updates", daemon=True)
 
     @property
@@ -37,6 +41,8 @@ class Served:
 
     def start(self) -> None:
         """Starts the threads. Call it on the event loop."""
+        self.gate.start()
+        self.updater.pause = partial(_paused, self.gate, self.batcher)
         self.batcher.start()
         self._follower.start()
 
@@ -53,3 +59,9 @@ class Served:
             # An unready model gets no traffic, so only this check can show that it has recovered.
             if self.engine.health.failure or self.engine.health.suspect:
                 self.engine.check_health()
+
+
+@contextmanager
+def _paused(gate: Gate, batcher: Batcher, changes_ids: bool) -> Iterator[None]:
+    with gate.shut() if changes_ids else nullcontext(), batcher.paused():
+        yield

@@ -88,10 +88,12 @@ def _add_version(scrape: Scrape, served: Served) -> None:
     scrape.add("model_age_seconds", time.time() - engine.manifest.imported_at, **own)
     scrape.add("model_ready", int(not engine.health.failure), **own)
     scrape.add("last_update", progress.last, **own)
+    if progress.last:
+        scrape.add("last_update_age_seconds", time.time() - progress.written_at / 1e9, **own)
     scrape.add("updated_rows", progress.rows, **own)
     scrape.add("updates_rejected", progress.rejected, **own)
     scrape.add("updates_stalled", int(bool(progress.stalled)), **own)
-    places = {name: str(table.data.device) for name, table in engine.tables.items()}
-    places |= dict.fromkeys(engine.remote.names if engine.remote else (), "shards")
+    places = {name: str(table.data.device) for name, table in engine.parts.tables.items()}
+    places |= dict.fromkeys(remote.names if (remote := engine.parts.remote) else (), "shards")
     for table in engine.manifest.tables:
         scrape.add("table_bytes", table.bytes, **own, table=table.name, device=places[table.name])

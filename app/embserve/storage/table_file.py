@@ -21,8 +21,8 @@ _ALIGNMENT = 64
 _READ_BYTES = 16 << 20
 
 
-def write_tables(path: Path, tables: Sequence[TableInfo], chunks: Iterable[torch.Tensor]) -> None:
-    """Writes all the tables to one file. `chunks` yields their bytes, in the order of `tables`."""
+def create_file(path: Path, tables: Sequence[TableInfo]) -> None:
+    """Writes the header of a file of these tables. `write_rows` must then fill in every row."""
     entries, start = {}, 0
     for table in tables:
         entries[table.name] = _entry(table) | {"data_offsets": [start, start + table.bytes]}
@@ -31,6 +31,13 @@ def write_tables(path: Path, tables: Sequence[TableInfo], chunks: Iterable[torch
     header = header.ljust(memory.round_up(LENGTH_BYTES + len(header), _ALIGNMENT) - LENGTH_BYTES)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
+        file.truncate(file.tell() + start)
+
+
+def write_rows(folder: Path, table: TableInfo, first: int, chunks: Iterable[torch.Tensor]) -> None:
+    """Writes encoded rows from row `first` on. Several processes may write to one file at once."""
+    with (folder / table.file).open("r+b") as file:
+        file.seek(read_header(file)[0][table.name].span.start + first * table.row_bytes)
         for chunk in chunks:
             file.write(chunk.numpy().data)
 

@@ -15,7 +15,6 @@ from safetensors import SafetensorError
 from embserve.errors import ModelError, describe_invalid
 from embserve.model.graph import Graph
 from embserve.model.manifest import FORMAT_VERSION, Manifest
-from embserve.model.preprocessing import Vocabulary
 from embserve.storage.atomic_files import confine
 from embserve.storage.checksums import describe_file
 from embserve.storage.table_file import write_tables
@@ -108,8 +107,7 @@ def read_manifest(version: Path) -> Manifest:
 
 def require_listed(version: Path, manifest: Manifest) -> None:
     """Checks that the manifest lists every file that a load reads. Format 1 is exempt."""
-    needed = {table.file for table in manifest.tables}
-    needed |= {spec.raw.file for spec in manifest.inputs if isinstance(spec.raw, Vocabulary)}
+    needed = {table.file for table in manifest.tables} | manifest.vocabularies.keys()
     needed |= {name for name in (_GRAPH, CONSTANTS, CASES) if (version / name).exists()}
     if manifest.format_version > 1 and (unlisted := needed - {f.name for f in manifest.files}):
         raise ModelError(f"{min(unlisted)} is not among the files that {MANIFEST} lists")

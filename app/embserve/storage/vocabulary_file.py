@@ -1,4 +1,7 @@
-"""Reads and writes the safetensors file in which a version stores a vocabulary."""
+"""Reads and writes the safetensors file in which a version stores a vocabulary.
+
+A managed-collision map has only the tensor `keys`, with each row's whole number or NO_KEY.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +18,7 @@ from embserve.model.manifest import Manifest
 from embserve.model.preprocessing import Vocabulary
 
 LONGEST_ENTRY_BYTES = 2**16 - 1
+NO_KEY = 2**63 - 1
 _TYPES = {"text": np.uint8, "lengths": np.int32, "ids": np.int64}
 
 
@@ -27,16 +31,29 @@ def write_vocabulary(path: Path, ids: Mapping[str, int]) -> None:
     path.write_bytes(safetensors.numpy.save(arrays))
 
 
+def write_keys(path: Path, keys: NDArray[np.int64]) -> None:
+    path.write_bytes(safetensors.numpy.save({"keys": keys}))
+
+
+def mapping_of_keys(keys: NDArray[np.int64], about: Vocabulary) -> _native.IdMapping:
+    """Raises ValueError if a key appears twice."""
+    keys = np.require(keys, requirements=["C", "A"])
+    return _native.IdMapping.of_keys(keys.ctypes.data, keys.size, about.defaults, about.default_span)
+
+
 def read_vocabularies(version: Path, manifest: Manifest) -> dict[str, _native.IdMapping]:
     """Returns the vocabularies by file name, so that inputs which share a file share one copy."""
-    named = {i.raw.file: i.raw for i in manifest.inputs if isinstance(i.raw, Vocabulary)}
-    return {file: read_vocabulary(version / file, about) for file, about in named.items()}
+    named = manifest.vocabularies.items()
+    return {file: read_vocabulary(version / file, about) for file, about in named}
 
 
 def read_vocabulary(path: Path, about: Vocabulary) -> _native.IdMapping:
     try:
         arrays = safetensors.numpy.load_file(path)
-        if {name: array.dtype.type for name, array in arrays.items()} != _TYPES:
+        types = {name: array.dtype.type for name, array in arrays.items()}
+        if types == {"keys": np.int64}:
+            return mapping_of_keys(arrays["keys"], about)
+        if types != _TYPES:
             raise ValueError("it holds other tensors")
         text, lengths, ids = (np.require(arrays[name], requirements=["C", "A"]) for name in _TYPES)
         if not lengths.size == ids.size == about.entries:

@@ -1,1 +1,1 @@
-"""Row updates: their checks, their files, and the log that orders them."""
+"""Updates to a version's rows and weights: their checks, their files, and their log."""

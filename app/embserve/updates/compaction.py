@@ -1,15 +1,19 @@
-"""Merges a version's updates into one file. Servers and writers may keep running meanwhile."""
+"""Merges a version's updates into one, in bounded memory. Servers and writers may keep running."""
 
 import time
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from embserve.errors import ModelError, RequestError
+from embserve.errors import ModelError
+from embserve.model.manifest import Manifest
 from embserve.storage import version_folder
+from embserve.updates.entry import Entry
+from embserve.updates.file_format import Update
 from embserve.updates.log import StalledError, UpdateLog
 from embserve.updates.reader import UpdateReader
-from embserve.updates.rows import Rows, Update
+from embserve.updates.segments import SegmentWriter, remove_unlisted
+from embserve.updates.sorting import RowSorter
+from embserve.updates.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -17,52 +21,74 @@ class Compacted:
     path: Path
     files: int
     rows: int
+    segments: int
     left_out: list[str]
 
 
 def compact(version: Path, skip_broken: bool = False) -> Compacted | None:
-    """Merges the existing updates into the last update's file. Returns None if there are none."""
+    """Merges the existing updates into the last update. Returns None if there are none."""
     manifest = version_folder.read_manifest(version)
     log = UpdateLog(version, manifest.id)
     if not (log.acknowledged() or log.numbers()):
         return None
     with log.compacting():
-        # Ignore updates that arrive after this point, or a busy writer could keep the loop going.
-        acknowledged, numbers = log.acknowledged(), log.numbers()
-        newest, reader = max([acknowledged, *numbers]), UpdateReader(log, manifest)
-        parts: dict[str, list[Rows]] = defaultdict(list)
-        left_out, gave_up = [], False
-        while reader.last < newest:
+        with SegmentWriter(log) as writer:
+            merge = _Merge(log, manifest, writer, skip_broken)
             try:
-                entry = reader.peek()
-            except StalledError as error:
-                if not skip_broken:
-                    raise
-                left_out.append(error.problem)
-                gave_up = True
-                following = min((n for n in numbers if n > reader.last), default=newest + 1)
-                reader.move_to(max(error.number, following - 1))
-                continue
-            if entry is None:
-                raise ModelError(f"{log.folder} changed while it was read: try again")
-            if isinstance(entry.rows, RequestError):
-                left_out.append(f"update {entry.number} is rejected: {entry.rows}")
-            else:
-                _gather(parts, entry.rows)
-            reader.move_to(entry.number, entry.written_at)
-        merged = {table: Rows.merged(rows) for table, rows in parts.items()}
+                merged = merge.run()
+            except BaseException:
+                writer.discard()
+                raise
+            log.replace_up_to(merge.reader.last, merged, merge.written_at)
+        remove_unlisted(log)
+    rows = sum(len(own.ids) for own in merged.rows) + sum(s.rows for s in merged.segments)
+    path = log.path(merge.reader.last)
+    return Compacted(path, len(merge.numbers), rows, len(merged.segments), merge.left_out)
+
+
+class _Merge:
+    def __init__(
+        self, log: UpdateLog, manifest: Manifest, writer: SegmentWriter, skip_broken: bool
+    ) -> None:
+        self._log, self._writer, self._skip_broken = log, writer, skip_broken
+        # Ignore updates that arrive after this point, or a busy writer could keep the loop going.
+        acknowledged, self.numbers = log.acknowledged(), log.numbers()
+        self._newest = max([acknowledged, *self.numbers])
+        self.reader = UpdateReader(log, manifest)
+        self.left_out: list[str] = []
+        self._gave_up = False
+        self._sorter = RowSorter(manifest, lambda: writer.folder)
+        self._weights: Weights = {}
+
+    @property
+    def written_at(self) -> int:
         # A new timestamp makes servers reload, so that none keeps the rows of a skipped update.
-        written_at = time.time_ns() if gave_up else reader.written_at or 0
-        log.replace_up_to(reader.last, merged, written_at)
-    rows = sum(len(part.ids) for part in merged.values())
-    return Compacted(log.path(reader.last), len(numbers), rows, left_out)
+        return time.time_ns() if self._gave_up else self.reader.written_at or 0
 
+    def run(self) -> Update:
+        while self.reader.last < self._newest:
+            try:
+                if not self.reader.advance(self._take):
+                    raise ModelError(f"{self._log.folder} changed while it was read: try again")
+            except StalledError as error:
+                if not self._skip_broken:
+                    raise
+                self._skip(error)
+        for rows in self._sorter:
+            self._writer.add(rows)
+        return replace(self._writer.finish(), weights=self._weights, pushed=True)
 
-def _gather(parts: dict[str, list[Rows]], update: Update) -> None:
-    """Adds an update to `parts`, and merges parts of similar size. That keeps the memory in
-    proportion to the number of distinct rows, without merging everything after each update."""
-    for table, rows in update.items():
-        held = parts[table]
-        held.append(rows)
-        while len(held) > 1 and len(held[-2].ids) <= 2 * len(held[-1].ids):
-            held[-2:] = [Rows.merged(held[-2:])]
+    def _take(self, entry: Entry) -> None:
+        if entry.rejection:
+            self.left_out.append(f"update {entry.number} is rejected: {entry.rejection}")
+        if self._skip_broken:
+            entry.verify()  # An update must be kept whole, or not at all.
+        for rows in entry.rows():
+            self._sorter.add(rows)
+        self._weights |= entry.weights
+
+    def _skip(self, error: StalledError) -> None:
+        self.left_out.append(error.problem)
+        self._gave_up = True
+        later = (number for number in self.numbers if number > self.reader.last)
+        self.reader.move_to(max(error.number, min(later, default=self._newest + 1) - 1))

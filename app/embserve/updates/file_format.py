@@ -1,21 +1,66 @@
-"""The file of one update: safetensors with `TABLE.ids`, `TABLE.rows` and optional metadata."""
+"""The safetensors file of an update or of a segment. docs/model-format.md lists its tensors."""
 
+import json
 import os
+import re
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from math import prod
 from typing import Any, BinaryIO
 
+import numpy as np
 import safetensors.numpy
-import safetensors.torch
-import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from pydantic import TypeAdapter, ValidationError
 
-from embserve.errors import ModelError, RequestError, first_line
+from embserve.errors import ModelError, RequestError
 from embserve.model.manifest import Manifest
 from embserve.storage import safetensors_header
-from embserve.updates.rows import Update, checked_update
+from embserve.storage.safetensors_header import StoredTensor
+from embserve.updates.rows import Rows, checked_rows
+
+# Rows are read, and segments are written, in pieces of about this size.
+PIECE_BYTES = 16 << 20
+SEGMENT_FOLDER = re.compile(r"segments-[0-9a-f]+")
+_SEGMENTS = "segments"
+_CHECKSUM_BYTES = 1 << 20
+_NUMPY_TYPES = {"BOOL": "|b1", "BF16": "<u2"} | {
+    f"{kind}{bits}": f"<{kind.lower()}{bits // 8}"
+    for kind in "FIU"
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("F", 8)
+}
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A file that holds some of an update's rows."""
+
+    folder: str
+    number: int
+    crc32: int
+    rows: int
+    spans: dict[str, tuple[int, int]]  # The lowest and the highest id of each table in the file.
+
+    def __post_init__(self) -> None:
+        if not SEGMENT_FOLDER.fullmatch(self.folder):
+            raise ValueError(f"{self.folder!r} is no folder of segments")
+
+    @property
+    def file(self) -> str:
+        return f"{self.folder}/{self.number}.safetensors"
+
+
+_SEGMENT_LISTS = TypeAdapter(list[Segment])
+
+
+@dataclass(frozen=True)
+class Update:
+    rows: Sequence[Rows] = ()  # At most one entry for each table.
+    weights: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # See weights.py.
+    segments: Sequence[Segment] = ()
+    pushed: bool = False  # Its weights are in step with its rows.
 
 
 @dataclass(frozen=True)
@@ -24,66 +69,165 @@ class Header:
     written_at: int
     version_id: str = ""
     merged: bool = False
+    pushed: bool = False
     crc32: int | None = None
+    folders: tuple[str, ...] = ()  # The folders of the update's segments.
 
 
-def encode(update: Update, header: Header) -> bytes:
-    arrays: dict[str, NDArray[Any]] = {}
-    for table, rows in update.items():
-        arrays |= {f"{table}.ids": rows.ids, f"{table}.rows": rows.values}
-    metadata = {"written_at": str(header.written_at), "crc32": str(_checksum(arrays))}
-    metadata |= {"version_id": header.version_id} if header.version_id else {}
-    return safetensors.numpy.save(arrays, metadata | ({"merged": "true"} if header.merged else {}))
+def encode(
+    update: Update, written_at: int, version_id: str, merged: bool = False
+) -> tuple[bytes, int]:
+    """Returns the file's contents, and the checksum that it records."""
+    arrays = {name: np.require(own, requirements="C") for name, own in update.weights.items()}
+    for rows in (rows for rows in update.rows if len(rows.ids)):
+        arrays |= {f"{rows.table.name}.ids": rows.ids, f"{rows.table.name}.rows": rows.values}
+    if update.segments:
+        listed = json.dumps([asdict(segment) for segment in update.segments])
+        arrays[_SEGMENTS] = np.frombuffer(listed.encode(), np.uint8)
+    crc32 = _checksum((name, a.dtype, a.shape, [a.ravel().data]) for name, a in arrays.items())
+    metadata = {
+        "written_at": str(written_at),
+        "crc32": str(crc32),
+        "version_id": version_id,
+        "merged": "true" * merged,
+        "pushed": "true" * update.pushed,
+        "folders": ",".join(sorted({segment.folder for segment in update.segments})),
+    }
+    return safetensors.numpy.save(arrays, {k: own for k, own in metadata.items() if own}), crc32
 
 
-def read_header(file: BinaryIO) -> Header:
+def read_header(file: BinaryIO) -> tuple[Header, dict[str, StoredTensor]]:
     """If another program wrote the file without metadata, its mtime serves as `written_at`."""
     try:
-        _, metadata = safetensors_header.read_header(file)
-        return Header(
+        tensors, metadata = safetensors_header.read_header(file)
+        header = Header(
             int(metadata.get("written_at") or os.fstat(file.fileno()).st_mtime_ns),
             metadata.get("version_id", ""),
             metadata.get("merged") == "true",
+            metadata.get("pushed") == "true",
             int(metadata["crc32"]) if "crc32" in metadata else None,
+            tuple(filter(None, metadata.get("folders", "").split(","))),
         )
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, AttributeError) as error:
         raise ModelError("it is not a whole safetensors file") from error
+    return header, tensors
 
 
-def read(file: BinaryIO, manifest: Manifest) -> tuple[Header, Update | RequestError]:
-    """Returns the header, and the rows or why they are invalid. Raises ModelError if damaged."""
-    header = read_header(file)
-    if header.version_id not in ("", manifest.id):
-        raise ModelError("it was written for another import")
-    file.seek(0)
-    try:
-        tensors = safetensors.torch.load(file.read())
-        if header.crc32 is not None and header.crc32 != _checksum(
-            {name: tensor.numpy() for name, tensor in tensors.items()}
+class UpdateFile:
+    """Reads a file a piece at a time, since a file that an earlier release merged may be huge.
+
+    A damaged file raises ModelError. Invalid contents raise RequestError, as they do in a request.
+    """
+
+    def __init__(self, file: BinaryIO, manifest: Manifest) -> None:
+        """Verifies the checksum. The file must stay open for as long as this object is used."""
+        self._descriptor, self._manifest = file.fileno(), manifest
+        self.header, self._stored = read_header(file)
+        if self.header.version_id not in ("", manifest.id):
+            raise ModelError("it was written for another import")
+        if not _fills(self._stored.values(), file.tell(), os.fstat(self._descriptor).st_size):
+            raise ModelError("it is not a whole safetensors file")
+        if self.header.crc32 is not None and self.header.crc32 != _checksum(
+            (name, _numpy_type(own), tuple(own.shape), self._chunks(own.span))
+            for name, own in self._stored.items()
         ):
             raise ModelError("its checksum has changed since it was written")
-    except (SafetensorError, KeyError, TypeError) as error:
-        raise ModelError(first_line(error)) from error
-    try:
-        return header, _from_tensors(manifest, tensors)
-    except RequestError as error:
-        return header, error
+        self._tables = sorted({n.rpartition(".")[0] for n in self._stored if _holds_rows(n)})
+
+    @property
+    def row_count(self) -> int:
+        return sum(prod(own.shape) for name, own in self._stored.items() if name.endswith(".ids"))
+
+    def segments(self) -> list[Segment]:
+        try:
+            listed = self._array(_SEGMENTS).tobytes() if _SEGMENTS in self._stored else b"[]"
+            return _SEGMENT_LISTS.validate_json(listed)
+        except ValidationError as error:
+            raise ModelError("its list of segments is invalid") from error
+
+    def weights(self, forms: Mapping[str, StoredTensor]) -> dict[str, NDArray[Any]]:
+        """`forms` has the version's own weights, whose types and shapes the new ones must have."""
+        found = {}
+        for name, own in self._stored.items():
+            if name == _SEGMENTS or _holds_rows(name):
+                continue
+            if not (form := forms.get(name)):
+                raise RequestError(
+                    f"{name[:100]!r} is neither one of the model's weights, nor half of a pair "
+                    "named TABLE.ids and TABLE.rows"
+                )
+            if (own.dtype, own.shape) != (form.dtype, form.shape):
+                raise RequestError(f"{name!r} must be {form.dtype} {form.shape}")
+            found[name] = self._array(name)
+            if np.isnan(found[name]).any():
+                raise RequestError(f"{name!r} holds a NaN")
+        return found
+
+    def rows(self) -> Iterator[Rows]:
+        """Yields the file's own rows in order. A later piece may repeat an id, and then wins."""
+        for table in self._tables:
+            names = f"{table}.ids", f"{table}.rows"
+            if not self._stored.keys() >= set(names):
+                raise RequestError("its tensors must be pairs, named TABLE.ids and TABLE.rows")
+            ids, values = (self._stored[name].shape for name in names)
+            if len(ids) != 1 or values[:1] != ids:
+                raise RequestError(f"table {table[:100]!r} needs flat ids, and a row for each")
+            step = max(1, PIECE_BYTES // (4 * prod(values[1:]) + 8))
+            for start in range(0, max(ids[0], 1), step):
+                piece = (self._array(name, range(ids[0])[start : start + step]) for name in names)
+                yield checked_rows(self._manifest, table, *piece, pushed=self.header.pushed)
+
+    def _array(self, name: str, rows: range | None = None) -> NDArray[Any]:
+        own = self._stored[name]
+        shape = own.shape if rows is None else [len(rows), *own.shape[1:]]
+        array = np.empty(shape, _numpy_type(own))
+        skipped = rows.start * array[:1].nbytes if rows else 0
+        self._read_into(array.reshape(-1).view(np.uint8).data, own.span.start + skipped)
+        return (array.astype(np.uint32) << 16).view(np.float32) if own.dtype == "BF16" else array
+
+    def _chunks(self, span: range) -> Iterator[memoryview]:
+        chunk = memoryview(bytearray(min(len(span), _CHECKSUM_BYTES)))
+        for start in span[::_CHECKSUM_BYTES]:
+            yield self._read_into(chunk[: span.stop - start], start)
+
+    def _read_into(self, memory: memoryview, start: int) -> memoryview:
+        done = 0
+        while done < len(memory):
+            if not (count := os.preadv(self._descriptor, [memory[done:]], start + done)):
+                raise ModelError("it shrank while it was read")
+            done += count
+        return memory
 
 
-def _checksum(arrays: Mapping[str, NDArray[Any]]) -> int:
+def _holds_rows(name: str) -> bool:
+    return name.endswith((".ids", ".rows"))
+
+
+def _numpy_type(tensor: StoredTensor) -> np.dtype[Any]:
+    return np.dtype(_NUMPY_TYPES[tensor.dtype])
+
+
+def _fills(tensors: Iterable[StoredTensor], start: int, end: int) -> bool:
+    """Whether the tensors have known types and valid shapes, and lie end to end in this span."""
+    for own in sorted(tensors, key=lambda own: (own.span.start, own.span.stop)):
+        sizes = own.shape if type(own.shape) is list else [None]
+        if str(own.dtype) not in _NUMPY_TYPES or len(sizes) > 32:
+            return False
+        if not all(type(size) is int and 0 <= size < 2**48 for size in sizes):
+            return False
+        if (own.span.start, own.span.stop) != (
+            start,
+            start := start + prod(own.shape) * _numpy_type(own).itemsize,
+        ):
+            return False
+    return start == end
+
+
+def _checksum(tensors: Iterable[tuple[str, np.dtype[Any], tuple[int, ...], Iterable[Any]]]) -> int:
+    """Takes each tensor's name, type, shape and chunks of bytes."""
     total = 0
-    for name, array in sorted(arrays.items()):
-        total = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), total)
-        total = zlib.crc32(array.ravel().data, total)
+    for name, dtype, shape, chunks in sorted(tensors, key=lambda tensor: tensor[0]):
+        total = zlib.crc32(f"{name} {dtype.str} {shape}".encode(), total)
+        for chunk in chunks:
+            total = zlib.crc32(chunk, total)
     return total
-
-
-def _from_tensors(manifest: Manifest, tensors: dict[str, torch.Tensor]) -> Update:
-    """Validates a file's tensors with the same checks as an update that a request sends."""
-    tables = sorted({name.rpartition(".")[0] for name in tensors})
-    if set(tensors) != {f"{table}.{part}" for table in tables for part in ("ids", "rows")}:
-        raise RequestError("its tensors must be pairs, named TABLE.ids and TABLE.rows")
-    update: Update = {}
-    for table in tables:
-        update |= checked_update(manifest, table, tensors[f"{table}.ids"], tensors[f"{table}.rows"])
-    return update

@@ -21,8 +21,7 @@ from embserve.errors import ModelError
 from embserve.storage import atomic_files
 from embserve.storage.version_folder import UPDATES
 from embserve.updates import file_format
-from embserve.updates.file_format import Header
-from embserve.updates.rows import Update
+from embserve.updates.file_format import Header, Segment, Update
 
 _NAME = re.compile(r"([1-9][0-9]{0,17})\.safetensors")
 
@@ -31,17 +30,17 @@ class StalledError(ModelError):
     """An update is missing or unreadable. It may yet arrive, so later ones must wait for it."""
 
     def __init__(
-        self, log: "UpdateLog", number: int, problem: str, cure: str | None = None
+        self, log: "UpdateLog", number: int, problem: str, cure: str | None = None, path: Path | None = None
     ) -> None:
         self.number, self.problem = number, f"update {number} {problem}"
         cure = cure or f"give it up with `embserve compact {log.folder.parent} --skip-broken`"
-        super().__init__(f"{self.problem}: put {log.path(number)} back, or {cure}")
+        super().__init__(f"{self.problem}: put {path or log.path(number)} back, or {cure}")
 
 
 class UpdateLog:
     def __init__(self, version: Path, version_id: str = "") -> None:
         """`version_id` is the manifest's id, which ties the files written here to their version."""
-        self._version, self._version_id = version, version_id
+        self.version, self.version_id = version, version_id
         self.folder = version / UPDATES
         self._records = self.folder / ".last", version / ".last-update"
 
@@ -60,11 +59,14 @@ class UpdateLog:
         """Returns the highest number recorded. A writer records it only after storing the file."""
         return max(map(_read_number, self._records))
 
-    def append(self, update: Update, after: int = 0) -> tuple[int, Header]:
-        """Durably stores an update, numbered above `after`. If it raises, nothing was stored."""
-        header = Header(time.time_ns(), self._version_id)
-        content, draft = file_format.encode(update, header), self.folder / ".appending"
-        with self._locked(".last"):
+    def append(self, update: Update, after: int = 0) -> tuple[int, int]:
+        """Durably stores an update, numbered above `after`. Returns its number and `written_at`.
+
+        If it raises, nothing was stored.
+        """
+        written_at, draft = time.time_ns(), self.folder / ".appending"
+        content, _ = file_format.encode(update, written_at, self.version_id)
+        with self.appending():
             number = max(after, self.acknowledged())
             if not self.path(number).exists():
                 highest = max(self.numbers(), default=0)
@@ -79,32 +81,40 @@ class UpdateLog:
                 atomic_files.sync(self.folder)
                 self._record(number)
                 draft.unlink()
-        return number, header
+        return number, written_at
+
+    def appending(self) -> AbstractContextManager[None]:
+        return self._locked(".last")
 
     def compacting(self) -> AbstractContextManager[None]:
         return self._locked(".compaction")
 
     def replace_up_to(self, number: int, merged: Update, written_at: int) -> None:
         """Replaces all updates up to `number` with one file. The caller must hold `compacting`."""
-        draft, header = self.folder / ".merging", Header(written_at, self._version_id, merged=True)
-        atomic_files.write_synced(draft, file_format.encode(merged, header))
+        draft = self.folder / ".merging"
+        content, _ = file_format.encode(merged, written_at, self.version_id, merged=True)
+        atomic_files.write_synced(draft, content)
         draft.replace(self.path(number))
         atomic_files.sync(self.folder)
         # Record the number first, so that no writer reuses a number that is deleted below.
-        with self._locked(".last"):
+        with self.appending():
             self._record(max(number, self.acknowledged()), synced=True)
         for older in self.numbers():
             if older < number:
                 self.path(older).unlink(missing_ok=True)
 
     def open(self, number: int) -> BinaryIO:
-        atomic_files.confine(self.folder, self._version)
-        return atomic_files.confine(self.path(number), self._version).open("rb")
+        atomic_files.confine(self.folder, self.version)
+        return atomic_files.confine(self.path(number), self.version).open("rb")
+
+    def open_segment(self, segment: Segment) -> BinaryIO:
+        atomic_files.confine(self.folder / segment.folder, self.version)
+        return atomic_files.confine(self.folder / segment.file, self.version).open("rb")
 
     def header(self, number: int) -> Header | None:
         """Returns None if the file is gone or unreadable."""
         with suppress(ModelError, OSError), self.open(number) as file:
-            return file_format.read_header(file)
+            return file_format.read_header(file)[0]
         return None
 
     def _record(self, number: int, synced: bool = False) -> None:
@@ -117,10 +127,10 @@ class UpdateLog:
     @contextmanager
     def _locked(self, name: str) -> Iterator[None]:
         """Holds an exclusive file lock, which the kernel releases if this process is killed."""
-        with atomic_files.writing_in(self._version):
-            if not atomic_files.confine(self.folder, self._version).is_dir():
+        with atomic_files.writing_in(self.version):
+            if not atomic_files.confine(self.folder, self.version).is_dir():
                 self.folder.mkdir(exist_ok=True)
-                atomic_files.sync(self._version)
+                atomic_files.sync(self.version)
             with _opened(self.folder / name, os.O_RDWR | os.O_CREAT) as descriptor:
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
                 yield

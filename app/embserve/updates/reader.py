@@ -2,14 +2,16 @@
 
 import os
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 
-from embserve.errors import ModelError, RequestError, first_line
+from embserve.errors import ModelError, first_line
 from embserve.model.manifest import Manifest
-from embserve.updates import file_format
+from embserve.storage.safetensors_header import StoredTensor
+from embserve.updates.entry import Entry, MergedAwayError
 from embserve.updates.log import StalledError, UpdateLog
-from embserve.updates.rows import Update
+from embserve.updates.weights import stored_forms
 
 # Listing a long log is slow, and is only needed to detect lost files, so it is rate-limited.
 _SECONDS_BETWEEN_LISTINGS = 5
@@ -17,13 +19,6 @@ _SECONDS_BETWEEN_LISTINGS = 5
 
 class RewrittenError(ModelError):
     """An update that a reader has already read was replaced, so the reader must start again."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    number: int
-    written_at: int
-    rows: Update | RequestError  # An error says why every reader rejects the update.
 
 
 class UpdateReader:
@@ -39,36 +34,40 @@ class UpdateReader:
         self.last, self.written_at = number, written_at
         self._last_file: object = None
 
-    def __iter__(self) -> Iterator[Entry]:
-        """Advances only when the caller asks for the next update, so a failed update is retried."""
-        while entry := self.peek():
-            yield entry
-            self.move_to(entry.number, entry.written_at)
+    def advance(self, take: Callable[[Entry], object]) -> bool:
+        """Passes the update after `last` to `take`, and moves past it unless `take` raises.
 
-    def peek(self) -> Entry | None:
-        """Returns the update after `last`, if any. May raise StalledError or RewrittenError."""
+        Returns False at the end of the log. May raise StalledError or RewrittenError. If compaction
+        overtakes `take`, it is called again with the merged update, which covers the same rows.
+        """
         while (number := self._next_number()) is not None:
             try:
-                with self._log.open(number) as file:
-                    header, rows = file_format.read(file, self._manifest)
+                file = self._log.open(number)
             except FileNotFoundError:
                 continue  # Compaction has just merged this update into a later file.
             except (OSError, ModelError) as error:
                 problem = f"can't be read ({first_line(error)})"
                 raise StalledError(self._log, number, problem) from error
-            return Entry(number, header.written_at, rows)
-        return None
+            with file, suppress(MergedAwayError):
+                take(entry := Entry(self._log, number, file, self._manifest, self._forms))
+                self.move_to(number, entry.written_at)
+                return True
+        return False
 
     def require_whole(self) -> None:
         """Moves to the end of the log, or raises a `StalledError`."""
         try:
-            for _ in self:
+            while self.advance(Entry.verify):
                 pass
         except (RewrittenError, StalledError) as error:
             if isinstance(error, StalledError) and error.number > self.last:
                 raise
             self.move_to(0)  # The updates read so far are gone, so check the log from the start.
             self.require_whole()
+
+    @cached_property
+    def _forms(self) -> dict[str, StoredTensor]:
+        return stored_forms(self._log.version, self._manifest)
 
     def _next_number(self) -> int | None:
         log, following = self._log, self.last + 1

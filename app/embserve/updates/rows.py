@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,34 +10,24 @@ import torch
 from numpy.typing import NDArray
 
 from embserve.errors import ErrorKind, RequestError, suggest
-from embserve.model.manifest import Manifest
+from embserve.model.manifest import Manifest, TableInfo
 from embserve.model.staging import stage
 from embserve.model.tensors import Strings
 from embserve.tables.rows import RowType, Table, encode_rows
 
 
 @dataclass(frozen=True)
-class Rows:
-    """One table's part of an update. Its ids are distinct and in range, and in no order."""
+class Patch:
+    """Some rows of one table, in the table's row type."""
 
+    table: str
     ids: NDArray[np.int64]
-    values: NDArray[np.float32]
-    encoded: NDArray[np.uint8]  # The same rows in the table's row type.
+    encoded: NDArray[np.uint8]
 
-    @staticmethod
-    def latest(ids: NDArray[np.int64], values: NDArray[Any], encoded: NDArray[Any]) -> "Rows":
-        """Removes duplicates. If an id is repeated, its last row is kept."""
-        rising = np.sort(ids)
-        if (rising[1:] != rising[:-1]).all():
-            return Rows(ids, values, encoded)
-        distinct, from_end = np.unique(ids[::-1], return_index=True)
-        kept = len(ids) - 1 - from_end
-        return Rows(distinct, values[kept], encoded[kept])
-
-    @staticmethod
-    def merged(parts: Sequence["Rows"]) -> "Rows":
-        columns = zip(*((part.ids, part.values, part.encoded) for part in parts), strict=True)
-        return Rows.latest(*map(np.concatenate, columns))
+    def within(self, held: range) -> "Patch":
+        """Returns the part for a slice of the table, with ids that count from the slice's start."""
+        kept = (self.ids >= held.start) & (self.ids < held.stop)
+        return Patch(self.table, self.ids[kept] - held.start, self.encoded[kept])
 
     def prefetch(self, table: Table) -> None:
         """Pages in the old rows of a mapped table, so that lookups aren't paused for disk reads."""
@@ -55,25 +46,52 @@ class Rows:
         torch.cuda.current_stream(data.device).synchronize()
 
 
-# Maps a table's name to its new rows.
-Update = dict[str, Rows]
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of one table, as floats. Their ids are distinct and in range."""
+
+    table: TableInfo
+    ids: NDArray[np.int64]
+    values: NDArray[np.float32]
+
+    @staticmethod
+    def merged(parts: Sequence["Rows"]) -> "Rows":
+        """Joins parts of one table, and sorts the rows. If an id is repeated, its last row wins."""
+        ids = np.concatenate([part.ids for part in parts])
+        values = np.concatenate([part.values for part in parts])
+        if (ids[1:] > ids[:-1]).all():
+            return Rows(parts[0].table, ids, values)
+        distinct, from_end = np.unique(ids[::-1], return_index=True)
+        return Rows(parts[0].table, distinct, values[len(ids) - 1 - from_end])
+
+    @property
+    def bytes(self) -> int:
+        return self.ids.nbytes + self.values.nbytes
+
+    @cached_property
+    def patch(self) -> Patch:
+        """Raises ValueError for a value that the table can't hold."""
+        return Patch(self.table.name, self.ids, _encoded(self.values, self.table.dtype))
 
 
-def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Update:
-    """Builds an update from tensors, arrays or lists. Raises RequestError if they are invalid."""
+def checked_rows(manifest: Manifest, table: str, ids: Any, rows: Any, pushed: bool = False) -> Rows:
+    """Takes tensors, arrays or lists, and raises RequestError if they are invalid.
+
+    `pushed` says that the update also renews the weights, which may hold a copy of the table.
+    """
     known = {info.name: info for info in manifest.tables}
     if table not in known:
         message = f"there is no table {table[:100]!r}; {suggest(table[:100], known)}"
         raise RequestError(message, ErrorKind.NOT_FOUND)
     info = known[table]
-    if info.copied_in_graph:
+    if info.copied_in_graph and not pushed:
         raise RequestError(
-            f"the model also reads table {table!r} outside its lookups, where an update wouldn't "
-            "reach: import a new version instead"
+            f"the model also reads table {table!r} outside its lookups, where new rows wouldn't "
+            "reach: send the whole model with `embserve.Publisher`, or import a new version"
         )
     numbers, values = _as_array("ids", ids), _as_array("rows", rows, as_floats=True)
     if numbers.shape == (0,) and values.size == 0:
-        return {}
+        return Rows(info, np.empty(0, np.int64), np.empty((0, info.dim), np.float32))
     if numbers.ndim != 1 or numbers.dtype.kind not in "iu":
         raise RequestError("'ids' must be a flat array of whole numbers")
     if values.shape != (len(numbers), info.dim):
@@ -85,11 +103,12 @@ def checked_update(manifest: Manifest, table: str, ids: Any, rows: Any) -> Updat
         raise RequestError(
             f"id {outside[0]} is out of range; table {table!r} has ids 0 to {info.rows - 1}"
         )
+    checked = Rows(info, numbers.astype(np.int64), values)
     try:
-        encoded = _encoded(values, info.dtype)
+        rising = np.sort(checked.patch.ids)
     except ValueError as error:
         raise RequestError(f"in the update of table {table!r}, {error}") from error
-    return {table: Rows.latest(numbers.astype(np.int64), values, encoded)}
+    return checked if (rising[1:] != rising[:-1]).all() else Rows.merged([checked])
 
 
 def _as_array(name: str, value: Any, as_floats: bool = False) -> NDArray[Any]:
@@ -104,7 +123,7 @@ def _as_array(name: str, value: Any, as_floats: bool = False) -> NDArray[Any]:
 
 
 def _encoded(values: NDArray[np.float32], dtype: RowType) -> NDArray[np.uint8]:
-    if dtype == "fp32" and np.isfinite(values).all():
+    if (dtype == "fp32" and np.isfinite(values).all()) or not len(values):
         return values.view(np.uint8)
     chunks = [chunk.numpy() for chunk in encode_rows(torch.from_numpy(values), dtype)]
     return np.concatenate(chunks) if len(chunks) > 1 else chunks[0]

@@ -72,8 +72,8 @@ class Original:
 
         def vary(name: str, row: torch.Tensor) -> torch.Tensor:
             noise = torch.rand(row.shape, generator=self._random)
-            if limits := [manifest.table_of(f).rows for f in manifest.features if f.ids == name]:
-                return torch.randint(min(limits), row.shape, generator=self._random).to(row.dtype)
+            if count := manifest.id_count(name):
+                return torch.randint(count, row.shape, generator=self._random).to(row.dtype)
             if row.is_floating_point() and name not in self._cut.behind_ids:
                 return (row + noise).to(row.dtype)
             # The value may be an id, a length or a mask, and 1 is most likely to be valid for all.

@@ -26,6 +26,8 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
         stored = table.dtype if kept else own.dtype or dtype or table.dtype
         tables.append(replace(table, dtype=stored, fields=own.fields))
     policies = {feature.name: feature for feature in spec.features}
+    # Such an input applies its policy itself, before any lookup.
+    prepared = {view.bag for view in manifest.views} | {i.name for i in manifest.inputs if i.raw}
 
     def with_policy(feature: Feature) -> Feature:
         own = policies.get(feature.name) or policies.get(feature.ids)
@@ -38,7 +40,7 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
                 f"{feature.table!r} and the pooling {feature.pooling!r}"
             )
         # The input drops unknown ids before it pads, so the lookup has nothing to skip.
-        if own.unknown == "skip" and own.padding:
+        if own.name in prepared or (own.unknown == "skip" and own.padding):
             return feature
         return replace(feature, unknown=own.unknown, default_id=own.default_id)
 

@@ -72,10 +72,12 @@ class _IdReader:
         return {_file_name(index): entries.ids for index, entries in enumerate(self._read)}
 
     def apply(self, given: Input, own: FeatureSpec) -> Input:
-        tables = [self._manifest.table_of(f) for f in self._manifest.features if f.ids == own.name]
-        rows = min((table.rows for table in tables), default=None)
+        tables = tuple(feature.table for feature in self._manifest.features_of(own.name))
+        rows = self._manifest.id_count(own.name)
+        if given.raw:
+            return self._managed(given, own)
         try:
-            raw = self._raw(own, rows, tuple(table.name for table in tables))
+            raw = self._raw(own, rows, tables)
             given = replace(given, raw=raw, length=_length(own), default=own.default)
         except ValueError as error:
             raise ModelError(f"feature {own.name!r}: {error}") from error
@@ -85,7 +87,7 @@ class _IdReader:
                 raise ModelError(
                     f"feature {own.name!r}: its {what} {id_}, but its table has ids 0 to {rows - 1}"
                 )
-        if raw:
+        if raw or (tables and any(view.bag == own.name for view in self._manifest.views)):
             return replace(given, unknown=own.unknown, default_id=own.default_id)
         if own.unknown != "error" and not tables:
             names = ", ".join(feature.name for feature in self._manifest.features)
@@ -94,12 +96,22 @@ class _IdReader:
             )
         return given
 
+    def _managed(self, given: Input, own: FeatureSpec) -> Input:
+        """Applies a section to an input whose vocabulary is a managed-collision module's map."""
+        if keys := own.model_fields_set & {"vocabulary", "hash", "modulus", "boundaries", "default_id"}:
+            raise ModelError(
+                f"feature {own.name!r} gets its rows from the model's managed-collision map: remove "
+                f"its `{min(keys)}`, and send the ids that the model was trained on"
+            )
+        unknown = own.unknown if "unknown" in own.model_fields_set else given.unknown
+        return replace(given, unknown=unknown, length=_length(own), default=own.default)
+
     def _raw(self, own: FeatureSpec, rows: int | None, tables: tuple[str, ...]) -> RawIds | None:
         first_id = own.first_id
         if own.vocabulary:
             return self._vocabulary(own, rows, tables)
         if own.modulus:
-            return Modulus(size=own.modulus, first_id=first_id)
+            return Modulus(parse=own.parse, size=own.modulus, first_id=first_id)
         if own.boundaries is not None:
             return Buckets(boundaries=tuple(own.boundaries), right=own.right, first_id=first_id)
         if own.hash:
@@ -116,7 +128,7 @@ class _IdReader:
         assert own.vocabulary
         path = self._folder / (own.vocabulary.file or Path(own.name)).expanduser()
         default_id = own.default_id if own.unknown == "default" else None
-        paddings = [f.padding_id for f in self._manifest.features if f.ids == own.name]
+        paddings = [f.padding_id for f in self._manifest.features_of(own.name)]
         reserved = {default_id, own.padding.id if own.padding else None, *paddings}
         if "first_id" in own.model_fields_set:
             reserved = set()

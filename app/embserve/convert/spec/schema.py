@@ -90,6 +90,7 @@ class FeatureSpec(_Section):
     vocabulary: Annotated[VocabularySpec | None, _short_for("file")] = None
     hash: Annotated[HashSpec | None, _short_for("function")] = None
     modulus: PositiveInt | None = None
+    parse: Annotated[Literal["decimal", "hex"], _AnyCase] = "decimal"
     boundaries: list[float] | None = None
     right: bool = False
     first_id: NonNegativeInt = 0
@@ -101,7 +102,7 @@ class FeatureSpec(_Section):
     @model_validator(mode="after")
     def _refuse_keys_with_no_effect(self) -> Self:
         mappings = {"vocabulary", "hash", "modulus", "boundaries"}
-        needs = {"first_id": mappings, "right": {"boundaries"}, "keep": {"max_length", "padding"}}
+        needs = {"first_id": mappings, "parse": {"modulus"}, "right": {"boundaries"}, "keep": {"max_length", "padding"}}
         if len(given := sorted(mappings & self.model_fields_set)) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both give ids: keep one")
         for key, others in needs.items():
@@ -115,6 +116,7 @@ class TableSpec(_Section):
     dtype: Annotated[RowType, _AnyCase] | None = None
     layout: Annotated[Layout, _AnyCase] | None = None
     fields: bool = True
+    input_hash_size: PositiveInt | None = None
 
 
 class InputSpec(_Section):

@@ -8,7 +8,7 @@ from embserve.http.routes import schemas
 from embserve.http.routes.router import Router, TheService, body_of, limits_of, read_json
 from embserve.http.transport.body import JSON_LENGTH, json_length
 from embserve.serving.served import Served
-from embserve.updates.rows import checked_update
+from embserve.updates.rows import checked_rows
 
 router = Router()
 
@@ -51,7 +51,7 @@ async def replace_rows(
     def change(served: Served) -> schemas.UpdateReceipt:
         json_bytes = json_length(headers[JSON_LENGTH]) if JSON_LENGTH in headers else len(body)
         ids, rows = _native.read_row_update(body, json_bytes, limits.max_json_depth)
-        number = served.updater.write(checked_update(served.engine.manifest, table, ids, rows))
+        number = served.updater.write(checked_rows(served.engine.manifest, table, ids, rows))
         if served.updater.progress.last < number:
             response.status_code = 202
         return schemas.UpdateReceipt(name=name, version=served.version, update=number)

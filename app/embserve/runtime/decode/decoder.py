@@ -1,7 +1,8 @@
 """Decodes and validates a request, and produces the native call that a queue takes."""
 
 from collections.abc import Mapping
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import torch
 
@@ -19,10 +20,19 @@ class Decoder:
     def __init__(self, parts: Parts, name: str, version: str, limits: Limits) -> None:
         # The native schema counts rows, ids and kernels into these statistics.
         self.stats = _native.ModelStats(name, version, [t.name for t in parts.manifest.tables])
+        self._limits = limits
+        self._prepare(parts)
+
+    def renewed(self, parts: Parts) -> Self:
+        """Returns a decoder for other weights, which counts into the same statistics."""
+        decoder = copy(self)
+        decoder._prepare(parts)
+        return decoder
+
+    def _prepare(self, parts: Parts) -> None:
         stage = IdsStage(parts)
-        self._schema = build_schema(parts, stage, limits, self.stats)
+        self._schema = build_schema(parts, stage, self._limits, self.stats)
         self._unfolded = stage if stage.left.outputs else None
-        self._max_ids = limits.max_ids
 
     def decode(
         self, guard: _native.ContextGuard, body: bytes, json_bytes: int | None
@@ -42,7 +52,7 @@ class Decoder:
 
     def _bind(self, call: _native.Call) -> _native.Call:
         if self._unfolded:
-            self._unfolded.bind(call, self._max_ids)
+            self._unfolded.bind(call, self._limits.max_ids)
         else:
             call.bind([])
         return call

@@ -30,11 +30,11 @@ def build_schema(
 ) -> _native.Schema:
     manifest, symbols = parts.manifest, dict[str, int]()
     behind = parts.graph.ids.inputs_behind() if parts.graph else {}
-    fed = defaultdict(list)
+    bags, fed = {view.name: view.bag for view in manifest.views}, defaultdict(list)
     for feature in manifest.features:
         for name in behind.get(feature.ids, [feature.ids]):
-            fed[name].append(feature)
-    inputs = [_input(parts, spec, fed[spec.name], symbols) for spec in manifest.inputs]
+            fed[bags.get(name, name)].append(feature)
+    inputs = [_input(parts, spec, fed[spec.name], symbols) for spec in manifest.graph_inputs]
     outputs = [
         Spec(
             name=output.name,
@@ -54,12 +54,16 @@ def build_schema(
 def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int]) -> Spec:
     """`fed` lists the features that get ids from this input, directly or via the ids stage."""
     manifest = parts.manifest
-    direct = [feature for feature in fed if feature.ids == spec.name]
+    view = next((view for view in manifest.views if view.name == spec.name), None)
+    direct = [] if view else manifest.features_of(spec.name)
     mapping, unknown, default_id = _mapping(parts, spec), spec.unknown, spec.default_id
     read_elsewhere = len(fed) > len(direct) or spec in parts.dense_inputs
-    if not mapping and read_elsewhere and {feature.unknown for feature in direct} == {"default"}:
+    count = manifest.id_count(spec.name) if direct and not mapping else None
+    if count and any(view.bag == spec.name for view in manifest.views):
+        mapping = _native.IdMapping.range(count)  # A skipped id must not count in the views.
+    elif count and read_elsewhere and {feature.unknown for feature in direct} == {"default"}:
         # The ids stage and the dense stage must also see the default id in place of an unknown id.
-        mapping = _native.IdMapping.range(min(manifest.table_of(f).rows for f in direct))
+        mapping = _native.IdMapping.range(count)
         unknown, default_id = "default", direct[0].default_id
     return Spec(
         name=spec.name,
@@ -68,13 +72,15 @@ def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int
         row_shape=_row_shape(spec.shape, symbols),
         weighted=spec.weighted,
         optional=spec.optional,
-        holds_ids=manifest.holds_ids(spec),
+        holds_ids=not view and manifest.holds_ids(spec),
         feeds_dense=spec in parts.dense_inputs,
         mapping=mapping,
         unknown=unknown,
         default_id=default_id,
         table=manifest.tables.index(manifest.table_of((direct or fed)[0])) if fed else -1,
         longer_by=spec.longer_by,
+        ids_per_row=spec.ids_per_row,
+        view=view and ([given.name for given in manifest.inputs].index(view.bag), view.of),
         length=spec.length,
         scaling=spec.scaling,
         default_json="" if spec.default is None else json.dumps(spec.default),
@@ -87,8 +93,8 @@ def _mapping(parts: Parts, spec: Input) -> _native.IdMapping | None:
             return parts.vocabularies[file]
         case Hash(first_id=first_id, size=size, function=function, seed=seed):
             return _native.IdMapping.hash(first_id, size, function, seed)
-        case Modulus(first_id=first_id, size=size):
-            return _native.IdMapping.modulus(first_id, size)
+        case Modulus(first_id=first_id, size=size, parse=parse):
+            return _native.IdMapping.modulus(first_id, size, parse == "hex")
         case Buckets(first_id=first_id, boundaries=boundaries, right=right):
             return _native.IdMapping.buckets(first_id, boundaries, right)
     return None
@@ -101,7 +107,7 @@ def _features(parts: Parts, stage: IdsStage) -> list[Spec]:
     for name, ref in parts.graph.ids.outputs.items() if parts.graph else ():
         if ref in computed:
             sources[name] = computed[ref]
-    for index, spec in enumerate(manifest.inputs):
+    for index, spec in enumerate(manifest.graph_inputs):
         sources.setdefault(f"{spec.name}.weights", ("input_weights", index))
         sources[spec.name] = "input", index
 

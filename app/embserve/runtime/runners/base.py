@@ -1,8 +1,9 @@
 """The interface that the CPU's and the GPU's runners share."""
 
-from typing import Protocol
+from typing import Protocol, Self
 
 from embserve import _native
+from embserve.model.parts import Parts
 
 
 class Runner(Protocol):
@@ -15,3 +16,6 @@ class Runner(Protocol):
 
         Several workers call this at once. If it raises, the batch has not been finished.
         """
+
+    def renewed(self, parts: Parts) -> Self:
+        """Returns a runner for other weights that is as warm as this one, which may keep running."""

@@ -1,5 +1,8 @@
 """Runs batches on the CPU, each as one native call."""
 
+from collections import deque
+from typing import Self
+
 import torch
 
 from embserve import _native
@@ -9,12 +12,16 @@ from embserve.compiler.dense.precision import DenseDtype
 from embserve.model.parts import Parts
 from embserve.tables.lookup import Lookup
 
+# Callers choose their lengths and shared inputs, so only the latest programs are compiled ahead.
+_MOST_RENEWED_PROGRAMS = 16
+
 
 class CpuRunner:
     repeats_shared_rows = False
 
     def __init__(self, parts: Parts, threads: int, dense_dtype: DenseDtype = "fp32") -> None:
-        self._threads = threads
+        self._threads, self._dense_dtype = threads, dense_dtype
+        self._compiled = deque[tuple[list[Feed], bool]](maxlen=_MOST_RENEWED_PROGRAMS)
         self._lookup = Lookup(parts.features, torch.device("cpu"))
         usual = None
         if parts.graph:
@@ -34,8 +41,18 @@ class CpuRunner:
         assert ended is not None
         return ended
 
+    def renewed(self, parts: Parts) -> Self:
+        runner = type(self)(parts, self._threads, self._dense_dtype)
+        for feeds, exact in self._compiled.copy():
+            runner._add_program(feeds, exact)
+        return runner
+
     def _compile(self, batch: _native.Batch, exact: bool) -> _native.DenseProgram:
         """Serves the first batch with other shared inputs, or with lengths that no program fits."""
-        program = self._compiler.compile([Feed(*feed) for feed in batch.feeds()], exact=exact)
+        return self._add_program([Feed(*feed) for feed in batch.feeds()], exact)
+
+    def _add_program(self, feeds: list[Feed], exact: bool) -> _native.DenseProgram:
+        program = self._compiler.compile(feeds, exact=exact)
         self._pipeline.add(program)
+        self._compiled.append((feeds, exact))
         return program
