@@ -27,16 +27,15 @@ SAMPLE_SECONDS = 0.005
 
 def make_checkpoint(folder: Path, size: int) -> tuple[Path, Path]:
     rows = size // (TABLES * DIM * 4)
-    tables = [TableInfo(f"t{index}", rows, DIM, "fp32") for index in range(TABLES)]
-
-    def chunks() -> Iterator[torch.Tensor]:
-        values = torch.randn(CHUNK_ROWS, DIM)
-        for _ in tables:
-            for start in range(0, rows, CHUNK_ROWS):
-                yield values[: rows - start].add_(1e-3)
-
     checkpoint, spec = folder / "model.safetensors", folder / "spec.toml"
-    write_tables(checkpoint, tables, chunks())
+    tables = [TableInfo(f"t{index}", rows, DIM, "fp32", checkpoint.name) for index in range(TABLES)]
+    values = torch.randn(CHUNK_ROWS, DIM)
+
+    def chunks(_: TableInfo) -> Iterator[torch.Tensor]:
+        for start in range(0, rows, CHUNK_ROWS):
+            yield values[: rows - start].add_(1e-3)
+
+    write_tables(folder, tables, chunks)
     with checkpoint.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -20,6 +20,7 @@ import torch
 
 from embserve.cluster.plan import bytes_of, plan_shards
 from embserve.model.manifest import Feature, Input, Manifest, Output, TableInfo
+from embserve.storage.table_file import write_tables
 from embserve.storage.version_folder import write_version
 from loadtest.harness.ray_nodes import Nodes, ray_nodes
 from loadtest.harness.timing import describe_cpu, interleaved, print_header, print_row
@@ -121,13 +122,14 @@ def _store_large_model(model: Path, size: int) -> Manifest:
         tables=tuple(tables),
         outputs=tuple(Output(t.name, shape=(_WIDTH,)) for t in tables),
     )
-    chunks = (
-        _rows_of(index, ids)
-        for index, table in enumerate(tables)
-        for ids in torch.arange(table.rows).split(_CHUNK_ROWS)
-    )
+
+    def chunks(table: TableInfo) -> Iterator[torch.Tensor]:
+        for ids in torch.arange(table.rows).split(_CHUNK_ROWS):
+            yield _rows_of(tables.index(table), ids)
+
     (model / "1").mkdir(parents=True)
-    write_version(model / "1", manifest, None, chunks)
+    write_tables(model / "1", tables, chunks)
+    write_version(model / "1", manifest, None)
     return manifest
 
 

@@ -144,9 +144,7 @@ def test_two_gibibytes_load_while_requests_and_health_are_answered(tmp_path):
     (model / "pinned").write_text("1")
     huge = bare_tables({"t": torch.empty(1 << 28, 2, device="meta")}, {"f": ("t", "sum")})
     (model / "2").mkdir()
-    tables = model / "2" / "tables.safetensors"
-    write_tables(tables, huge.manifest.tables, [])
-    os.truncate(tables, tables.stat().st_size + (2 << 30))  # Sparse, and so all zeros.
+    write_tables(model / "2", huge.manifest.tables, lambda _: [])  # Sparse, and so all zeros.
     write_manifest(model / "2", huge.manifest)
     with GatedServer(model.parent, "--admin-token", ADMIN_TOKEN) as server:
         assert swap_to(server, model, 1).status == 200

@@ -75,11 +75,13 @@ def run_together(engine, requests):
 
 
 def store(model, path):
+    from embserve.storage.table_file import write_tables
     from embserve.storage.version_folder import write_version
 
     (path / "1").mkdir(parents=True)
-    chunks = (c for t in model.manifest.tables for c in encode_rows(model.weights[t.name], t.dtype))
-    write_version(path / "1", model.manifest, model.graph, chunks)
+    tables = model.manifest.tables
+    write_tables(path / "1", tables, lambda t: encode_rows(model.weights[t.name], t.dtype))
+    write_version(path / "1", model.manifest, model.graph)
     return path
 
 

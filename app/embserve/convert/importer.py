@@ -34,11 +34,12 @@ from embserve.convert.state_dict.unused import not_ignored
 from embserve.convert.state_dict.weights import Weights
 from embserve.convert.verify import Drift, Verdict, verify
 from embserve.errors import ModelError, first_line
-from embserve.model.manifest import Manifest
+from embserve.model.manifest import Manifest, TableInfo
 from embserve.runtime.update_rows import is_sound
 from embserve.storage import version_folder
 from embserve.storage.publish import draft_in, publish, require_model_folder
 from embserve.storage.survey import Survey
+from embserve.storage.table_file import write_tables
 from embserve.storage.vocabulary_file import write_vocabulary
 from embserve.tables.rows import ROW_TYPES, RowType
 
@@ -188,9 +189,8 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:
         for file, ids in model.vocabularies.items():
             write_vocabulary(draft / file, ids)
-        version_folder.write_version(
-            draft, manifest, model.graph, _table_chunks(model, order.progress)
-        )
+        write_tables(draft, manifest.tables, _TableChunks(model, order.progress))
+        version_folder.write_version(draft, manifest, model.graph)
         verdict = verify(draft, model, cases)
         if order.max_drift is not None and verdict.rounding:
             _bound_drift(verdict.drift, order.max_drift)
@@ -213,14 +213,19 @@ def _change_for_callers(out: Path, manifest: Manifest) -> str:
     return survey.breaking(partial(is_sound, out), upcoming=(number, manifest)).get(number, "")
 
 
-def _table_chunks(model: Converted, progress: Progress) -> Iterator[torch.Tensor]:
-    done, total = 0, sum(table.bytes for table in model.manifest.tables)
-    for table in model.manifest.tables:
+class _TableChunks:
+    """Encodes each table that it is called with, and reports the progress over all of them."""
+
+    def __init__(self, model: Converted, progress: Progress) -> None:
+        self._model, self._progress = model, progress
+        self._done, self._total = 0, sum(table.bytes for table in model.manifest.tables)
+
+    def __call__(self, table: TableInfo) -> Iterator[torch.Tensor]:
         with _as_model_error(f"table {table.name!r}: "):
-            for chunk in served_chunks(model.weights[table.name], table.dtype):
+            for chunk in served_chunks(self._model.weights[table.name], table.dtype):
                 yield chunk
-                done += chunk.numel()
-                progress(done, total)
+                self._done += chunk.numel()
+                self._progress(self._done, self._total)
 
 
 def _bound_drift(drift: Mapping[str, Drift], bound: float) -> None:

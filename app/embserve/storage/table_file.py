@@ -21,17 +21,23 @@ _ALIGNMENT = 64
 _READ_BYTES = 16 << 20
 
 
-def create_file(path: Path, tables: Sequence[TableInfo]) -> None:
-    """Writes the header of a file of these tables. `write_rows` must then fill in every row."""
+def write_tables(
+    folder: Path,
+    tables: Sequence[TableInfo],
+    chunks_of: Callable[[TableInfo], Iterable[torch.Tensor]],
+) -> None:
+    """Writes tables that share a file. Rows for which no chunk comes are left to `write_rows`."""
     entries, start = {}, 0
     for table in tables:
         entries[table.name] = _entry(table) | {"data_offsets": [start, start + table.bytes]}
         start += table.bytes
     header = json.dumps(entries).encode()
     header = header.ljust(memory.round_up(LENGTH_BYTES + len(header), _ALIGNMENT) - LENGTH_BYTES)
-    with path.open("wb") as file:
+    with (folder / tables[0].file).open("wb") as file:
         file.write(len(header).to_bytes(LENGTH_BYTES, "little") + header)
         file.truncate(file.tell() + start)
+    for table in tables:
+        write_rows(folder, table, 0, chunks_of(table))
 
 
 def write_rows(folder: Path, table: TableInfo, first: int, chunks: Iterable[torch.Tensor]) -> None:

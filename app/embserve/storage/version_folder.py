@@ -2,13 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
@@ -17,7 +15,6 @@ from embserve.model.graph import Graph
 from embserve.model.manifest import FORMAT_VERSION, Manifest
 from embserve.storage.atomic_files import confine
 from embserve.storage.checksums import describe_file
-from embserve.storage.table_file import write_tables
 
 MANIFEST = "manifest.json"
 CONSTANTS = "dense.safetensors"
@@ -124,11 +121,8 @@ def read_graph(version: Path) -> Graph | None:
     return Graph.from_json(read_json(version / _GRAPH), constants)
 
 
-def write_version(
-    version: Path, manifest: Manifest, graph: Graph | None, table_chunks: Iterable[torch.Tensor]
-) -> None:
-    """Writes a version with a new random id. Its vocabularies must already be in the folder."""
-    write_tables(version / manifest.tables[0].file, manifest.tables, table_chunks)
+def write_version(version: Path, manifest: Manifest, graph: Graph | None) -> None:
+    """Writes a version with a new random id. Its other files must already be in the folder."""
     if graph:
         constants = {name: tensor.contiguous().clone() for name, tensor in graph.constants.items()}
         (version / CONSTANTS).write_bytes(safetensors.torch.save(constants))
