@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from embserve.runtime.update_rows import update_rows as update_rows
     from embserve.tables.module import EmbeddingTables as EmbeddingTables
     from embserve.telemetry.quality import QualityMetrics as QualityMetrics
+    from embserve.training.publisher import Publisher as Publisher
 
 __version__ = "0.1.0"
 
@@ -24,6 +25,7 @@ _HOMES = {
     "EmbserveError": "errors",
     "Model": "runtime.in_process",
     "ModelError": "errors",
+    "Publisher": "training.publisher",
     "QualityMetrics": "telemetry.quality",
     "RequestError": "errors",
     "TensorList": "model.staging",

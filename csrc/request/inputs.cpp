@@ -298,14 +298,23 @@ void Inputs::check_ids_per_row(int index) const {
   }
 }
 
-// A free length is that of the longest row among the bags whose views have this length.
+// A free length that no sent tensor has is that of the longest row among the bags that share it.
 void Inputs::make_views() {
   const auto views = std::span(schema_.inputs).subspan(schema_.sent_inputs);
+  const auto sent_sizes = free_sizes_;
   for (const InputSpec& spec : views) {
     if (spec.row_shape->rank() == 0 || (*spec.row_shape)[0] >= 0) continue;
-    int64_t& longest = free_sizes_.try_emplace((*spec.row_shape)[0], 1).first->second;
+    const int64_t size = (*spec.row_shape)[0];
+    int64_t& length = free_sizes_.try_emplace(size, 1).first->second;
     const std::span<const int64_t> bounds = offsets(inputs_[spec.view->bag]);
-    for (size_t i = 1; i < bounds.size(); ++i) longest = std::max(longest, bounds[i] - bounds[i - 1]);
+    for (size_t row = 0; row + 1 < bounds.size(); ++row) {
+      const int64_t count = bounds[row + 1] - bounds[row];
+      if (count > length && sent_sizes.contains(size)) {
+        bad_input("feature ", quote(schema_.inputs[spec.view->bag].name), ", row ", row, ": it has ",
+                  count, " ids, but the tensor that runs beside it is ", length, " long");
+      }
+      length = std::max(length, count);
+    }
   }
   int64_t counts[BagView::kLengths + 1] = {};
   for (const InputSpec& spec : views) {

@@ -73,7 +73,8 @@ def test_a_new_part_catches_up_through_a_compacted_log(version):
     compact(version)
     part = Part(assignment_of(version), False, 1)
     part.catch_up(prepared=1, applied=1)
-    assert ask(part, update=1) == [-1, -2]
+    assert part.updates == (2,)
+    assert ask(part, update=2) == [-1, -2]
 
 
 def test_other_files_under_the_same_number_are_not_loaded(version):

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from embserve.convert.checkpoints.matrices import Matrix
 from embserve.errors import ModelError
@@ -21,8 +22,13 @@ class Converted:
     unused: tuple[str, ...] = ()  # The keys of weights that the answers don't depend on.
     vocabularies: dict[str, dict[str, int]] = field(default_factory=dict)  # By file name.
     # The vocabularies that are managed-collision maps, by file name. Each lists every row's key.
-    keys: dict[str, torch.Tensor] = field(default_factory=dict)
+    keys: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     origins: Origins | None = None  # Only a live module has them.
+
+    @property
+    def masked_outputs(self) -> list[str]:
+        """The outputs that the server allows to be -inf."""
+        return [o.name for o in self.manifest.outputs if self.graph and self.graph.masks(o.name)]
 
     def __post_init__(self) -> None:
         for name, constant in self.graph.constants.items() if self.graph else ():

@@ -27,7 +27,7 @@ class Case:
     made_up: bool = False  # The import generated the inputs, so the model may rightly refuse them.
     raw: bool = False  # The inputs are raw values, which the server has yet to map or scale.
     # Marks, for each output in order, the elements that rest on a near-tie. It is slow.
-    unsettled: Callable[[], Sequence[torch.Tensor]] | None = None
+    unsettled: Callable[[], Sequence[torch.Tensor]] = list
 
 
 def read_cases(path: Path, manifest: Manifest) -> list[Case]:

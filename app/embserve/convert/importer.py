@@ -13,17 +13,15 @@ from typing import Any
 import torch
 
 from embserve.convert.checkpoints import read
-from embserve.convert.checkpoints.matrices import served_chunks
+from embserve.convert.checkpoints.matrices import Spread, served_chunks
 from embserve.convert.converted import Converted
 from embserve.convert.expected_outputs import Case, read_cases
-from embserve.convert.export.borrowing import borrowed
 from embserve.convert.export.cut import Cut
-from embserve.convert.export.entry import Entry, resolve
 from embserve.convert.export.feature_names import Section
-from embserve.convert.export.lengths import Call, free_lengths
-from embserve.convert.export.live import cut_live
+from embserve.convert.export.lengths import free_lengths
 from embserve.convert.export.lowering import as_function
 from embserve.convert.export.reference import Original
+from embserve.convert.live import save_live
 from embserve.convert.spec.apply import apply_spec
 from embserve.convert.spec.preprocessing import with_raw_inputs
 from embserve.convert.spec.rename import apply_names, renamed_case
@@ -37,10 +35,11 @@ from embserve.errors import ModelError, first_line
 from embserve.model.manifest import Manifest, TableInfo
 from embserve.runtime.update_rows import is_sound
 from embserve.storage import version_folder
+from embserve.storage.origins_file import write_origins
 from embserve.storage.publish import draft_in, publish, require_model_folder
 from embserve.storage.survey import Survey
 from embserve.storage.table_file import write_tables
-from embserve.storage.vocabulary_file import write_vocabulary
+from embserve.storage.vocabulary_file import write_keys, write_vocabulary
 from embserve.tables.rows import ROW_TYPES, RowType
 
 # A callback that receives the bytes written so far and the total bytes to write.
@@ -87,7 +86,8 @@ def save(
     `module` may also be one of a module's methods, such as `model.predict`. `example_inputs` are
     its arguments, by position or by name, for two rows or more. An argument may be any object that
     gives tensors by name. The stored model is checked against the module on those inputs, and on
-    batches varied from them. The module is left as it was.
+    batches varied from them. The module is left as it was. Under TorchRec's
+    `DistributedModelParallel`, every rank must call this, with a folder that all of them can write.
 
     `spec` is a spec's file, or a dict with the same keys. `vocabularies` maps an input's name to a
     mapping from its raw values to rows, or to a list of the values in the order of their rows. The
@@ -97,12 +97,11 @@ def save(
     with _only_model_errors():
         settings = with_vocabularies(as_spec(spec), {} if vocabularies is None else vocabularies)
         order = _Order(Path(path), settings, _row_type(dtype), max_drift)
-        owner, function = resolve(module)
-        with borrowed(owner):
-            entry = Entry(owner, function, example_inputs)
-            model, cases = _convert(*cut_live(entry, _sections(settings)), entry.run, settings)
-        cases = [replace(case, advice=entry.first_run.suspicion or case.advice) for case in cases]
-        return _import(model, cases, order).version
+
+        def store(cut: Cut, model: Converted, cases: list[Case]) -> Path:
+            return _import(_with_unused(model, cut, settings), cases, order).version
+
+        return save_live(module, example_inputs, _sections(settings), store)
 
 
 def import_checkpoint(
@@ -121,8 +120,9 @@ def import_checkpoint(
         exported = read.read_exported(source)
         with _only_model_errors():
             cut = Cut(exported, _sections(settings))
-            model, cases = _convert(cut, free_lengths(cut, None), as_function(exported), settings)
-        return _import(model, cases, order)
+            model = cut.converted(free_lengths(cut, None))
+            cases = Original(cut, as_function(exported), model.masked_outputs).cases(model.manifest)
+        return _import(_with_unused(model, cut, settings), cases, order)
     weights = Weights(read.read_state_dict(source), settings.tables)
     if not spec:
         raise SpecNeeded(weights)
@@ -163,16 +163,12 @@ def _sections(spec: Spec) -> list[Section]:
     return [Section(feature.name, feature.table) for feature in spec.features]
 
 
-def _convert(cut: Cut, free: set[str], call: Call, spec: Spec) -> tuple[Converted, list[Case]]:
-    with _as_model_error():
-        model = cut.converted(free)
+def _with_unused(model: Converted, cut: Cut, spec: Spec) -> Converted:
     if cut.left_out:
         _log.warning(
             "outputs without a row for each input are left out: %s", ", ".join(cut.left_out)
         )
-    masked = [o.name for o in model.manifest.outputs if model.graph and model.graph.masks(o.name)]
-    unused = not_ignored(model.unused, spec.ignore, cut.weight_names)
-    return replace(model, unused=tuple(unused)), Original(cut, call, masked).cases(model.manifest)
+    return replace(model, unused=tuple(not_ignored(model.unused, spec.ignore, cut.weight_names)))
 
 
 def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
@@ -189,7 +185,15 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:
         for file, ids in model.vocabularies.items():
             write_vocabulary(draft / file, ids)
+        for file, keys in model.keys.items():
+            write_keys(draft / file, keys)
+        if model.origins:
+            write_origins(draft, model.origins)
         write_tables(draft, manifest.tables, _TableChunks(model, order.progress))
+        for table in manifest.tables:
+            if isinstance(matrix := model.weights[table.name], Spread):
+                with _as_model_error(f"table {table.name!r}: "):
+                    matrix.write(draft, table)
         version_folder.write_version(draft, manifest, model.graph)
         verdict = verify(draft, model, cases)
         if order.max_drift is not None and verdict.rounding:

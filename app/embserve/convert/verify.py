@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from embserve.convert.checkpoints.mapped import map_file, tensor_at
-from embserve.convert.checkpoints.matrices import Matrix, own_row_type, served_chunks
+from embserve.convert.checkpoints.matrices import Matrix, Spread, own_row_type, served_chunks
 from embserve.convert.converted import Converted
 from embserve.convert.expected_outputs import Case
 from embserve.convert.spec.preprocessing import check_defaults
@@ -26,6 +26,7 @@ from embserve.runtime.loader import read_parts
 from embserve.runtime.recorded_cases import record_cases
 from embserve.runtime.tolerance import is_masked, scales
 from embserve.storage import version_folder
+from embserve.storage.table_file import read_tables, write_tables
 from embserve.tables.rows import FLOAT_TYPES, Table
 
 _Outputs = Mapping[str, torch.Tensor]
@@ -113,6 +114,12 @@ def _as_table(matrix: Matrix, scratch: Path) -> Table:
         and matrix.dtype == FLOAT_TYPES[dtype]
     ):
         return Table(matrix.detach().view(-1).view(torch.uint8).view(rows, -1), dim, dtype)
+    if isinstance(matrix, Spread):
+        info = TableInfo("exact", rows, dim, dtype)
+        folder = Path(tempfile.mkdtemp(dir=scratch))  # It goes with the draft.
+        write_tables(folder, [info], lambda _: ())
+        matrix.write(folder, info)
+        return read_tables(folder, [info], [info.name])[info.name]
     with tempfile.TemporaryFile(dir=scratch) as file:
         for chunk in served_chunks(matrix, dtype):
             file.write(chunk.numpy().data)
@@ -186,8 +193,8 @@ def _check(engine: Engine, case: Case, usual: _Outputs) -> float | None:
         scale = scales(wanted, usual[name]).clamp(min=case.least_scale)
         errors = ((given - wanted).abs() / scale).nan_to_num(torch.inf)
         errors[is_masked(given) & is_masked(wanted)] = 0
-        if case.unsettled and (errors > case.tolerance).any():
-            errors[case.unsettled()[index].flatten()] = 0
+        if (errors > case.tolerance).any() and (ties := case.unsettled()):
+            errors[ties[index].flatten()] = 0
         worst = max(worst, float(errors.max()) if len(errors) else 0.0)
         if worst > case.tolerance:
             at = int(errors.argmax())

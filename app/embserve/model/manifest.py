@@ -70,7 +70,7 @@ class Input(Strict):
         if not 0 <= self.default_id < 2**62:
             raise ValueError(f"{about} can't have the default_id {self.default_id}")
         fewest, most = self.ids_per_row or (0, 0)
-        if self.ids_per_row and not (self.kind == "bag" and 0 <= fewest <= min(most, 1) <= most < 2**31):
+        if self.ids_per_row and not (self.kind == "bag" and 0 <= fewest <= most < 2**31):
             raise ValueError(f"{about} can't have {fewest} to {most} ids in a row")
 
     @property

@@ -36,7 +36,8 @@ def sample_request(
 
 def sample_shape(spec: Input, rows: int, length: int) -> tuple[int, ...]:
     if spec.shape is None:
-        return rows, min(length, spec.ids_per_row[1]) if spec.ids_per_row else length
+        fewest, most = spec.ids_per_row or (length, length)
+        return rows, min(max(length, fewest), most)
     sizes = [size if isinstance(size, int) else length for size in spec.shape]
     return rows, *(size + spec.longer_by for size in sizes[:1]), *sizes[1:]
 

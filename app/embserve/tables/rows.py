@@ -58,8 +58,11 @@ def row_type_of(weight: torch.Tensor) -> RowType:
     return next((name for name, kept in FLOAT_TYPES.items() if kept == weight.dtype), "fp32")
 
 
-def encode_rows(weight: torch.Tensor, dtype: RowType) -> Iterator[torch.Tensor]:
-    """Yields a float matrix's encoded rows in chunks, to bound the memory that encoding takes."""
+def encode_rows(weight: torch.Tensor, dtype: RowType, first: int = 0) -> Iterator[torch.Tensor]:
+    """Yields a float matrix's encoded rows in chunks, to bound the memory that encoding takes.
+
+    In errors, the matrix's rows are numbered from `first`.
+    """
     step = max(1, _CHUNK_ELEMENTS // weight.shape[1])
     for start in range(0, len(weight), step):
         chunk = weight[start : start + step].detach().cpu()
@@ -67,7 +70,7 @@ def encode_rows(weight: torch.Tensor, dtype: RowType) -> Iterator[torch.Tensor]:
         if bad_row >= 0:
             finite = bool(chunk[bad_row].isfinite().all())
             problem = f"values too large for {dtype}" if finite else "a NaN or an infinity"
-            raise ValueError(f"row {start + bad_row} holds {problem}")
+            raise ValueError(f"row {first + start + bad_row} holds {problem}")
         yield data
 
 

@@ -1,12 +1,14 @@
 """Reads a table in chunks of rows, whether the checkpoint holds it plain, sharded or quantized."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, cast
 
 import torch
 
 from embserve import _native
+from embserve.model.manifest import TableInfo
 from embserve.tables.rows import RowType, encode_rows, row_type_of
 
 # Where a quantized row has its scale and bias: before its codes, or after them.
@@ -82,7 +84,16 @@ class Quantized:
         return packed[:, :count], torch.stack([part[rows].flatten() for part in self.layout], dim=1)
 
 
-Matrix = Stored | Quantized
+@dataclass(frozen=True)
+class Spread:
+    """A table that a trainer's ranks hold. No process has all of it, so it can only be written."""
+
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    write: Callable[[Path, TableInfo], None]  # Has the ranks fill the table in, in a folder's file.
+
+
+Matrix = Stored | Quantized | Spread
 
 
 def code_bytes(dtype: RowType, dim: int) -> int:
@@ -91,13 +102,17 @@ def code_bytes(dtype: RowType, dim: int) -> int:
 
 def own_row_type(matrix: Matrix) -> RowType:
     """Returns the row type that stores the matrix unchanged, or fp32 if there is none."""
-    return matrix.dtype if isinstance(matrix, Quantized) else row_type_of(matrix[:0])
+    if isinstance(matrix, Quantized):
+        return matrix.dtype
+    return row_type_of(torch.empty(0, dtype=matrix.dtype))
 
 
 def served_chunks(matrix: Matrix, dtype: RowType) -> Iterator[torch.Tensor]:
-    """Yields the rows in the served format, in chunks. Raises ValueError for an invalid row."""
+    """Yields this process's rows in the served format. Raises ValueError for an invalid row."""
     if isinstance(matrix, Quantized):
         return matrix.chunks()
+    if isinstance(matrix, Spread):
+        return iter(())
     # A `Sharded` works too, because `encode_rows` only slices rows.
     return encode_rows(cast(torch.Tensor, matrix), dtype)
 

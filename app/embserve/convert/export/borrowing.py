@@ -1,7 +1,7 @@
 """Lends the user's module to an import, and gives it back as it was."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,30 +9,42 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from embserve.convert.export.recurrent import UNPACKED
 from embserve.convert.export.stand_ins import Namespace
 from embserve.convert.export.stock_layers import without_fused_attention
 from embserve.convert.export.user_lines import calling, frames_of_model
+from embserve.model.graph import find_all
 
 # A larger buffer is a table, which costs too much to copy. Statistics and counters are smaller.
 _LARGEST_COPIED_BUFFER = 1 << 20
 
 
 @contextmanager
-def borrowed(module: nn.Module) -> Iterator[None]:
-    """Puts the module in eval mode. Afterwards, restores whatever running it may have changed."""
-    attributes = {part: dict(vars(part)) for part in module.modules()}
-    buffers = {part: dict(part._buffers.items()) for part in module.modules()}
-    memory = [(tensor, tensor.data) for tensor in (*module.parameters(), *module.buffers())]
+def borrowed(module: nn.Module, opaque: Collection[nn.Module] = ()) -> Iterator[None]:
+    """Puts the module in eval mode. Afterwards, restores whatever running it may have changed.
+
+    The `opaque` modules get back only their mode. They set themselves up when they first run, and
+    would break if that were half undone.
+    """
+    modes = {part: part.training for part in opaque}
+    apart = {inner for part in opaque for inner in nn.Module.modules(part)}
+    parts = [part for part in module.modules() if part not in apart]
+    attributes = {part: dict(vars(part)) for part in parts}
+    buffers = {part: dict(part._buffers.items()) for part in parts}
+    held = [(t, own is p._buffers) for p in parts for own in (p._parameters, p._buffers) for t in own.values()]
+    memory = [(tensor, tensor.data) for tensor, _ in held if tensor is not None]
     try:
-        for buffer in module.buffers():
+        for buffer in {t for t, is_buffer in held if is_buffer and t is not None}:
             if buffer.layout == torch.strided and buffer.numel() <= _LARGEST_COPIED_BUFFER:
                 buffer.data = buffer.data.clone()
         module.eval()
         with without_fused_attention(module), torch.compiler.set_stance("force_eager"):
             yield
     finally:
+        for part, training in modes.items():
+            part.train(training)
         for tensor, data in memory:
             tensor.data = data
         for part, own in attributes.items():
@@ -56,6 +68,8 @@ class FirstRun(TorchFunctionMode):
         self.suspicion = ""
         # The globals of each Python module whose code the model has run, by their identity.
         self.code: dict[int, Namespace] = {}
+        # The tensors that the run has computed from parameters, and that something still holds.
+        self.learnt: Any = WeakIdKeyDictionary()
 
     def __torch_function__(
         self,
@@ -74,4 +88,8 @@ class FirstRun(TorchFunctionMode):
             if kwargs["max_norm"] is not None:
                 table.data = table.data.renorm(kwargs["norm_type"], 0, kwargs["max_norm"])
         self.has_flat_bags |= "embedding_bag" in str(func) and func is not functional.embedding_bag
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        read = find_all(torch.Tensor, [args, *kwargs.values()])
+        if any(isinstance(own, nn.Parameter) or own in self.learnt for own in read):
+            self.learnt.update((own, None) for own in find_all(torch.Tensor, result))
+        return result

@@ -137,7 +137,12 @@ class Cut:
 
     def converted(self, free: Set[str] | None = None) -> Converted:
         """Builds the model. `free` has the symbols of the lengths that each request may choose."""
-        free = self.lengths_from_two if free is None else free
+        try:
+            return self._converted(self.lengths_from_two if free is None else free)
+        except ValueError as error:  # The manifest rejects a name or a size.
+            raise ModelError(str(error)) from error
+
+    def _converted(self, free: Set[str]) -> Converted:
         program = self.program
         renamed: dict[Ref, Ref] = {}
         casts: list[Node] = []
@@ -220,11 +225,11 @@ class Cut:
         for jagged, index in places:
             tables = self._tables_pooled(jagged, index)
             stem = tables[-1] if tables else jagged.values.name
-            keys.append(Key(_unlike(stem, [key.default for key in keys]), tables))
+            keys.append(Key(unlike(stem, [key.default for key in keys]), tables))
         bound = bind(keys, sections, inputs, self._table_names.values())
         for position, (jagged, _) in enumerate(places):
             if position not in bound:
-                bound[position] = _unlike(keys[position].default, bound.values())
+                bound[position] = unlike(keys[position].default, bound.values())
             names.setdefault(jagged.values, []).append(bound[position])
         return names
 
@@ -246,7 +251,7 @@ class Cut:
         self, site: Site, renamed: dict[Ref, Ref], computed: dict[str, Ref], taken: set[str]
     ) -> Feature:
         table = self._table_names[site.table.name]
-        name = _unlike(site.bag or (site.ids.name if site.ids.kind == "input" else table), taken)
+        name = unlike(site.bag or (site.ids.name if site.ids.kind == "input" else table), taken)
 
         def source(ref: Ref, part: str) -> str:
             ref = renamed.get(ref, ref)
@@ -373,7 +378,7 @@ def _name_tables(keys: Collection[str]) -> dict[str, str]:
     return {key: name if counts[name] == 1 else paths[key] for key, name in short.items()}
 
 
-def _unlike(stem: str, taken: Collection[str]) -> str:
+def unlike(stem: str, taken: Collection[str]) -> str:
     names = (f"{stem}_{index}" if index > 1 else stem for index in count(1))
     return next(name for name in names if name not in taken)
 

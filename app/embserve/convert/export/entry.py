@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from embserve.convert.export import recurrent, stand_ins, structures
 from embserve.convert.export.borrowing import FirstRun
 from embserve.convert.export.stock_layers import Tracing
 from embserve.convert.export.user_lines import raised_at
+from embserve.convert.torchrec_types import is_torchrec
 from embserve.errors import ModelError, first_line
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,7 +40,8 @@ def resolve(target: Any) -> tuple[nn.Module, Callable[..., Any]]:
         raise ModelError("torch.export can't trace TorchScript: save the original module")
     if target is not module and target not in (module.forward, module.__call__):
         return module, target
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    if is_parallel or is_torchrec(module, "DistributedModelParallel"):
         return resolve(module.module)
     return resolve(module._orig_mod) if "_orig_mod" in module._modules else (module, module)
 
@@ -110,7 +113,7 @@ class Entry(nn.Module):
                 torch._check(tensor.shape[0] == first)
         replaced = stand_ins.standing_in((*stand_ins.EXACT, *recurrent.STAND_INS), self.code)
         with replaced, self.around(inputs), Tracing():
-            return self._call(inputs.values())
+            return self.call(inputs.values())
 
     def around(self, inputs: Mapping[str, torch.Tensor]) -> AbstractContextManager[Any]:
         """Returns the context in which export runs the model. A diagnosis may replace it."""
@@ -119,11 +122,15 @@ class Entry(nn.Module):
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Runs the model on copies of the tensors, since a model may change its arguments."""
         with torch.no_grad():
-            return list(self._call(tensor.clone() for tensor in tensors).values())
+            copies = pytree.tree_map_only(torch.Tensor, torch.clone, list(tensors))
+            return list(self.call(copies).values())
 
-    def _call(self, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+    def call(
+        self, tensors: Iterable[torch.Tensor], function: Callable[..., Any] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """Calls the user's function, or another that takes the same arguments."""
         args, kwargs = self._fill(iter(tensors))
-        results = structures.tensors_in(self._function[0](*args, **kwargs))
+        results = structures.tensors_in((function or self._function[0])(*args, **kwargs))
         names = structures.output_names([path for path, _ in results])
         return {name: result for name, (_, result) in zip(names, results, strict=True)}
 
@@ -137,8 +144,10 @@ class Entry(nn.Module):
         found = structures.tensors_in(dict(zip(names, args, strict=False)) | kwargs)
         if not found:
             raise ModelError("the example holds no tensors: convert arrays with `torch.as_tensor`")
-        names = structures.input_names([path for path, _ in found])
-        self.example = {name: t.detach() for name, (_, t) in zip(names, found, strict=True)}
+        self.paths = [path for path, _ in found]
+        names = structures.input_names(self.paths)
+        detached = pytree.tree_map_only(torch.Tensor, torch.detach, [t for _, t in found])
+        self.example: dict[str, torch.Tensor] = dict(zip(names, detached, strict=True))
         if len(self.example) < len(names):
             raise ModelError(f"two inputs would have the same name: rename one of {names}")
         self._fill = structures.filler((args, kwargs))

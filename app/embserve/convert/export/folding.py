@@ -33,6 +33,8 @@ def fold_weights(program: Lowered) -> Lowered:
     constants, traced, sources = dict(program.constants), dict(program.traced), {}
     values: dict[Ref, Any] = {}
     folded: dict[Ref, Any] = {}
+    outputs: dict[str, Ref] = {}
+    read_as_numbers: set[str] = set()
     for ref in Stage(rest, {}).reads("node"):
         if ref not in computed and not (ref in tables and ref in origins):
             continue
@@ -40,14 +42,22 @@ def fold_weights(program: Lowered) -> Lowered:
             value = program.evaluate(ref, values)
         if not isinstance(value, torch.Tensor):
             folded[ref] = value
+            read_as_numbers |= origins[ref]
             continue
         name = _name(ref, origins[ref], constants, value if ref in indexed else None)
-        constants[name], sources[name] = value, origins[ref]
+        constants[name], sources[name], outputs[name] = value, origins[ref], ref
         folded[ref] = Ref("constant", name)
         traced[folded[ref]] = traced[ref]
     nodes = [node.with_refs(lambda ref: folded.get(ref, ref)) for node in program.nodes]
-    folded_program = replace(program, nodes=nodes, constants=constants, traced=traced)
-    return replace(folded_program, sources=sources).pruned()
+    return replace(
+        program,
+        nodes=nodes,
+        constants=constants,
+        traced=traced,
+        sources=sources,
+        folded=Stage(program.nodes, outputs).pruned(),
+        read_as_numbers=read_as_numbers,
+    ).pruned()
 
 
 def _is_random(function: Any) -> bool:

@@ -75,8 +75,9 @@ def _lower(program: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
                 "`.eval()`" + _line(result)
             )
 
-    refs, constants = _name_placeholders(program, inputs)
-    nodes, traced, functions, lines = [], {}, {}, {}
+    refs, held = _name_placeholders(program, inputs)
+    constants = {name: _on_host(tensor.detach()) for name, tensor in held.items()}
+    nodes, traced, functions, lines, renorms = [], {}, {}, {}, {}
     for fx_node in program.graph.nodes:
         if fx_node.target is torch.ops.aten.detach.default:
             refs[fx_node.name] = refs[fx_node.args[0].name]
@@ -84,7 +85,7 @@ def _lower(program: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
             # `max_norm` rescales each row when it is first read, so all rows are rescaled now.
             _, _, max_norm, power = fx_node.args
             constants[table.name] = constants[table.name].renorm(power, 0, max_norm)
-            refs[fx_node.name] = table
+            refs[fx_node.name], renorms[table.name] = table, (float(power), float(max_norm))
         elif fx_node.op == "call_function":
             ref = refs[fx_node.name] = Ref("node", fx_node.name)
             respelt = _respelt(fx_node, refs)
@@ -101,7 +102,14 @@ def _lower(program: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
     if not all(isinstance(traced.get(ref), torch.Tensor) for ref in outputs):
         raise ModelError("every output of the model must be a tensor")
     # Pruning drops export's own assertions, which hold for any batch that the manifest allows.
-    return fold_weights(Lowered(nodes, outputs, constants, traced, functions, lines).pruned())
+    lowered = Lowered(nodes, outputs, constants, traced, functions, lines, held=held, renorms=renorms)
+    return fold_weights(lowered.pruned())
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Keeps a tensor that repeats one number, as a stand-in for a table does, from growing."""
+    is_one_number = tensor.dim() == 2 and not any(tensor.stride())
+    return tensor[:1, :1].cpu().expand(tensor.shape) if is_one_number else tensor.cpu()
 
 
 def _renorms(fx_node: torch.fx.Node) -> bool:
@@ -153,10 +161,15 @@ def weight_name(target: str) -> str:
     return target.removeprefix(PREFIX).replace("_orig_mod.", "")
 
 
+def memory_of(tensor: torch.Tensor) -> object:
+    """Returns a key that is equal for tied weights, even if they are different objects."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _name_placeholders(
     program: ExportedProgram, inputs: Sequence[Ref]
 ) -> tuple[dict[str, Ref], dict[str, torch.Tensor]]:
-    refs, constants = {}, {}
+    refs, held = {}, {}
     user_inputs = iter(inputs)
     first_names: dict[object, str] = {}
     for spec in program.graph_signature.input_specs:
@@ -168,12 +181,10 @@ def _name_placeholders(
         if not isinstance(tensor, torch.Tensor):
             raise ModelError(f"the model holds {target!r}, which is not a tensor")
         # Tied weights are stored once, under the first of their names.
-        name = first_names.setdefault(
-            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype), weight_name(target)
-        )
-        constants[name] = tensor.detach().cpu()
+        name = first_names.setdefault(memory_of(tensor), weight_name(target))
+        held[name] = tensor
         refs[spec.arg.name] = Ref("constant", name)
-    return refs, constants
+    return refs, held
 
 
 def _respelt(fx_node: torch.fx.Node, refs: Mapping[str, Ref]) -> Node | None:

@@ -27,6 +27,14 @@ class Lowered:
     lines: dict[Ref, str]
     # Maps each constant that the import computed to the weights that it was computed from.
     sources: dict[str, set[str]] = field(default_factory=dict)
+    # Computes those constants, each as an output of its own name.
+    folded: Stage = field(default_factory=lambda: Stage([], {}))
+    # The weights from which the import computed plain numbers, as `.item()` does.
+    read_as_numbers: set[str] = field(default_factory=set)
+    # The module's own tensor behind each weight.
+    held: dict[str, torch.Tensor] = field(default_factory=dict)
+    # The `norm_type` and the `max_norm` to which a table's rows have been rescaled.
+    renorms: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def pruned(self) -> "Lowered":
         stage = Stage(self.nodes, {str(index): ref for index, ref in enumerate(self.outputs)})

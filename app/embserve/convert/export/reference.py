@@ -16,7 +16,7 @@ from embserve.model.graph import Ref
 from embserve.model.manifest import Input, Manifest
 
 # Maps each input's name to a list with one tensor for each row.
-_Batch = dict[str, list[torch.Tensor]]
+Batch = dict[str, list[torch.Tensor]]
 
 # Even a tiny difference of two probabilities carries the rounding error of those probabilities.
 _LEAST_SCALE = 2.5e-3
@@ -32,14 +32,7 @@ class Original:
         self._random = torch.Generator().manual_seed(0)
         self._tolerance = cut.tolerance
         self._least_scale = 1.0 if self._tolerance > TOLERANCE else _LEAST_SCALE
-        given = {ref: t.detach().cpu() for ref, t in cut.example.items() if torch.is_tensor(t)}
-        self._example: _Batch = {ref.name: list(given[ref]) for ref in cut.tensors}
-        for jagged in cut.jagged:
-            lengths = to_lengths(given[jagged.divider], jagged.form, len(given[jagged.values]))
-            for ref, suffix in (jagged.values, ""), (jagged.weights, ".weights"):
-                bags = given[ref][: lengths.sum()].split(lengths.tolist()) if ref else ()
-                for index, name in enumerate(cut.bag_names[jagged.values] if ref else ()):
-                    self._example[name + suffix] = list(bags[index * cut.rows :][: cut.rows])
+        self._example = self._example_rows()
 
     def cases(self, manifest: Manifest) -> list[Case]:
         """Returns a case for each batch that the original accepts, and for some rows alone."""
@@ -54,20 +47,20 @@ class Original:
             cases += self._cases(name, batch, manifest, made_up=True)
         return cases
 
-    def _varied(self, manifest: Manifest) -> Iterator[tuple[str, _Batch]]:
+    def _varied(self, manifest: Manifest) -> Iterator[tuple[str, Batch]]:
         for rows in _BATCH_SIZES:
             order = torch.randint(self._cut.rows, (rows,), generator=self._random).tolist()
-            batch = _pick(self._example, order)
+            batch = pick(self._example, order)
             yield f"a batch of {rows}", batch
             yield f"a random batch of {rows}", self._randomized(batch, manifest)
-        batch = self._randomized(_pick(batch, range(9)), manifest)
+        batch = self._randomized(pick(batch, range(9)), manifest)
         yield "a batch with short and empty histories", self._shortened(batch, manifest)
         if any(isinstance(size, str) for spec in manifest.inputs for size in spec.shape or ()):
             yield "a batch of short sequences", self._resized(batch, manifest, lambda _: 1)
             yield "a batch of sequences of two", self._resized(batch, manifest, lambda _: 2)
             yield "a batch of long sequences", self._resized(batch, manifest, lambda n: n + 1)
 
-    def _randomized(self, batch: _Batch, manifest: Manifest) -> _Batch:
+    def _randomized(self, batch: Batch, manifest: Manifest) -> Batch:
         """Randomizes the values, because an example of zeros or equal rows would prove little."""
 
         def vary(name: str, row: torch.Tensor) -> torch.Tensor:
@@ -81,19 +74,20 @@ class Original:
 
         return {name: [vary(name, row) for row in rows] for name, rows in batch.items()}
 
-    def _shortened(self, batch: _Batch, manifest: Manifest) -> _Batch:
+    def _shortened(self, batch: Batch, manifest: Manifest) -> Batch:
         """Keeps i ids in row i of each bag and each sequence. Sequences are padded with id 0."""
         shortened = dict(batch)
         for spec in manifest.inputs:
             if spec.kind == "bag":
+                fewest, _ = spec.ids_per_row or (0, 0)
                 for name in {spec.name, f"{spec.name}.weights"} & batch.keys():
-                    shortened[name] = [row[:i] for i, row in enumerate(batch[name])]
+                    shortened[name] = [row[: max(i, fewest)] for i, row in enumerate(batch[name])]
             elif len(spec.shape or ()) == 1 and not batch[spec.name][0].is_floating_point():
                 rows = enumerate(batch[spec.name])
                 shortened[spec.name] = [row * (torch.arange(len(row)) < i) for i, row in rows]
         return shortened
 
-    def _resized(self, batch: _Batch, manifest: Manifest, size: Callable[[int], int]) -> _Batch:
+    def _resized(self, batch: Batch, manifest: Manifest, size: Callable[[int], int]) -> Batch:
         def resize(row: torch.Tensor, spec: Input) -> torch.Tensor:
             for axis, described in enumerate(spec.shape or ()):
                 if isinstance(described, str):
@@ -103,7 +97,7 @@ class Original:
 
         return batch | {s.name: [resize(row, s) for row in batch[s.name]] for s in manifest.inputs}
 
-    def _cases(self, name: str, batch: _Batch, manifest: Manifest, made_up: bool) -> Iterator[Case]:
+    def _cases(self, name: str, batch: Batch, manifest: Manifest, made_up: bool) -> Iterator[Case]:
         inputs, count = self._inputs(batch), len(next(iter(batch.values())))
         if (results := answers(self._call, list(inputs.values()))) is None:
             return
@@ -116,14 +110,14 @@ class Original:
             t.isfinite() | (t.eq(-torch.inf) & (n in self._masked)) for n, t in outputs.items()
         ]
         finite = torch.stack([own.all(1) for own in valid]).all(0)
-        ties = cache(partial(unsettled, self._cut.program, inputs, self._tolerance))
+        ties = cache(partial(self._near_ties, inputs))
         rows = finite.nonzero().flatten().tolist()
         if not rows:
             return
 
         def case(title: str, chosen: list[int], advice: str) -> Case:
             expected = {output: result[chosen] for output, result in outputs.items()}
-            request = _request(_pick(batch, chosen), manifest)
+            request = self._request(pick(batch, chosen), manifest)
             return Case(
                 title,
                 request,
@@ -139,10 +133,13 @@ class Original:
         for row in {rows[0], rows[-1]}:
             yield case(f"row {row} of {name}, alone", [row], _MIXES_ROWS)
 
+    def _near_ties(self, inputs: dict[Ref, Any]) -> list[torch.Tensor]:
+        return unsettled(self._cut.program, inputs, self._tolerance)
+
     @cached_property
     def _mixes_rows(self) -> bool:
         """Whether the original's answer to the example's first row depends on the other rows."""
-        batches = self._example, _pick(self._example, [0, 0])
+        batches = self._example, pick(self._example, [0, 0])
         whole, twice = (answers(self._call, list(self._inputs(b).values())) for b in batches)
         pairs = zip(*map(self._cut.served, (whole or [], twice or [])), strict=False)
         margin = 10 * self._tolerance
@@ -153,7 +150,19 @@ class Original:
                 return True
         return False
 
-    def _inputs(self, batch: _Batch) -> dict[Ref, Any]:
+    def _example_rows(self) -> Batch:
+        cut = self._cut
+        given = {ref: t.detach().cpu() for ref, t in cut.example.items() if torch.is_tensor(t)}
+        batch = {ref.name: list(given[ref]) for ref in cut.tensors}
+        for jagged in cut.jagged:
+            lengths = to_lengths(given[jagged.divider], jagged.form, len(given[jagged.values]))
+            for ref, suffix in (jagged.values, ""), (jagged.weights, ".weights"):
+                bags = given[ref][: lengths.sum()].split(lengths.tolist()) if ref else ()
+                for index, name in enumerate(cut.bag_names[jagged.values] if ref else ()):
+                    batch[name + suffix] = list(bags[index * cut.rows :][: cut.rows])
+        return batch
+
+    def _inputs(self, batch: Batch) -> dict[Ref, Any]:
         """Returns the original model's flattened arguments for the batch."""
         cut = self._cut
         given = {ref: torch.stack(batch[ref.name]) for ref in cut.tensors}
@@ -168,18 +177,17 @@ class Original:
             ref: given[ref].to(own) if ref in given else own for ref, own in cut.example.items()
         }
 
+    def _request(self, batch: Batch, manifest: Manifest) -> dict[str, torch.Tensor]:
+        request = {}
+        for spec in manifest.inputs:
+            rows = batch[spec.name]
+            request[spec.name] = torch.cat(rows) if spec.kind == "bag" else torch.stack(rows)
+            if spec.kind == "bag":
+                request[f"{spec.name}.lengths"] = torch.tensor([len(row) for row in rows])
+            if spec.weighted:
+                request[f"{spec.name}.weights"] = torch.cat(batch[f"{spec.name}.weights"]).float()
+        return request
 
-def _pick(batch: _Batch, rows: Sequence[int]) -> _Batch:
+
+def pick(batch: Batch, rows: Sequence[int]) -> Batch:
     return {name: [own[row] for row in rows] for name, own in batch.items()}
-
-
-def _request(batch: _Batch, manifest: Manifest) -> dict[str, torch.Tensor]:
-    request = {}
-    for spec in manifest.inputs:
-        rows = batch[spec.name]
-        request[spec.name] = torch.cat(rows) if spec.kind == "bag" else torch.stack(rows)
-        if spec.kind == "bag":
-            request[f"{spec.name}.lengths"] = torch.tensor([len(row) for row in rows])
-        if spec.weighted:
-            request[f"{spec.name}.weights"] = torch.cat(batch[f"{spec.name}.weights"]).float()
-    return request

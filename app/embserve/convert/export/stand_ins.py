@@ -47,12 +47,12 @@ def standing_in(stand_ins: Collection[StandIn], code: Collection[Namespace]) -> 
         yield
 
 
-def _for_symbols(home: ModuleType, name: str, symbolic: Callable[..., Any]) -> StandIn:
-    """Calls `symbolic` if an argument holds a symbolic number, and the original otherwise."""
+def for_symbols(home: ModuleType, name: str, symbolic: Callable[..., Any], *kinds: type) -> StandIn:
+    """Calls `symbolic` if an argument holds a symbolic number or one of `kinds`, else the original."""
     original = getattr(home, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_symbolic = any(find_all(kind, args) for kind in (torch.SymInt, torch.SymFloat))
+        is_symbolic = any(find_all(kind, args) for kind in (torch.SymInt, torch.SymFloat, *kinds))
         return (symbolic if is_symbolic else original)(*args, **kwargs)
 
     if not isinstance(original, type):
@@ -90,17 +90,17 @@ def _as_tensor(function: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[An
 
 
 # Code can't tell these from the originals, so every export uses them.
-EXACT = StandIn(builtins, "len", _len), _for_symbols(math, "sqrt", lambda size: size**0.5)
+EXACT = StandIn(builtins, "len", _len), for_symbols(math, "sqrt", lambda size: size**0.5)
 # These can break code such as `dtype=float` or `np.tile(...).astype(int)`, so only a retry does.
 LOOSE = (
-    _for_symbols(builtins, "int", torch.sym_int),
-    _for_symbols(builtins, "float", torch.sym_float),
-    _for_symbols(builtins, "range", torch.arange),
-    _for_symbols(math, "log", _as_tensor(torch.log)),
-    _for_symbols(math, "log2", _as_tensor(torch.log2)),
-    _for_symbols(np, "sqrt", lambda size: size**0.5),
-    _for_symbols(np, "arange", torch.arange),
-    _for_symbols(np, "tile", lambda values, counts: torch.as_tensor(values).tile(counts)),
+    for_symbols(builtins, "int", torch.sym_int),
+    for_symbols(builtins, "float", torch.sym_float),
+    for_symbols(builtins, "range", torch.arange),
+    for_symbols(math, "log", _as_tensor(torch.log)),
+    for_symbols(math, "log2", _as_tensor(torch.log2)),
+    for_symbols(np, "sqrt", lambda size: size**0.5),
+    for_symbols(np, "arange", torch.arange),
+    for_symbols(np, "tile", lambda values, counts: torch.as_tensor(values).tile(counts)),
     _for_tensors(np, "array"),
     _for_tensors(torch, "from_numpy"),
 )

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from embserve.convert.torchrec_types import JAGGED, is_torchrec
 from embserve.errors import ModelError
 
 # The keys, field names and positions that lead from a structure to one of its tensors.
@@ -23,7 +24,7 @@ _Builder = Callable[[dict[Any, Any]], Any]
 
 def fields_of(value: Any) -> dict[Any, Any] | None:
     """Returns what the value holds by name, or None if it has no named parts."""
-    if isinstance(value, torch.Tensor | torch.nn.Module | type | ModuleType):
+    if _is_tensor(value) or isinstance(value, torch.nn.Module | type | ModuleType):
         return None
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -46,11 +47,16 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
 
 
 def tensors_in(value: Any, around: tuple[int, ...] = ()) -> list[tuple[Path, torch.Tensor]]:
-    """Lists the tensors in order. `around` has the enclosing objects, so that a cycle ends."""
+    """Lists the tensors in order. One of TorchRec's jagged tensors counts as a single tensor.
+
+    `around` has the enclosing objects, so that a cycle ends.
+    """
     found = []
-    for keys, leaf in pytree.tree_leaves_with_path(value):
+    for keys, leaf in pytree.tree_leaves_with_path(value, _has_own_keys):
         path = tuple(map(_text, keys))
-        if isinstance(leaf, torch.Tensor):
+        if is_torchrec(leaf, "Awaitable"):  # A sharded collection's result.
+            found += [((*path, *rest), tensor) for rest, tensor in tensors_in(leaf.wait(), around)]
+        elif _is_tensor(leaf):
             found.append((path, leaf))
         elif id(leaf) not in around and (fields := fields_of(leaf)):
             inner = tensors_in(dict(fields), (*around, id(leaf)))
@@ -60,9 +66,9 @@ def tensors_in(value: Any, around: tuple[int, ...] = ()) -> list[tuple[Path, tor
 
 def filler(value: Any, around: tuple[int, ...] = ()) -> Callable[[Iterator[torch.Tensor]], Any]:
     """Returns a function that copies `value`, with other tensors in the order of `tensors_in`."""
-    if isinstance(value, torch.Tensor):
+    if _is_tensor(value):
         return next
-    leaves, layout = pytree.tree_flatten(value)
+    leaves, layout = pytree.tree_flatten(value, _has_own_keys)
     if not layout.is_leaf():
         parts = [filler(leaf, around) for leaf in leaves]
         return lambda tensors: pytree.tree_unflatten([part(tensors) for part in parts], layout)
@@ -89,6 +95,15 @@ def output_names(paths: Sequence[Path]) -> list[str]:
 
 def leaf_paths(tree: Any) -> list[Path]:
     return [tuple(map(_text, keys)) for keys, _ in pytree.tree_leaves_with_path(tree)]
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or is_torchrec(value, *JAGGED)
+
+
+def _has_own_keys(value: Any) -> bool:
+    """Torch would take these apart into private fields, and lose the keys."""
+    return is_torchrec(value, *JAGGED, "KeyedTensor")
 
 
 def _from_first_key(path: Path) -> Path:

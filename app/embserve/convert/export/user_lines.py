@@ -17,6 +17,10 @@ import embserve
 
 _PACKAGES = tuple(f"{Path(str(own.__file__)).parent}/" for own in (torch, embserve))
 _TORCHS_HELPERS = re.compile(r"-packages/(torch|numpy|sympy|mpmath|optree|typing_extensions)[/.]")
+# TorchRec's models and dense layers count as the user's code, but not its sparse machinery.
+_TORCHRECS_HELPERS = re.compile(
+    r"/(fbgemm_gpu/|torchrec/(sparse|distributed|quant|pt2|modules/\w*(embedding|processor|mc_)))"
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -24,9 +28,8 @@ def is_users(file: str) -> bool:
     """Whether the file may be the model's code, which includes any library of models."""
     is_pythons = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     is_generated = file.startswith(("<frozen", "<eval_with_key"))
-    return not (
-        is_pythons or is_generated or file.startswith(_PACKAGES) or _TORCHS_HELPERS.search(file)
-    )
+    is_helper = _TORCHS_HELPERS.search(file) or _TORCHRECS_HELPERS.search(file)
+    return not (is_pythons or is_generated or file.startswith(_PACKAGES) or is_helper)
 
 
 def quoted(file: str, number: int) -> str:

@@ -26,6 +26,7 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
         stored = table.dtype if kept else own.dtype or dtype or table.dtype
         tables.append(replace(table, dtype=stored, fields=own.fields))
     policies = {feature.name: feature for feature in spec.features}
+    views = {view.name for view in manifest.views}
     # Such an input applies its policy itself, before any lookup.
     prepared = {view.bag for view in manifest.views} | {i.name for i in manifest.inputs if i.raw}
 
@@ -33,7 +34,9 @@ def apply_spec(model: Converted, spec: Spec, dtype: RowType | None) -> Converted
         own = policies.get(feature.name) or policies.get(feature.ids)
         if not own:
             return feature
-        agrees = own.table in (None, feature.table) and own.pooling in (None, feature.pooling)
+        # The dense stage pools a view's rows itself, as it does for position weights.
+        pools_alike = own.pooling in (None, feature.pooling) or feature.ids in views
+        agrees = own.table in (None, feature.table) and pools_alike
         if own.name == feature.name and not agrees:
             raise ModelError(
                 f"the spec disagrees with the graph, where feature {feature.name!r} has the table "

@@ -1,6 +1,8 @@
 """Reads quantized tables that TorchRec or torch's `prepack` operations saved as bytes."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -16,7 +18,7 @@ from embserve.convert.checkpoints.pickled import PackedCodes
 from embserve.convert.spec.schema import TableSpec
 from embserve.errors import ModelError
 from embserve.tables.memory import round_up
-from embserve.tables.rows import FLOAT_TYPES, RowType
+from embserve.tables.rows import FLOAT_TYPES, ROW_TYPES, RowType
 
 _log = logging.getLogger("embserve.import")
 _HEAD_BYTES = 4  # TorchRec's fp16 scale and bias.
@@ -87,6 +89,18 @@ def read_bytes(
     if layouts == ["torchrec"] and (seen := apparent_dim(packed, dtype)) > dim + 3:
         _log.warning("table %r seems to be %d wide, but the spec says %d", name, seen, dim)
     return Quantized(packed, dim, dtype, layouts[0])
+
+
+def matrix_of(state: Mapping[str, Any], key: str, config: Any) -> Matrix:
+    """Reads a table of a live quantized collection, from the collection's state dict."""
+    dtype = config.data_type.name.lower()
+    packed = getattr(state[key], "elem", state[key]).cpu()
+    if dtype not in ROW_TYPES or len(packed) != config.num_embeddings:
+        raise ModelError(f"table {config.name!r} must be unpruned, and one of: {', '.join(ROW_TYPES)}")
+    parts = [state.get(f"{key}_qscale"), state.get(f"{key}_qbias")]
+    scale, bias = (part if part is None else part.cpu() for part in parts)
+    affine = None if scale is None or bias is None else (scale, bias)
+    return read_bytes(config.name, packed, TableSpec(dim=config.embedding_dim, dtype=dtype), affine, True)
 
 
 def is_bytes(table: Stored) -> bool:

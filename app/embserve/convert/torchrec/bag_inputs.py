@@ -1,0 +1,96 @@
+"""Turns a model that was cut from the surrogate into one whose inputs are bags, named by key."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from embserve.convert.converted import Converted
+from embserve.convert.export.cut import unlike
+from embserve.convert.torchrec.example import Example
+from embserve.convert.torchrec.needs import Form
+from embserve.convert.torchrec.surrogate import BAG, BAG_WEIGHTS, IDS, LENGTHS, WEIGHTS
+from embserve.errors import ModelError
+from embserve.model.graph import Graph, Ref, Stage
+from embserve.model.manifest import Feature, Input, View
+
+_VIEWS: dict[str, Any] = {IDS: "ids", WEIGHTS: "weights", LENGTHS: "lengths"}
+
+
+def with_bag_inputs(model: Converted, example: Example, forms: Mapping[str, Form]) -> Converted:
+    manifest, graph = model.manifest, model.graph
+    assert graph
+    keys = {key + end: key for key in forms for end in (*_VIEWS, BAG, BAG_WEIGHTS)}
+    used = {given.name: given for given in manifest.inputs if not given.optional}
+    read = {keys[name] for name in used if name in keys}
+    inputs = [given for given in manifest.inputs if given.name not in keys] + [
+        Input(
+            key,
+            "bag",
+            weighted=example.bags[key].weights_or_none() is not None,
+            optional=key not in read,
+            ids_per_row=form.ids_per_row,
+        )
+        for key, form in forms.items()
+    ]
+    views = [
+        _view(used[key + end], key, of, form)
+        for key, form in forms.items()
+        for end, of in _VIEWS.items()
+        if key + end in used
+    ]
+
+    whole = {Ref("input", key + BAG): Ref("input", key) for key in forms}
+    whole |= {Ref("input", key + BAG_WEIGHTS): Ref("weights", key) for key in forms}
+    sources = {key + BAG: key for key in forms}
+    sources |= {key + BAG_WEIGHTS: f"{key}.weights" for key in forms}
+    behind = graph.ids.inputs_behind()
+    features: list[Feature] = []
+    for feature in manifest.features:
+        names = behind.get(feature.ids, {feature.ids})
+        bag = next((keys[name] for name in names if name in sources), None)
+        own = {keys.get(name) for name in names}
+        stem = (len(own) == 1 and own.pop()) or feature.name
+        features.append(
+            replace(
+                feature,
+                name=unlike(stem, [f.name for f in features]),
+                ids=sources.get(feature.ids, feature.ids),
+                weights=feature.weights and sources.get(feature.weights, feature.weights),
+                bag=bag,
+            )
+        )
+    pairs = zip(manifest.features, features, strict=True)
+    renamed = whole | {Ref("feature", old.name): Ref("feature", new.name) for old, new in pairs}
+    manifest = replace(manifest, inputs=tuple(inputs), views=tuple(views), features=tuple(features))
+    stages = (_with_refs(stage, renamed) for stage in (graph.ids, graph.dense))
+    return replace(model, manifest=manifest, graph=Graph(next(stages), next(stages), graph.constants))
+
+
+def with_table_names(model: Converted, wanted: Mapping[str, str]) -> Converted:
+    """Renames tables as `wanted` says, apart from those that would then share a name."""
+    names = {table.name: wanted.get(table.name, table.name) for table in model.manifest.tables}
+    counts = Counter(names.values())
+    names = {old: new if counts[new] == 1 else old for old, new in names.items()}
+    manifest = replace(
+        model.manifest,
+        tables=tuple(replace(table, name=names[table.name]) for table in model.manifest.tables),
+        features=tuple(replace(f, table=names[f.table]) for f in model.manifest.features),
+    )
+    weights = {names[name]: matrix for name, matrix in model.weights.items()}
+    return replace(model, manifest=manifest, weights=weights)
+
+
+def _view(given: Input, key: str, of: Any, form: Form) -> View:
+    length = given.shape[0] if given.shape else None
+    if form.is_free and of != "lengths" and (isinstance(length, int) or given.longer_by):
+        raise ModelError(
+            f"the model needs the length of the longest bag of {key!r} as a plain number, so it "
+            "would take only the example's: pad to a fixed length, as in `to_padded_dense(50)`"
+        )
+    return View(given.name, key, of, length)
+
+
+def _with_refs(stage: Stage, renamed: Mapping[Ref, Ref]) -> Stage:
+    nodes = [node.with_refs(lambda ref: renamed.get(ref, ref)) for node in stage.nodes]
+    return Stage(nodes, {name: renamed.get(ref, ref) for name, ref in stage.outputs.items()})
