@@ -77,6 +77,10 @@ class Stage:
                 behind[node.ref] = {name for ref in node.reads() for name in behind.get(ref, ())}
         return {name: behind.get(ref, set()) for name, ref in self.outputs.items()}
 
+    def with_refs(self, change: Callable[[Ref], Ref]) -> "Stage":
+        nodes = [node.with_refs(change) for node in self.nodes]
+        return Stage(nodes, {name: change(ref) for name, ref in self.outputs.items()})
+
     def pruned(self) -> "Stage":
         """Returns the stage without the nodes that no output needs."""
         needed = set(self.outputs.values())

@@ -182,7 +182,7 @@ def test_a_key_that_is_read_flat_needs_the_examples_number_of_ids(tmp_path, coun
 
     check(Custom(body), custom_batch(g=count), tmp_path)
     with pytest.raises(RequestError, match=f"'g', row 0: it has 2 ids.* exactly {count}"):
-        embserve.load(tmp_path).infer({"g": [[1, 2]], "a": [[1]]})
+        embserve.load(tmp_path).infer({"g": [[1, 2]], "a": [[1]], "b": [[]]})
 
 
 def test_a_history_padded_to_the_length_of_another_input(tmp_path):
@@ -291,10 +291,11 @@ def test_quantized_collections_keep_their_codes(tmp_path, dtype, stored):
 
 
 def test_a_quantized_position_weighted_collection(tmp_path):
-    kind = FeatureProcessedEmbeddingBagCollection
-    mapping = {kind: quantized.FeatureProcessedEmbeddingBagCollection}
-    model = quantize_embeddings(PositionWeighted(), torch.qint8, False, [kind], mapping)
-    assert isinstance(model.sparse, quantized.FeatureProcessedEmbeddingBagCollection)
+    model, observer = PositionWeighted(), torch.ao.quantization.PlaceholderObserver
+    model.sparse.qconfig = torch.ao.quantization.QConfig(
+        observer.with_args(dtype=torch.float), observer.with_args(dtype=torch.qint8)
+    )
+    model.sparse = quantized.FeatureProcessedEmbeddingBagCollection.from_float(model.sparse)
     check(model, PositionWeighted.batch, tmp_path)
 
 

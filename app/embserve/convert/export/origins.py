@@ -51,8 +51,7 @@ def with_origins(
     def renamed(ref: Ref) -> Ref:
         return replace(ref, name=new_names[ref.name]) if ref.kind == "constant" else ref
 
-    nodes = [node.with_refs(renamed) for node in stage.nodes]
-    stage = Stage(nodes, {output: renamed(ref) for output, ref in outputs.items()})
+    stage = stage.with_refs(renamed)
     fixed = {new_names[name]: program.constants[name] for name in read if name not in paths}
 
     parameters = [t for t in inventory.tensors.values() if isinstance(t, torch.nn.Parameter)]

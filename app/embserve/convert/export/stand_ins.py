@@ -33,14 +33,17 @@ def standing_in(stand_ins: Collection[StandIn], code: Collection[Namespace]) -> 
     """Makes `code` call the replacements, under whatever names it has imported the originals."""
     with ExitStack() as stack:
         for home, name, replacement in stand_ins:
+            # While it traces, torch wraps the functions that are marked with `torch.fx.wrap`.
             original = getattr(home, name)
+            originals = original, getattr(original, "__wrapped__", original)
             # Torch needs the real builtins, so only the model's own globals shadow them.
             if home is not builtins:
                 stack.enter_context(patch.object(home, name, replacement))
             for namespace in code:
-                for alias in [alias for alias, own in namespace.items() if own is original]:
-                    namespace[alias] = replacement
-                    stack.callback(namespace.__setitem__, alias, original)
+                for alias, own in list(namespace.items()):
+                    if any(own is known for known in originals):
+                        namespace[alias] = replacement
+                        stack.callback(namespace.__setitem__, alias, own)
                 if home is builtins and name not in namespace:
                     namespace[name] = replacement
                     stack.callback(namespace.pop, name)

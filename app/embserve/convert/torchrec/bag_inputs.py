@@ -1,7 +1,7 @@
 """Turns a model that was cut from the surrogate into one whose inputs are bags, named by key."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from embserve.convert.torchrec.example import Example
 from embserve.convert.torchrec.needs import Form
 from embserve.convert.torchrec.surrogate import BAG, BAG_WEIGHTS, IDS, LENGTHS, WEIGHTS
 from embserve.errors import ModelError
+from embserve.model import allowed_ops
 from embserve.model.graph import Graph, Ref, Stage
 from embserve.model.manifest import Feature, Input, View
 
@@ -40,31 +41,27 @@ def with_bag_inputs(model: Converted, example: Example, forms: Mapping[str, Form
         if key + end in used
     ]
 
-    whole = {Ref("input", key + BAG): Ref("input", key) for key in forms}
-    whole |= {Ref("input", key + BAG_WEIGHTS): Ref("weights", key) for key in forms}
-    sources = {key + BAG: key for key in forms}
-    sources |= {key + BAG_WEIGHTS: f"{key}.weights" for key in forms}
+    ids, sources = _on_whole_bags(graph.ids, forms)
     behind = graph.ids.inputs_behind()
     features: list[Feature] = []
     for feature in manifest.features:
         names = behind.get(feature.ids, {feature.ids})
-        bag = next((keys[name] for name in names if name in sources), None)
         own = {keys.get(name) for name in names}
-        stem = (len(own) == 1 and own.pop()) or feature.name
+        key = own.pop() if len(own) == 1 else None
         features.append(
             replace(
                 feature,
-                name=unlike(stem, [f.name for f in features]),
+                name=unlike(key or feature.name, [f.name for f in features]),
                 ids=sources.get(feature.ids, feature.ids),
                 weights=feature.weights and sources.get(feature.weights, feature.weights),
-                bag=bag,
+                bag=key if key and key + BAG in names else None,
             )
         )
     pairs = zip(manifest.features, features, strict=True)
-    renamed = whole | {Ref("feature", old.name): Ref("feature", new.name) for old, new in pairs}
+    renamed = {Ref("feature", old.name): Ref("feature", new.name) for old, new in pairs}
     manifest = replace(manifest, inputs=tuple(inputs), views=tuple(views), features=tuple(features))
-    stages = (_with_refs(stage, renamed) for stage in (graph.ids, graph.dense))
-    return replace(model, manifest=manifest, graph=Graph(next(stages), next(stages), graph.constants))
+    dense = graph.dense.with_refs(lambda ref: renamed.get(ref, ref))
+    return replace(model, manifest=manifest, graph=Graph(ids, dense, graph.constants))
 
 
 def with_table_names(model: Converted, wanted: Mapping[str, str]) -> Converted:
@@ -91,6 +88,18 @@ def _view(given: Input, key: str, of: Any, form: Form) -> View:
     return View(given.name, key, of, length)
 
 
-def _with_refs(stage: Stage, renamed: Mapping[Ref, Ref]) -> Stage:
-    nodes = [node.with_refs(lambda ref: renamed.get(ref, ref)) for node in stage.nodes]
-    return Stage(nodes, {name: renamed.get(ref, ref) for name, ref in stage.outputs.items()})
+def _on_whole_bags(stage: Stage, keys: Iterable[str]) -> tuple[Stage, dict[str, str]]:
+    """Lets the ids stage read the bags themselves, which are flat already.
+
+    Also maps each source of a feature that is now just a bag's ids or weights to that bag's name.
+    """
+    same = {Ref("input", key + BAG): Ref("input", key) for key in keys}
+    same |= {Ref("input", key + BAG_WEIGHTS): Ref("weights", key) for key in keys}
+    sent = {ref.name: ref for ref in same}
+    for node in stage.nodes:
+        if node.family in allowed_ops.RESHAPES and node.args[0] in same:
+            same[node.ref] = same[node.args[0]]
+    direct = {name: same[ref] for name, ref in (sent | stage.outputs).items() if ref in same}
+    computed = {name: ref for name, ref in stage.outputs.items() if name not in direct}
+    stage = Stage(stage.nodes, computed).with_refs(lambda ref: same.get(ref, ref)).pruned()
+    return stage, {n: ref.name + ".weights" * (ref.kind == "weights") for n, ref in direct.items()}

@@ -101,7 +101,9 @@ class FlatValues(TorchFunctionMode):
                 "before the model gets them"
             )
         if role.key not in self.needs.maps:
-            ids.zero_()  # Raw ids are no rows. This happens before the export, on the first run.
+            # Raw ids are no rows. Later runs, such as export's, are given zeros to begin with.
+            for own in find_all(Tensor, [role.matrix, role.bags]):
+                own.zero_()
         if self.needs.maps.setdefault(role.key, path) != path:
             raise ModelError(f"two managed-collision maps read {role.key!r}: give each its own key")
 
@@ -206,18 +208,17 @@ class FlatValues(TorchFunctionMode):
             return self._as(result, _Role("ones")) if result.dim() == 1 else result
         if not made or name.startswith("new_"):
             return result
-        is_cast = name in _CASTS and result.is_floating_point() == tensors[0].is_floating_point()
-        if role and is_cast and (role.bags is None or not result.is_floating_point()):
-            self._roles[result] = replace(role, matrix=role.matrix if role.is_sent else None)
+        if result is tensors[0]:
+            if name.endswith("_"):
+                self._changed_in_place(result)
+        elif role and name in _CASTS and not any(t.is_floating_point() for t in (result, tensors[0])):
+            self._roles[result] = role
         elif any(self._role(part, *_MARKS) for t in tensors for part in self._parts.get(t, [t])):
             raise ModelError(f"the model computes with a jagged tensor's offsets: {PAD_FIRST}")
-        elif result is tensors[0] and name not in _CASTS:
-            self._changed_in_place(result)
         elif role and role.bags is not None and name.strip("_") in _POINTWISE:
             if len(tensors) == 1 or name in _CASTS:
-                swapped = pytree.tree_map(lambda t: role.bags if t is tensors[0] else t, (args, kwargs))
-                bags = func(*swapped[0], **swapped[1])
-                self._roles[result] = role if result is tensors[0] else _Role("values", role.key, bags=bags)
+                own = pytree.tree_map(lambda t: role.bags if t is tensors[0] else t, (args, kwargs))
+                self._roles[result] = _Role("values", role.key, bags=func(*own[0], **own[1]))
         read = tensors[:1] if name in _FIRST_TO_ROWS else tensors
         self._follow(made, [own for own in read if self._flat.get(own)])
         return result
