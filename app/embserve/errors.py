@@ -1,7 +1,8 @@
 """embserve's exceptions, whose messages are written for the user and say what to change."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from enum import StrEnum, auto
 from typing import Any
@@ -89,6 +90,15 @@ class BadIndexError(IndexError):
     def __init__(self, node: str, problem: str) -> None:
         super().__init__(problem)
         self.node = node
+
+
+@contextmanager
+def as_model_error(about: str = "") -> Iterator[None]:
+    """Turns the ValueError with which a manifest or a table rejects a value into a ModelError."""
+    try:
+        yield
+    except ValueError as error:
+        raise ModelError(f"{about}{error}") from error
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

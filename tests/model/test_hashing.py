@@ -1,3 +1,4 @@
+import farmhash
 import mmh3
 import numpy as np
 import pytest
@@ -5,6 +6,7 @@ import torch
 import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.feature_extraction import FeatureHasher
 
 from embserve import hash_ids
 
@@ -50,3 +52,28 @@ def test_a_number_is_hashed_as_its_digits_whatever_holds_it():
             hash_ids(wrong, 10)
     with pytest.raises(ValueError, match="0 ids"):
         hash_ids("a", 0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(values=st.lists(st.text(max_size=300), min_size=1), size=st.integers(1, 2**31 - 1))
+def test_agrees_with_scikit_learn_and_farmhash(values, size):
+    hasher = FeatureHasher(size, input_type="string")
+    columns = hasher.transform([[value] for value in values]).indices
+    assert hash_ids(values, size, function="sklearn").tolist() == columns.tolist()
+    assert hash_ids(values, size, function="farmhash64").tolist() == [
+        farmhash.fingerprint64(value) % size for value in values
+    ]
+
+
+def test_the_values_that_tensorflow_keras_and_spark_publish():
+    fingerprints = [12917804110809363939, 11795596070477164822, 11430444447143000872]
+    assert hash_ids([*"abc"], WIDE, function="farmhash64").tolist() == [
+        number % WIDE for number in fingerprints
+    ]
+    assert hash_ids([*"ABCDE"], 3, function="farmhash64").tolist() == [1, 0, 1, 1, 2]
+    assert hash_ids([*"abcd"], 100, function="spark").tolist() == [67, 65, 68, 90]
+
+
+def test_a_pipelines_hash_takes_no_seed():
+    with pytest.raises(ValueError, match="fixed seed"):
+        hash_ids("a", 10, function="spark", seed=1)

@@ -15,7 +15,7 @@ from embserve.convert.export.entry import Entry
 from embserve.convert.inventory import Inventory
 from embserve.convert.state_dict.quantized import matrix_of
 from embserve.convert.team import Team
-from embserve.errors import ModelError, first_line
+from embserve.errors import ModelError, as_model_error, first_line
 from embserve.model.manifest import TableInfo
 from embserve.storage import atomic_files
 from embserve.storage.table_file import write_rows
@@ -88,7 +88,7 @@ class Crew:
         for band in self._bands(path):
             for chunk in band.chunks():
                 rows, first = band.read(team, self._blocks[path], chunk), band.first + chunk.start
-                with team.postponing():
+                with team.postponing(), as_model_error(f"table {table.name!r}: "):
                     if rows is not None:
                         write_rows(folder, table, first, encode_rows(rows, table.dtype, first))
         with team.postponing():

@@ -31,7 +31,7 @@ from embserve.convert.state_dict.draft_spec import SpecNeeded
 from embserve.convert.state_dict.unused import not_ignored
 from embserve.convert.state_dict.weights import Weights
 from embserve.convert.verify import Drift, Verdict, verify
-from embserve.errors import ModelError, first_line
+from embserve.errors import ModelError, as_model_error, first_line
 from embserve.model.manifest import Manifest, TableInfo
 from embserve.runtime.update_rows import is_sound
 from embserve.storage import version_folder
@@ -126,7 +126,7 @@ def import_checkpoint(
     weights = Weights(read.read_state_dict(source), settings.tables)
     if not spec:
         raise SpecNeeded(weights)
-    with _as_model_error():
+    with as_model_error():
         model = convert_state_dict(weights, settings)
     return _import(model, [], order)
 
@@ -136,15 +136,6 @@ def _row_type(name: str | None) -> RowType | None:
     if name is not None and found is None:
         raise ModelError(f"dtype {name!r} is not one of: {', '.join(ROW_TYPES)}")
     return found
-
-
-@contextmanager
-def _as_model_error(about: str = "") -> Iterator[None]:
-    """Turns the ValueError with which a manifest or a table rejects a value into a ModelError."""
-    try:
-        yield
-    except ValueError as error:
-        raise ModelError(f"{about}{error}") from error
 
 
 @contextmanager
@@ -172,7 +163,7 @@ def _with_unused(model: Converted, cut: Cut, spec: Spec) -> Converted:
 
 
 def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
-    with _as_model_error():
+    with as_model_error():
         model = apply_spec(apply_names(converted, order.spec), order.spec, order.dtype)
         model = with_raw_inputs(model, order.spec)
         cases = [renamed_case(case, converted, model, order.spec) for case in cases]
@@ -192,8 +183,7 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
         write_tables(draft, manifest.tables, _TableChunks(model, order.progress))
         for table in manifest.tables:
             if isinstance(matrix := model.weights[table.name], Spread):
-                with _as_model_error(f"table {table.name!r}: "):
-                    matrix.write(draft, table)
+                matrix.write(draft, table)
         version_folder.write_version(draft, manifest, model.graph)
         verdict = verify(draft, model, cases)
         if order.max_drift is not None and verdict.rounding:
@@ -225,7 +215,7 @@ class _TableChunks:
         self._done, self._total = 0, sum(table.bytes for table in model.manifest.tables)
 
     def __call__(self, table: TableInfo) -> Iterator[torch.Tensor]:
-        with _as_model_error(f"table {table.name!r}: "):
+        with as_model_error(f"table {table.name!r}: "):
             for chunk in served_chunks(self._model.weights[table.name], table.dtype):
                 yield chunk
                 self._done += chunk.numel()

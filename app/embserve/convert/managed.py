@@ -38,13 +38,15 @@ class ManagedMap:
         defaults = tuple(end - 1 for end in sorted(shard_ends))
         return ManagedMap(keys, defaults, -(-input_hash_size // len(defaults)))
 
+    def shards_of(self, ids: torch.Tensor) -> torch.Tensor:
+        unsigned, count = ids.long().numpy().view(np.uint64), np.uint64(len(self.defaults))
+        spans = unsigned // np.uint64(self.span)
+        return torch.from_numpy(np.where(spans < count, spans, unsigned % count).astype(np.int64))
+
     def rows_of(self, ids: torch.Tensor) -> torch.Tensor:
-        raw, defaults = ids.long().numpy(), np.array(self.defaults)
-        order = self.keys.argsort()
+        raw, order = ids.long().numpy(), self.keys.argsort()
         rows = order[np.searchsorted(self.keys, raw, sorter=order).clip(max=len(order) - 1)]
-        unsigned, count = raw.view(np.uint64), np.uint64(len(defaults))
-        shards = unsigned // np.uint64(self.span)
-        unknown = defaults[np.where(shards < count, shards, unsigned % count)]
+        unknown = np.array(self.defaults)[self.shards_of(ids).numpy()]
         return torch.from_numpy(np.where(self.keys[rows] == raw, rows, unknown))
 
     def vocabulary(self, file: str) -> Vocabulary:

@@ -26,7 +26,7 @@ from embserve.runtime.loader import read_parts
 from embserve.runtime.recorded_cases import record_cases
 from embserve.runtime.tolerance import is_masked, scales
 from embserve.storage import version_folder
-from embserve.storage.table_file import read_tables, write_tables
+from embserve.storage.table_file import map_cold, write_tables
 from embserve.tables.rows import FLOAT_TYPES, Table
 
 _Outputs = Mapping[str, torch.Tensor]
@@ -72,6 +72,8 @@ def verify(draft: Path, model: Converted, cases: Sequence[Case]) -> Verdict:
     """
     manifest = version_folder.read_manifest(draft)
     parts = read_parts(draft, manifest, mapped=model.weights)
+    spread = [t for t in manifest.tables if isinstance(model.weights[t.name], Spread)]
+    parts = replace(parts, tables=parts.tables | {t.name: map_cold(draft, t) for t in spread})
     unrounded = {
         table.name: replace(table, dtype=own)
         for table in manifest.tables
@@ -119,7 +121,7 @@ def _as_table(matrix: Matrix, scratch: Path) -> Table:
         folder = Path(tempfile.mkdtemp(dir=scratch))  # It goes with the draft.
         write_tables(folder, [info], lambda _: ())
         matrix.write(folder, info)
-        return read_tables(folder, [info], [info.name])[info.name]
+        return map_cold(folder, info)
     with tempfile.TemporaryFile(dir=scratch) as file:
         for chunk in served_chunks(matrix, dtype):
             file.write(chunk.numpy().data)

@@ -77,6 +77,15 @@ def read_tables(
     return loaded
 
 
+def map_cold(folder: Path, table: TableInfo) -> Table:
+    """Maps a table so that a few lookups make only their own pages resident, and not all of it."""
+    with (folder / table.file).open("rb", buffering=0) as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        data = _map(table, file, table_starts(folder, [table])[table.name], mmap.MADV_RANDOM)
+    return Table(data, table.dim, table.dtype)
+
+
 def table_starts(folder: Path, tables: Sequence[TableInfo]) -> dict[str, int]:
     """Returns each table's byte offset in its file, after checking it against the manifest."""
     starts = {}
@@ -117,8 +126,9 @@ def _fill(
     return data
 
 
-def _map(table: TableInfo, file: BinaryIO, start: int) -> torch.Tensor:
+def _map(table: TableInfo, file: BinaryIO, start: int, advice: int = mmap.MADV_NORMAL) -> torch.Tensor:
     lead = start % mmap.ALLOCATIONGRANULARITY
     size = lead + table.bytes
     mapping = mmap.mmap(file.fileno(), size, memory.COPY_ON_WRITE, offset=start - lead)
+    mapping.madvise(advice)
     return memory.view(mapping, lead, table.rows, table.row_bytes)

@@ -68,7 +68,7 @@ class FirstRun(TorchFunctionMode):
         self.suspicion = ""
         # The globals of each Python module whose code the model has run, by their identity.
         self.code: dict[int, Namespace] = {}
-        # The tensors that the run has computed from parameters, and that something still holds.
+        # The parameters that the run has read, and what it has computed from them, while they live.
         self.learnt: Any = WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -90,6 +90,6 @@ class FirstRun(TorchFunctionMode):
         self.has_flat_bags |= "embedding_bag" in str(func) and func is not functional.embedding_bag
         result = func(*args, **kwargs)
         read = find_all(torch.Tensor, [args, *kwargs.values()])
-        if any(isinstance(own, nn.Parameter) or own in self.learnt for own in read):
-            self.learnt.update((own, None) for own in find_all(torch.Tensor, result))
+        if learnt := [own for own in read if isinstance(own, nn.Parameter) or own in self.learnt]:
+            self.learnt.update((own, None) for own in learnt + find_all(torch.Tensor, result))
         return result

@@ -32,7 +32,7 @@ from embserve.convert.export.rewrites import (
     with_selections_as_lookups,
 )
 from embserve.convert.export.symbolic_sizes import Sizes, is_fixed, symbol_and_offset
-from embserve.errors import ModelError, first_line
+from embserve.errors import ModelError, as_model_error, first_line
 from embserve.model.graph import ROWS, Graph, Node, Ref, Stage, find_all
 from embserve.model.manifest import (
     TORCH_TYPES,
@@ -124,6 +124,11 @@ class Cut:
         self._sites = finder.find_all()
         if not self._sites:
             raise ModelError("the model has no embedding or embedding_bag that its inputs feed")
+        # A table that is computed from another has that one's name too.
+        taken: set[str] = set()
+        for key in sorted(dict.fromkeys(s.table.name for s in self._sites), key=program.sources.__contains__):
+            taken.add(name := unlike(self._table_names[key], taken))
+            self._table_names[key] = name
         self.behind_ids = {r.name for site in self._sites for r in program.inputs_behind(site.ids)}
 
     @property
@@ -137,10 +142,8 @@ class Cut:
 
     def converted(self, free: Set[str] | None = None) -> Converted:
         """Builds the model. `free` has the symbols of the lengths that each request may choose."""
-        try:
+        with as_model_error():
             return self._converted(self.lengths_from_two if free is None else free)
-        except ValueError as error:  # The manifest rejects a name or a size.
-            raise ModelError(str(error)) from error
 
     def _converted(self, free: Set[str]) -> Converted:
         program = self.program

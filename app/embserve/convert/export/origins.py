@@ -56,11 +56,8 @@ def with_origins(
 
     parameters = [t for t in inventory.tensors.values() if isinstance(t, torch.nn.Parameter)]
     learnt_memory = set(map(_storage_of, [*learnt, *parameters]))
-    lost = {
-        name
-        for name in set().union(*behind.values()) - paths.keys()
-        if program.held[name].requires_grad or _storage_of(program.held[name]) in learnt_memory
-    }
+    pathless = set().union(*behind.values()) - paths.keys()
+    lost = {name for name in pathless if _storage_of(program.held[name]) in learnt_memory}
     sources = Sources(
         shapes={paths[n]: tuple(program.held[n].shape) for n in read if n in paths}
         | inventory.learnt_shapes,

@@ -11,6 +11,7 @@ from embserve.convert.checkpoints.matrices import Matrix, own_row_type
 from embserve.convert.converted import Converted
 from embserve.convert.export.lowering import export, lower
 from embserve.convert.spec.schema import FeatureSpec, Spec
+from embserve.convert.state_dict.managed_maps import with_managed_maps
 from embserve.convert.state_dict.unused import check_unused
 from embserve.convert.state_dict.weights import Weights, as_linear, missing
 from embserve.errors import ModelError, suggest
@@ -173,7 +174,7 @@ def convert_state_dict(weights: Weights, spec: Spec) -> Converted:
         raise ModelError(
             "the spec needs a [[features]] section for each feature, in the model's order"
         )
-    model = _bare_tables(weights, spec.features)
+    model = with_managed_maps(_bare_tables(weights, spec.features), weights, spec)
     if name in _RANKERS:
         if (marked := _marked(weights)) not in (None, name):
             raise ModelError(f"the spec's architecture is {name!r}, but the keys are {marked!r}'s")
@@ -244,4 +245,4 @@ def _with_dense_half(sparse: Converted, ranker: _Ranker) -> Converted:
         outputs=tuple(Output(name, shape=(width,)) for name in stage.outputs),
         score=Score("probability") if width == 1 else None,
     )
-    return Converted(manifest, Graph(Stage([], {}), stage, program.constants), sparse.weights)
+    return replace(sparse, manifest=manifest, graph=Graph(Stage([], {}), stage, program.constants))

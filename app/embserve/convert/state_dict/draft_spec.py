@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from embserve.convert.state_dict import quantized, unused
+from embserve.convert.state_dict import managed_maps, quantized, unused
 from embserve.convert.state_dict.architectures import ARCHITECTURES, recognize
 from embserve.convert.state_dict.weights import Weights
 from embserve.errors import ModelError
@@ -50,6 +50,9 @@ def _lines(weights: Weights) -> Iterator[str]:
         yield f"name = {_quoted(_feature_name(name))}  # CONFIRM: what requests will call it."
         yield f"table = {_quoted(name)}  # {table.shape[0]:,} rows"
         yield 'pooling = "sum"  # CONFIRM: sum or mean.'
+        if managed_maps.module_of(weights, weights.tables[name]):
+            yield "# Requests send raw ids, which the checkpoint's managed-collision map gives rows."
+            yield "# CONFIRM that the module had no input_hash_func, or send what that returns."
         yield "# weighted = true  # If the model takes a weight for each id."
     for name in names:
         key = weights.tables[name]
@@ -66,6 +69,8 @@ def _lines(weights: Weights) -> Iterator[str]:
 def _unused_lines(weights: Weights, architecture: str) -> Iterator[str]:
     for key in weights.tables.values():
         weights.used |= {key, f"{key}_qscale", f"{key}_qbias"} & weights.state.keys()
+        if module := managed_maps.module_of(weights, key):
+            weights.used |= managed_maps.keys_of(weights, module)
     keys = unused.left_out(weights)
     if architecture == "tables":
         keys = unused.in_lookups(weights, keys, list(weights.tables.values()), [])

@@ -1,6 +1,6 @@
 """Stops an import that would leave out a tensor on which the model's answers could depend.
 
-A managed collision map, for example, sends each id to another row. Without the map the model would
+A pruned table's remapping, for example, sends each id to another row. Without it the model would
 load, and give every id a wrong embedding.
 """
 
@@ -91,7 +91,7 @@ def in_lookups(
             return False
 
         # The tensor belongs to the table that it is named after, or else to the nearest tables.
-        depth = max(_shared_depth(key, table) for table in served)
+        depth = max(shared_depth(key, table) for table in served)
         parts = key.split(".")[depth:]
         named = key_names.words(".".join(parts))
         own = [len(stem) for stem in own_stems if key_names.contains(named, stem)]
@@ -102,7 +102,7 @@ def in_lookups(
         other = [len(stem) for stem in rivals if key_names.contains(named, stem)]
         if own or other:
             return max(own, default=0) >= max(other, default=0)
-        is_nearest = all(_shared_depth(key, table) <= depth for table in others if table != key)
+        is_nearest = all(shared_depth(key, table) <= depth for table in others if table != key)
         return is_nearest and (
             is_map or (tensor.shape[1:] in ((), (1,)) and tuple(tensor.shape[:1]) in rows)
         )
@@ -146,7 +146,7 @@ def _modules_of(key: str) -> set[str]:
     return {key[:index] for index, letter in enumerate(key) if letter == "."}
 
 
-def _shared_depth(first: str, second: str) -> int:
+def shared_depth(first: str, second: str) -> int:
     """Counts the modules that hold both tensors."""
     return len(_modules_of(first) & _modules_of(second))
 
