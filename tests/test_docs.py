@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -71,6 +72,9 @@ class Reader:
                 assert_alike(printed, block.shown)
 
     def _run_python(self, code):
+        if named := re.match(r"# (\S+\.py)\n", code):
+            Path(named[1]).write_text(code)
+            return None
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(code, self.names)
         return printed.getvalue()
@@ -154,12 +158,35 @@ def test_the_tutorial_and_the_recipes_give_what_they_show(reader):
     assert not recipes, "a recipe was not run"
 
 
+def test_a_torchrec_model_is_served_and_follows_its_trainer(reader, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    blocks, names = blocks_of("training.md"), reader.names
+    pushing = next(i for i, block in enumerate(blocks) if "publisher.push" in block.code)
+    reader.follow(blocks[:pushing])
+    wait_until(lambda: reader.server.get("/v2/health/ready").status == 200)
+    untrained = names["served_click"]()
+    reader.follow(blocks[pushing : pushing + 1])
+    # The page's own loop would wait for ever if the scores differed.
+    wait_until(lambda: reader.server.metric("embserve_last_update") == 5)
+    with patch("time.sleep", side_effect=AssertionError("the scores differ")):
+        reader.follow(blocks[pushing + 1 : pushing + 2])
+    assert abs(names["trained"] - untrained) > 0.01
+
+
+def test_the_sharded_trainer_runs(reader, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    files = [b for b in blocks_of("training.md") if b.code.startswith(("# ", "torchrun"))]
+    reader.follow(files)
+    assert Path("models/sharded/1/updates/2.safetensors").exists()
+    assert embserve.load("models/sharded").version == 1
+
+
 def test_the_python_examples_run(monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}
     for block in blocks_of("python.md"):
-        # These two write to a model of the reader's own. The recipes run both functions.
-        if not re.search(r"embserve\.(save|update_rows)\(", block.code):
+        # These write to a model of the reader's own. Other pages run them.
+        if not re.search(r"embserve\.(save|update_rows|Publisher)\(", block.code):
             exec(block.code, names)
     assert names["pooled"].shape == (2, 96)
     assert names["model"].quality.compute()["count"] == 4

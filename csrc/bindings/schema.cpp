@@ -112,11 +112,13 @@ void bind_schema(nb::module_& module) {
       .def_static("range", [](int64_t size) { return IdMapping{.size = size}; })
       .def_static("modulus",
                   [](int64_t first_id, int64_t size, bool hex) {
-                    return IdMapping{hex ? IdMapping::kHexModulus : IdMapping::kModulus, first_id, size};
+                    return IdMapping{hex ? IdMapping::kHexModulus : IdMapping::kModulus, first_id,
+                                     size};
                   })
       .def_static("hash",
                   [](int64_t first_id, int64_t size, std::string_view function, uint32_t seed) {
-                    const auto hash = choice<IdMapping::Hash>(function, {"xxh64", "murmur3_32", "sklearn", "spark", "farmhash64"});
+                    const auto hash = choice<IdMapping::Hash>(
+                        function, {"xxh64", "murmur3_32", "sklearn", "spark", "farmhash64"});
                     return IdMapping{IdMapping::kHash, first_id, size, hash, seed};
                   })
       .def_static("buckets",

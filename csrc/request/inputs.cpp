@@ -310,8 +310,9 @@ void Inputs::make_views() {
     for (size_t row = 0; row + 1 < bounds.size(); ++row) {
       const int64_t count = bounds[row + 1] - bounds[row];
       if (count > length && sent_sizes.contains(size)) {
-        bad_input("feature ", quote(schema_.inputs[spec.view->bag].name), ", row ", row, ": it has ",
-                  count, " ids, but the tensor that runs beside it is ", length, " long");
+        bad_input("feature ", quote(schema_.inputs[spec.view->bag].name), ", row ", row,
+                  ": it has ", count, " ids, but the tensor that runs beside it is ", length,
+                  " long");
       }
       length = std::max(length, count);
     }

@@ -56,7 +56,8 @@ Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorVi
                          spec.mapping->why_unknown(values, i));
         }
         if (spec.unknown != UnknownIds::kDefault) continue;
-        id = spec.mapping->defaults.empty() ? spec.default_id : spec.mapping->default_for(values, i);
+        id =
+            spec.mapping->defaults.empty() ? spec.default_id : spec.mapping->default_for(values, i);
       }
       if (weights) kept_weights[count] = sent_weights.data()[i];
       ids[count++] = id;

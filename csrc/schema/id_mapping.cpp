@@ -140,8 +140,8 @@ void IdMapping::apply(const TensorView& values, int64_t* ids) const {
                              [&](WholeNumber value) { return first_id + value.remainder(size); });
     } else {
       std::ranges::transform(block.texts(false), ids + first, [&](std::string_view value) {
-        return first_id +
-               (kind == kHash ? hash_bucket(*this, value) : hex_remainder(values.name, value, size));
+        return first_id + (kind == kHash ? hash_bucket(*this, value)
+                                         : hex_remainder(values.name, value, size));
       });
     }
   }

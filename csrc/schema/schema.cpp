@@ -65,8 +65,9 @@ Schema::Schema(std::vector<InputSpec> all_inputs, std::vector<FeatureSpec> all_f
   }
   for (const InputSpec& input : std::span(inputs).subspan(sent_inputs)) {
     const int bag = input.view ? input.view->bag : -1;
-    if (bag < 0 || bag >= sent_inputs || !inputs[bag].bag || inputs[bag].optional || input.holds_ids ||
-        !input.row_shape || input.row_shape->rank() != (input.view->of != BagView::kLengths)) {
+    if (bag < 0 || bag >= sent_inputs || !inputs[bag].bag || inputs[bag].optional ||
+        input.holds_ids || !input.row_shape ||
+        input.row_shape->rank() != (input.view->of != BagView::kLengths)) {
       throw std::invalid_argument("'" + input.name + "' is no view of a required bag");
     }
   }

@@ -7,7 +7,8 @@
 
 namespace embserve {
 
-void digest_rows(const char* rows, int64_t count, int64_t row_bytes, uint64_t* digests, int threads) {
+void digest_rows(const char* rows, int64_t count, int64_t row_bytes, uint64_t* digests,
+                 int threads) {
   constexpr int64_t kBytesPerTask = 1 << 20;
   const int64_t per_task = ceil_div(kBytesPerTask, row_bytes);
   parallel_for(static_cast<int>(ceil_div(count, per_task)), threads, [&](int task) {

@@ -113,12 +113,23 @@ groups:
         annotations:
           summary: An update of {{ $labels.model }} was passed over. The log says what was wrong in it.
 
+      # A few updates by hand don't make a trainer. Set the hour to a few of your own intervals.
+      - alert: EmbserveTrainerStopped
+        expr: min by (model) (embserve_last_update_age_seconds unless embserve_last_update < 10) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No update of {{ $labels.model }} has been written for an hour. Check its trainer.
+
       - alert: EmbserveModelStale
-        expr: min by (model) (embserve_model_age_seconds{model!="demo"}) > 2 * 86400
+        expr: >
+          min by (model) (
+            embserve_last_update_age_seconds{model!="demo"} or embserve_model_age_seconds{model!="demo"}
+          ) > 2 * 86400
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The served {{ $labels.model }} was imported over two days ago. Check training, and pins.
+          summary: The served {{ $labels.model }} last changed over two days ago. Check training, and pins.
 
       - alert: EmbserveUnknownIds
         expr: >

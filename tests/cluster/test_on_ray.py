@@ -17,7 +17,9 @@ import torch
 
 import embserve
 from embserve.tables.rows import ROW_TYPES
+from embserve.updates.compaction import compact
 from loadtest.harness.ray_nodes import ray_nodes
+from loadtest.killed_pushes import ASKED, Counter
 from tests.cluster.sharded import SHAPES, Sharded, every_kind, inputs_of_every_kind, under_load
 from tests.helpers.models import Attender, Ranker, converted, store
 from tests.helpers.operating import publish, value_of
@@ -162,6 +164,23 @@ class TestThreeShards:
             embserve.update_rows(model, "t", IDS, [[20.0] * 2] * 3)
             wait_until(lambda: values(server, model.name) == [20] * 3)
         assert {len(seen) for seen in distinct_values(replies)} == {1}
+
+    def test_no_reply_sees_half_a_push(self, server, repository):
+        trained = Counter()
+        embserve.save(trained, repository / "pushed", (torch.arange(3),))
+        assert server.control("pushed", "load").status == 200
+        publisher, inputs = embserve.Publisher(trained, repository / "pushed"), {"f": list(ASKED)}
+        with under_load(server, "pushed", inputs) as replies:
+            for step in range(1, 10):
+                trained.step(step)
+                publisher.push()
+                if step == 5:
+                    compact(repository / "pushed" / "1")
+                wait_until(
+                    lambda s=step: server.infer("pushed", inputs).outputs["output_0"].min() == s
+                )
+        server.control("pushed", "unload")
+        assert {len(np.unique(reply.outputs["output_0"])) for reply in replies} == {1}
 
     def test_ids_in_any_order_reach_their_rows(self, server, model):
         ids = np.random.default_rng(0).permutation(SHAPE[0]).tolist()

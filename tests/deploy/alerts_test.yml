@@ -144,11 +144,30 @@ tests:
           - exp_labels: {severity: warning, model: m}
             exp_annotations: {summary: An update of m was passed over. The log says what was wrong in it.}
 
+  - name: one trainer stops, one goes on, and a third model was once mended by hand
+    interval: 1m
+    input_series:
+      - {series: 'embserve_last_update{model="stopped"}', values: 500x70}
+      - {series: 'embserve_last_update_age_seconds{model="stopped"}', values: 0+60x70}
+      - {series: 'embserve_last_update{model="running"}', values: 500+6x70}
+      - {series: 'embserve_last_update_age_seconds{model="running"}', values: 5x70}
+      - {series: 'embserve_last_update{model="mended"}', values: 2x70}
+      - {series: 'embserve_last_update_age_seconds{model="mended"}', values: 0+60x70}
+    alert_rule_test:
+      - {alertname: EmbserveTrainerStopped, eval_time: 60m}
+      - alertname: EmbserveTrainerStopped
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: stopped}
+            exp_annotations: {summary: No update of stopped has been written for an hour. Check its trainer.}
+
   - name: a model has drifted from its traffic
     interval: 1m
     input_series:
       - {series: 'embserve_model_age_seconds{model="old"}', values: 200000+60x60}
       - {series: 'embserve_model_age_seconds{model="new"}', values: 0+60x60}
+      - {series: 'embserve_model_age_seconds{model="pushed"}', values: 200000+60x60}
+      - {series: 'embserve_last_update_age_seconds{model="pushed"}', values: 5x60}
       - {series: 'embserve_ids_total{model="old", table="item"}', values: 0+100x60}
       - {series: 'embserve_ids_total{model="old", table="user"}', values: 0+100x60}
       - {series: 'embserve_unknown_ids_total{model="old", table="item"}', values: 0+20x60}
@@ -164,7 +183,7 @@ tests:
         eval_time: 60m
         exp_alerts:
           - exp_labels: {severity: warning, model: old}
-            exp_annotations: {summary: "The served old was imported over two days ago. Check training, and pins."}
+            exp_annotations: {summary: "The served old last changed over two days ago. Check training, and pins."}
       - alertname: EmbserveUnknownIds
         eval_time: 60m
         exp_alerts:

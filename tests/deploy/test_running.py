@@ -27,6 +27,7 @@ LABELS_OF_THE_SCRAPE = {"job", "instance", "namespace", "pod"}
 def bucket(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bucket")
     shutil.copytree(ROOT / "models" / "demo" / "1", folder / "ranker" / "1")
+    embserve.update_rows(folder / "ranker", "user", [], [])  # An update's age needs an update.
     store(bare_tables({"t": T}, {"f": ("t", "sum")}), folder / "rows")
     return folder
 

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import shutil
 import ssl
 import threading

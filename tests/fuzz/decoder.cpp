@@ -52,6 +52,10 @@ struct Model {
         .field_sizes = {4, 4}};
     inputs.back().mapping = {.kind = IdMapping::kModulus, .size = 3};
     inputs.back().default_json = "[0, 1]";
+    inputs[0].ids_per_row = {0, 2};
+    add_view("a:ids", BagView::kIds, DType::kInt64, Shape{-2});
+    add_view("a:weights", BagView::kWeights, DType::kFp32, Shape{1});
+    add_view("a:lengths", BagView::kLengths, DType::kInt64, Shape{});
   }
 
   FeatureSpec& add_ids(const char* name, Pooling pooling, UnknownIds unknown, int64_t dim,
@@ -85,6 +89,11 @@ struct Model {
                       .row_shape = row_shape,
                       .optional = optional,
                       .feeds_dense = !optional});
+  }
+
+  void add_view(const char* name, BagView::Of of, DType dtype, Shape row_shape) {
+    add_dense(name, dtype, row_shape, /*optional=*/false);
+    inputs.back().view = {.bag = 0, .of = of};
   }
 
   std::vector<InputSpec> inputs;

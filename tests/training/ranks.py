@@ -142,7 +142,10 @@ class Large(nn.Module):
     def __init__(self, device):
         super().__init__()
         tables = [bag_table("t", ["a"], rows=self.ROWS)]
-        self.pooled, self.top = torchrec.EmbeddingBagCollection(tables, device=device), nn.Linear(DIM, 1)
+        self.pooled, self.top = (
+            torchrec.EmbeddingBagCollection(tables, device=device),
+            nn.Linear(DIM, 1),
+        )
 
     def forward(self, sparse):
         return self.top(self.pooled(sparse).wait().values())

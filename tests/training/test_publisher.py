@@ -81,13 +81,17 @@ class Derived(Towers):
 
 def batch(seed, rows=6):
     random = torch.Generator().manual_seed(seed)
-    return torch.randint(ROWS, (rows,), generator=random), torch.randint(ROWS, (rows, 3), generator=random)
+    return torch.randint(ROWS, (rows,), generator=random), torch.randint(
+        ROWS, (rows, 3), generator=random
+    )
 
 
 def assert_served(model, folder):
     user, tags = torch.arange(ROWS), batch(99, ROWS)[1]
     served = embserve.load(folder).infer({"user": user, "tags": tags})
-    assert_same(served, scores_of(copy.deepcopy(model) if type(model) is Towers else model, user, tags))
+    assert_same(
+        served, scores_of(copy.deepcopy(model) if type(model) is Towers else model, user, tags)
+    )
 
 
 def update(folder, number):
@@ -109,7 +113,9 @@ def no_sweep(monkeypatch):
 def hashed(monkeypatch):
     """Lists the number of rows in each comparison."""
     counts, digests_of = [], changed_rows.digests_of
-    monkeypatch.setattr(changed_rows, "digests_of", lambda t: counts.append(len(t)) or digests_of(t))
+    monkeypatch.setattr(
+        changed_rows, "digests_of", lambda t: counts.append(len(t)) or digests_of(t)
+    )
     return counts
 
 
@@ -168,7 +174,9 @@ def test_torchrec_models_follow(tmp_path, kind):
 
 def test_a_fused_update_counts_when_its_backward_pass_runs(tmp_path, hashed):
     model = torchrec_models.Ads(rows=ROWS)
-    tables = [torchrec_models.bag_table(key, [key], rows=ROWS) for key in ("user", "ad", "tags", "topics")]
+    tables = [
+        torchrec_models.bag_table(key, [key], rows=ROWS) for key in ("user", "ad", "tags", "topics")
+    ]
     plain = torchrec_models.torchrec.EmbeddingBagCollection(tables)
     model.pooled = fuse_embedding_optimizer(plain, torch.optim.Adagrad, {"lr": 0.5}, CPU)
     embserve.save(model, tmp_path, Ads.batch())
@@ -218,7 +226,9 @@ def test_other_changes_to_a_tracked_table_are_found(tmp_path, saved, way):
     assert_served(model, tmp_path)
 
 
-def test_the_sweep_finds_writes_through_data_and_ends_the_tracking(tmp_path, saved, monkeypatch, caplog):
+def test_the_sweep_finds_writes_through_data_and_ends_the_tracking(
+    tmp_path, saved, monkeypatch, caplog
+):
     model, optimizer, publisher = saved
     monkeypatch.setattr(scanner, "_SWEEP_BYTES", ROWS * 8 * 4 * 2 // 3 + 1)
     model.tags.weight.data[-20:] += 1
@@ -270,7 +280,9 @@ def test_a_push_undoes_other_writers_and_mends_a_restored_log(tmp_path, saved):
         ("top.1.running_mean", torch.nan, "'top.1.running_mean' holds a NaN"),
     ],
 )
-def test_a_weight_that_is_not_finite_stores_nothing_and_loses_nothing(tmp_path, saved, weight, value, words):
+def test_a_weight_that_is_not_finite_stores_nothing_and_loses_nothing(
+    tmp_path, saved, weight, value, words
+):
     model, optimizer, publisher = saved
     train_step(model, batch(1), optimizer)
     tensor = model.state_dict()[weight]

@@ -10,6 +10,8 @@ import pytest
 from tests.helpers.server import die_with_parent, wait_until
 from tests.training.ranks import SCENARIOS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

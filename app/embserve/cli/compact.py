@@ -25,4 +25,6 @@ def compact(
     for reason in compacted.left_out:
         print(f"Left out: {reason}")
     segments = f" in {compacted.segments:,} segments" if compacted.segments else ""
-    print(f"Merged {compacted.files:,} files into {compacted.path}: {compacted.rows:,} rows{segments}")
+    print(
+        f"Merged {compacted.files:,} files into {compacted.path}: {compacted.rows:,} rows{segments}"
+    )

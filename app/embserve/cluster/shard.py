@@ -54,7 +54,9 @@ class _Follower:
         if not self.part:
             return wanted.assignment is not None and time.monotonic() >= self._next_load
         updates = self.part.updates
-        return not updates or updates[-1] < wanted.prepared or updates[0] < wanted.applied in updates
+        return (
+            not updates or updates[-1] < wanted.prepared or updates[0] < wanted.applied in updates
+        )
 
     def catch_up(self, wanted: Wanted) -> None:
         problem = ""

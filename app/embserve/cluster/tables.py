@@ -143,7 +143,9 @@ class ShardedTables:
         self._changed.notify_all()
         while True:
             before = [held.reads for held in everyone()]
-            is_done = self._changed.wait_for(lambda: all(map(done, everyone())), _DISK_PATIENCE_SECONDS)
+            is_done = self._changed.wait_for(
+                lambda: all(map(done, everyone())), _DISK_PATIENCE_SECONDS
+            )
             if is_done or [held.reads for held in everyone()] == before:
                 return
 

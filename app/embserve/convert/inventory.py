@@ -98,7 +98,7 @@ class Inventory:
 
     def _walk(self, module: Any, prefix: str) -> None:
         if id(module) in self._seen:
-            return
+            return None
         self._seen.add(id(module))
         if is_torchrec(module, "DistributedModelParallel", "ShardedModule"):
             self._take_sharded(module, prefix)
@@ -116,7 +116,9 @@ class Inventory:
             children = {name: children.get(name) for name in _BEFORE_LOOKUPS}
         elif not is_torchrec(module, *_SHARDED_WRAPPERS):
             self._take_tensors(module, prefix)
-        if is_torchrec(module, *SHARDED, "EmbeddingBagCollectionInterface", "EmbeddingCollectionInterface"):
+        if is_torchrec(
+            module, *SHARDED, "EmbeddingBagCollectionInterface", "EmbeddingCollectionInterface"
+        ):
             self.table_names |= {prefix + key: config.name for key, config in _tables_of(module)}
         for name, child in children.items():
             if child is not None:
@@ -141,7 +143,9 @@ class Inventory:
             if not is_torchrec(own, "MCHManagedCollisionModule"):
                 raise _refusal(own, path, "use an MCHManagedCollisionModule, whose map is a list")
             if own._input_hash_func is not None:
-                cure = "leave out its `input_hash_func`, and hash the ids before the model gets them"
+                cure = (
+                    "leave out its `input_hash_func`, and hash the ids before the model gets them"
+                )
                 raise _refusal(own, path, cure)
             self.maps[path] = own
 
@@ -172,7 +176,9 @@ def _tables_of(collection: Any) -> Iterator[tuple[str, Any]]:
 def _holds_tensors(value: Any) -> bool:
     """Looks only at a container's first item, since an attribute may hold millions of names."""
     if isinstance(value, dict | list | tuple):
-        return _holds_tensors(next(iter(value.values() if isinstance(value, dict) else value), None))
+        return _holds_tensors(
+            next(iter(value.values() if isinstance(value, dict) else value), None)
+        )
     return torch.is_tensor(value)
 
 
@@ -180,7 +186,9 @@ def _blocks_of(path: str, stored: Any) -> Blocks:
     if hasattr(stored, "local_shards"):
         shards = [(shard.metadata.shard_offsets, shard.tensor) for shard in stored.local_shards()]
     elif hasattr(stored, "to_local"):
-        shards = list(zip(stored.to_local().local_offsets(), stored.to_local().local_shards(), strict=True))
+        shards = list(
+            zip(stored.to_local().local_offsets(), stored.to_local().local_shards(), strict=True)
+        )
     else:
         return whole(stored)
     if not all(torch.is_tensor(own) and own.is_floating_point() for _, own in shards):

@@ -66,7 +66,9 @@ def file_of(index: int) -> str:
     return f"managed_{index}.safetensors"
 
 
-def with_maps(model: Converted, maps: Mapping[str, ManagedMap], files: Mapping[str, str]) -> Converted:
+def with_maps(
+    model: Converted, maps: Mapping[str, ManagedMap], files: Mapping[str, str]
+) -> Converted:
     """`maps` has the maps by file name, and `files` the file of each input that has a map."""
     inputs = [
         replace(given, raw=own.vocabulary(file), unknown="default", default_id=own.defaults[-1])

@@ -13,7 +13,16 @@ from typing import Any, Literal
 import torch
 
 from embserve import _native
-from embserve.model.preprocessing import Buckets, Hash, Length, Modulus, RawIds, Scaling, Strict, Vocabulary
+from embserve.model.preprocessing import (
+    Buckets,
+    Hash,
+    Length,
+    Modulus,
+    RawIds,
+    Scaling,
+    Strict,
+    Vocabulary,
+)
 from embserve.tables.lookup import Pooling
 from embserve.tables.rows import RowType
 

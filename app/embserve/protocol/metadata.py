@@ -104,7 +104,9 @@ def model_statistics(stats: _native.ModelStats) -> dict[str, Any]:
 def _parameters(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any] | None:
     parameters = _valid_values(manifest, name, quoted)
     for spec in (spec for spec in manifest.inputs if spec.name == name):
-        parameters |= {key: own for key in ("longer_by", "ids_per_row") if (own := getattr(spec, key))}
+        parameters |= {
+            key: own for key in ("longer_by", "ids_per_row") if (own := getattr(spec, key))
+        }
     return parameters or None
 
 

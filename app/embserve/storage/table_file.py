@@ -126,7 +126,9 @@ def _fill(
     return data
 
 
-def _map(table: TableInfo, file: BinaryIO, start: int, advice: int = mmap.MADV_NORMAL) -> torch.Tensor:
+def _map(
+    table: TableInfo, file: BinaryIO, start: int, advice: int = mmap.MADV_NORMAL
+) -> torch.Tensor:
     lead = start % mmap.ALLOCATIONGRANULARITY
     size = lead + table.bytes
     mapping = mmap.mmap(file.fileno(), size, memory.COPY_ON_WRITE, offset=start - lead)

@@ -38,7 +38,9 @@ def write_keys(path: Path, keys: NDArray[np.int64]) -> None:
 def mapping_of_keys(keys: NDArray[np.int64], about: Vocabulary) -> _native.IdMapping:
     """Raises ValueError if a key appears twice."""
     keys = np.require(keys, requirements=["C", "A"])
-    return _native.IdMapping.of_keys(keys.ctypes.data, keys.size, about.defaults, about.default_span)
+    return _native.IdMapping.of_keys(
+        keys.ctypes.data, keys.size, about.defaults, about.default_span
+    )
 
 
 def read_vocabularies(version: Path, manifest: Manifest) -> dict[str, _native.IdMapping]:

@@ -97,7 +97,10 @@ class Publisher:
         team, held, is_as_left = self._team, None, True
         with team.postponing():
             snapshot = Snapshot(self._recipe, Inventory(self._root), team.leads)
-            held = {n: list(own.blocks) for n, own in snapshot.tables.items()}, snapshot.quantized_stamp
+            held = (
+                {n: list(own.blocks) for n, own in snapshot.tables.items()},
+                snapshot.quantized_stamp,
+            )
             is_as_left = not team.leads or self._target.is_as_left()
         reports = team.agree((held, is_as_left))
         layout = [own for own, _ in reports]
@@ -111,7 +114,9 @@ class Publisher:
         team, target = self._team, self._target
         infos = {table.name: table for table in target.manifest.tables}
         self._tables = {
-            name: ChangedRows(infos[name], bands_of([own[name] for own, _ in layout], infos[name].dim), team)
+            name: ChangedRows(
+                infos[name], bands_of([own[name] for own, _ in layout], infos[name].dim), team
+            )
             for name in snapshot.tables
         }
         wanted = {name: table.owned for name, table in self._tables.items() if table.owned}

@@ -25,7 +25,9 @@ class Scanner:
         self._has_missed = False  # Something has written to rows unseen, and may do so again.
 
     def watch(self, tables: Mapping[str, ChangedRows], snapshot: Snapshot) -> None:
-        blocks = [snapshot.tables[name].blocks[p] for name, own in tables.items() for p in own.places]
+        blocks = [
+            snapshot.tables[name].blocks[p] for name, own in tables.items() for p in own.places
+        ]
         self._touched.watch(blocks, snapshot.inventory)
 
     def scan(

@@ -75,7 +75,9 @@ class Snapshot:
             elif not leads:
                 self.tables[name] = Source({})
             elif path:
-                self.tables[name] = Source(whole(inventory.tensors[path]), recipe.sources.renorms.get(path))
+                self.tables[name] = Source(
+                    whole(inventory.tensors[path]), recipe.sources.renorms.get(path)
+                )
             else:
                 self.tables[name] = Source(whole(self._evaluate(ref)))
 
@@ -125,7 +127,10 @@ def _renormed(rows: torch.Tensor, renorm: tuple[float, float] | None) -> torch.T
 
 def _require_same_shapes(recipe: Recipe, inventory: Inventory) -> None:
     saved, learnt = recipe.sources.shapes, inventory.learnt_shapes
-    read = {path: tuple(inventory.tensors[path].shape) for path in saved.keys() & inventory.tensors.keys()}
+    read = {
+        path: tuple(inventory.tensors[path].shape)
+        for path in saved.keys() & inventory.tensors.keys()
+    }
     found = read | learnt | dict.fromkeys(inventory.maps, ())
     wanted = saved | dict.fromkeys(recipe.sources.maps.values(), ())
     for path in [*wanted, *learnt]:

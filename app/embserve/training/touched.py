@@ -65,10 +65,14 @@ class Touched:
     def watch(self, blocks: Iterable[torch.Tensor], inventory: Inventory) -> None:
         """Starts again from the blocks as they are now."""
         records = {memory_of(block): _Record(block, block._version) for block in blocks}
-        matrices = [t for t in inventory.tensors.values() if t.dim() == 2 and t.layout == torch.strided]
+        matrices = [
+            t for t in inventory.tensors.values() if t.dim() == 2 and t.layout == torch.strided
+        ]
         with self._lock:
             self._records = records
-            self._of_parameter = {id(t): own for t in matrices if (own := records.get(memory_of(t)))}
+            self._of_parameter = {
+                id(t): own for t in matrices if (own := records.get(memory_of(t)))
+            }
             for kernel in _fused_kernels(inventory):
                 if kernel not in self._of_kernel:
                     hook = _weakly(self._after_lookup)
@@ -104,7 +108,9 @@ class Touched:
             given = dict(zip(("indices", "offsets"), args, strict=False)) | kwargs
             is_even = given.get("batch_size_per_feature_per_rank") is None
             offsets = given["offsets"].clone() if is_even else None
-            result.register_hook(partial(_weakly(self._before_update), kernel, given["indices"].clone(), offsets))
+            result.register_hook(
+                partial(_weakly(self._before_update), kernel, given["indices"].clone(), offsets)
+            )
 
     def _before_update(self, kernel: Any, ids: torch.Tensor, offsets: Any, _: Any) -> None:
         tables = kernel.feature_table_map

@@ -30,7 +30,12 @@ class StalledError(ModelError):
     """An update is missing or unreadable. It may yet arrive, so later ones must wait for it."""
 
     def __init__(
-        self, log: "UpdateLog", number: int, problem: str, cure: str | None = None, path: Path | None = None
+        self,
+        log: "UpdateLog",
+        number: int,
+        problem: str,
+        cure: str | None = None,
+        path: Path | None = None,
     ) -> None:
         self.number, self.problem = number, f"update {number} {problem}"
         cure = cure or f"give it up with `embserve compact {log.folder.parent} --skip-broken`"

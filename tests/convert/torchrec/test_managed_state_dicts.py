@@ -27,7 +27,9 @@ pooling = "sum"
 def imported(folder, state, spec):
     torch.save(state, folder / "model.pt")
     (folder / "spec.toml").write_text(spec)
-    return embserve.load(import_checkpoint(folder / "model.pt", folder / "m", folder / "spec.toml").version)
+    return embserve.load(
+        import_checkpoint(folder / "model.pt", folder / "m", folder / "spec.toml").version
+    )
 
 
 def test_raw_ids_get_torchrecs_rows_and_the_draft_needs_no_ignore(tmp_path):

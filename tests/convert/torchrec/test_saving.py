@@ -146,7 +146,14 @@ BODIES = {
 
 def test_a_model_with_pooled_features_a_history_and_two_heads(tmp_path):
     manifest = check(Ads(), Ads.batch, tmp_path)
-    assert [own.name for own in manifest.inputs] == "dense ad history topics user tags".split()
+    assert [own.name for own in manifest.inputs] == [
+        "dense",
+        "ad",
+        "history",
+        "topics",
+        "user",
+        "tags",
+    ]
     assert [own.name for own in manifest.outputs] == ["click", "buy"]
     assert {own.name for own in manifest.tables} == {"t_user", "t_tag", "t_ad", "t_item"}
     assert [(v.bag, v.of, v.length) for v in manifest.views] == [
@@ -280,7 +287,12 @@ def test_other_position_weighted_modules(tmp_path, kind):
 
 @pytest.mark.parametrize(
     ("dtype", "stored"),
-    [(torch.qint8, "int8"), (torch.quint4x2, "int4"), (torch.quint2x4, "int2"), (torch.half, "fp16")],
+    [
+        (torch.qint8, "int8"),
+        (torch.quint4x2, "int4"),
+        (torch.quint2x4, "int2"),
+        (torch.half, "fp16"),
+    ],
 )
 def test_quantized_collections_keep_their_codes(tmp_path, dtype, stored):
     mapping = {torchrec.EmbeddingCollection: quantized.EmbeddingCollection}

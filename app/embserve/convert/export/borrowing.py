@@ -33,7 +33,12 @@ def borrowed(module: nn.Module, opaque: Collection[nn.Module] = ()) -> Iterator[
     parts = [part for part in module.modules() if part not in apart]
     attributes = {part: dict(vars(part)) for part in parts}
     buffers = {part: dict(part._buffers.items()) for part in parts}
-    held = [(t, own is p._buffers) for p in parts for own in (p._parameters, p._buffers) for t in own.values()]
+    held = [
+        (t, own is p._buffers)
+        for p in parts
+        for own in (p._parameters, p._buffers)
+        for t in own.values()
+    ]
     memory = [(tensor, tensor.data) for tensor, _ in held if tensor is not None]
     try:
         for buffer in {t for t, is_buffer in held if is_buffer and t is not None}:

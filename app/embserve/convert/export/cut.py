@@ -126,7 +126,9 @@ class Cut:
             raise ModelError("the model has no embedding or embedding_bag that its inputs feed")
         # A table that is computed from another has that one's name too.
         taken: set[str] = set()
-        for key in sorted(dict.fromkeys(s.table.name for s in self._sites), key=program.sources.__contains__):
+        for key in sorted(
+            dict.fromkeys(s.table.name for s in self._sites), key=program.sources.__contains__
+        ):
             taken.add(name := unlike(self._table_names[key], taken))
             self._table_names[key] = name
         self.behind_ids = {r.name for site in self._sites for r in program.inputs_behind(site.ids)}

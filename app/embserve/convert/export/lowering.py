@@ -102,7 +102,9 @@ def _lower(program: ExportedProgram, inputs: Sequence[Ref]) -> Lowered:
     if not all(isinstance(traced.get(ref), torch.Tensor) for ref in outputs):
         raise ModelError("every output of the model must be a tensor")
     # Pruning drops export's own assertions, which hold for any batch that the manifest allows.
-    lowered = Lowered(nodes, outputs, constants, traced, functions, lines, held=held, renorms=renorms)
+    lowered = Lowered(
+        nodes, outputs, constants, traced, functions, lines, held=held, renorms=renorms
+    )
     return fold_weights(lowered.pruned())
 
 

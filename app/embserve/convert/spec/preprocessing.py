@@ -98,7 +98,13 @@ class _IdReader:
 
     def _managed(self, given: Input, own: FeatureSpec) -> Input:
         """Applies a section to an input whose vocabulary is a managed-collision module's map."""
-        if keys := own.model_fields_set & {"vocabulary", "hash", "modulus", "boundaries", "default_id"}:
+        if keys := own.model_fields_set & {
+            "vocabulary",
+            "hash",
+            "modulus",
+            "boundaries",
+            "default_id",
+        }:
             raise ModelError(
                 f"feature {own.name!r} gets its rows from the model's managed-collision map: remove "
                 f"its `{min(keys)}`, and send the ids that the model was trained on"

@@ -102,7 +102,12 @@ class FeatureSpec(_Section):
     @model_validator(mode="after")
     def _refuse_keys_with_no_effect(self) -> Self:
         mappings = {"vocabulary", "hash", "modulus", "boundaries"}
-        needs = {"first_id": mappings, "parse": {"modulus"}, "right": {"boundaries"}, "keep": {"max_length", "padding"}}
+        needs = {
+            "first_id": mappings,
+            "parse": {"modulus"},
+            "right": {"boundaries"},
+            "keep": {"max_length", "padding"},
+        }
         if len(given := sorted(mappings & self.model_fields_set)) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both give ids: keep one")
         for key, others in needs.items():

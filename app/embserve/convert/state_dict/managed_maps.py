@@ -11,7 +11,11 @@ from embserve.convert.state_dict.weights import Weights
 from embserve.errors import ModelError
 from embserve.storage.vocabulary_file import NO_KEY
 
-_RAW_IDS, _ROWS, _SEGMENTS = "_mch_sorted_raw_ids", "_mch_remapped_ids_mapping", "_output_segments_tensor"
+_RAW_IDS, _ROWS, _SEGMENTS = (
+    "_mch_sorted_raw_ids",
+    "_mch_remapped_ids_mapping",
+    "_output_segments_tensor",
+)
 
 
 def with_managed_maps(model: Converted, weights: Weights, spec: Spec) -> Converted:
@@ -44,7 +48,9 @@ def keys_of(weights: Weights, module: str) -> set[str]:
     return {key for key in weights.state if key.startswith(module)}
 
 
-def _read(weights: Weights, module: str, table: str, rows: int, hash_size: int | None) -> ManagedMap:
+def _read(
+    weights: Weights, module: str, table: str, rows: int, hash_size: int | None
+) -> ManagedMap:
     state = weights.state
     segments = state[module + _SEGMENTS][:].tolist() if module + _SEGMENTS in state else []
     ends = sorted({end for end in segments if 0 < end < rows} | {rows})

@@ -96,11 +96,15 @@ def matrix_of(state: Mapping[str, Any], key: str, config: Any) -> Matrix:
     dtype = config.data_type.name.lower()
     packed = getattr(state[key], "elem", state[key]).cpu()
     if dtype not in ROW_TYPES or len(packed) != config.num_embeddings:
-        raise ModelError(f"table {config.name!r} must be unpruned, and one of: {', '.join(ROW_TYPES)}")
+        raise ModelError(
+            f"table {config.name!r} must be unpruned, and one of: {', '.join(ROW_TYPES)}"
+        )
     parts = [state.get(f"{key}_qscale"), state.get(f"{key}_qbias")]
     scale, bias = (part if part is None else part.cpu() for part in parts)
     affine = None if scale is None or bias is None else (scale, bias)
-    return read_bytes(config.name, packed, TableSpec(dim=config.embedding_dim, dtype=dtype), affine, True)
+    return read_bytes(
+        config.name, packed, TableSpec(dim=config.embedding_dim, dtype=dtype), affine, True
+    )
 
 
 def is_bytes(table: Stored) -> bool:

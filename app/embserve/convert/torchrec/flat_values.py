@@ -28,11 +28,51 @@ from embserve.model.graph import find_all
 _Kind = Literal["values", "ones", "positions", "lengths", "offsets", "starts", "ends", "longest"]
 _MARKS = "offsets", "starts", "ends"
 _CASTS = frozenset(
-    "to type type_as long int float half double cpu cuda contiguous clone detach".split()
+    [
+        "to",
+        "type",
+        "type_as",
+        "long",
+        "int",
+        "float",
+        "half",
+        "double",
+        "cpu",
+        "cuda",
+        "contiguous",
+        "clone",
+        "detach",
+    ]
 )
 _POINTWISE = _CASTS | frozenset(
-    "add sub rsub mul div rdiv floor_divide floordiv remainder mod fmod pow abs neg sqrt exp log "
-    "log1p sigmoid tanh clamp clamp_min clamp_max clip and bitwise_and".split()
+    [
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "rdiv",
+        "floor_divide",
+        "floordiv",
+        "remainder",
+        "mod",
+        "fmod",
+        "pow",
+        "abs",
+        "neg",
+        "sqrt",
+        "exp",
+        "log",
+        "log1p",
+        "sigmoid",
+        "tanh",
+        "clamp",
+        "clamp_min",
+        "clamp_max",
+        "clip",
+        "and",
+        "bitwise_and",
+    ]
 )
 _FIRST_TO_ROWS = frozenset(["to", "type_as", "expand_as", "view_as"])
 
@@ -167,7 +207,9 @@ class FlatValues(TorchFunctionMode):
                 return self._as(args[0][:-1], replace(role, kind="starts"))
             case "offsets", "__getitem__", slice(start=1, stop=None, step=None):
                 return self._as(args[0][1:], replace(role, kind="ends"))
-            case "ends", "sub", other if self._role(other, "starts") == replace(role, kind="starts"):
+            case "ends", "sub", other if self._role(other, "starts") == replace(
+                role, kind="starts"
+            ):
                 return lengths
             case "lengths", "max" if not kwargs:
                 self.needs.has_free_length = True
@@ -190,7 +232,9 @@ class FlatValues(TorchFunctionMode):
             return self._joined(first)
         if name == "split" and (parts := self._parts.get(first)):
             sizes = rest[0] if isinstance(rest[0], list | tuple) else [rest[0]] * len(parts)
-            return tuple(parts) if list(map(str, sizes)) == [str(p.shape[0]) for p in parts] else None
+            return (
+                tuple(parts) if list(map(str, sizes)) == [str(p.shape[0]) for p in parts] else None
+            )
         if name in ("gather", "index_select", "__getitem__") and first.dim() == 1:
             positions = next(filter(None, (self._role(own, "positions") for own in rest)), None)
             return self._position_weights(first, positions.key) if positions else None
@@ -211,7 +255,9 @@ class FlatValues(TorchFunctionMode):
         if result is tensors[0]:
             if name.endswith("_"):
                 self._changed_in_place(result)
-        elif role and name in _CASTS and not any(t.is_floating_point() for t in (result, tensors[0])):
+        elif (
+            role and name in _CASTS and not any(t.is_floating_point() for t in (result, tensors[0]))
+        ):
             self._roles[result] = role
         elif any(self._role(part, *_MARKS) for t in tensors for part in self._parts.get(t, [t])):
             raise ModelError(f"the model computes with a jagged tensor's offsets: {PAD_FIRST}")

@@ -28,7 +28,9 @@ def stand_ins(flat: FlatValues) -> Iterator[StandIn]:
         keys, weights = kjt.keys(), kjt.weights_or_none()
         joined = [kjt.values(), kjt.lengths(), *([] if weights is None else [weights])]
         parts = zip(keys, *(flat.by_key(own, len(keys)) for own in joined if keys), strict=True)
-        return {key: JaggedTensor(ids, *rest, lengths=lengths) for key, ids, lengths, *rest in parts}
+        return {
+            key: JaggedTensor(ids, *rest, lengths=lengths) for key, ids, lengths, *rest in parts
+        }
 
     def permute(kjt: KeyedJaggedTensor, indices: list[int], *_: Any, **__: Any) -> Any:
         items = list(bags(kjt).items())
@@ -58,7 +60,11 @@ def stand_ins(flat: FlatValues) -> Iterator[StandIn]:
     for name in "regroup_kts", "permute_multi_embedding":
         yield _on_this_thread(jagged_tensor, name, _regroup)
     if flat.needs.has_free_length:
-        for name, symbolic in ("int", torch.sym_int), ("min", torch.sym_min), ("max", torch.sym_max):
+        for name, symbolic in (
+            ("int", torch.sym_int),
+            ("min", torch.sym_min),
+            ("max", torch.sym_max),
+        ):
             on_sizes = partial(_on_sizes, flat, getattr(builtins, name), symbolic)
             yield for_symbols(builtins, name, on_sizes, torch.Tensor)
 

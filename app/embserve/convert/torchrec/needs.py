@@ -14,8 +14,6 @@ PAD_FIRST = (
 )
 # Requests can share a batch only if they are padded alike, which is worth this many lookups a row.
 _LONGEST_FIXED_BOUND = 64
-# Export can't tell a free length from the sizes 0 and 1, or from a small window that fits it.
-_SHORTEST_FREE_EXAMPLE = 5
 
 
 class Form(NamedTuple):
@@ -64,5 +62,5 @@ class Needs:
         is_whole = bool(group & self.whole)
         is_unbounded = bound is None or bound > _LONGEST_FIXED_BOUND
         if (padded and self.has_free_length) or (is_whole and is_unbounded):
-            return Form(max(longest, _SHORTEST_FREE_EXAMPLE), True, ids_per_row)
+            return Form(max(longest, 2), True, ids_per_row)  # Export would fix a length of 1.
         return Form(max(padded, (is_whole and bound) or 1), False, ids_per_row)

@@ -45,7 +45,11 @@ class JaggedOriginal(Original):
         padded = [view.length for view in manifest.views if isinstance(view.length, int)]
         seen = [len(row) for key in self._given.bags for row in self._example[key]]
         longest = 2 * max([*padded, *seen]) + 3
-        for name, most in ("empty and short", 3), ("longer", max(seen) + 2), ("much longer", longest):
+        for name, most in (
+            ("empty and short", 3),
+            ("longer", max(seen) + 2),
+            ("much longer", longest),
+        ):
             batch = pick(self._example, [row % self._cut.rows for row in range(_VARIED_ROWS)])
             lengths: dict[frozenset[str], list[int]] = {}
             for spec in (spec for spec in manifest.inputs if spec.kind == "bag"):
@@ -67,7 +71,9 @@ class JaggedOriginal(Original):
             raw = (torch.from_numpy(own.keys)[rows.long()] for rows in varied[key])
             # An empty row's number, and the number after a known id, are probably unknown ids.
             pairs = zip(raw, varied[key], strict=True)
-            varied[key] = [torch.where(ids == NO_KEY, r, ids + (r % 4 == 0)).to(r) for ids, r in pairs]
+            varied[key] = [
+                torch.where(ids == NO_KEY, r, ids + (r % 4 == 0)).to(r) for ids, r in pairs
+            ]
         return varied
 
     def _example_rows(self) -> Batch:
@@ -90,7 +96,9 @@ class JaggedOriginal(Original):
             )
             for key, like in self._given.bags.items()
         }
-        return {Ref("input", str(i)): own for i, own in enumerate(self._given.leaves(tensors, bags))}
+        return {
+            Ref("input", str(i)): own for i, own in enumerate(self._given.leaves(tensors, bags))
+        }
 
     def _request(self, batch: Batch, manifest: Manifest) -> dict[str, torch.Tensor]:
         request = super()._request(batch, manifest)

@@ -45,7 +45,9 @@ def convert_jagged(
     tables = dict(zip(model.weights, tables.values(), strict=True))
     model = with_origins(model, cut.program, inventory, paths, entry.first_run.learnt)
     _refuse_reading(shells.tables, model, cut, paths)
-    model = _with_matrices(model, {n: crew.matrix(p) for n, p in tables.items() if p in shells.tables})
+    model = _with_matrices(
+        model, {n: crew.matrix(p) for n, p in tables.items() if p in shells.tables}
+    )
 
     read = {given.name for given in model.manifest.inputs if not given.optional}
     maps = {key: path for key, path in flat.needs.maps.items() if key in read}
@@ -76,7 +78,9 @@ def _refuse_reading(stand_ins: Any, model: Converted, cut: Cut, paths: dict[str,
 
 def _with_matrices(model: Converted, matrices: dict[str, Matrix]) -> Converted:
     tables = tuple(
-        replace(table, dtype=own_row_type(matrices[table.name])) if table.name in matrices else table
+        replace(table, dtype=own_row_type(matrices[table.name]))
+        if table.name in matrices
+        else table
         for table in model.manifest.tables
     )
     manifest = replace(model.manifest, tables=tables)

@@ -25,7 +25,10 @@ from embserve.errors import ModelError
 
 class Shells:
     def __init__(
-        self, inventory: Inventory, device: torch.device, manage: Callable[[torch.Tensor, str], None]
+        self,
+        inventory: Inventory,
+        device: torch.device,
+        manage: Callable[[torch.Tensor, str], None],
     ) -> None:
         """`manage` is told which ids each managed-collision map would have mapped."""
         self._inventory, self._device, self._manage = inventory, device, manage
@@ -56,18 +59,27 @@ class Shells:
         if is_torchrec(module, *MANAGED):
             paths = {own: path for path, own in self._inventory.maps.items()}
             maps = module._managed_collision_modules
-            return _Maps({f: paths[maps[t]] for f, t in module._feature_to_table.items()}, self._manage)
+            return _Maps(
+                {f: paths[maps[t]] for f, t in module._feature_to_table.items()}, self._manage
+            )
         if is_torchrec(module, "BaseShardedManagedCollisionEmbeddingCollection"):
             collection = self._collection(module._embedding_module)
             maps, is_shown = module._managed_collision_collection, module._return_remapped_features
             return _Managed(collection, maps, lambda *pair: tuple(map(LazyNoWait, pair)), is_shown)
         if is_torchrec(module, "ShardedFeatureProcessedEmbeddingBagCollection"):
-            collection, own = self._collection(module._embedding_bag_collection), module._feature_processors
-            shell = FeatureProcessedEmbeddingBagCollection(collection, own if module._is_collection else dict(own))
+            collection, own = (
+                self._collection(module._embedding_bag_collection),
+                module._feature_processors,
+            )
+            shell = FeatureProcessedEmbeddingBagCollection(
+                collection, own if module._is_collection else dict(own)
+            )
         elif has_kernel_tables(module):
             shell = self._collection(module)
             if hasattr(module, "_managed_collision_collection"):
-                return _Managed(shell, module._managed_collision_collection, lambda *pair: pair, True)
+                return _Managed(
+                    shell, module._managed_collision_collection, lambda *pair: pair, True
+                )
             if hasattr(module, "feature_processor"):
                 shell = FeatureProcessedEmbeddingBagCollection(shell, module.feature_processor)
         else:
@@ -78,9 +90,14 @@ class Shells:
 
     def _collection(self, real: Any) -> Any:
         if getattr(real, "_output_dtype", torch.float32) != torch.float32:
-            raise ModelError("a quantized collection must give floats: set `output_dtype=torch.float`")
+            raise ModelError(
+                "a quantized collection must give floats: set `output_dtype=torch.float`"
+            )
         tables = {p: t for p, t in self._inventory.kernel_tables.items() if t.collection is real}
-        configs, meta = _in_order_of_results(real, [t.config for t in tables.values()]), torch.device("meta")
+        configs, meta = (
+            _in_order_of_results(real, [t.config for t in tables.values()]),
+            torch.device("meta"),
+        )
         if hasattr(real, "_embedding_bag_configs"):
             shell = EmbeddingBagCollection(configs, real._is_weighted, meta)
         else:

@@ -48,7 +48,9 @@ class IdsStage:
         self.left = Stage(graph.ids.nodes, {ref.name: ref for ref in needed}).pruned()
 
         self._constants = graph.constants
-        self._places = {spec.name: (index, spec) for index, spec in enumerate(manifest.graph_inputs)}
+        self._places = {
+            spec.name: (index, spec) for index, spec in enumerate(manifest.graph_inputs)
+        }
         self._reads = self.left.reads("input", "weights")
         self._sample, self._packer = partial(sample_inputs, manifest), Packer("fp32")
         self._with_rows = {
