@@ -72,7 +72,7 @@ def watch(port: int, stop: threading.Event) -> int:
 
 
 def kill_rounds(scratch: Path, rounds: int) -> tuple[int, int]:
-    """Returns the numbers of acknowledged pushes and of replies. Exits if a push is lost or torn."""
+    """Counts the acknowledged pushes and the replies. Exits if a push is lost or torn."""
     version = embserve.save(Counter(), scratch / "m", (torch.arange(3),))
     chance, acknowledged, replies = random.Random(0), {}, 0
     with ExitStack() as running, ThreadPoolExecutor(1) as thread:

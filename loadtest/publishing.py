@@ -38,6 +38,11 @@ from loadtest.workloads import dlrm_small
 PUSHES = 30
 # With 26 features and four ids in a bag, a batch of this size touches just over 10,000 rows.
 BATCH = 97
+MEASURED_COMMAND = """
+from embserve.cli.main import app
+app(standalone_mode=False)
+print(open("/proc/self/status").read())
+"""
 
 
 class Trainable(nn.Module):
@@ -193,8 +198,9 @@ def compaction(scratch: Path, gibibytes: float) -> None:
     for ids in np.array_split(np.random.permutation(table.rows), table.rows // 10_000):
         log.append(Update([Rows(table, ids, ids.astype(np.float32)[:, None].repeat(table.dim, 1))]))
     files, began = len(log.numbers()), time.perf_counter()
-    code = "from embserve.cli.main import app; app(standalone_mode=False); print(open('/proc/self/status').read())"
-    status = subprocess.check_output([sys.executable, "-c", code, "compact", version], text=True)
+    status = subprocess.check_output(
+        [sys.executable, "-c", MEASURED_COMMAND, "compact", version], text=True
+    )
     seconds, peak = time.perf_counter() - began, int(status.partition("VmHWM:")[2].split()[0])
     ids = torch.randint(table.rows, (1000,))
     found = embserve.load(version, table_memory="mmap").infer({"f": ids})["f"]

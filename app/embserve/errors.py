@@ -101,6 +101,17 @@ def as_model_error(about: str = "") -> Iterator[None]:
         raise ModelError(f"{about}{error}") from error
 
 
+@contextmanager
+def only_model_errors(failure: str) -> Iterator[None]:
+    """For work that runs the user's code, much of torch and a disk, which may raise anything."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{failure}: {type(error).__name__}: {first_line(error)}") from error
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns a hint, such as "did you mean ...?", for a name that isn't in `known`."""
     choices = list(known)

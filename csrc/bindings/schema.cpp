@@ -45,6 +45,7 @@ InputSpec input_of(nb::handle in) {
   }
   using Bounds = std::pair<int64_t, int64_t>;
   spec.ids_per_row = field<std::optional<Bounds>>(in, "ids_per_row");
+  spec.as_long_as = field<int>(in, "as_long_as");
   if (const auto view = field<std::optional<std::pair<int, Text>>>(in, "view")) {
     spec.view = {view->first, choice<BagView::Of>(view->second, {"ids", "weights", "lengths"})};
   }

@@ -63,6 +63,9 @@ Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, bool r
     check_shape(i);
   }
   settle_rows();
+  for (int i = 0; i < schema.sent_inputs; ++i) {
+    if (schema.inputs[i].as_long_as >= 0) check_as_long(i, schema.inputs[i].as_long_as);
+  }
   if (schema.sent_inputs < std::ssize(inputs_)) make_views();
 
   const Parts& label = groups[schema.label_group()];
@@ -295,6 +298,20 @@ void Inputs::check_ids_per_row(int index) const {
     bad_input("feature ", quote(spec.name), ", row ", row, ": it has ", count,
               " ids, but the model takes ",
               fewest == most ? text("exactly ", most) : text(fewest, " to ", most));
+  }
+}
+
+void Inputs::check_as_long(int index, int other) const {
+  const auto count = [&](int input, int64_t row) {
+    const std::span<const int64_t> bounds = offsets(inputs_[input]);
+    return inputs_[input].rows == 1 ? bounds[1] - bounds[0] : bounds[row + 1] - bounds[row];
+  };
+  const auto [fewer, more] = std::minmax(inputs_[index].rows, inputs_[other].rows);
+  for (int64_t row = 0; fewer > 0 && row < more; ++row) {
+    if (count(index, row) == count(other, row)) continue;
+    bad_input("feature ", quote(schema_.inputs[index].name), ", row ", row, ": it has ",
+              count(index, row), " ids, but the model pairs them with the ", count(other, row),
+              " of ", quote(schema_.inputs[other].name));
   }
 }
 

@@ -52,6 +52,7 @@ class Inputs {
   void check_shape(int index);
   void check_ids_per_row(int index) const;
   void settle_rows();
+  void check_as_long(int index, int other) const;
   void make_views();
 
   const Schema& schema_;

@@ -68,6 +68,7 @@ struct InputSpec {
   int64_t longer_by = 0;  // How much a row's first size exceeds the size that `row_shape` names.
   // The fewest and the most ids that a bag's row may hold once it is prepared.
   std::optional<std::pair<int64_t, int64_t>> ids_per_row = std::nullopt;
+  int as_long_as = -1;  // The index of a bag that must have as many ids as this one in each row.
   std::optional<BagView> view = std::nullopt;
 
   bool takes_text() const { return mapping && mapping->takes_text(); }

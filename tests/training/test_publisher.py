@@ -4,6 +4,7 @@ import copy
 import gc
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import safetensors.numpy
@@ -203,7 +204,9 @@ def test_an_update_holds_only_what_has_changed(tmp_path, saved):
     assert "top.0.weight.constant" not in tensors
 
 
-@pytest.mark.parametrize("way", ["in place", "load", "new memory", "own optimizer", "compare_all"])
+@pytest.mark.parametrize(
+    "way", ["in place", "load", "new memory", "own optimizer", "closure", "hook", "compare_all"]
+)
 def test_other_changes_to_a_tracked_table_are_found(tmp_path, saved, way):
     class Decay(torch.optim.Optimizer):
         def step(self):
@@ -219,6 +222,11 @@ def test_other_changes_to_a_tracked_table_are_found(tmp_path, saved, way):
         model.users.weight.data = torch.randn(ROWS, 8)
     elif way == "own optimizer":
         Decay(model.users.parameters(), {}).step()
+    elif way == "closure":
+        model(*batch(3)).sum().backward()
+        optimizer.step(model.users.weight.detach()[100:].zero_)
+    elif way == "hook":
+        optimizer.register_step_post_hook(lambda own, *_: own.zero_grad(set_to_none=False))
     else:
         model.users.weight.data.neg_()
     train_step(model, batch(2), optimizer)
@@ -308,7 +316,7 @@ def test_a_model_of_another_shape_is_refused(tmp_path, saved):
         with pytest.raises(ModelError, match=words):
             Publisher(other, tmp_path)
     model.top[3] = nn.Linear(8, 2)
-    with pytest.raises(ModelError, match="'top.3.weight' has the shape"):
+    with pytest.raises(ModelError, match=r"'top.3.weight' has the shape"):
         publisher.push()
     assert not stored(tmp_path)
 
@@ -322,7 +330,7 @@ def test_a_publisher_stays_with_the_version_of_its_own_model(tmp_path, saved, ca
     shutil.rmtree(tmp_path / "1")
     with pytest.raises(ModelError, match="has been removed"):
         publisher.push()
-    with pytest.raises(ModelError, match="call `embserve.save` first"):
+    with pytest.raises(ModelError, match=r"call `embserve.save` first"):
         Publisher(model, tmp_path / "nothing")
 
 
@@ -366,8 +374,73 @@ def test_a_copy_of_a_weight_that_no_push_could_renew_is_refused(tmp_path, way):
 
     outside, model = nn.Parameter(torch.ones(1)), Stale()
     embserve.save(model, tmp_path, batch(0))
-    with pytest.raises(ModelError, match="a push couldn't renew"):
+    with pytest.raises(ModelError, match="no push could renew"):
         Publisher(model, tmp_path)
+
+
+class Stateful(Towers):
+    """Reads tensors from wherever people keep them."""
+
+    def __init__(self):
+        super().__init__()
+        self.stats = {"count": 0, "mean": torch.zeros(1)}
+        self.helper = SimpleNamespace(norms=[nn.BatchNorm1d(1).eval()])
+        self.average, self.limit, self.cached = self.top[3].bias.detach(), torch.ones(()), None
+        self.register_buffer("base", torch.ones(1))
+        self.register_buffer("columns", torch.tensor([0, 1]))
+        self.register_buffer("later", None)
+
+    def forward(self, user, tags):
+        self.cached = self.base * 2 if self.cached is None else self.cached
+        scores = super().forward(user, tags[:, self.columns]) - self.stats["mean"] + self.average
+        scores = self.helper.norms[0](scores) * float(self.limit) + self.cached
+        return scores if self.later is None else scores + self.later
+
+
+@pytest.fixture(scope="module")
+def stateful(tmp_path_factory):
+    model, folder = Stateful(), tmp_path_factory.mktemp("stateful")
+    embserve.save(model, folder, (batch(0)[0], batch(0)[1].repeat(1, 4)))
+    return model, folder
+
+
+def copy_of(stateful, folder):
+    shutil.copytree(stateful[1], folder, dirs_exist_ok=True)
+    model = copy.deepcopy(stateful[0])
+    model.average = model.top[3].bias.detach()
+    return model, Publisher(model, folder)
+
+
+def test_tensors_in_dicts_lists_and_helpers_follow(tmp_path, stateful):
+    model, publisher = copy_of(stateful, tmp_path)
+    model.stats["mean"], model.columns[1] = torch.ones(1), 2
+    model.helper.norms[0].running_mean += 3
+    publisher.push()
+    assert_served(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("average", torch.ones(1), "'average' and 'top.3.bias' were one tensor"),
+        ("limit", torch.zeros(()), "'limit' has changed, but the saved model holds a copy"),
+        ("base", torch.zeros(1), "'base' has changed, but the saved model holds a copy"),
+        ("later", torch.ones(1), "has 'later', which the version lacks"),
+        ("columns", torch.tensor([0, 9]), "doesn't run with the model's new whole numbers"),
+    ],
+)
+def test_a_change_that_no_update_could_carry_is_refused(tmp_path, stateful, name, value, words):
+    model, publisher = copy_of(stateful, tmp_path)
+    setattr(model, name, value)
+    with pytest.raises(ModelError, match=words):
+        publisher.push()
+    assert not stored(tmp_path)
+
+
+def test_a_damaged_version_raises_model_error(tmp_path, saved):
+    (tmp_path / "1/dense.safetensors").write_bytes(b"cut")
+    with pytest.raises(ModelError, match="can't be published"):
+        Publisher(saved[0], tmp_path)
 
 
 def test_a_push_works_under_a_trainers_own_modes_and_leaves_no_hook(tmp_path):

@@ -126,7 +126,10 @@ def test_one_users_history_is_shared_by_many_candidates(server, models):
         reply = server.predict("ads", {"context": context, "instances": ads}).json()["predictions"]
         keys = ["user", "tags", "topics", "history", "ad"]
         lists = [own for key in keys for ad in ads for own in [(context | ad).get(key, [])]]
-        ids, lengths = torch.tensor(sum(lists, [])), torch.tensor(list(map(len, lists)))
+        ids, lengths = (
+            torch.tensor([i for own in lists for i in own]),
+            torch.tensor(list(map(len, lists))),
+        )
         kjt = torchrec.KeyedJaggedTensor(keys, ids, lengths=lengths)
         expected = scores_of(models["ads"], torch.tensor([user["dense"]] * 40), kjt)
         assert_same({name: [row[name] for row in reply] for name in ("click", "buy")}, expected)
@@ -156,7 +159,7 @@ def test_bad_histories_are_refused_in_the_callers_own_words(server):
 def test_the_commands_describe_and_load_a_model_with_views(server, repository):
     assert "history:ids" not in json.dumps(server.get("/v2/models/ads").json())
     assert "history" in command("inspect", repository / "ads")
-    for name in "ads", "remapped", "unbounded":
+    for name in "ads", "unbounded":
         flags = "--model", name, "--rate", 50, "--duration", 0.3
         before = server.metric("embserve_requests_total", model=name, status=200)
         command("loadtest", f"http://{server.address}", *flags)

@@ -23,7 +23,7 @@ from embserve.tables.rows import encode_rows
 
 
 class Crew:
-    """Every rank makes one, and then calls `led_by`. A model that isn't sharded has a crew of one."""
+    """Every rank makes one, and then calls `led_by`. An unsharded model has a crew of one."""
 
     def __init__(self, entry: Entry, inventory: Inventory) -> None:
         self._entry, self._inventory = entry, inventory

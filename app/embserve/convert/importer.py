@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -31,7 +30,7 @@ from embserve.convert.state_dict.draft_spec import SpecNeeded
 from embserve.convert.state_dict.unused import not_ignored
 from embserve.convert.state_dict.weights import Weights
 from embserve.convert.verify import Drift, Verdict, verify
-from embserve.errors import ModelError, as_model_error, first_line
+from embserve.errors import ModelError, as_model_error, only_model_errors
 from embserve.model.manifest import Manifest, TableInfo
 from embserve.runtime.update_rows import is_sound
 from embserve.storage import version_folder
@@ -45,6 +44,7 @@ from embserve.tables.rows import ROW_TYPES, RowType
 # A callback that receives the bytes written so far and the total bytes to write.
 Progress = Callable[[int, int], None]
 
+_FAILED = "the model can't be imported"
 _log = logging.getLogger("embserve.import")
 
 
@@ -94,7 +94,7 @@ def save(
     other options are those of `embserve import`. If the import fails, it raises `ModelError` and
     writes nothing.
     """
-    with _only_model_errors():
+    with only_model_errors(_FAILED):
         settings = with_vocabularies(as_spec(spec), {} if vocabularies is None else vocabularies)
         order = _Order(Path(path), settings, _row_type(dtype), max_drift)
 
@@ -118,7 +118,7 @@ def import_checkpoint(
     order = _Order(out, settings, _row_type(dtype), max_drift, check, progress)
     if read.is_exported(source):
         exported = read.read_exported(source)
-        with _only_model_errors():
+        with only_model_errors(_FAILED):
             cut = Cut(exported, _sections(settings))
             model = cut.converted(free_lengths(cut, None))
             cases = Original(cut, as_function(exported), model.masked_outputs).cases(model.manifest)
@@ -136,18 +136,6 @@ def _row_type(name: str | None) -> RowType | None:
     if name is not None and found is None:
         raise ModelError(f"dtype {name!r} is not one of: {', '.join(ROW_TYPES)}")
     return found
-
-
-@contextmanager
-def _only_model_errors() -> Iterator[None]:
-    """An import runs the user's code and much of torch, and either may raise anything."""
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:
-        problem = f"{type(error).__name__}: {first_line(error)}"
-        raise ModelError(f"the model can't be imported: {problem}") from error
 
 
 def _sections(spec: Spec) -> list[Section]:

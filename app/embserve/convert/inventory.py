@@ -1,13 +1,14 @@
 """Lists what a live module holds, under paths that are the same however it is sharded."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
+from embserve.convert.attributes import tensors_under
 from embserve.convert.bands import Blocks, Place, whole
 from embserve.convert.managed import ManagedMap
 from embserve.convert.team import Team
@@ -25,6 +26,7 @@ _SHARDED_WRAPPERS = (
 # Of the children of a quantized collection, only these are no part of its tables.
 _BEFORE_LOOKUPS = "feature_processor", "_managed_collision_collection"
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_STEP = re.compile(r"[.\[]|$")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class KernelTable:
 class Inventory:
     """Making one takes no collective call, and no time in proportion to the tables."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, wanted: Collection[str] | None = None) -> None:
+        """Given `wanted`, it looks for no other paths among the module's plain attributes."""
         # The parameters, the buffers and the other tensors that attributes hold.
         self.tensors: dict[str, torch.Tensor] = {}
         self.kernel_tables: dict[str, KernelTable] = {}
@@ -52,14 +55,22 @@ class Inventory:
         self.opaque: list[nn.Module] = []  # The modules that `torch.export` must not see.
         self.process_group: Any = None
         self.is_pipelined = False  # A training pipeline has taken over a collection's `forward`.
-        self._parameters: dict[int, str] = {}
+        self.empty_buffers: set[str] = set()
+        self._holders: dict[str, nn.Module] = {}
+        self._parameters: dict[int, tuple[str, nn.Parameter]] = {}
         self._seen: set[int] = set()
         self._walk(module, "")
+        self._take_attributes(wanted)
+
+    def keep_unchanged(self, later: "Inventory") -> None:
+        """Drops what running the module has replaced or filled, since that is a cache."""
+        self.tensors = {p: t for p, t in self.tensors.items() if later.tensors.get(p) is t}
+        self.empty_buffers &= later.empty_buffers
 
     @property
     def learnt_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each table and parameter. Tied ones are listed once."""
-        shapes = {path: tuple(self.tensors[path].shape) for path in self._parameters.values()}
+        shapes = {path: tuple(own.shape) for path, own in self._parameters.values()}
         return shapes | {path: table.shape for path, table in self.kernel_tables.items()}
 
     def require_runnable(self, has_jagged_example: bool) -> None:
@@ -154,12 +165,21 @@ class Inventory:
             if tensor is not None:
                 self.tensors[prefix + name] = tensor
             if isinstance(tensor, nn.Parameter):
-                self._parameters.setdefault(id(tensor), prefix + name)
-        for name, value in vars(module).items():
-            if name not in _OF_EVERY_MODULE and _holds_tensors(value):
-                for keys, leaf in pytree.tree_leaves_with_path(value):
-                    if torch.is_tensor(leaf):
-                        self.tensors[prefix + name + pytree.keystr(keys)] = leaf
+                self._parameters.setdefault(id(tensor), (prefix + name, tensor))
+            if tensor is None and name in module._buffers:
+                self.empty_buffers.add(prefix + name)
+        self._holders[prefix] = module
+
+    def _take_attributes(self, wanted: Collection[str] | None) -> None:
+        starts = {path[: end.start()] for path in wanted or () for end in _STEP.finditer(path)}
+
+        def is_wanted(path: str) -> bool:
+            return wanted is None or path in starts
+
+        for prefix, module in self._holders.items():
+            for name, value in vars(module).items():
+                if name not in _OF_EVERY_MODULE:
+                    self.tensors.update(tensors_under(prefix + name, value, is_wanted, self._seen))
 
 
 def has_kernel_tables(module: nn.Module) -> bool:
@@ -171,15 +191,6 @@ def _tables_of(collection: Any) -> Iterator[tuple[str, Any]]:
     is_pooled = hasattr(collection, "_embedding_bag_configs")
     for config in collection._embedding_bag_configs if is_pooled else collection._embedding_configs:
         yield f"{'embedding_bags' if is_pooled else 'embeddings'}.{config.name}.weight", config
-
-
-def _holds_tensors(value: Any) -> bool:
-    """Looks only at a container's first item, since an attribute may hold millions of names."""
-    if isinstance(value, dict | list | tuple):
-        return _holds_tensors(
-            next(iter(value.values() if isinstance(value, dict) else value), None)
-        )
-    return torch.is_tensor(value)
 
 
 def _blocks_of(path: str, stored: Any) -> Blocks:

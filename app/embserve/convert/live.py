@@ -47,6 +47,7 @@ def save_live(
     with ExitStack() as loan:
         loan.enter_context(borrowed(owner, inventory.opaque))
         entry = Entry(owner, function, example)
+        inventory.keep_unchanged(Inventory(root_of(target)))
         crew = Crew(entry, inventory)
 
         def lead() -> Path:
@@ -70,5 +71,5 @@ def _convert_plain(
 ) -> tuple[Cut, Converted, list[Case]]:
     cut, free = cut_live(entry, sections)
     paths = paths_of(cut.program, inventory.tensors)
-    model = with_origins(cut.converted(free), cut.program, inventory, paths, entry.first_run.learnt)
+    model = with_origins(cut.converted(free), cut.program, inventory, paths, entry.first_run)
     return cut, model, Original(cut, entry.run, model.masked_outputs).cases(model.manifest)

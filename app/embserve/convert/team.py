@@ -55,7 +55,7 @@ class Team:
 
     @contextmanager
     def postponing(self) -> Iterator[None]:
-        """Keeps an error for `agree`. A rank that raised by itself would leave the others waiting."""
+        """Keeps an error for `agree`. A rank that raised alone would leave the others waiting."""
         try:
             yield
         except Exception as error:

@@ -17,8 +17,8 @@ def hash_ids(
     """Returns the ids that a served feature with this `hash` gives the values, for use in training.
 
     `values` is a string or a whole number, or an array, tensor or nested list of them. An id is
-    `first_id` plus one of `size` buckets. `function` chooses the bucket from the value's text, which
-    for a number is its decimal digits.
+    `first_id` plus one of `size` buckets. `function` chooses the bucket from the value's text,
+    which for a number is its decimal digits.
     """
     if function not in get_args(HashFunction):
         raise ValueError(f"function must be one of {get_args(HashFunction)}, not {function!r}")

@@ -57,6 +57,7 @@ class Input(Strict):
     default: Any = None  # The value for one row, in the form that a request would send.
     longer_by: int = 0  # How much its first size exceeds the free size that `shape` names.
     ids_per_row: tuple[int, int] | None = None  # The fewest and the most that a bag's row may hold.
+    as_long_as: str | None = None  # Another bag, which must have as many ids as this in each row.
 
     def __post_init__(self) -> None:
         about, sizes = f"input {self.name!r}", self.shape or ()
@@ -119,7 +120,7 @@ class Feature(Strict):
     name: str
     table: str
     pooling: Pooling
-    # These name an input, a view or an output of the ids stage. A bag's own weights are `NAME.weights`.
+    # These name an input, a view or an output of the ids stage. A bag's weights are `NAME.weights`.
     ids: str
     weights: str | None = None
     bag: str | None = None
@@ -191,6 +192,9 @@ class Manifest(Strict):
         for kind in ("features", "tables", "outputs"):
             _require_distinct(kind, [part.name for part in getattr(self, kind)])
         bags = {spec.name for spec in self.inputs if spec.kind == "bag" and not spec.optional}
+        for spec in self.inputs:
+            if spec.as_long_as and not {spec.name, spec.as_long_as} <= bags:
+                raise ValueError(f"{spec.name!r} and {spec.as_long_as!r} must be required bags")
         for view in self.views:
             if view.bag not in bags:
                 raise ValueError(f"view {view.name!r} names {view.bag!r}, which is no required bag")

@@ -19,8 +19,12 @@ class Sources(Strict):
     # The `norm_type` and the `max_norm` of each table whose lookups rescale its rows.
     renorms: dict[str, tuple[float, float]] = field(default_factory=dict)
     maps: dict[str, str] = field(default_factory=dict)  # Each vocabulary file's managed collisions.
-    # The learnt tensors that the model reads, but that no path leads to.
-    unreachable: tuple[str, ...] = ()
+    # The checksum of each tensor from which the model made a cache or a plain number, and which
+    # therefore must not change. It is None for a parameter that trains.
+    copied: dict[str, int | None] = field(default_factory=dict)
+    # Other paths to the tensors that are read. The graph doesn't show which path the model takes.
+    aliases: dict[str, str] = field(default_factory=dict)
+    empty_buffers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class TensorMetadata(BaseModel):
         description="Which values are valid: ids below `id_count`, raw values like `examples`, or "
         "the entries of a `vocabulary`, which only the admin token is shown examples of. An input "
         "with `longer_by` is that much longer than the sequence that it runs beside. "
-        "`ids_per_row` gives the fewest and the most ids that a bag's row may hold.",
+        "`ids_per_row` gives the fewest and the most ids that a bag's row may hold, and "
+        "`as_long_as` names another bag that must have as many ids in each row.",
     )
 
 
@@ -105,7 +106,9 @@ def _parameters(manifest: Manifest, name: str, quoted: bool) -> dict[str, Any] |
     parameters = _valid_values(manifest, name, quoted)
     for spec in (spec for spec in manifest.inputs if spec.name == name):
         parameters |= {
-            key: own for key in ("longer_by", "ids_per_row") if (own := getattr(spec, key))
+            key: own
+            for key in ("longer_by", "ids_per_row", "as_long_as")
+            if (own := getattr(spec, key))
         }
     return parameters or None
 

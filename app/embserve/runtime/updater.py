@@ -76,7 +76,7 @@ class Updater:
         self._reader.with_lock(self._recording, self._catch_up)
 
     def write(self, rows: Rows) -> int:
-        """Stores and applies an update of rows, and returns its number. If it raises, none was stored.
+        """Stores and applies an update, and returns its number. If it raises, none was stored.
 
         An update that is stored but can't be applied yet leaves `progress.last` below its number.
         """

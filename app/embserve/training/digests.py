@@ -25,4 +25,4 @@ def digests_of(rows: torch.Tensor) -> Digests:
 def distinct(parts: list[Ids]) -> Ids:
     """Returns the ids in rising order, each once."""
     ids = np.sort(np.concatenate([np.empty(0, np.int64), *parts]))
-    return ids[np.diff(ids, prepend=-1) != 0]
+    return np.compress(np.diff(ids, prepend=-1) != 0, ids)

@@ -17,7 +17,7 @@ from embserve.convert.export.entry import resolve
 from embserve.convert.inventory import Inventory
 from embserve.convert.live import root_of
 from embserve.convert.team import Team
-from embserve.errors import ModelError
+from embserve.errors import ModelError, only_model_errors
 from embserve.model.origins import KEYS
 from embserve.training.changed_rows import ChangedRows
 from embserve.training.changed_weights import changed_constants, keys_of, map_stamps
@@ -43,14 +43,14 @@ class Publisher:
     def __init__(
         self, model: torch.nn.Module | Callable[..., Any], folder: str | os.PathLike[str]
     ) -> None:
-        self._root, self._lock, self._scanner = root_of(model), threading.Lock(), Scanner()
-        team = self._team = Team.beside(Inventory(self._root).process_group)
+        self._lock, self._scanner = threading.Lock(), Scanner()
         self._tables: dict[str, ChangedRows] = {}
         self._weights: Weights = {}  # As they are stored. Only the leader keeps them.
         self._layout: Any = None  # What the ranks held when they last compared with the store.
         self._map_stamps: dict[str, Any] = {}
-        with _plain_torch():
-            version = None
+        with _publishing():
+            self._root, version = root_of(model), None
+            team = self._team = Team.beside(Inventory(self._root, ()).process_group)
             with team.postponing():
                 version = version_for(resolve(model)[0], Path(folder)) if team.leads else None
             version = team.agree(version)[0]
@@ -69,13 +69,14 @@ class Publisher:
         """Stores every change as one update, and returns its number once it is on disk.
 
         Call it between two steps. Where a sparse optimizer trains a table, it looks for changes in
-        the touched rows. Pass `compare_all` if you have also written to that table's `.data`.
+        the touched rows. Pass `compare_all` if you have also written to that table's memory
+        behind torch's back, as through `.data` or `.numpy()`.
 
         A model of another shape, or a weight that isn't finite, raises `ModelError` on every rank.
         Nothing is stored then, and the next push still sends all that has changed.
         """
         team = self._team
-        with self._lock, _plain_torch(), SegmentWriter(self._target.log) as writer:
+        with self._lock, _publishing(), SegmentWriter(self._target.log) as writer:
             snapshot, stamps, weights = self._find_changes(compare_all)
             try:
                 parts = self._write_rows(snapshot, writer)
@@ -96,7 +97,7 @@ class Publisher:
         """Takes a snapshot, and compares all of it with the store if that has become necessary."""
         team, held, is_as_left = self._team, None, True
         with team.postponing():
-            snapshot = Snapshot(self._recipe, Inventory(self._root), team.leads)
+            snapshot = Snapshot(self._recipe, self._root, team.leads)
             held = (
                 {n: list(own.blocks) for n, own in snapshot.tables.items()},
                 snapshot.quantized_stamp,
@@ -126,7 +127,7 @@ class Publisher:
             stored = Stored(target.version, target.manifest, self._recipe.sources, wanted)
             end = stored.reader.last, stored.reader.written_at
             _require_quantized_unchanged(snapshot, stored)
-        # If the ranks have seen different logs, another writer is at work, and they will look again.
+        # If the ranks have seen different logs, another writer is at work, so they will look again.
         target.reader = stored.reader if len(set(team.agree(end))) == 1 else None
         self._weights, self._map_stamps = stored.weights if team.leads else {}, {}
         for name, table in self._tables.items():
@@ -144,6 +145,8 @@ class Publisher:
         with team.postponing():
             self._scanner.scan(self._tables, snapshot, self._tables if compare_all else evicting)
             weights = changed_constants(snapshot.constants(), self._weights) if team.leads else {}
+            if any(own.dtype.kind != "f" for own in weights.values()):
+                self._target.require_runs_with(self._weights | weights)
         shared = {name: table.unsent for name, table in self._tables.items() if table.is_shared}
         reports = team.agree((shared, remapped))
         for name in shared:
@@ -182,14 +185,19 @@ def _require_quantized_unchanged(snapshot: Snapshot, stored: Stored) -> None:
         for chunk in served_chunks(matrix(), "int8"):
             if len(stored.differing(name, first, chunk)):
                 raise ModelError(
-                    f"the quantized table {name!r} has changed, and an update holds floats: save and "
-                    'publish the float model, with `dtype="int8"` to quantize it'
+                    f"the quantized table {name!r} has changed, and an update holds floats: save "
+                    'and publish the float model, with `dtype="int8"` to quantize it'
                 )
             first += len(chunk)
 
 
 @contextmanager
-def _plain_torch() -> Iterator[None]:
+def _publishing() -> Iterator[None]:
     """The trainer may have enabled autocast, or changed the default device."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+    with (
+        only_model_errors("the model can't be published"),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
         yield

@@ -33,7 +33,7 @@ class Scanner:
     def scan(
         self, tables: Mapping[str, ChangedRows], snapshot: Snapshot, in_full: Collection[str]
     ) -> None:
-        """Adds each changed row to its table's unsent rows. `in_full` names tables to compare whole."""
+        """Adds each changed row to its table's `unsent`. It compares the tables `in_full` whole."""
         trusted: dict[tuple[str, Place], torch.Tensor] = {}
         for name, table in tables.items():
             source = snapshot.tables[name]

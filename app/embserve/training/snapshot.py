@@ -1,4 +1,4 @@
-"""Computes what a version's tables and constants would be, from a module's weights of the moment."""
+"""Computes what a version's tables and constants would be, from a module's current weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,9 +19,14 @@ from embserve.errors import ModelError, first_line
 from embserve.model import allowed_ops
 from embserve.model.graph import Ref
 from embserve.model.origins import CONSTANT, ROWS, Origins
+from embserve.training.likeness import (
+    SAVE_AGAIN,
+    paths_in,
+    require_renewable,
+    require_same_copies,
+    require_same_shapes,
+)
 from embserve.updates.weights import Weights
-
-_SAVE_AGAIN = "pass the module that was saved, or save this one as a new version"
 
 
 @dataclass(frozen=True)
@@ -37,12 +42,7 @@ class Source:
 
 class Recipe:
     def __init__(self, origins: Origins) -> None:
-        if lost := origins.sources.unreachable:
-            raise ModelError(
-                f"the saved model holds a copy of {lost[0]!r} that a push couldn't renew: keep "
-                "weights in parameters or buffers, read them as tensors without `.item()`, cache "
-                "nothing that is computed from them, and save the model again"
-            )
+        require_renewable(origins.sources)
         self.sources, self.stage = origins.sources, origins.recipe.dense
         self.fixed = origins.recipe.constants
         self.functions = {node.ref: _function(node.op) for node in self.stage.nodes}
@@ -55,10 +55,12 @@ class Recipe:
 class Snapshot:
     """Refers to the module's own memory, so it is valid until the next training step."""
 
-    def __init__(self, recipe: Recipe, inventory: Inventory, leads: bool) -> None:
+    def __init__(self, recipe: Recipe, module: torch.nn.Module, leads: bool) -> None:
         """Only the rank that `leads` takes the weights that every rank has."""
-        _require_same_shapes(recipe, inventory)
-        self.inventory = inventory
+        inventory = self.inventory = Inventory(module, paths_in(recipe.sources))
+        require_same_shapes(recipe.sources, inventory)
+        if leads:
+            require_same_copies(recipe.sources, inventory.tensors)
         self.tables: dict[str, Source] = {}
         self.quantized: dict[str, Callable[[], Matrix]] = {}
         # Changes if the memory of a quantized table does.
@@ -99,7 +101,7 @@ class Snapshot:
             value: torch.Tensor = self._program.evaluate(ref, self._values)
         except (RuntimeError, IndexError, KeyError) as error:
             problem = f"the model's weights don't fit the version ({first_line(error)})"
-            raise ModelError(f"{problem}: {_SAVE_AGAIN}") from error
+            raise ModelError(f"{problem}: {SAVE_AGAIN}") from error
         return value
 
     @cached_property
@@ -125,26 +127,8 @@ def _renormed(rows: torch.Tensor, renorm: tuple[float, float] | None) -> torch.T
     return rows.renorm(renorm[0], 0, renorm[1]) if renorm else rows
 
 
-def _require_same_shapes(recipe: Recipe, inventory: Inventory) -> None:
-    saved, learnt = recipe.sources.shapes, inventory.learnt_shapes
-    read = {
-        path: tuple(inventory.tensors[path].shape)
-        for path in saved.keys() & inventory.tensors.keys()
-    }
-    found = read | learnt | dict.fromkeys(inventory.maps, ())
-    wanted = saved | dict.fromkeys(recipe.sources.maps.values(), ())
-    for path in [*wanted, *learnt]:
-        if path not in found:
-            raise ModelError(f"the model lacks {path!r}, which the version has: {_SAVE_AGAIN}")
-        if path not in wanted:
-            raise ModelError(f"the model has {path!r}, which the version lacks: {_SAVE_AGAIN}")
-        if found[path] != wanted[path]:
-            shapes = f"{list(found[path])}, but {list(wanted[path])} in the version"
-            raise ModelError(f"{path!r} has the shape {shapes}: {_SAVE_AGAIN}")
-
-
 def _function(op: str) -> Callable[..., Any]:
-    """An import folds operations that no server runs, but a model's folder still reaches no file."""
+    """An import folds operations that no server runs, but none that could reach a file."""
     if not allowed_ops.is_allowed(op) and (op.startswith("aten.") or op == PRODUCT):
         function: Any = attrgetter(op)(torch.ops)
         if all(argument.name != "filename" for argument in function._schema.arguments):

@@ -1,17 +1,23 @@
 """The version to which a publisher belongs, and the end of that version's log."""
 
 import logging
+from functools import cached_property
 from pathlib import Path
 
 from torch import nn
 
+from embserve.compiler.dry_run import try_out
 from embserve.convert.live import saved_versions
-from embserve.errors import ModelError
+from embserve.errors import ModelError, first_line
+from embserve.model.parts import Parts
+from embserve.runtime.build import build_engine
+from embserve.runtime.loader import read_parts
 from embserve.storage import version_folder
 from embserve.storage.origins_file import read_origins
 from embserve.updates.file_format import Update
 from embserve.updates.log import UpdateLog
 from embserve.updates.reader import UpdateReader
+from embserve.updates.weights import Weights, with_weights
 
 _log = logging.getLogger("embserve.publisher")
 
@@ -40,7 +46,8 @@ class Target:
     def is_as_left(self) -> bool:
         """Whether nobody else has changed the log. Raises if servers couldn't apply a push."""
         if (stamp := version_folder.stamp(self.version)) != self._stamp:
-            if not stamp or version_folder.read_manifest(self.version).id != self.manifest.id:
+            version = self.version
+            if not version.exists() or version_folder.read_manifest(version).id != self.manifest.id:
                 raise ModelError(f"{self.version} has been removed: save the model again")
             self._stamp = stamp
         self._warn_if_overtaken()
@@ -52,6 +59,18 @@ class Target:
             self.reader = reader
         return bool(self.reader)
 
+    def require_runs_with(self, weights: Weights) -> None:
+        """Prepares the version as a server would, since a new whole number may be a bad index."""
+        try:
+            parts = with_weights(self._parts, weights)
+            try_out(parts)
+            build_engine(parts, self.version.parent.name, self.version.name)
+        except (ModelError, RuntimeError, IndexError) as error:
+            raise ModelError(
+                f"the version doesn't run with the model's new whole numbers ({first_line(error)}): "
+                "save the model as a new version"
+            ) from error
+
     def append(self, update: Update) -> int:
         reader, self.reader = self.reader, None  # Until the outcome is known.
         number, written_at = self.log.append(update, after=reader.last if reader else 0)
@@ -59,6 +78,10 @@ class Target:
             reader.move_to(number, written_at)
             self.reader = reader
         return number
+
+    @cached_property
+    def _parts(self) -> Parts:
+        return read_parts(self.version, self.manifest, [t.name for t in self.manifest.tables])
 
     def _warn_if_overtaken(self) -> None:
         model, number = self.version.parent, int(self.version.name)

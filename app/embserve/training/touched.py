@@ -80,15 +80,18 @@ class Touched:
                 tables = kernel.split_embedding_weights()
                 self._of_kernel[kernel] = [records.get(memory_of(table)) for table in tables]
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
+    def _before_step(self, optimizer: Any, *arguments: Any) -> None:
         with self._lock:
             for own, _, _ in self._watched_by(optimizer):
                 own.is_known &= own.version == own.block._version
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
-        spreading = _SPARSE.get(type(optimizer))
+    def _after_step(self, optimizer: Any, *arguments: Any) -> None:
+        # The optimizer's own hooks have just run, and may have cleared the gradients.
+        spreading = None if optimizer._optimizer_step_post_hooks else _SPARSE.get(type(optimizer))
         with self._lock:
             for own, gradient, group in self._watched_by(optimizer):
+                # A step writes once. A second write came from a closure or a hook.
+                own.is_known &= own.block._version <= own.version + (gradient is not None)
                 own.is_known &= spreading is not None and not any(map(group.get, spreading))
                 own.is_known &= gradient is None or gradient.is_sparse
                 own.has_stepped, own.version = True, own.block._version

@@ -82,7 +82,7 @@ class Entry:
             if segment and not self._is_in_log():
                 raise MergedAwayError from error
             problem = f"can't be read ({first_line(error)})"
-            path = segment and self._log.folder / segment.file
+            path = self._log.folder / segment.file if segment else None
             raise StalledError(self._log, self.number, problem, path=path) from error
 
     def _is_in_log(self) -> bool:

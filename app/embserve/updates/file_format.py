@@ -174,8 +174,8 @@ class UpdateFile:
                 raise RequestError(f"table {table[:100]!r} needs flat ids, and a row for each")
             step = max(1, PIECE_BYTES // (4 * prod(values[1:]) + 8))
             for start in range(0, max(ids[0], 1), step):
-                piece = (self._array(name, range(ids[0])[start : start + step]) for name in names)
-                yield checked_rows(self._manifest, table, *piece, pushed=self.header.pushed)
+                piece = [self._array(name, range(ids[0])[start : start + step]) for name in names]
+                yield checked_rows(self._manifest, table, piece[0], piece[1], self.header.pushed)
 
     def _array(self, name: str, rows: range | None = None) -> NDArray[Any]:
         own = self._stored[name]

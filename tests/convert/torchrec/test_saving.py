@@ -126,7 +126,19 @@ def lengths_as_features(m, kjt):
     return m.ebc(kjt)["a"] * counts.unsqueeze(1)
 
 
+def unknown_ids_as_zero(m, kjt):
+    ids = torch.where(kjt.values() < 30, kjt.values(), torch.zeros_like(kjt.values()))
+    return m.ebc(KeyedJaggedTensor(kjt.keys(), ids, lengths=kjt.lengths())).values()
+
+
+def all_to_the_longest_of_any(m, kjt):
+    longest, found = int(kjt.lengths().max()), m.ec(kjt)
+    return (found["h"].to_padded_dense(longest) * found["g"].to_padded_dense(longest)).sum(1)
+
+
 BODIES = {
+    "unknown ids as zero": unknown_ids_as_zero,
+    "all to the longest of any": all_to_the_longest_of_any,
     "masked mean": masked_mean,
     "to the longest": to_the_longest,
     "capped at the longest": capped_at_the_longest,
@@ -170,6 +182,16 @@ def test_ways_to_read_bags(tmp_path, body):
 
 def test_keys_whose_values_are_combined(tmp_path):
     check(Custom(two_keys_side_by_side), custom_batch(g="h"), tmp_path)
+    with pytest.raises(RequestError, match=r"'h', row 1: it has 1 ids, .* with the 2 of 'g'"):
+        embserve.load(tmp_path).infer({"h": [[1, 2], [3]], "g": [[1, 2]]})
+
+
+def test_weights_that_are_computed_from_ids(tmp_path):
+    def body(m, kjt):
+        weights = (kjt.values() % 3 != 0).float()
+        return m.ebc(KeyedJaggedTensor(kjt.keys(), kjt.values(), weights, kjt.lengths())).values()
+
+    check(Custom(body, weighted=True), custom_batch(), tmp_path)
 
 
 def test_weights_reach_pooling_and_padding(tmp_path):
@@ -261,7 +283,7 @@ def test_a_collection_by_itself_gives_an_output_for_each_key(tmp_path):
 
 def test_position_weights_bound_a_bag_as_in_torchrec(tmp_path):
     check(PositionWeighted(), PositionWeighted.batch, tmp_path, longest=12)
-    with pytest.raises(RequestError, match="'seen', row 0: it has 13 ids.* 0 to 12"):
+    with pytest.raises(RequestError, match=r"'seen', row 0: it has 13 ids.* 0 to 12"):
         embserve.load(tmp_path).infer({"seen": [[1] * 13], "liked": [[1]]})
 
 
@@ -333,6 +355,24 @@ def test_managed_collisions_become_vocabularies(tmp_path):
     }
 
 
+def test_a_managed_key_may_go_unread_but_its_raw_ids_may_not_be_read(tmp_path):
+    model = Managed()
+    train_step(model, Managed.batch(8))
+    model.both = managed([sequence_table("t", ["history", "friends"])])
+    model.forward = lambda kjt: model.both(kjt)[0]["history"].to_padded_dense(3).sum(1)
+    assert [own.name for own in check(model, Managed.batch, tmp_path).inputs if own.raw] == [
+        "history"
+    ]
+
+    def masked(kjt):
+        is_real = kjt["history"].to_padded_dense(3) != 0
+        return (model.both(kjt)[0]["history"].to_padded_dense(3) * is_real[..., None]).sum(1)
+
+    model.forward = masked
+    with pytest.raises(ModelError, match=r"raw ids of 'history' .* under a second key"):
+        embserve.save(model, tmp_path, Managed.batch())
+
+
 def test_a_spec_binds_by_name_and_covers_only_some_keys(tmp_path):
     model = Ads()
     features = [
@@ -386,7 +426,18 @@ def unmasked_softmax(m, kjt):
     return m.ec(kjt)["h"].to_padded_dense().softmax(1).amax(1)
 
 
+def capped_by_a_branch(m, kjt):
+    items = m.ec(kjt)["h"].to_padded_dense()
+    return (items[:, :40] if items.size(1) > 40 else items).sum(1)
+
+
+def cold_start_by_a_branch(m, kjt):
+    return m.ebc(kjt)["a"] + (1 if kjt["a"].values().numel() == 0 else 0)
+
+
 REFUSED = {
+    capped_by_a_branch: r"branch on the longest bag's length: cap it without an `if`",
+    cold_start_by_a_branch: r"branch on whether a key has any ids",
     last_by_offsets: r"computes with a jagged tensor's offsets.*to_padded_dense.*history.offsets",
     summed_by_segment: r"can't run on padded bags.*to_padded_dense.*index_add",
     changed_in_place: r"changes a jagged tensor in place",

@@ -9,13 +9,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
+from embserve.convert.export.provenance import Provenance
 from embserve.convert.export.recurrent import UNPACKED
 from embserve.convert.export.stand_ins import Namespace
 from embserve.convert.export.stock_layers import without_fused_attention
 from embserve.convert.export.user_lines import calling, frames_of_model
-from embserve.model.graph import find_all
 
 # A larger buffer is a table, which costs too much to copy. Statistics and counters are smaller.
 _LARGEST_COPIED_BUFFER = 1 << 20
@@ -73,8 +72,7 @@ class FirstRun(TorchFunctionMode):
         self.suspicion = ""
         # The globals of each Python module whose code the model has run, by their identity.
         self.code: dict[int, Namespace] = {}
-        # The parameters that the run has read, and what it has computed from them, while they live.
-        self.learnt: Any = WeakIdKeyDictionary()
+        self.provenance = Provenance()
 
     def __torch_function__(
         self,
@@ -94,7 +92,5 @@ class FirstRun(TorchFunctionMode):
                 table.data = table.data.renorm(kwargs["norm_type"], 0, kwargs["max_norm"])
         self.has_flat_bags |= "embedding_bag" in str(func) and func is not functional.embedding_bag
         result = func(*args, **kwargs)
-        read = find_all(torch.Tensor, [args, *kwargs.values()])
-        if learnt := [own for own in read if isinstance(own, nn.Parameter) or own in self.learnt]:
-            self.learnt.update((own, None) for own in learnt + find_all(torch.Tensor, result))
+        self.provenance.note(getattr(func, "__name__", ""), [args, *kwargs.values()], result)
         return result

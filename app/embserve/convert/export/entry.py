@@ -33,7 +33,7 @@ def resolve(target: Any) -> tuple[nn.Module, Callable[..., Any]]:
     module = getattr(target, "__self__", None) if inspect.ismethod(target) else target
     if not isinstance(module, nn.Module):
         raise ModelError(
-            f"save takes an nn.Module or one of its methods, such as `model.predict`, not a "
+            f"embserve takes an nn.Module or one of its methods, such as `model.predict`, not a "
             f"{type(target).__name__}: put the code in a module's `forward`"
         )
     if isinstance(module, torch.jit.ScriptModule):

@@ -51,7 +51,7 @@ def standing_in(stand_ins: Collection[StandIn], code: Collection[Namespace]) -> 
 
 
 def for_symbols(home: ModuleType, name: str, symbolic: Callable[..., Any], *kinds: type) -> StandIn:
-    """Calls `symbolic` if an argument holds a symbolic number or one of `kinds`, else the original."""
+    """Calls `symbolic` if an argument holds a symbol or one of `kinds`, and else the original."""
     original = getattr(home, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -106,8 +106,8 @@ class _IdReader:
             "default_id",
         }:
             raise ModelError(
-                f"feature {own.name!r} gets its rows from the model's managed-collision map: remove "
-                f"its `{min(keys)}`, and send the ids that the model was trained on"
+                f"feature {own.name!r} gets its rows from the model's managed-collision map: "
+                f"remove its `{min(keys)}`, and send the ids that the model was trained on"
             )
         unknown = own.unknown if "unknown" in own.model_fields_set else given.unknown
         return replace(given, unknown=unknown, length=_length(own), default=own.default)

@@ -51,7 +51,7 @@ def _lines(weights: Weights) -> Iterator[str]:
         yield f"table = {_quoted(name)}  # {table.shape[0]:,} rows"
         yield 'pooling = "sum"  # CONFIRM: sum or mean.'
         if managed_maps.module_of(weights, weights.tables[name]):
-            yield "# Requests send raw ids, which the checkpoint's managed-collision map gives rows."
+            yield "# Requests send raw ids, which the table's managed-collision map gives rows."
             yield "# CONFIRM that the module had no input_hash_func, or send what that returns."
         yield "# weighted = true  # If the model takes a weight for each id."
     for name in names:

@@ -1,4 +1,4 @@
-"""Finds the managed-collision (ZCH) maps in a state dict, and gives them to their tables' inputs."""
+"""Finds a state dict's managed-collision (ZCH) maps, and gives them to their tables' inputs."""
 
 import torch
 
@@ -19,7 +19,8 @@ _RAW_IDS, _ROWS, _SEGMENTS = (
 
 
 def with_managed_maps(model: Converted, weights: Weights, spec: Spec) -> Converted:
-    maps, files = {}, {}
+    maps: dict[str, ManagedMap] = {}
+    files: dict[str, str] = {}
     for table in model.manifest.tables:
         module = module_of(weights, weights.table_key(table.name))
         if module and not_ignored([module + _RAW_IDS], spec.ignore, weights.state):

@@ -9,7 +9,7 @@ from embserve.convert.converted import Converted
 from embserve.convert.export.cut import unlike
 from embserve.convert.torchrec.example import Example
 from embserve.convert.torchrec.needs import Form
-from embserve.convert.torchrec.surrogate import BAG, BAG_WEIGHTS, IDS, LENGTHS, WEIGHTS
+from embserve.convert.torchrec.surrogate import BAG, BAG_WEIGHTS, IDS, LENGTHS, RAW, WEIGHTS
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
 from embserve.model.graph import Graph, Ref, Stage
@@ -21,8 +21,13 @@ _VIEWS: dict[str, Any] = {IDS: "ids", WEIGHTS: "weights", LENGTHS: "lengths"}
 def with_bag_inputs(model: Converted, example: Example, forms: Mapping[str, Form]) -> Converted:
     manifest, graph = model.manifest, model.graph
     assert graph
-    keys = {key + end: key for key in forms for end in (*_VIEWS, BAG, BAG_WEIGHTS)}
+    keys = {key + end: key for key in forms for end in (*_VIEWS, BAG, BAG_WEIGHTS, RAW)}
     used = {given.name: given for given in manifest.inputs if not given.optional}
+    if unmapped := [key for key in forms if key + RAW in used]:
+        raise ModelError(
+            f"the model reads the raw ids of {unmapped[0]!r} beside its managed-collision map, but "
+            "the server keeps only their rows: pass those ids under a second key too, and read that"
+        )
     read = {keys[name] for name in used if name in keys}
     inputs = [given for given in manifest.inputs if given.name not in keys] + [
         Input(
@@ -31,6 +36,7 @@ def with_bag_inputs(model: Converted, example: Example, forms: Mapping[str, Form
             weighted=example.bags[key].weights_or_none() is not None,
             optional=key not in read,
             ids_per_row=form.ids_per_row,
+            as_long_as=form.as_long_as if {key, form.as_long_as} <= read else None,
         )
         for key, form in forms.items()
     ]
@@ -83,7 +89,8 @@ def _view(given: Input, key: str, of: Any, form: Form) -> View:
     if form.is_free and of != "lengths" and (isinstance(length, int) or given.longer_by):
         raise ModelError(
             f"the model needs the length of the longest bag of {key!r} as a plain number, so it "
-            "would take only the example's: pad to a fixed length, as in `to_padded_dense(50)`"
+            "would take only the example's: pad to a fixed length, as in `to_padded_dense(50)`, "
+            "or cap the length with `min(longest, 50)`"
         )
     return View(given.name, key, of, length)
 

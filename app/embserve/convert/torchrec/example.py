@@ -20,8 +20,8 @@ class Example:
             if isinstance(leaf, KeyedJaggedTensor):
                 if leaf.variable_stride_per_key():
                     raise ModelError(
-                        f"the keys of {name!r} have batch sizes of their own (VBE): give an example "
-                        "without `stride_per_key_per_rank`, with a bag of each key for each row"
+                        f"the keys of {name!r} have batch sizes of their own (VBE): give an "
+                        "example that has a bag of each key for each row"
                     )
                 self._add(name, [(key, leaf[key]) for key in leaf.keys()])  # noqa: SIM118
             elif isinstance(leaf, JaggedTensor):

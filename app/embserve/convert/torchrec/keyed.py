@@ -20,14 +20,14 @@ from torchrec.sparse.jagged_tensor import (
 
 from embserve.convert.export.stand_ins import StandIn, for_symbols
 from embserve.convert.torchrec.example import keyed
-from embserve.convert.torchrec.flat_values import FlatValues
+from embserve.convert.torchrec.ledger import Ledger
 
 
-def stand_ins(flat: FlatValues) -> Iterator[StandIn]:
+def stand_ins(ledger: Ledger, has_free_length: bool) -> Iterator[StandIn]:
     def bags(kjt: KeyedJaggedTensor, compute_offsets: bool = True) -> dict[str, JaggedTensor]:
         keys, weights = kjt.keys(), kjt.weights_or_none()
         joined = [kjt.values(), kjt.lengths(), *([] if weights is None else [weights])]
-        parts = zip(keys, *(flat.by_key(own, len(keys)) for own in joined if keys), strict=True)
+        parts = zip(keys, *(ledger.by_key(own, len(keys)) for own in joined if keys), strict=True)
         return {
             key: JaggedTensor(ids, *rest, lengths=lengths) for key, ids, lengths, *rest in parts
         }
@@ -59,19 +59,19 @@ def stand_ins(flat: FlatValues) -> Iterator[StandIn]:
     yield _on_this_thread(KeyedTensor, "regroup", _regroup)
     for name in "regroup_kts", "permute_multi_embedding":
         yield _on_this_thread(jagged_tensor, name, _regroup)
-    if flat.needs.has_free_length:
+    if has_free_length:
         for name, symbolic in (
             ("int", torch.sym_int),
             ("min", torch.sym_min),
             ("max", torch.sym_max),
         ):
-            on_sizes = partial(_on_sizes, flat, getattr(builtins, name), symbolic)
+            on_sizes = partial(_on_sizes, ledger, getattr(builtins, name), symbolic)
             yield for_symbols(builtins, name, on_sizes, torch.Tensor)
 
 
-def _on_sizes(flat: FlatValues, builtin: Any, symbolic: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_sizes(ledger: Ledger, builtin: Any, symbolic: Any, *args: Any, **kwargs: Any) -> Any:
     """Computes `int`, `min` or `max` of a longest length, which the builtin would fix."""
-    sizes = [flat.number(own) for own in (args[0] if isinstance(args[0], list | tuple) else args)]
+    sizes = [ledger.number(own) for own in (args[0] if isinstance(args[0], list | tuple) else args)]
     if kwargs or not all(isinstance(size, int | torch.SymInt) for size in sizes):
         return builtin(*args, **kwargs)
     return reduce(symbolic, sizes)

@@ -20,6 +20,7 @@ class Form(NamedTuple):
     length: int  # If it is free, this is only its value during the export.
     is_free: bool = False
     ids_per_row: tuple[int, int] | None = None
+    as_long_as: str | None = None  # Another key, whose bags must have the same lengths.
 
 
 @dataclass
@@ -59,8 +60,9 @@ class Needs:
         bound = min((self.bounds[own] for own in group & self.bounds.keys()), default=None)
         padded = max((self.padded[own] for own in group & self.padded.keys()), default=0)
         ids_per_row = None if bound is None else (0, bound)
+        like = None if key == min(group) else min(group)
         is_whole = bool(group & self.whole)
         is_unbounded = bound is None or bound > _LONGEST_FIXED_BOUND
         if (padded and self.has_free_length) or (is_whole and is_unbounded):
-            return Form(max(longest, 2), True, ids_per_row)  # Export would fix a length of 1.
-        return Form(max(padded, (is_whole and bound) or 1), False, ids_per_row)
+            return Form(max(longest, 2), True, ids_per_row, like)  # Export fixes a length of 1.
+        return Form(max(padded, (is_whole and bound) or 1), False, ids_per_row, like)

@@ -1,6 +1,7 @@
 """Makes cases by running a TorchRec model's own `forward` on real jagged tensors."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,15 @@ from embserve.model.manifest import Manifest
 from embserve.storage.vocabulary_file import NO_KEY
 
 _VARIED_ROWS = 6
+_LONGEST_PROBE = 10_000
+_BRANCHES_ON_EMPTY = (
+    "the model seems to branch on whether a key has any ids, so a row's answer would depend on its "
+    "batch: choose for each row, as in `torch.where(lengths[:, None] > 0, warm, cold)`"
+)
+_CAPS = (
+    "the model seems to branch on the longest bag's length: cap it without an `if`, as "
+    "`to_padded_dense(50)` and `min(longest, 50)` do"
+)
 
 
 class JaggedOriginal(Original):
@@ -36,29 +46,34 @@ class JaggedOriginal(Original):
 
     def cases(self, manifest: Manifest) -> list[Case]:
         cases = super().cases(manifest)
-        for name, batch in self._other_lengths(manifest):
-            cases += self._cases(name, batch, manifest, made_up=False)
+        for name, most, advice in self._other_lengths(manifest):
+            batch = self._with_bags_up_to(most, manifest)
+            # The model was traced on one length, so the server must not refuse these cases.
+            own = self._cases(f"a batch of {name}", batch, manifest, made_up=False)
+            cases += [replace(case, advice=advice or case.advice) for case in own]
         return cases
 
-    def _other_lengths(self, manifest: Manifest) -> Iterator[tuple[str, Batch]]:
-        """The model was traced on one length, so these cases must not be passed over."""
+    def _other_lengths(self, manifest: Manifest) -> Iterator[tuple[str, int, str]]:
         padded = [view.length for view in manifest.views if isinstance(view.length, int)]
-        seen = [len(row) for key in self._given.bags for row in self._example[key]]
-        longest = 2 * max([*padded, *seen]) + 3
-        for name, most in (
-            ("empty and short", 3),
-            ("longer", max(seen) + 2),
-            ("much longer", longest),
-        ):
-            batch = pick(self._example, [row % self._cut.rows for row in range(_VARIED_ROWS)])
-            lengths: dict[frozenset[str], list[int]] = {}
-            for spec in (spec for spec in manifest.inputs if spec.kind == "bag"):
-                spread = torch.linspace(0, most, _VARIED_ROWS).long().roll(len(lengths))
-                own = spread.clamp(*spec.ids_per_row or (0, most)).tolist()
-                own = lengths.setdefault(self._needs.group_of(spec.name), own)
-                for part in {spec.name, f"{spec.name}.weights"} & batch.keys():
-                    batch[part] = [self._drawn(self._example[part], count) for count in own]
-            yield f"a batch of {name} bags", batch
+        seen = max(len(row) for key in self._given.bags for row in self._example[key])
+        yield "short bags", 3, ""
+        yield "longer bags", seen + 2, ""
+        yield "much longer bags", 2 * max([seen, *padded]) + 3, ""
+        yield "empty bags", 0, _BRANCHES_ON_EMPTY
+        for length in self._cut.lengths.values():
+            if length.highest < _LONGEST_PROBE:
+                yield f"bags of up to {length.highest + 9:.0f} ids", int(length.highest) + 9, _CAPS
+
+    def _with_bags_up_to(self, most: int, manifest: Manifest) -> Batch:
+        batch = pick(self._example, [row % self._cut.rows for row in range(_VARIED_ROWS)])
+        lengths: dict[frozenset[str], list[int]] = {}
+        for spec in (spec for spec in manifest.inputs if spec.kind == "bag"):
+            spread = torch.linspace(0, most, _VARIED_ROWS).long().roll(len(lengths))
+            own = spread.clamp(*spec.ids_per_row or (0, most)).tolist()
+            own = lengths.setdefault(self._needs.group_of(spec.name), own)
+            for part in {spec.name, f"{spec.name}.weights"} & batch.keys():
+                batch[part] = [self._drawn(self._example[part], count) for count in own]
+        return batch
 
     def _drawn(self, rows: list[torch.Tensor], count: int) -> torch.Tensor:
         """Draws from the example's own values, since those are sure to be valid."""

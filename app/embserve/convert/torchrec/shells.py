@@ -15,12 +15,15 @@ from torchrec.modules.embedding_modules import (
     get_embedding_names_by_table,
 )
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 
 from embserve.convert.inventory import MANAGED, Inventory, has_kernel_tables
 from embserve.convert.torchrec.example import keyed
 from embserve.convert.torchrec_types import is_torchrec
 from embserve.errors import ModelError
+
+# Takes ids and the path of a managed-collision module, and returns what stands for their rows.
+_Mapper = Callable[[torch.Tensor, str], torch.Tensor]
 
 
 class Shells:
@@ -28,10 +31,9 @@ class Shells:
         self,
         inventory: Inventory,
         device: torch.device,
-        manage: Callable[[torch.Tensor, str], None],
+        mapped: _Mapper,
     ) -> None:
-        """`manage` is told which ids each managed-collision map would have mapped."""
-        self._inventory, self._device, self._manage = inventory, device, manage
+        self._inventory, self._device, self._mapped = inventory, device, mapped
         self.tables: dict[str, torch.Tensor] = {}  # The stand-in for each kernel table, by path.
 
     @contextmanager
@@ -60,7 +62,7 @@ class Shells:
             paths = {own: path for path, own in self._inventory.maps.items()}
             maps = module._managed_collision_modules
             return _Maps(
-                {f: paths[maps[t]] for f, t in module._feature_to_table.items()}, self._manage
+                {f: paths[maps[t]] for f, t in module._feature_to_table.items()}, self._mapped
             )
         if is_torchrec(module, "BaseShardedManagedCollisionEmbeddingCollection"):
             collection = self._collection(module._embedding_module)
@@ -112,15 +114,16 @@ class Shells:
 class _Maps(nn.Module):
     """Stands for a managed-collision collection. The server will have mapped the ids already."""
 
-    def __init__(self, paths: dict[str, str], manage: Callable[[torch.Tensor, str], None]) -> None:
+    def __init__(self, paths: dict[str, str], mapped: _Mapper) -> None:
         super().__init__()
-        self._paths, self._manage = paths, manage
+        self._paths, self._mapped = paths, mapped
 
     def forward(self, features: KeyedJaggedTensor, **_: Any) -> KeyedJaggedTensor:
-        bags = features.to_dict()
+        bags, rows = features.to_dict(), {}
         for key, path in self._paths.items():
-            self._manage(bags[key].values(), path)
-        return keyed({key: bags[key] for key in self._paths})
+            ids = self._mapped(bags[key].values(), path)
+            rows[key] = JaggedTensor(ids, bags[key].weights_or_none(), bags[key].lengths())
+        return keyed(rows)
 
     def evict(self) -> dict[str, None]:
         return {}

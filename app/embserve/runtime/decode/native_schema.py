@@ -53,7 +53,7 @@ def build_schema(
 
 def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int]) -> Spec:
     """`fed` lists the features that get ids from this input, directly or via the ids stage."""
-    manifest = parts.manifest
+    manifest, names = parts.manifest, [given.name for given in parts.manifest.inputs]
     view = next((view for view in manifest.views if view.name == spec.name), None)
     direct = [] if view else manifest.features_of(spec.name)
     mapping, unknown, default_id = _mapping(parts, spec), spec.unknown, spec.default_id
@@ -80,7 +80,8 @@ def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int
         table=manifest.tables.index(manifest.table_of((direct or fed)[0])) if fed else -1,
         longer_by=spec.longer_by,
         ids_per_row=spec.ids_per_row,
-        view=view and ([given.name for given in manifest.inputs].index(view.bag), view.of),
+        as_long_as=names.index(spec.as_long_as) if spec.as_long_as else -1,
+        view=view and (names.index(view.bag), view.of),
         length=spec.length,
         scaling=spec.scaling,
         default_json="" if spec.default is None else json.dumps(spec.default),

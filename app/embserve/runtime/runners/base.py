@@ -18,4 +18,4 @@ class Runner(Protocol):
         """
 
     def renewed(self, parts: Parts) -> Self:
-        """Returns a runner for other weights that is as warm as this one, which may keep running."""
+        """Returns an equally warm runner for other weights. This one may keep running meanwhile."""
