@@ -426,7 +426,7 @@ def test_tensors_in_dicts_lists_and_helpers_follow(tmp_path, stateful):
         ("limit", torch.zeros(()), "'limit' has changed, but the saved model holds a copy"),
         ("base", torch.zeros(1), "'base' has changed, but the saved model holds a copy"),
         ("later", torch.ones(1), "has 'later', which the version lacks"),
-        ("columns", torch.tensor([0, 9]), "doesn't run with the model's new whole numbers"),
+        ("columns", torch.tensor([0, 9]), "fails with the model's new whole numbers"),
     ],
 )
 def test_a_change_that_no_update_could_carry_is_refused(tmp_path, stateful, name, value, words):

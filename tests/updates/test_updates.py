@@ -16,6 +16,7 @@ from embserve.tables.memory import build_tables
 from embserve.tables.rows import ROW_TYPES
 from embserve.updates.compaction import compact
 from embserve.updates.log import UpdateLog
+from tests.helpers.models import Ranker
 from tests.helpers.operating import InProcess, command, publish, value_of
 from tests.helpers.server import ADMIN, tensor, wait_until
 
@@ -59,6 +60,22 @@ def test_rows_are_served_as_an_import_would_have_stored_them(tmp_path, dtype, me
     np.testing.assert_allclose(served, expected, atol=1e-6)
     np.testing.assert_allclose(embserve.load(version).infer({"f": range(9)})["f"], served)
     assert (version / "tables.safetensors").read_bytes() == stored
+
+
+def test_a_running_server_takes_new_dense_weights(tmp_path, device):
+    model, inputs = Ranker(), Ranker.inputs(5)
+    embserve.save(model, tmp_path / "m", inputs)
+    publisher = embserve.Publisher(model, tmp_path / "m")
+    with InProcess(tmp_path, device=device) as server:
+        for _ in range(3):
+            for weight in model.parameters():
+                weight.detach().uniform_(-0.3, 0.3)
+            number = publisher.push()
+            wait_until(lambda n=number: server.metric("embserve_last_update") == n)
+            found = server.infer("m", inputs).outputs
+            for name, expected in embserve.load(tmp_path / "m").infer(inputs).items():
+                np.testing.assert_allclose(found[name], expected, atol=1e-5)
+        assert np.ptp(found[name]) > 0
 
 
 def test_every_form_of_writing(version):

@@ -49,7 +49,7 @@ def require_same_copies(sources: Sources, tensors: dict[str, torch.Tensor]) -> N
         if path not in tensors or checksum_of(tensors[path]) != checksum:
             raise ModelError(
                 f"{path!r} has changed, but the saved model holds a copy of it that no push could "
-                f"renew: save the model as a new version. If it is to keep changing, {_READ_DIRECTLY}"
+                f"renew: save a new version. If it is to keep changing, {_READ_DIRECTLY}"
             )
     for alias, path in sources.aliases.items():
         if alias in tensors and path in tensors and not _are_alike(tensors[alias], tensors[path]):

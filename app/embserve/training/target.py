@@ -67,7 +67,7 @@ class Target:
             build_engine(parts, self.version.parent.name, self.version.name)
         except (ModelError, RuntimeError, IndexError) as error:
             raise ModelError(
-                f"the version doesn't run with the model's new whole numbers ({first_line(error)}): "
+                f"the version fails with the model's new whole numbers ({first_line(error)}): "
                 "save the model as a new version"
             ) from error
 

@@ -6,6 +6,7 @@ import queue
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
+from typing import Self
 
 import torch
 
@@ -86,9 +87,13 @@ class CudaRunner:
             self._dense = Interpreter(stage, constants, device)
         self._lanes: queue.SimpleQueue[_Lane] = queue.SimpleQueue()
         self._shapes: object = None
+        self._streams: list[torch.cuda.Stream] = []
+        self._spare_streams: list[torch.cuda.Stream] = []
 
     def prepare(self, sample: Callable[[], _native.Batch], limits: Limits, workers: int) -> None:
         """Creates the lanes. Only batches that are shaped like the sample use CUDA graphs."""
+        self._prepared_with = sample, limits, workers
+        self._streams = self._streams or [cuda.private_stream(self._device) for _ in range(workers)]
         batch = sample()
         self._shapes = batch.dense_shapes(), batch.feature_shapes()
         most_rows = min(limits.max_batch_rows, _LARGEST_GRAPH_ROWS)
@@ -99,8 +104,7 @@ class CudaRunner:
         merged_bytes += 4 * most_rows * self._host_width(batch)
         torch.cuda.synchronize(self._device)  # Other streams don't wait for the tables' upload.
         gc.collect()  # Free an older model's graphs first: that is not allowed during a capture.
-        for _ in range(workers):
-            stream = cuda.private_stream(self._device)
+        for stream in self._streams:
             # Tensors made in a caller's inference mode couldn't be written outside that mode.
             with torch.inference_mode(False), torch.cuda.stream(stream):
                 memory = _Memory.allocate(merged_bytes, most_rows * batch.width, self._device)
@@ -112,6 +116,13 @@ class CudaRunner:
                 }
                 stream.synchronize()
             self._lanes.put(_Lane(stream, memory, dict(sorted(replays.items()))))
+
+    def renewed(self, parts: Parts) -> Self:
+        runner = type(self)(parts, self._device, self._threads)
+        # A stream is never destroyed, and can't capture while it runs, so two sets take turns.
+        runner._streams, runner._spare_streams = self._spare_streams, self._streams
+        runner.prepare(*self._prepared_with)
+        return runner
 
     def run(self, batch: _native.Batch) -> list[int]:
         lane = self._lanes.get()
