@@ -11,7 +11,7 @@ from embserve.serving.batcher import Batcher
 from embserve.serving.gate import Gate
 from embserve.telemetry.quality import QualityMetrics
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.025
 _TROUBLED_POLL_SECONDS = 1.0
 # These threads are few, because each may hold a decompressed body that the budget hasn't counted.
 _CODEC_THREADS = 2
