@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
@@ -48,7 +49,6 @@ class Part:
         self._reader = UpdateReader(self._log, assignment.manifest)
         self._pending: deque[tuple[int, list[Patch]]] = deque()
         self._using = threading.Lock()
-        self._on_progress = on_progress
         self._applied: int | None = 0  # None while the tables hold part of an update.
 
     @property
@@ -68,7 +68,9 @@ class Part:
                 raise RequestError(f"it doesn't have update {update}", ErrorKind.UNAVAILABLE)
             return _native.answer_order(self._lookup.plan, guard, body, json_bytes, self._threads)
 
-    def catch_up(self, prepared: int, applied: int) -> None:
+    def catch_up(
+        self, prepared: int, applied: int, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
         """May read past `prepared`, if compaction has merged that update into a later one."""
         while True:
             with self._using:
@@ -77,26 +79,26 @@ class Part:
                 return
             # A part that is behind gets no lookups, so it can write rows as it reads them.
             take = self._write if self._reader.last < applied else self._stage
-            if not self._reader.advance(take):
+            if not self._reader.advance(partial(take, on_progress)):
                 raise ModelError(f"it can't see {self._log.path(self._reader.last + 1)}")
 
-    def _write(self, entry: Entry) -> None:
+    def _write(self, on_progress: Callable[[], None], entry: Entry) -> None:
         with self._using:
             self._applied = None
-        for patch in self._patches(entry):
+        for patch in self._patches(entry, on_progress):
             patch.write_into(self._tables[patch.table])
         self._applied = entry.number
 
-    def _stage(self, entry: Entry) -> None:
-        patches = list(self._patches(entry))
+    def _stage(self, on_progress: Callable[[], None], entry: Entry) -> None:
+        patches = list(self._patches(entry, on_progress))
         for patch in patches:
             patch.prefetch(self._tables[patch.table])
         self._pending.append((entry.number, patches))
 
-    def _patches(self, entry: Entry) -> Iterator[Patch]:
+    def _patches(self, entry: Entry, on_progress: Callable[[], None]) -> Iterator[Patch]:
         for rows in entry.rows(self._rows):
             yield rows.patch.within(self._rows[rows.table.name])
-            self._on_progress()
+            on_progress()
 
     def _apply(self, update: int) -> None:
         while self._pending and self._pending[0][0] <= update:

@@ -68,7 +68,7 @@ class _Follower:
                 self.part = Part(
                     wanted.assignment, self._maps_tables, self._threads, self._count_read
                 )
-            self.part.catch_up(wanted.prepared, wanted.applied)
+            self.part.catch_up(wanted.prepared, wanted.applied, self._count_read)
         except Exception as error:
             problem = first_line(error)
             self._next_load = time.monotonic() + _SECONDS_BETWEEN_LOADS
