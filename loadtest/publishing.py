@@ -5,17 +5,13 @@ Run it with `python -m loadtest.publishing`.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -31,6 +27,7 @@ from embserve.updates.file_format import Update
 from embserve.updates.log import UpdateLog
 from embserve.updates.rows import Rows
 from loadtest.harness import live, wrk
+from loadtest.harness.pacing import paced
 from loadtest.harness.timing import describe_cpu, interleaved, print_header, print_row
 from loadtest.killed_pushes import kill_rounds
 from loadtest.workloads import dlrm_small
@@ -119,26 +116,6 @@ def delay(scratch: Path) -> None:
         print_row(["Sparse" if sparse else "Dense", median(stored), median(seen), max(seen)])
 
 
-@contextmanager
-def every_second(work: Callable[[], object]) -> Iterator[None]:
-    stop, began = threading.Event(), time.monotonic()
-
-    def repeat() -> None:
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # Stay off the server's core.
-        for turn in count():
-            if stop.wait(began + turn + 0.3 - time.monotonic()):
-                return
-            work()
-
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(repeat)
-        try:
-            yield
-        finally:
-            stop.set()
-        running.result()
-
-
 def throughput(scratch: Path, seconds: int) -> None:
     trainer = Trainer(folder := scratch / "throughput" / "dlrm-small")
     print_header(["Requests", "Requests/s with pushes", "Alone", "Kept"])
@@ -150,7 +127,7 @@ def throughput(scratch: Path, seconds: int) -> None:
 
         def beside_pushes(requests: Path, connections: int) -> float:
             before = client.metric("last_update{")
-            with every_second(lambda: (trainer.step(), trainer.publisher.push())):
+            with paced(lambda _: (trainer.step(), trainer.publisher.push()), period=1, delay=0.3):
                 rate = alone(requests, connections)
             if client.metric("last_update{") - before < seconds:
                 raise SystemExit("the server hasn't applied a push in each second")

@@ -5,7 +5,6 @@ Run it with `python -m loadtest.updates`.
 
 import argparse
 import http.client
-import os
 import random
 import tempfile
 import threading
@@ -14,7 +13,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -25,6 +23,7 @@ import torch
 import embserve
 from embserve.updates.compaction import compact
 from loadtest.harness import live, wrk
+from loadtest.harness.pacing import paced
 from loadtest.harness.timing import describe_cpu, interleaved, print_header, print_row
 from loadtest.workloads import dlrm_small
 
@@ -149,24 +148,10 @@ def kill_rounds(scratch: Path, rounds: int) -> int:
 @contextmanager
 def updating(write: Callable[[int], object], client: live.Client, rates: list[float]) -> Iterator:
     """Calls `write` at a fixed rate, and appends the rows applied per second to `rates`."""
-    stop = threading.Event()
-
-    def keep_writing() -> None:
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # Stay off the server's core.
-        for turn in count():
-            if stop.wait(began + turn * ROWS_PER_UPDATE / ROWS_PER_SECOND - time.monotonic()):
-                return
-            write(turn)
-
     before, began = client.metric("updated_rows_total"), time.monotonic()
-    with ThreadPoolExecutor(1) as thread:
-        writer = thread.submit(keep_writing)
-        try:
-            yield
-        finally:
-            stop.set()
+    with paced(write, period=ROWS_PER_UPDATE / ROWS_PER_SECOND):
+        yield
         seconds = time.monotonic() - began
-        writer.result()
     time.sleep(0.2)  # Let the server poll the folder of updates once more.
     rates.append((client.metric("updated_rows_total") - before) / seconds)
 

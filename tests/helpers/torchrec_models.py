@@ -15,6 +15,7 @@ from torchrec.modules.mc_modules import (
     ManagedCollisionCollection,
     MCHManagedCollisionModule,
 )
+from torchrec.modules.regroup import KTRegroupAsDict
 
 ROWS, DIM = 50, 16
 CPU = torch.device("cpu")
@@ -175,3 +176,26 @@ def train_step(model, batch, *optimizers):
     for optimizer in optimizers:
         optimizer.step()
         optimizer.zero_grad()
+
+
+class Custom(nn.Module):
+    """Pools `a` and `b`, and has sequences for `h` and `g`. `body` is the rest of its `forward`."""
+
+    def __init__(self, body, weighted=False):
+        super().__init__()
+        tables = [bag_table("t_a", ["a"]), bag_table("t_b", ["b"], "SUM" if weighted else "MEAN")]
+        self.ebc = torchrec.EmbeddingBagCollection(tables, weighted)
+        tables = [sequence_table("t_h", ["h"]), sequence_table("t_g", ["g"])]
+        self.ec = torchrec.EmbeddingCollection(tables, need_indices=True)
+        self.linear, self.bag = nn.Linear(DIM, DIM), nn.EmbeddingBag(ROWS, DIM, mode="max")
+        self.positions = nn.Embedding(40, DIM)
+        self.regroup = KTRegroupAsDict([["b"], ["a"]], ["x", "y"])
+        self.body = body
+
+    def forward(self, kjt):
+        return self.body(self, kjt)
+
+
+def custom_batch(**fixed):
+    weighted = fixed.pop("weighted", False)
+    return lambda **sizes: (bags(["h", "a", "g", "b"], weighted=weighted, fixed=fixed, **sizes),)

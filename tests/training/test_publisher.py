@@ -4,7 +4,6 @@ import copy
 import gc
 import shutil
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import safetensors.numpy
@@ -30,8 +29,9 @@ from tests.helpers.torchrec_models import (
     scores_of,
     train_step,
 )
+from tests.training.towers import ROWS, Towers, assert_served, batch
 
-ROWS = 200
+pytestmark = pytest.mark.usefixtures("no_sweep")
 OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, lr=0.2),
     "momentum": partial(torch.optim.SGD, lr=0.2, momentum=0.9),
@@ -39,17 +39,6 @@ OPTIMIZERS = {
     "adam_with_decay": partial(torch.optim.Adam, lr=0.05, weight_decay=0.1),
     "sparse_adam": partial(torch.optim.SparseAdam, lr=0.05),
 }
-
-
-class Towers(nn.Module):
-    def __init__(self, sparse=False, rows=ROWS, **options):
-        super().__init__()
-        self.users = nn.Embedding(rows, 8, sparse=sparse, **options)
-        self.tags = nn.EmbeddingBag(rows, 8, sparse=sparse)
-        self.top = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
-
-    def forward(self, user, tags):
-        return self.top(torch.cat([self.users(user), self.tags(tags)], 1))
 
 
 class Tied(Towers):
@@ -80,34 +69,8 @@ class Derived(Towers):
         return (super().forward(user, tags) + linked) * self.temperature.exp()
 
 
-def batch(seed, rows=6):
-    random = torch.Generator().manual_seed(seed)
-    return torch.randint(ROWS, (rows,), generator=random), torch.randint(
-        ROWS, (rows, 3), generator=random
-    )
-
-
-def assert_served(model, folder):
-    user, tags = torch.arange(ROWS), batch(99, ROWS)[1]
-    served = embserve.load(folder).infer({"user": user, "tags": tags})
-    assert_same(
-        served, scores_of(copy.deepcopy(model) if type(model) is Towers else model, user, tags)
-    )
-
-
 def update(folder, number):
     return safetensors.numpy.load_file(folder / f"1/updates/{number}.safetensors")
-
-
-def stored(folder):
-    return sorted(path.name for path in folder.glob("1/updates/[!.]*"))
-
-
-@pytest.fixture(autouse=True)
-def no_sweep(monkeypatch):
-    """The sweep covers small tables whole, so it would hide a row that the tracking misses."""
-    torch.manual_seed(0)
-    monkeypatch.setattr(scanner, "_SWEEP_BYTES", 0)
 
 
 @pytest.fixture
@@ -118,13 +81,6 @@ def hashed(monkeypatch):
         changed_rows, "digests_of", lambda t: counts.append(len(t)) or digests_of(t)
     )
     return counts
-
-
-@pytest.fixture
-def saved(tmp_path):
-    model = Towers(sparse=True)
-    embserve.save(model, tmp_path, batch(0))
-    return model, OPTIMIZERS["sgd"](model.parameters()), Publisher(model, tmp_path)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -279,48 +235,6 @@ def test_a_push_undoes_other_writers_and_mends_a_restored_log(tmp_path, saved):
     assert_served(model, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("weight", "value", "words"),
-    [
-        ("users.weight", torch.nan, "row 3 of table 'users' holds a NaN"),
-        ("tags.weight", torch.inf, "row 3 of table 'tags' holds a NaN or an infinity"),
-        ("top.0.weight", -torch.inf, "'top.0.weight' holds a NaN or an infinity"),
-        ("top.1.running_mean", torch.nan, "'top.1.running_mean' holds a NaN"),
-    ],
-)
-def test_a_weight_that_is_not_finite_stores_nothing_and_loses_nothing(
-    tmp_path, saved, weight, value, words
-):
-    model, optimizer, publisher = saved
-    train_step(model, batch(1), optimizer)
-    tensor = model.state_dict()[weight]
-    kept, tensor[3] = tensor[3].clone(), value
-    for own in publisher, Publisher(model, tmp_path):
-        with pytest.raises(ModelError, match=words):
-            own.push()
-    assert not stored(tmp_path)
-    tensor[3] = kept
-    assert publisher.push() == 1
-    assert_served(model, tmp_path)
-
-
-def test_a_model_of_another_shape_is_refused(tmp_path, saved):
-    model, _, publisher = saved
-    grown = Towers()
-    grown.extra = nn.Linear(1, 1)
-    for other, words in [
-        (Towers(rows=ROWS + 1), r"'users.weight' has the shape \[201, 8\], but \[200, 8\]"),
-        (grown, "has 'extra.weight', which the version lacks"),
-        (nn.Sequential(model), "lacks 'users.weight'"),
-    ]:
-        with pytest.raises(ModelError, match=words):
-            Publisher(other, tmp_path)
-    model.top[3] = nn.Linear(8, 2)
-    with pytest.raises(ModelError, match=r"'top.3.weight' has the shape"):
-        publisher.push()
-    assert not stored(tmp_path)
-
-
 def test_a_publisher_stays_with_the_version_of_its_own_model(tmp_path, saved, caplog):
     model, _, publisher = saved
     embserve.save(Towers(), tmp_path, batch(0))
@@ -358,89 +272,6 @@ def test_a_quantized_collection_may_stay_frozen_under_layers_that_train(tmp_path
     model.state_dict()["pooled.embedding_bags.t_ad.weight"][0, 5] ^= 1
     with pytest.raises(ModelError, match="quantized table 't_ad' has changed"):
         publisher.push()
-
-
-@pytest.mark.parametrize("way", ["cache", "closure", "item"])
-def test_a_copy_of_a_weight_that_no_push_could_renew_is_refused(tmp_path, way):
-    class Stale(Towers):
-        cached = None
-
-        def forward(self, user, tags):
-            if way == "cache":
-                self.cached = self.users.weight.mean() if self.cached is None else self.cached
-                return super().forward(user, tags) + self.cached
-            bias = outside if way == "closure" else self.top[3].bias.item()
-            return super().forward(user, tags) * bias
-
-    outside, model = nn.Parameter(torch.ones(1)), Stale()
-    embserve.save(model, tmp_path, batch(0))
-    with pytest.raises(ModelError, match="no push could renew"):
-        Publisher(model, tmp_path)
-
-
-class Stateful(Towers):
-    """Reads tensors from wherever people keep them."""
-
-    def __init__(self):
-        super().__init__()
-        self.stats = {"count": 0, "mean": torch.zeros(1)}
-        self.helper = SimpleNamespace(norms=[nn.BatchNorm1d(1).eval()])
-        self.average, self.limit, self.cached = self.top[3].bias.detach(), torch.ones(()), None
-        self.register_buffer("base", torch.ones(1))
-        self.register_buffer("columns", torch.tensor([0, 1]))
-        self.register_buffer("later", None)
-
-    def forward(self, user, tags):
-        self.cached = self.base * 2 if self.cached is None else self.cached
-        scores = super().forward(user, tags[:, self.columns]) - self.stats["mean"] + self.average
-        scores = self.helper.norms[0](scores) * float(self.limit) + self.cached
-        return scores if self.later is None else scores + self.later
-
-
-@pytest.fixture(scope="module")
-def stateful(tmp_path_factory):
-    model, folder = Stateful(), tmp_path_factory.mktemp("stateful")
-    embserve.save(model, folder, (batch(0)[0], batch(0)[1].repeat(1, 4)))
-    return model, folder
-
-
-def copy_of(stateful, folder):
-    shutil.copytree(stateful[1], folder, dirs_exist_ok=True)
-    model = copy.deepcopy(stateful[0])
-    model.average = model.top[3].bias.detach()
-    return model, Publisher(model, folder)
-
-
-def test_tensors_in_dicts_lists_and_helpers_follow(tmp_path, stateful):
-    model, publisher = copy_of(stateful, tmp_path)
-    model.stats["mean"], model.columns[1] = torch.ones(1), 2
-    model.helper.norms[0].running_mean += 3
-    publisher.push()
-    assert_served(model, tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "words"),
-    [
-        ("average", torch.ones(1), "'average' and 'top.3.bias' were one tensor"),
-        ("limit", torch.zeros(()), "'limit' has changed, but the saved model holds a copy"),
-        ("base", torch.zeros(1), "'base' has changed, but the saved model holds a copy"),
-        ("later", torch.ones(1), "has 'later', which the version lacks"),
-        ("columns", torch.tensor([0, 9]), "fails with the model's new whole numbers"),
-    ],
-)
-def test_a_change_that_no_update_could_carry_is_refused(tmp_path, stateful, name, value, words):
-    model, publisher = copy_of(stateful, tmp_path)
-    setattr(model, name, value)
-    with pytest.raises(ModelError, match=words):
-        publisher.push()
-    assert not stored(tmp_path)
-
-
-def test_a_damaged_version_raises_model_error(tmp_path, saved):
-    (tmp_path / "1/dense.safetensors").write_bytes(b"cut")
-    with pytest.raises(ModelError, match="can't be published"):
-        Publisher(saved[0], tmp_path)
 
 
 def test_a_push_works_under_a_trainers_own_modes_and_leaves_no_hook(tmp_path):

@@ -56,7 +56,7 @@ class Crew:
     def matrix(self, path: str) -> Matrix:
         table = self._inventory.kernel_tables[path]
         if path not in self._blocks:
-            return matrix_of(table.collection.state_dict(), table.key, table.config)
+            return matrix_of(self._inventory.state_of(table), table.key, table.config)
         if sum(band.count for band in self._bands(path)) != table.shape[0]:
             raise ModelError(f"the ranks don't hold each row of {path!r} once: shard it unpruned")
         (dtype,) = {dtype for held in self._held for dtype in held[path].values()}

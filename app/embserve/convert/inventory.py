@@ -59,6 +59,7 @@ class Inventory:
         self._holders: dict[str, nn.Module] = {}
         self._parameters: dict[int, tuple[str, nn.Parameter]] = {}
         self._seen: set[int] = set()
+        self._states: dict[nn.Module, dict[str, Any]] = {}
         self._walk(module, "")
         self._take_attributes(wanted)
 
@@ -88,12 +89,19 @@ class Inventory:
                 "managed must take its ids as a KeyedJaggedTensor: give one in the example"
             )
 
+    def state_of(self, table: KernelTable) -> dict[str, Any]:
+        """Returns the state dict of the table's collection, which is taken once for all its tables.
+
+        Taking it writes back the rows that a GPU has cached.
+        """
+        if table.collection not in self._states:
+            self._states[table.collection] = table.collection.state_dict()
+        return self._states[table.collection]
+
     def blocks(self) -> dict[str, Blocks]:
         """Returns this rank's blocks of each kernel table that isn't quantized."""
         tables = {p: t for p, t in self.kernel_tables.items() if not is_quantized(t.collection)}
-        # Taking the state dict writes back the rows that a GPU has cached.
-        states = {own: own.state_dict() for own in {table.collection for table in tables.values()}}
-        return {path: _blocks_of(path, states[t.collection][t.key]) for path, t in tables.items()}
+        return {path: _blocks_of(path, self.state_of(t)[t.key]) for path, t in tables.items()}
 
     def managed_map(self, path: str, team: Team) -> ManagedMap | None:
         """Returns the whole map on the leader. Every rank must call it."""
@@ -143,7 +151,7 @@ class Inventory:
             raise _refusal(module, prefix, f"{cure} the model before it is sharded")
         if type(vars(module).get("forward")).__name__.endswith("PipelinedForward"):
             self.is_pipelined = True
-        if is_torchrec(module, "ShardedModule"):
+        if is_torchrec(module, *_SHARDED_WRAPPERS):
             self.opaque.append(module)
         self.process_group = self.process_group or module._env.process_group
 

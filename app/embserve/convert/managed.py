@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -38,27 +39,36 @@ class ManagedMap:
         defaults = tuple(end - 1 for end in sorted(shard_ends))
         return ManagedMap(keys, defaults, -(-input_hash_size // len(defaults)))
 
+    @property
+    def sharding(self) -> tuple[tuple[int, ...], int]:
+        """A vocabulary's `defaults` and `default_span`. An unsharded map needs neither."""
+        return (self.defaults, self.span) if len(self.defaults) > 1 else ((), 1)
+
+    @cached_property
+    def _order(self) -> NDArray[np.intp]:
+        return self.keys.argsort()
+
     def shards_of(self, ids: torch.Tensor) -> torch.Tensor:
         unsigned, count = ids.long().numpy().view(np.uint64), np.uint64(len(self.defaults))
         spans = unsigned // np.uint64(self.span)
         return torch.from_numpy(np.where(spans < count, spans, unsigned % count).astype(np.int64))
 
     def rows_of(self, ids: torch.Tensor) -> torch.Tensor:
-        raw, order = ids.long().numpy(), self.keys.argsort()
+        raw, order = ids.long().numpy(), self._order
         rows = order[np.searchsorted(self.keys, raw, sorter=order).clip(max=len(order) - 1)]
         unknown = np.array(self.defaults)[self.shards_of(ids).numpy()]
         return torch.from_numpy(np.where(self.keys[rows] == raw, rows, unknown))
 
     def vocabulary(self, file: str) -> Vocabulary:
         known = self.keys[self.keys != NO_KEY]
-        is_sharded = len(self.defaults) > 1
+        defaults, default_span = self.sharding
         return Vocabulary(
             file=file,
             entries=len(known),
             whole_numbers=True,
             examples=tuple(map(str, islice(known, _EXAMPLES))) or ("0",),
-            defaults=self.defaults if is_sharded else (),
-            default_span=self.span if is_sharded else 1,
+            defaults=defaults,
+            default_span=default_span,
         )
 
 

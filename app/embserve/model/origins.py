@@ -13,9 +13,8 @@ ROWS, CONSTANT, KEYS = ".rows", ".constant", ".keys"
 class Sources(Strict):
     """What a module must be like to stand in for the saved one. Names are paths in the module."""
 
-    shapes: dict[
-        str, tuple[int, ...]
-    ]  # Of every parameter, and of the other tensors that are read.
+    # The shape of every parameter, and of the other tensors that are read.
+    shapes: dict[str, tuple[int, ...]]
     # The `norm_type` and the `max_norm` of each table whose lookups rescale its rows.
     renorms: dict[str, tuple[float, float]] = field(default_factory=dict)
     maps: dict[str, str] = field(default_factory=dict)  # Each vocabulary file's managed collisions.

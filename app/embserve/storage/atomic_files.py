@@ -1,13 +1,15 @@
 """Reads and writes a repository's files safely while other processes do the same."""
 
 import errno
+import fcntl
 import logging
 import os
 import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from embserve.errors import ModelError
 
@@ -76,6 +78,29 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def open_lock(path: Path) -> BinaryIO:
+    """Opens a lock file for writing, because only then does NFS share the lock between hosts."""
+    return path.open("ab")
+
+
+def is_unlocked(path: Path) -> bool:
+    """Returns False if the lock file is held, or if that can't be found out."""
+    with suppress(OSError), open_lock(path) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def read_into(memory: memoryview, descriptor: int, start: int, name: str) -> memoryview:
+    """Fills `memory` from the byte `start` on. `name` stands for the file in the error."""
+    done = 0
+    while done < len(memory):
+        if not (count := os.preadv(descriptor, [memory[done:]], start + done)):
+            raise ModelError(f"{name} shrank while it was read")
+        done += count
+    return memory
 
 
 def confine(path: Path, *homes: Path) -> Path:

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from embserve.errors import ModelError
 from embserve.storage import atomic_files, version_folder
 from embserve.storage.survey import holds_versions
 
 _PREFIX = ".importing-"
+_LOCK = "lock"
 _SECONDS_TO_LOCK = 60
 
 
@@ -50,7 +50,7 @@ def draft_in(out: Path, needed_bytes: int) -> Iterator[Path]:
             )
         with (
             tempfile.TemporaryDirectory(prefix=_PREFIX, dir=out) as holder,
-            _lock_of(holder) as lock,
+            atomic_files.open_lock(Path(holder, _LOCK)) as lock,
         ):
             with suppress(OSError):  # The file system may not support locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
@@ -86,12 +86,6 @@ def _remove_abandoned(out: Path) -> None:
     """Deletes the drafts of killed imports. A running import holds the lock on its draft."""
     for holder in out.glob(f"{_PREFIX}*"):
         with suppress(OSError):
-            if time.time() - holder.stat().st_mtime > _SECONDS_TO_LOCK:
-                with _lock_of(holder) as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_old = time.time() - holder.stat().st_mtime > _SECONDS_TO_LOCK
+            if is_old and atomic_files.is_unlocked(holder / _LOCK):
                 shutil.rmtree(holder)
-
-
-def _lock_of(holder: str | Path) -> BinaryIO:
-    """Opens the lock file for writing, because only then does NFS share the lock between hosts."""
-    return Path(holder, "lock").open("ab")

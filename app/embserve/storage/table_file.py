@@ -12,6 +12,7 @@ import torch
 
 from embserve.errors import ModelError
 from embserve.model.manifest import TableInfo
+from embserve.storage.atomic_files import read_into
 from embserve.storage.safetensors_header import LENGTH_BYTES, StoredTensor, read_header
 from embserve.tables import memory
 from embserve.tables.rows import Table
@@ -116,12 +117,9 @@ def _entry(table: TableInfo) -> dict[str, Any]:
 def _fill(
     data: torch.Tensor, file: BinaryIO, start: int, on_progress: Callable[[], None]
 ) -> torch.Tensor:
-    rest = data.view(-1).numpy().data
-    while rest:
-        count = os.preadv(file.fileno(), [rest[:_READ_BYTES]], start)
-        if count == 0:
-            raise ModelError(f"{Path(file.name).name} shrank while it was read")
-        rest, start = rest[count:], start + count
+    home, name = data.view(-1).numpy().data, Path(file.name).name
+    for done in range(0, len(home), _READ_BYTES):
+        read_into(home[done : done + _READ_BYTES], file.fileno(), start + done, name)
         on_progress()
     return data
 

@@ -42,8 +42,7 @@ def map_stamps(inventory: Inventory, paths: Mapping[str, str]) -> dict[str, Any]
 
 
 def keys_of(managed: ManagedMap, about: Vocabulary) -> NDArray[np.int64]:
-    new = managed.vocabulary(about.file)
-    if (new.defaults, new.default_span) != (about.defaults, about.default_span):
+    if managed.sharding != (about.defaults, about.default_span):
         raise ModelError(
             "a managed-collision table is sharded otherwise than when it was saved, which gives "
             "unknown ids other rows: save the model as a new version"

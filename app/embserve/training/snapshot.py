@@ -91,7 +91,7 @@ class Snapshot:
     def _take_quantized(self, name: str, path: str) -> None:
         table = self.inventory.kernel_tables[path]
         assert is_quantized(table.collection)
-        state = table.collection.state_dict()
+        state = self.inventory.state_of(table)
         codes = getattr(state[table.key], "elem", state[table.key])
         self.quantized_stamp.append((codes.data_ptr(), codes._version))
         self.quantized[name] = lambda: matrix_of(state, table.key, table.config)

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from embserve.errors import ModelError, RequestError
 from embserve.model.manifest import Manifest
-from embserve.storage import safetensors_header
+from embserve.storage import atomic_files, safetensors_header
 from embserve.storage.safetensors_header import StoredTensor
 from embserve.updates.rows import Rows, checked_rows
 
@@ -191,12 +191,7 @@ class UpdateFile:
             yield self._read_into(chunk[: span.stop - start], start)
 
     def _read_into(self, memory: memoryview, start: int) -> memoryview:
-        done = 0
-        while done < len(memory):
-            if not (count := os.preadv(self._descriptor, [memory[done:]], start + done)):
-                raise ModelError("it shrank while it was read")
-            done += count
-        return memory
+        return atomic_files.read_into(memory, self._descriptor, start, "it")
 
 
 def _holds_rows(name: str) -> bool:
@@ -215,11 +210,10 @@ def _fills(tensors: Iterable[StoredTensor], start: int, end: int) -> bool:
             return False
         if not all(type(size) is int and 0 <= size < 2**48 for size in sizes):
             return False
-        if (own.span.start, own.span.stop) != (
-            start,
-            start := start + prod(own.shape) * _numpy_type(own).itemsize,
-        ):
+        stop = start + prod(own.shape) * _numpy_type(own).itemsize
+        if (own.span.start, own.span.stop) != (start, stop):
             return False
+        start = stop
     return start == end
 
 

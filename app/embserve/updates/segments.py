@@ -9,7 +9,6 @@ import secrets
 import shutil
 import time
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -18,6 +17,8 @@ from embserve.updates import file_format
 from embserve.updates.file_format import PIECE_BYTES, SEGMENT_FOLDER, Segment, Update
 from embserve.updates.log import UpdateLog
 from embserve.updates.rows import Rows
+
+_LOCK = ".lock"
 
 
 class SegmentWriter:
@@ -43,7 +44,7 @@ class SegmentWriter:
         if not self._lock:
             with self._log.appending():
                 self._folder.mkdir()
-                self._lock = _lock_of(self._folder)
+                self._lock = atomic_files.open_lock(self._folder / _LOCK)
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
         return self._folder
 
@@ -92,19 +93,8 @@ def remove_unlisted(log: UpdateLog) -> None:
         headers = [log.header(number) for number in log.numbers()]
         listed = {folder for header in headers if header for folder in header.folders}
         folders = [path for path in log.folder.iterdir() if SEGMENT_FOLDER.fullmatch(path.name)]
-        unused = [path for path in folders if path.name not in listed and _is_unlocked(path)]
+        unlisted = [path for path in folders if path.name not in listed]
+        unused = [path for path in unlisted if atomic_files.is_unlocked(path / _LOCK)]
     # An unreadable update may list any folder.
     for path in unused if all(headers) else ():
         shutil.rmtree(path, ignore_errors=True)
-
-
-def _is_unlocked(folder: Path) -> bool:
-    with suppress(OSError), _lock_of(folder) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
-
-
-def _lock_of(folder: Path) -> BinaryIO:
-    """Opens the lock file for writing, because only then does NFS share the lock between hosts."""
-    return (folder / ".lock").open("ab")

@@ -16,7 +16,6 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN
 from torchrec.modules import feature_processor, feature_processor_
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.fused_embedding_modules import fuse_embedding_optimizer
-from torchrec.modules.regroup import KTRegroupAsDict
 from torchrec.quant import embedding_modules as quantized
 from torchrec.sparse.jagged_tensor import permute_multi_embedding
 
@@ -28,11 +27,13 @@ from tests.helpers.torchrec_models import (
     DIM,
     ROWS,
     Ads,
+    Custom,
     Managed,
     PositionWeighted,
     assert_same,
     bag_table,
     bags,
+    custom_batch,
     managed,
     request_of,
     scores_of,
@@ -56,29 +57,6 @@ def check(model, batch, path, longest=11, **options):
         args = batch(rows=rows, longest=most, seed=rows)
         assert_same(served.infer(request_of(*args)), scores_of(model, *args))
     return read_manifest(version)
-
-
-class Custom(nn.Module):
-    """Pools `a` and `b`, and has sequences for `h` and `g`. `body` is the rest of its `forward`."""
-
-    def __init__(self, body, weighted=False):
-        super().__init__()
-        tables = [bag_table("t_a", ["a"]), bag_table("t_b", ["b"], "SUM" if weighted else "MEAN")]
-        self.ebc = torchrec.EmbeddingBagCollection(tables, weighted)
-        tables = [sequence_table("t_h", ["h"]), sequence_table("t_g", ["g"])]
-        self.ec = torchrec.EmbeddingCollection(tables, need_indices=True)
-        self.linear, self.bag = nn.Linear(DIM, DIM), nn.EmbeddingBag(ROWS, DIM, mode="max")
-        self.positions = nn.Embedding(40, DIM)
-        self.regroup = KTRegroupAsDict([["b"], ["a"]], ["x", "y"])
-        self.body = body
-
-    def forward(self, kjt):
-        return self.body(self, kjt)
-
-
-def custom_batch(**fixed):
-    weighted = fixed.pop("weighted", False)
-    return lambda **sizes: (bags(["h", "a", "g", "b"], weighted=weighted, fixed=fixed, **sizes),)
 
 
 def masked_mean(m, kjt):
@@ -404,76 +382,3 @@ def test_saving_leaves_the_model_and_other_threads_alone(tmp_path):
     assert model.training and {tuple(own) for own in lengths} == {(4, 8)}
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert "fbgemm" not in json.dumps(json.loads((version / "graph.json").read_text()))
-
-
-def last_by_offsets(m, kjt):
-    history = m.ec(kjt)["h"]
-    return history.values()[history.offsets()[1:] - 1]
-
-
-def summed_by_segment(m, kjt):
-    history = m.ec(kjt)["h"]
-    rows = torch.arange(kjt.stride()).repeat_interleave(history.lengths())
-    return torch.zeros(kjt.stride(), DIM).index_add(0, rows, history.values())
-
-
-def changed_in_place(m, kjt):
-    kjt.values().clamp_(max=9)
-    return m.ebc(kjt).values()
-
-
-def unmasked_softmax(m, kjt):
-    return m.ec(kjt)["h"].to_padded_dense().softmax(1).amax(1)
-
-
-def capped_by_a_branch(m, kjt):
-    items = m.ec(kjt)["h"].to_padded_dense()
-    return (items[:, :40] if items.size(1) > 40 else items).sum(1)
-
-
-def cold_start_by_a_branch(m, kjt):
-    return m.ebc(kjt)["a"] + (1 if kjt["a"].values().numel() == 0 else 0)
-
-
-REFUSED = {
-    capped_by_a_branch: r"branch on the longest bag's length: cap it without an `if`",
-    cold_start_by_a_branch: r"branch on whether a key has any ids",
-    last_by_offsets: r"computes with a jagged tensor's offsets.*to_padded_dense.*history.offsets",
-    summed_by_segment: r"can't run on padded bags.*to_padded_dense.*index_add",
-    changed_in_place: r"changes a jagged tensor in place",
-    unmasked_softmax: r"mixes the rows of a batch",
-    lambda m, kjt: m.ec(kjt): r"output 'h' is jagged: return its `to_padded_dense",
-    lambda m, kjt: m.ebc(kjt)["a"] + m.ec(kjt)["h"].values().sum(0): r"flat values of 'h'.*sum\(0",
-    lambda m, kjt: torch.stack([t.sum(0) for t in m.ec(kjt)["h"].to_dense()]): "to_padded_dense",
-    lambda m, kjt: fbgemm.segment_sum_csr(1, kjt["a"].offsets(), kjt["a"].values().float()): (
-        r"embserve has no fbgemm.segment_sum_csr"
-    ),
-}
-
-
-@pytest.mark.parametrize("body", REFUSED)
-def test_what_cannot_be_served_is_refused_with_its_cure(tmp_path, body):
-    with pytest.raises(ModelError, match=REFUSED[body]):
-        embserve.save(Custom(body), tmp_path / "m", custom_batch()())
-    assert not (tmp_path / "m").exists()
-
-
-def test_examples_and_modules_that_are_refused_by_name(tmp_path):
-    def refused(model, example, words):
-        with pytest.raises(ModelError, match=words):
-            embserve.save(model, tmp_path, example)
-
-    ebc = Custom(None).ebc
-    uneven = KeyedJaggedTensor(
-        ["a", "b"],
-        torch.arange(4),
-        lengths=torch.ones(4, dtype=torch.int32),
-        stride_per_key_per_rank=[[2], [2]],
-    )
-    refused(ebc, uneven, r"\(VBE\)")
-    refused(Ads(torch.device("meta")), Ads.batch(), "on the meta device")
-    hashing = managed([bag_table("t", ["a"])], input_hash_func=lambda ids, size: ids % size)
-    refused(hashing, bags(["a"]), "MCHManagedCollisionModule at .*input_hash_func")
-    dense, kjt = Ads.batch()
-    refused(Ads(), (dense, KeyedJaggedTensor.concat([kjt, bags(["dense"])])), "name 'dense'")
-    refused(Ads(), Ads.batch(rows=1), "two or more rows")

@@ -32,15 +32,11 @@ def borrowed(module: nn.Module, opaque: Collection[nn.Module] = ()) -> Iterator[
     parts = [part for part in module.modules() if part not in apart]
     attributes = {part: dict(vars(part)) for part in parts}
     buffers = {part: dict(part._buffers.items()) for part in parts}
-    held = [
-        (t, own is p._buffers)
-        for p in parts
-        for own in (p._parameters, p._buffers)
-        for t in own.values()
-    ]
-    memory = [(tensor, tensor.data) for tensor, _ in held if tensor is not None]
+    parameters = {t for part in parts for t in part._parameters.values() if t is not None}
+    filled = {t for own in buffers.values() for t in own.values() if t is not None}
+    memory = [(tensor, tensor.data) for tensor in parameters | filled]
     try:
-        for buffer in {t for t, is_buffer in held if is_buffer and t is not None}:
+        for buffer in filled:
             if buffer.layout == torch.strided and buffer.numel() <= _LARGEST_COPIED_BUFFER:
                 buffer.data = buffer.data.clone()
         module.eval()

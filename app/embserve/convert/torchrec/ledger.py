@@ -1,4 +1,4 @@
-"""Remembers, during one run of a model, what each tensor has to do with the model's keys."""
+"""Remembers, for as long as a tensor lives, what it has to do with the model's keys."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
