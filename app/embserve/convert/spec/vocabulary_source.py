@@ -13,10 +13,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from embserve.convert.spec import text_table
 from embserve.convert.spec.spellings import SPECIAL, is_doubtful, whole_number, with_spellings
-from embserve.convert.spec.text_table import plain
 from embserve.errors import ModelError, suggest
+from embserve.storage import text_table
+from embserve.storage.text_table import plain
 from embserve.storage.vocabulary_file import LONGEST_ENTRY_BYTES
 
 _log = logging.getLogger("embserve.import")

@@ -14,8 +14,16 @@ Rows = dict[int, tuple[str, ...]]
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # If several encodings fit a file, the first wins.
 
 
+class UnknownEncodingError(ValueError):
+    """No encoding that embserve detects fits the file."""
+
+
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
+    return decode(path.read_bytes(), path)
+
+
+def decode(data: bytes, path: Path) -> str:
+    """Returns the text with Unix line ends. `path` only names the file in a warning."""
     if data.startswith(b"version https://git-lfs"):
         raise ValueError("this is a Git LFS pointer: fetch the file with `git lfs pull`")
     # Ids don't look like prose, so the high threshold turns off the library's test for gibberish.
@@ -28,7 +36,9 @@ def read_text(path: Path) -> str:
         or "\0" in str(found)
         or (is_legacy and not data.decode(errors="ignore").isascii())
     ):
-        raise ValueError("this is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
+        raise UnknownEncodingError(
+            "this is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8"
+        )
     if is_legacy:
         logging.getLogger("embserve.import").warning("%s is read as Windows-1252", path)
     return str(found).replace("\r\n", "\n").replace("\r", "\n")

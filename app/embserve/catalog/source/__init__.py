@@ -1,0 +1,1 @@
+"""Reads a user's catalog file into arrays. Importing its modules needs pyarrow."""
