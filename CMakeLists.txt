@@ -39,8 +39,9 @@ target_compile_options(options INTERFACE
 # Everything that needs neither Python nor CUDA.
 file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/base/*.cpp csrc/telemetry/*.cpp csrc/tables/*.cpp csrc/dense/*.cpp csrc/schema/*.cpp
-  csrc/request/*.cpp csrc/batch/*.cpp csrc/wire/*.cpp csrc/cluster/*.cpp csrc/runtime/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/dense/kernel[^/]*$")
+  csrc/catalog/*.cpp csrc/retrieval/*.cpp csrc/request/*.cpp csrc/batch/*.cpp csrc/wire/*.cpp
+  csrc/cluster/*.cpp csrc/runtime/*.cpp csrc/recommend/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/kernel[^/]*$")
 add_library(core STATIC ${core_sources} csrc/tables/cpu/lookup.cpp)
 target_link_libraries(core PUBLIC options)
 set_target_properties(core PROPERTIES UNITY_BUILD ON)
@@ -64,12 +65,18 @@ endfunction()
 
 # The kernels, once for each instruction set. Only these files get its flags.
 foreach(isa IN LISTS isas)
-  add_library(kernels_${isa} OBJECT csrc/tables/cpu/kernel.cpp csrc/dense/kernel.cpp)
+  add_library(kernels_${isa} OBJECT csrc/tables/cpu/kernel.cpp csrc/dense/kernel.cpp
+    csrc/catalog/kernel.cpp csrc/retrieval/kernel.cpp)
   compile_for(kernels_${isa} ${isa})
   add_library(bf16_${isa} OBJECT csrc/dense/kernel_bf16.cpp)
   compile_for(bf16_${isa} ${isa} ${bf16_flags_${isa}})
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}> $<TARGET_OBJECTS:bf16_${isa}>)
 endforeach()
+if(avx512 IN_LIST isas)
+  add_library(vnni OBJECT csrc/retrieval/kernel_vnni.cpp)
+  compile_for(vnni avx512 -mavx512vnni)
+  target_sources(core PRIVATE $<TARGET_OBJECTS:vnni>)
+endif()
 
 if(EMBSERVE_FUZZ)
   # The loader's fuzzer also needs the extension, which the rest of this file builds.

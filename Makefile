@@ -109,10 +109,10 @@ $(VENV)/libraries: $(VENV)/created tests/libraries/libraries.txt
 
 # Each of these stamps records an install of embserve with the requirements below. The installs
 # share one build folder, so adding an extra compiles nothing again.
-$(VENV)/installed: REQUIREMENTS := .
-$(VENV)/developer: REQUIREMENTS := '.[test,ray,lint]' --requirement tests/libraries/requirements.txt
+$(VENV)/installed: REQUIREMENTS := '.[catalog]'
+$(VENV)/developer: REQUIREMENTS := '.[all,test,lint]' --requirement tests/libraries/requirements.txt
 $(VENV)/fuzzer: REQUIREMENTS := '.[test]' atheris
-$(VENV)/peers: REQUIREMENTS := . --requirement loadtest/requirements.txt
+$(VENV)/peers: REQUIREMENTS := '.[catalog]' --requirement loadtest/requirements.txt
 $(VENV)/peers: loadtest/requirements.txt
 $(VENV)/developer $(VENV)/peers: tests/libraries/requirements.txt | $(VENV)/libraries
 

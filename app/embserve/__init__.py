@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from embserve.model.staging import TensorList as TensorList
     from embserve.runtime.in_process import Model as Model
     from embserve.runtime.loader import load as load
+    from embserve.runtime.recommend.update_items import update_items as update_items
     from embserve.runtime.update_rows import update_rows as update_rows
     from embserve.tables.module import EmbeddingTables as EmbeddingTables
     from embserve.telemetry.quality import QualityMetrics as QualityMetrics
@@ -32,6 +33,7 @@ _HOMES = {
     "hash_ids": "model.hashing",
     "load": "runtime.loader",
     "save": "convert.importer",
+    "update_items": "runtime.recommend.update_items",
     "update_rows": "runtime.update_rows",
 }
 __all__ = list(_HOMES)

@@ -121,6 +121,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"the choices are: {listed}" if choices else "there are none"
 
 
+def missing_extra(user: str, extra: str) -> str:
+    return f"{user} needs the extra {extra!r}: pip install 'embserve[{extra}]'"
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 

@@ -30,6 +30,9 @@ using Text = std::string;
 using EncodedReply = std::pair<nb::bytes, size_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+// Below this size, releasing the GIL costs more than the decoding or encoding does.
+constexpr size_t kLeastBytesWithoutGil = 32 << 10;
+
 template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
@@ -63,6 +66,15 @@ inline Pooling pooling_named(std::string_view name) {
   return choice<Pooling>(name, {"sum", "mean", "none"});
 }
 
+inline RowType row_type_named(std::string_view name) {
+  return choice<RowType>(name, {"fp32", "fp16", "bf16", "int8", "int4", "int2"});
+}
+
+inline std::optional<double> seconds_until(Nanos deadline) {
+  if (deadline == INT64_MAX) return std::nullopt;
+  return static_cast<double>(deadline - monotonic_now()) * 1e-9;
+}
+
 inline DType dtype_from(std::string_view name) {
   if (const auto dtype = dtype_named(name)) return *dtype;
   throw std::invalid_argument("unknown datatype '" + std::string(name) + "'");
@@ -90,6 +102,22 @@ inline Array to_array(OwnedTensor tensor) {
                dlpack_type(owned->dtype));
 }
 
+template <class T>
+nb::ndarray<nb::numpy, T> to_array(std::vector<T> values) {
+  auto* owned = new std::vector<T>(std::move(values));
+  const nb::capsule owner(owned, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+  return {owned->data(), {owned->size()}, owner};
+}
+
+// A contiguous NumPy array that a function only reads.
+template <class T>
+using Given = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+std::span<const T> span_of(const Given<T>& array) {
+  return {array.data(), array.size()};
+}
+
 using DescribedKernels = std::vector<std::tuple<Text, Text, Text, Text, Text, Text, Text>>;
 
 inline void count_kernels(KernelCalls& counts, const DescribedKernels& kernels) {
@@ -103,5 +131,8 @@ void bind_schema(nb::module_& module);
 void bind_requests(nb::module_& module);
 void bind_batches(nb::module_& module);
 void bind_cluster(nb::module_& module);
+void bind_catalog(nb::module_& module);
+void bind_retrieval(nb::module_& module);
+void bind_recommendations(nb::module_& module);
 
 }  // namespace embserve::bindings

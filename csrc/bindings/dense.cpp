@@ -2,6 +2,7 @@
 // its own.
 #include "bindings/bindings.h"
 #include "dense/execution.h"
+#include "retrieval/vectors.h"
 
 namespace embserve::bindings {
 namespace {
@@ -70,6 +71,15 @@ auto call_of(nb::object function) {
   };
 }
 
+// Takes the result, and then one vector for each row of the batch, with contiguous elements.
+auto product_with(TableRows rows) {
+  return [rows](const std::vector<ops::Foreign::Tensor>& tensors) {
+    const ops::Foreign::Tensor &out = tensors[0], &vectors = tensors[1];
+    rows.multiply(static_cast<const float*>(vectors.data), vectors.shape[0], vectors.strides[0],
+                  static_cast<float*>(out.data), out.strides[0]);
+  };
+}
+
 ops::Operation operation_from(nb::handle op) {
   const Text kind = field<Text>(op.type(), "__name__");
   if (kind == "Loop") return loop_from(op);
@@ -79,6 +89,9 @@ ops::Operation operation_from(nb::handle op) {
   if (kind == "Pairs") return ops::Pairs(field<std::vector<std::pair<int, int>>>(op, "pairs"));
   if (kind == "Ramp") return ops::Ramp{size_from(op.attr("start")), size_from(op.attr("step"))};
   if (kind == "Window") return ops::Window{};
+  if (kind == "TableProduct") {
+    return ops::Foreign{each(op, "shapes", sizes_from), product_with(field<TableRows>(op, "rows"))};
+  }
   if (kind == "Foreign")
     return ops::Foreign{each(op, "shapes", sizes_from), call_of(op.attr("call"))};
   if (kind == "Linear") {

@@ -29,7 +29,10 @@ NB_MODULE(_native, module) {
   bind_dense(module);
   bind_telemetry(module);
   bind_schema(module);
+  bind_catalog(module);
+  bind_retrieval(module);
   bind_requests(module);
   bind_batches(module);
   bind_cluster(module);
+  bind_recommendations(module);
 }

@@ -9,9 +9,6 @@
 namespace embserve::bindings {
 namespace {
 
-// Below this size, releasing the GIL costs more than the decoding or encoding does.
-constexpr size_t kLeastBytesWithoutGil = 32 << 10;
-
 using Described = std::tuple<std::string, std::string, std::vector<int64_t>, Address>;
 using Floats = std::vector<float>;
 
@@ -32,11 +29,11 @@ Message message_of(std::vector<Described> tensors) {
 }
 
 void decode(Call* self, const Schema& schema, const ContextGuard& guard, const nb::bytes& body,
-            std::optional<size_t> json_bytes) {
+            std::optional<size_t> json_bytes, const Catalog* catalog) {
   const std::string_view bytes = view(body);
   std::optional<nb::gil_scoped_release> released;
   if (bytes.size() >= kLeastBytesWithoutGil) released.emplace();
-  new (self) Call(schema.shared_from_this(), guard.context(), bytes, json_bytes);
+  new (self) Call(schema.shared_from_this(), guard.context(), bytes, json_bytes, catalog);
 }
 
 void bind(Call& call, std::vector<Described> computed) {
@@ -85,9 +82,10 @@ auto ids_and_rows_in(const nb::bytes& body, size_t json_bytes, int max_depth) {
   auto* update = new RowUpdate(read_row_update(bytes, json_bytes, max_depth));
   released.reset();
   const nb::capsule owner(update, [](void* p) noexcept { delete static_cast<RowUpdate*>(p); });
-  const size_t count = update->ids.size();
-  return std::pair(
-      nb::ndarray<nb::numpy, int64_t>(update->ids.data(), {count}, owner),
+  const size_t count = update->count();
+  return std::tuple(
+      nb::ndarray<nb::numpy, int64_t>(update->ids.data(), {update->ids.size()}, owner),
+      update->keys,
       nb::ndarray<nb::numpy, float>(update->values.data(), {count, update->width}, owner));
 }
 
@@ -102,23 +100,28 @@ void bind_requests(nb::module_& module) {
   });
 
   nb::class_<Call>(module, "Call")
-      .def("__init__", decode, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def("__init__",
-           [](Call* self, const Schema& schema, std::vector<Described> tensors, bool raw) {
-             Message message = message_of(std::move(tensors));
-             message.raw = raw;
-             new (self)
-                 Call(schema.shared_from_this(), std::make_shared<Context>(), std::move(message));
-           })
-      .def_static("borrowing",
-                  [](const Schema& schema, const nb::dict& tensors, nb::handle tensor_type,
-                     bool raw) -> std::unique_ptr<Call> {
-                    std::optional<Message> message = borrow(tensors, tensor_type);
-                    if (!message) return nullptr;
-                    message->raw = raw;
-                    return std::make_unique<Call>(schema.shared_from_this(),
-                                                  std::make_shared<Context>(), std::move(*message));
-                  })
+      .def("__init__", decode, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def(
+          "__init__",
+          [](Call* self, const Schema& schema, std::vector<Described> tensors, bool raw,
+             const Catalog* catalog) {
+            Message message = message_of(std::move(tensors));
+            message.raw = raw;
+            new (self) Call(schema.shared_from_this(), std::make_shared<Context>(),
+                            std::move(message), catalog);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_static(
+          "borrowing",
+          [](const Schema& schema, const nb::dict& tensors, nb::handle tensor_type, bool raw,
+             const Catalog* catalog) -> std::unique_ptr<Call> {
+            std::optional<Message> message = borrow(tensors, tensor_type);
+            if (!message) return nullptr;
+            message->raw = raw;
+            return std::make_unique<Call>(schema.shared_from_this(), std::make_shared<Context>(),
+                                          std::move(*message), catalog);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("input", [](const Call& call, int index,
                        bool weights) { return to_array(call.input(index, weights)); })
       .def("ran",
@@ -132,11 +135,7 @@ void bind_requests(nb::module_& module) {
       .def_prop_ro("answer_bytes", [](const Call& call) { return call.request()->answer_bytes(); })
       .def_prop_ro("expected_bytes", &Call::expected_bytes)
       .def_prop_ro("seconds_left",
-                   [](const Call& call) -> std::optional<double> {
-                     const Nanos deadline = call.request()->deadline;
-                     if (deadline == INT64_MAX) return std::nullopt;
-                     return static_cast<double>(deadline - monotonic_now()) * 1e-9;
-                   })
+                   [](const Call& call) { return seconds_until(call.request()->deadline); })
       .def("reply", reply)
       .def("take_outputs",
            [](Call& call) {

@@ -104,12 +104,36 @@ std::shared_ptr<Schema> make_schema(const nb::sequence& inputs, const nb::sequen
       stats.shared_from_this());
 }
 
+Vocabulary& vocabulary_of(const IdMapping& mapping) {
+  if (!mapping.vocabulary) throw std::invalid_argument("the mapping is no vocabulary");
+  return *mapping.vocabulary;
+}
+
+// Returns the arrays of a vocabulary's file: the text, the lengths and the ids.
+auto entries_of(const IdMapping& mapping) {
+  std::vector<uint8_t> all;
+  std::vector<int32_t> lengths;
+  Integers ids;
+  vocabulary_of(mapping).for_each([&](std::string_view value, int64_t id) {
+    all.insert(all.end(), value.begin(), value.end());
+    lengths.push_back(static_cast<int32_t>(value.size()));
+    ids.push_back(id);
+  });
+  return std::tuple(to_array(std::move(all)), to_array(std::move(lengths)),
+                    to_array(std::move(ids)));
+}
+
 }  // namespace
 
 void bind_schema(nb::module_& module) {
   nb::class_<Schema>(module, "Schema").def(nb::new_(&make_schema));
 
   nb::class_<IdMapping>(module, "IdMapping")
+      .def("add",
+           [](const IdMapping& mapping, const std::map<Text, int64_t>& entries) {
+             for (const auto& [value, id] : entries) vocabulary_of(mapping).add(value, id);
+           })
+      .def("entries", entries_of)
       .def_static("range", [](int64_t size) { return IdMapping{.size = size}; })
       .def_static("modulus",
                   [](int64_t first_id, int64_t size, bool hex) {
@@ -132,9 +156,9 @@ void bind_schema(nb::module_& module) {
       .def_static(
           "vocabulary",
           [](Address text, size_t bytes, Address lengths, Address ids, size_t count, bool whole) {
-            auto entries = std::make_shared<const Vocabulary>(
-                std::string_view(at<char>(text), bytes), std::span(at<int32_t>(lengths), count),
-                std::span(at<int64_t>(ids), count));
+            auto entries = std::make_shared<Vocabulary>(std::string_view(at<char>(text), bytes),
+                                                        std::span(at<int32_t>(lengths), count),
+                                                        std::span(at<int64_t>(ids), count));
             return IdMapping{.kind = IdMapping::kVocabulary,
                              .vocabulary = std::move(entries),
                              .whole_entries = whole};
@@ -144,8 +168,7 @@ void bind_schema(nb::module_& module) {
           "of_keys",
           [](Address keys, size_t count, Integers defaults, uint64_t default_span) {
             return IdMapping{.kind = IdMapping::kVocabulary,
-                             .vocabulary = std::make_shared<const Vocabulary>(
-                                 Vocabulary::of_keys({at<int64_t>(keys), count})),
+                             .vocabulary = Vocabulary::of_keys({at<int64_t>(keys), count}),
                              .whole_entries = true,
                              .defaults = std::move(defaults),
                              .default_span = default_span};

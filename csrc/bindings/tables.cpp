@@ -9,10 +9,6 @@
 namespace embserve::bindings {
 namespace {
 
-RowType row_type_named(std::string_view name) {
-  return choice<RowType>(name, {"fp32", "fp16", "bf16", "int8", "int4", "int2"});
-}
-
 int lookup(const LookupPlan& plan, int64_t batch, Address ids, bool wide_ids, int64_t id_count,
            Address offsets, bool wide_offsets, Address weights, Address out, int64_t out_stride,
            int threads) {

@@ -48,6 +48,7 @@ void bind_stats(nb::module_& module) {
                      for (int i = 0; i < kStageCount; ++i) {
                        stages.emplace(kStageNames[i], totals.stage_seconds[i]);
                      }
+                     for (const auto& [name, own] : totals.step_seconds) stages.emplace(name, own);
                      return stages;
                    })
       .def_ro("failed_ns", &Totals::failed_time)
@@ -77,6 +78,14 @@ void bind_stats(nb::module_& module) {
       .def_ro("version", &ModelStats::version)
       .def_ro("tables", &ModelStats::tables)
       .def("totals", &ModelStats::totals)
+      .def("item_counts",
+           [](const ModelStats& stats) {
+             return std::map<Text, uint64_t>{{"recommendations", stats.items.recommendations},
+                                             {"items_searched", stats.items.searched},
+                                             {"short_results", stats.items.short_results},
+                                             {"unknown_keys", stats.items.unknown_keys},
+                                             {"items_left_out", stats.items.left_out}};
+           })
       .def("unknown_ids", [](const ModelStats& stats) {
         std::vector<uint64_t> counts;
         for (int i = 0; i < std::ssize(stats.tables); ++i) counts.push_back(stats.unknown_ids(i));

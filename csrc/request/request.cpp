@@ -287,7 +287,7 @@ bool Request::deliver(int64_t begin, int64_t end, std::span<const RowsView> outp
         memcpy(first + row * row_bytes, from.data + (from.shared ? 0 : row * from.stride),
                row_bytes);
       }
-      const int64_t bytes = (end - begin) * row_bytes;
+      const int64_t bytes = refuses_non_finite ? (end - begin) * row_bytes : 0;
       const bool masked = schema->outputs[i].masked;
       if ((to.dtype == DType::kFp32 && !all_valid<float>(first, bytes, masked)) ||
           (to.dtype == DType::kFp64 && !all_valid<double>(first, bytes, masked))) {

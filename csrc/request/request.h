@@ -75,8 +75,9 @@ class Request {
   std::vector<float> labels;
   std::vector<float> label_weights;
 
-  // A time on the monotonic clock. It must be set before the request is queued.
-  Nanos deadline = INT64_MAX;
+  // These must be set before the request is queued.
+  Nanos deadline = INT64_MAX;  // A time on the monotonic clock.
+  bool refuses_non_finite = true;
 
   // It is null until the first piece has run, and stays null if the request runs in one piece.
   Synchronized<std::shared_ptr<const SharedWork>> shared_work;

@@ -31,7 +31,7 @@ struct IdMapping {
   int64_t size = 1;      // The number of ids that a range, a hash or a modulus can give.
   Hash hash = kXxh64;
   uint32_t seed = 0;
-  std::shared_ptr<const Vocabulary> vocabulary = nullptr;
+  std::shared_ptr<Vocabulary> vocabulary = nullptr;
   bool whole_entries = false;  // If set, "017" and "17.0" also match the vocabulary entry "17".
   // If there are any, each is the default id for `default_span` consecutive whole numbers. Numbers
   // beyond those spans take the defaults in turn.

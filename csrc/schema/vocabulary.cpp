@@ -1,7 +1,5 @@
 #include "schema/vocabulary.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -28,14 +26,6 @@ std::string_view text_in(const char* record) {
   return {record + sizeof(RecordHead), read_unaligned<RecordHead>(record).length};
 }
 
-// Asks for huge pages, because lookups read the memory at random.
-std::shared_ptr<char> map_zeros(size_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
-  madvise(memory, bytes, MADV_HUGEPAGE);
-  return {static_cast<char*>(memory), [bytes](char* start) { munmap(start, bytes); }};
-}
-
 void check_entries(std::string_view all, std::span<const int32_t> lengths,
                    std::span<const int64_t> ids) {
   const auto up_to = [](int64_t most) { return [=](int64_t n) { return 0 <= n && n <= most; }; };
@@ -53,8 +43,9 @@ Vocabulary::Vocabulary(std::string_view all, std::span<const int32_t> lengths,
     : slot_count_(ids.size() * 3 / 2 + 1) {
   check_entries(all, lengths, ids);
   size_t end = slot_count_ * sizeof(uint64_t);
-  memory_ = map_zeros(end + ids.size() * sizeof(RecordHead) + all.size());
-  slots_ = reinterpret_cast<uint64_t*>(memory_.get());
+  bytes_ = end + ids.size() * sizeof(RecordHead) + all.size();
+  memory_.reserve(bytes_);
+  slots_ = memory_.data<uint64_t>();
 
   for (size_t first = 0; first < ids.size(); first += kMissesInFlight) {
     const size_t count = std::min(kMissesInFlight, ids.size() - first);
@@ -63,14 +54,14 @@ Vocabulary::Vocabulary(std::string_view all, std::span<const int32_t> lengths,
     for (size_t i = 0; i < count; ++i) {
       const RecordHead head{static_cast<uint32_t>(ids[first + i]),
                             static_cast<uint16_t>(lengths[first + i])};
-      memcpy(memory_.get() + end, &head, sizeof head);
-      end += sizeof head + all.copy(memory_.get() + end + sizeof head, head.length);
+      memcpy(memory_.data<char>() + end, &head, sizeof head);
+      end += sizeof head + all.copy(memory_.data<char>() + end + sizeof head, head.length);
       hashes[i] = xxh64(all.substr(0, head.length), 0);
       all.remove_prefix(head.length);
       __builtin_prefetch(slots_ + home_of(hashes[i]));
     }
     for (size_t i = 0; i < count; ++i) {
-      const std::string_view entry = text_in(memory_.get() + place);
+      const std::string_view entry = text_in(memory_.data<char>() + place);
       uint64_t& slot = slots_[probe(home_of(hashes[i]), hashes[i], entry)];
       if (slot) throw std::invalid_argument(text("entry ", first + i, " repeats an earlier one"));
       slot = hashes[i] << kPlaceBits | place;
@@ -79,7 +70,7 @@ Vocabulary::Vocabulary(std::string_view all, std::span<const int32_t> lengths,
   }
 }
 
-Vocabulary Vocabulary::of_keys(std::span<const int64_t> keys) {
+std::shared_ptr<Vocabulary> Vocabulary::of_keys(std::span<const int64_t> keys) {
   std::string all;
   std::vector<int32_t> lengths;
   std::vector<int64_t> ids;
@@ -91,7 +82,7 @@ Vocabulary Vocabulary::of_keys(std::span<const int64_t> keys) {
     lengths.push_back(static_cast<int32_t>(digits.size()));
     ids.push_back(id);
   }
-  return Vocabulary(all, lengths, ids);
+  return std::make_shared<Vocabulary>(all, lengths, ids);
 }
 
 size_t Vocabulary::home_of(uint64_t hash) const {
@@ -99,7 +90,7 @@ size_t Vocabulary::home_of(uint64_t hash) const {
 }
 
 const char* Vocabulary::record_in(size_t slot) const {
-  return memory_.get() + (slots_[slot] & ((uint64_t{1} << kPlaceBits) - 1));
+  return memory_.data<char>() + (slots_[slot] & ((uint64_t{1} << kPlaceBits) - 1));
 }
 
 // Returns the first slot from `slot` on that is empty or has the hash's bits. Some slot is empty.
@@ -139,6 +130,26 @@ void Vocabulary::find(std::span<const std::string_view> values, int64_t* ids) co
       ids[first + i] = slots_[slot] ? read_unaligned<RecordHead>(record_in(slot)).id : kAbsent;
     }
   }
+  for (size_t i = 0; has_added_ && i < values.size(); ++i) {
+    if (ids[i] != kAbsent) continue;
+    added_.with([&](const auto& added) {
+      if (const auto entry = added.find(values[i]); entry != added.end()) ids[i] = entry->second;
+    });
+  }
+}
+
+void Vocabulary::add(std::string_view value, int64_t id) {
+  added_.with([&](auto& added) { added.insert_or_assign(std::string(value), id); });
+  has_added_ = true;
+}
+
+void Vocabulary::for_each(const std::function<void(std::string_view, int64_t)>& visit) const {
+  for (size_t place = slot_count_ * sizeof(uint64_t); place < bytes_;) {
+    const char* const record = memory_.data<char>() + place;
+    visit(text_in(record), read_unaligned<RecordHead>(record).id);
+    place += sizeof(RecordHead) + text_in(record).size();
+  }
+  for (const auto& [value, id] : added_.copy()) visit(value, id);
 }
 
 }  // namespace embserve

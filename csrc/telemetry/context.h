@@ -23,6 +23,13 @@ struct Context {
     record.with([&](Record& r) { r.trace.stages[stage] += time; });
   }
 
+  // Adds the trace of a call that has run on this request's behalf. Returns its batches' time.
+  Nanos take_over(Context& part) {
+    const Trace trace = part.record.with([](Record& r) { return std::exchange(r.trace, {}); });
+    record.with([&](Record& r) { r.trace.add(trace); });
+    return trace.stages[kMerge] + trace.stages[kLookup] + trace.stages[kDense];
+  }
+
   const RequestId id = RequestId::next();
   const Nanos opened = monotonic_now();
   Synchronized<Record> record;

@@ -40,6 +40,10 @@ void ModelStats::add_request(const Trace& trace, std::span<const float> scores) 
     for (int stage = 0; stage < kStageCount; ++stage) {
       totals.stage_seconds[stage].add(static_cast<double>(trace.stages[stage]) * 1e-9);
     }
+    for (const Step& step : trace.steps) {
+      Histogram& seconds = totals.step_seconds.try_emplace(step.name, kSecondsBounds).first->second;
+      seconds.add(static_cast<double>(step.time) * 1e-9);
+    }
     for (float score : scores) totals.scores.add(score);
     totals.rows_answered += trace.rows;
     totals.last_answer = trace.started + trace.stages[kTotal];

@@ -29,6 +29,7 @@ struct Totals {
 
   std::map<int, uint64_t> requests_by_status;
   std::vector<Histogram> stage_seconds;  // Counts only requests that succeeded.
+  std::map<std::string_view, Histogram> step_seconds;
   Nanos failed_time = 0;
   Nanos last_answer = 0;  // Wall time.
   uint64_t rows_answered = 0;
@@ -37,6 +38,11 @@ struct Totals {
   std::map<Kernel, uint64_t> kernel_calls;
   std::vector<uint64_t> ids_by_table;
   Nanos busy_time = 0;
+};
+
+// What requests have done with a catalog's items.
+struct ItemCounts {
+  std::atomic<uint64_t> recommendations, searched, short_results, unknown_keys, left_out;
 };
 
 // The running totals of one model version. Any thread may use this class.
@@ -58,6 +64,7 @@ class ModelStats : public std::enable_shared_from_this<ModelStats> {
   const std::string model;
   const std::string version;
   const std::vector<std::string> tables;
+  ItemCounts items{};
 
  private:
   Synchronized<Totals> totals_;

@@ -47,6 +47,17 @@ void write_moves(JsonWriter& json, const Trace& trace) {
   }
 }
 
+void write_steps(JsonWriter& json, std::span<const Step> steps) {
+  for (const Step& step : steps) {
+    json.object([&] {
+      json.key("stage").value(step.name);
+      json.key("items_in").value(step.items_in);
+      json.key("items_out").value(step.items_out);
+      json.key("us").value(static_cast<double>(step.time) / 1e3);
+    });
+  }
+}
+
 void write_inputs(JsonWriter& json, const Trace& trace) {
   json.key("inputs").object([&] {
     for (const Arrival& input : trace.inputs) json.key(input.input).value(name_of(input.sent_as));
@@ -89,6 +100,29 @@ void Trace::ran_in(std::shared_ptr<const BatchRecord> batch) {
   count_kernels(later_kernels, batch->kernels);
 }
 
+void Trace::add(const Step& step) {
+  const auto known = std::ranges::find(steps, step.name, &Step::name);
+  if (known == steps.end()) return steps.push_back(step);
+  *known = {step.name, known->items_in + step.items_in, known->items_out + step.items_out,
+            known->time + step.time};
+}
+
+void Trace::add(const Trace& part) {
+  for (const Arrival& input : part.inputs) {
+    if (!std::ranges::count(inputs, input.input, &Arrival::input)) inputs.push_back(input);
+  }
+  count_kernels(own_kernels, part.own_kernels);
+  count_kernels(later_kernels, part.later_kernels);
+  pieces += part.pieces - std::ssize(part.batches);
+  for (const auto& batch : part.batches) ran_in(batch);
+}
+
+void Trace::write_so_far(JsonWriter& json, Nanos opened) {
+  status = 200;
+  stages[kTotal] = monotonic_now() - opened;
+  write(json.key("trace"));
+}
+
 void Trace::write(JsonWriter& json) const {
   json.object([&] {
     const std::array<char, 32> hex = id.hex();
@@ -119,6 +153,7 @@ void Trace::write(JsonWriter& json) const {
       json.key("shards").array([&] { write_shards(json, *this); });
     }
     json.key("moves").array([&] { write_moves(json, *this); });
+    if (!steps.empty()) json.key("stages").array([&] { write_steps(json, steps); });
     json.key("stages_us").object([&] {
       for (int stage = 0; stage < kStageCount; ++stage) {
         if (stages[stage])

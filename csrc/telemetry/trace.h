@@ -83,6 +83,14 @@ struct Arrival {
   DType used_as;
 };
 
+// One stage of a recommendation. Its numbers add up over all the times that it has run.
+struct Step {
+  std::string_view name;  // A literal.
+  int64_t items_in;
+  int64_t items_out;
+  Nanos time;
+};
+
 struct Trace {
   RequestId id{};
   Nanos started = 0;  // Wall time.
@@ -99,10 +107,16 @@ struct Trace {
   std::vector<std::shared_ptr<const BatchRecord>> batches;  // The batches of the first few pieces.
   KernelCalls later_kernels;                                // The kernels of the other pieces.
   StageTimes stages{};
+  std::vector<Step> steps;
 
   bool failed() const { return !cause.empty(); }
   void ran_in(std::shared_ptr<const BatchRecord> batch);
+  void add(const Step& step);
+  // Adds the inputs, kernels and batches of a call that ran on this request's behalf.
+  void add(const Trace& part);
   void write(JsonWriter& json) const;
+  // Writes the member "trace" of the reply that is being encoded.
+  void write_so_far(JsonWriter& json, Nanos opened);
 };
 
 // Returns the standard fields of a valid W3C `traceparent` header, or an empty string if invalid.

@@ -1,13 +1,12 @@
 #include "wire/call.h"
 
-#include "wire/columns.h"
 #include "wire/instances.h"
+#include "wire/join.h"
 
 namespace embserve {
 namespace {
 
 constexpr size_t kLongestTextKept = 128;
-constexpr int64_t kLongestTimeoutUs = int64_t{86'400} * 1'000'000;
 
 MessageLimits limits_for(const Schema& schema) {
   const int64_t most_bags = std::ssize(schema.inputs) * schema.limits.rows + 1;
@@ -18,26 +17,28 @@ MessageLimits limits_for(const Schema& schema) {
 
 }  // namespace
 
-Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message)
+Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message,
+           const Catalog* catalog)
     : schema_(std::move(schema)), context_(std::move(context)), message_(std::move(message)) {
-  sort_inputs();
+  sort_inputs(catalog);
 }
 
 Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context,
-           std::string_view body, std::optional<size_t> json_bytes)
+           std::string_view body, std::optional<size_t> json_bytes, const Catalog* catalog)
     : schema_(std::move(schema)),
       context_(std::move(context)),
       message_(json_bytes ? read_message(body, *json_bytes, limits_for(*schema_))
-                          : read_instances(body, *schema_)) {
-  sort_inputs();
+                          : read_instances(body, *schema_, catalog)) {
+  sort_inputs(json_bytes ? catalog : nullptr);
 }
 
-void Call::sort_inputs() {
+void Call::sort_inputs(const Catalog* catalog) {
   context_->record.with([&](Context::Record& record) {
     record.trace.stages[kReceive] = started_ - context_->opened;
     if (const auto& id = message_.options.id)
       record.trace.caller_id = truncated(*id, kLongestTextKept);
   });
+  if (catalog && message_.raw) join_by_keys(*schema_, *catalog, message_);
   const size_t sent = message_.tensors.size();  // Defaults are appended after the sent tensors.
   try {
     add_defaults(*schema_, message_);
@@ -81,9 +82,8 @@ OwnedTensor Call::input(int index, bool weights) const {
 
 void Call::bind(std::span<const TensorView> computed) {
   request_ = std::make_shared<Request>(schema_, inputs_.value(), computed, context_);
-  if (const int64_t timeout = plan_->options().timeout_us) {
-    request_->deadline = context_->opened + std::min(timeout, kLongestTimeoutUs) * 1000;
-  }
+  request_->deadline = deadline_for(plan_->options(), context_->opened);
+  request_->refuses_non_finite = !message_.checks_rows_itself;
   if (const auto folded = schema_->folded_features) {
     context_->record.with([&](Context::Record& record) {
       count_kernel(record.trace.own_kernels, {"ids", "cpu", "", "", "", "", "int64"}, folded);

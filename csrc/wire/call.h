@@ -1,5 +1,6 @@
 #pragma once
 
+#include "catalog/catalog.h"
 #include "wire/reply.h"
 
 namespace embserve {
@@ -8,10 +9,12 @@ namespace embserve {
 class Call {
  public:
   // Both constructors check the tensors' structure, and borrow their memory until `bind`. Without
-  // `json_bytes`, the body is read as a `:predict` request.
-  Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message);
+  // `json_bytes`, the body is read as a `:predict` request. A `catalog` fills in the inputs that
+  // the request leaves out, and must not change until `bind`.
+  Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message,
+       const Catalog* catalog = nullptr);
   Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context,
-       std::string_view body, std::optional<size_t> json_bytes);
+       std::string_view body, std::optional<size_t> json_bytes, const Catalog* catalog = nullptr);
   Call(const Call&) = delete;
 
   // Returns a copy of an input or of its weights, for the `ids` stage. Call this before `bind`.
@@ -34,7 +37,7 @@ class Call {
   const std::vector<float>& labelled_scores() const { return labelled_scores_; }
 
  private:
-  void sort_inputs();
+  void sort_inputs(const Catalog* catalog);
 
   const Nanos started_ = monotonic_now();
   const std::shared_ptr<const Schema> schema_;

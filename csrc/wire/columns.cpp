@@ -40,25 +40,26 @@ void Column::refuse(const std::string& problem) const {
   bad_input("feature ", quote(name_), ", row ", rows(), ": ", problem);
 }
 
-template <class T>
-void Column::append(T value) {
-  if (--room_ < 0) too_large("the request holds more values than its limit allows: split it");
-  if (bytes_ + sizeof(T) > data_.size()) data_.resize(2 * bytes_ + 256);
-  memcpy(data_.data() + bytes_, &value, sizeof(T));
-  bytes_ += sizeof(T);
-}
-
 void Column::read_row(JsonReader& json) {
   const Shape shape = read_nested(json);
   if (is_ragged() && shape.rank() > 1) refuse("send one value, or a flat list of them");
-  // A single value and a list of one value are interchangeable.
-  const bool alike = shape == row_shape_ || (shape.count() == 1 && row_shape_.count() == 1);
-  if (spec_ && !is_ragged() && rows() > 0 && !alike) {
-    refuse(text("its shape is ", shape.to_string(), ", but an earlier row's is ",
-                row_shape_.to_string(), "; make them alike, or import the model with a padding"));
-  }
+  end_row(shape);
+  require_alike();
+}
+
+void Column::end_row(const Shape& shape) {
   if (rows() == 0) row_shape_ = shape;
+  last_shape_ = shape;
   lengths_.push_back(shape.count());
+}
+
+void Column::require_alike() {
+  if (!spec_ || is_ragged() || last_shape_ == row_shape_) return;
+  // A single value and a list of one value are interchangeable.
+  if (last_shape_.count() == 1 && row_shape_.count() == 1) return;
+  lengths_.pop_back();
+  refuse(text("its shape is ", last_shape_.to_string(), ", but an earlier row's is ",
+              row_shape_.to_string(), "; make them alike, or import the model with a padding"));
 }
 
 void Column::read_default() {
@@ -112,7 +113,7 @@ std::string_view Column::read_text(JsonReader& json) {
     return number.token;
   }
   WholeNumber::Digits digits;
-  return message_.texts.emplace_front(read_whole(json).write(digits));
+  return message_.keep_text(read_whole(json).write(digits));
 }
 
 WholeNumber Column::read_whole(JsonReader& json) {
@@ -129,13 +130,16 @@ double Column::read_number(JsonReader& json) {
   return 0;
 }
 
-void Column::finish() && {
-  const int64_t count = bytes_ / size_of(dtype_);
-  const Shape shape = !spec_ || is_ragged() ? Shape{count} : row_shape_.with_rows(rows());
+void Column::add_values(const Shape& shape) {
   // A JSON number has no precision of its own, so buckets treat it as FP32, as the metadata says.
   const DType sent_as = is_bucketed(spec_) ? DType::kFp32 : dtype_;
   message_.tensors.push_back({name_, sent_as, dtype_, shape,
                               message_.keep(std::as_bytes(std::span(data_).first(bytes_)))});
+}
+
+void Column::finish() && {
+  const int64_t count = bytes_ / size_of(dtype_);
+  add_values(!spec_ || is_ragged() ? Shape{count} : row_shape_.with_rows(rows()));
   if (!is_ragged()) return;
   message_.tensors.push_back({message_.texts.emplace_front(text(name_, ".lengths")), DType::kInt64,
                               DType::kInt64, Shape{rows()},

@@ -4,39 +4,72 @@
 
 #include "base/error.h"
 #include "base/suggest.h"
-#include "wire/columns.h"
+#include "wire/cells.h"
+#include "wire/join.h"
 
 namespace embserve {
 namespace {
 
 class InstancesReader {
  public:
-  InstancesReader(std::string_view body, const Schema& schema)
+  InstancesReader(std::string_view body, const Schema& schema, const Catalog* catalog)
       : json_(body, schema.limits.json_depth),
         schema_(schema),
+        catalog_(catalog),
         ids_left_(schema.limits.ids),
-        // A body has fewer numbers than bytes, so only defaults can reach this limit.
+        // A body has fewer numbers than bytes, so only defaults and a catalog can reach this limit.
         numbers_left_(schema.limits.ids + body.size()),
         groups_(schema.label_group() + 1) {}
 
   Message read() && {
+    std::optional<JsonReader> instances;
     json_.object([&](std::string_view key) {
       if (json_.literal("null")) return;
       if (key == "context") {
         read_context();
       } else if (key == "instances") {
         if (std::exchange(has_instances_, true)) bad_input("'instances' appears twice");
-        read_rows();
+        // A context that comes later may hold the key, which the rows need as they are read.
+        if (!catalog_ || !is_ahead("\"context\"")) return read_rows();
+        instances = json_;
+        json_.skip();
       } else {
         read_option(key);
       }
     });
     json_.finish();
+    if (instances) {
+      json_ = *instances;
+      read_rows();
+    }
     if (!has_instances_)
       bad_input("the request has no 'instances': a list of rows, each an object");
     for (int index = 0; index <= schema_.label_group(); ++index) finish(index);
     message_.rows = rows_;
     message_.options.as_predictions = true;
+    if (unknown_keys_) schema_.stats->items.unknown_keys += unknown_keys_;
+    return std::move(message_);
+  }
+
+  Message read_stage(std::span<const int32_t> items) && {
+    json_.object([&](std::string_view name) {
+      const int input =
+          catalog_ ? input_in_context(schema_, name, *catalog_) : input_in_context(schema_, name);
+      input < 0 ? json_.skip() : read_value(find_key(name), /*shared=*/true);
+    });
+    for (int index = 0; index < schema_.sent_inputs; ++index) {
+      const InputSpec& spec = schema_.inputs[index];
+      if (groups_[index].values) {
+        finish(index);
+      } else if (column_for(spec, catalog_)) {
+        join_input(spec, *catalog_, items, message_, spec.holds_ids ? ids_left_ : numbers_left_);
+      } else if (!spec.optional && spec.default_json.empty()) {
+        bad_input("feature ", quote(spec.name), " is missing, and has no default: send it in ",
+                  catalog_ ? "'context', or give the catalog such a column" : "'context'");
+      }
+    }
+    message_.rows = catalog_ ? std::ssize(items) : 1;
+    message_.checks_rows_itself = catalog_;
     return std::move(message_);
   }
 
@@ -48,11 +81,21 @@ class InstancesReader {
     bool shared = false;
   };
 
+  struct ItemKey {
+    std::optional<JsonReader> json;
+    std::optional<int32_t> item;
+  };
+
   struct Key {
     std::string_view name;
-    int group;
+    int group;  // -1 for the catalog's key, if that is no input of the model.
     Part part;
+    bool names_item;
   };
+
+  bool is_ahead(std::string_view text) const {
+    return std::string_view(json_.position(), json_.remaining()).find(text) != text.npos;
+  }
 
   void read_option(std::string_view key) {
     RequestOptions& options = message_.options;
@@ -113,10 +156,12 @@ class InstancesReader {
   }
 
   Key find_key(std::string_view name) const {
+    const bool names_item = catalog_ && name == catalog_->keys().form.name;
     const auto known = schema_.tensor_names.find(name);
     if (known != schema_.tensor_names.end() && takes(known->second.first, known->second.second)) {
-      return {known->first, known->second.first, known->second.second};
+      return {known->first, known->second.first, known->second.second, names_item};
     }
+    if (names_item) return {catalog_->keys().form.name, -1, kValues, true};
     std::vector<std::string_view> names;
     for (const auto& [own, place] : schema_.tensor_names) {
       if (takes(place.first, place.second)) names.push_back(own);
@@ -134,8 +179,47 @@ class InstancesReader {
     return values.emplace(spec.name, &spec, message_, spec.holds_ids ? ids_left_ : numbers_left_);
   }
 
+  // Notes where the row's key is. Its item is looked up only if the row turns out to need it.
+  void note_key(bool shared) {
+    if (!shared) keys_.resize(rows_ + 1);
+    (shared ? shared_key_ : keys_.back()) = {json_, std::nullopt};
+  }
+
+  int32_t item_of(int64_t row) {
+    ItemKey& key = row < std::ssize(keys_) && keys_[row].json ? keys_[row] : shared_key_;
+    if (key.item || !key.json) return key.item.value_or(kAbsent);
+    JsonReader json = *key.json;
+    std::string memory;
+    int count = 0;
+    const auto find = [&] {
+      const int32_t item = catalog_->find(read_key(json, memory, "an instance"));
+      key.item = count++ ? kAbsent : item;
+    };
+    json.peek() == '[' ? json.array(find) : find();
+    unknown_keys_ += key.item.value_or(kAbsent) == kAbsent;
+    return key.item.value_or(kAbsent);
+  }
+
+  bool joins(int index) const {
+    const bool has_keys = !keys_.empty() || shared_key_.json;
+    return has_keys && index < schema_.keyed_group() && column_for(schema_.inputs[index], catalog_);
+  }
+
+  // Gives the rows before `end` that left an input out their item's cell, or else the default.
+  void fill(int index, int64_t end) {
+    Column& values = values_of(index);
+    if (values.rows() >= end) return;
+    const CatalogColumn* cells =
+        joins(index) ? column_for(schema_.inputs[index], catalog_) : nullptr;
+    while (values.rows() < end) {
+      cells ? values.read_cell(*catalog_, *cells, item_of(values.rows())) : values.read_default();
+    }
+  }
+
   void read_value(const Key& key, bool shared) {
     if (json_.peek() == 'n' && json_.literal("null")) return;  // A null counts as a missing key.
+    if (key.names_item) note_key(shared);
+    if (key.group < 0) return json_.skip();
     Group& group = groups_[key.group];
     if ((group.values || group.weights) && group.shared != shared) {
       bad_input(quote(key.name), " belongs either in 'context' or in the instances, not in both");
@@ -143,7 +227,7 @@ class InstancesReader {
     group.shared = shared;
     const int64_t row = shared ? 0 : rows_;
     Column& values = values_of(key.group);
-    while (values.rows() < row) values.read_default();
+    fill(key.group, row);
     if (key.part == kWeights) {
       if (!group.weights) group.weights.emplace(key.name, nullptr, message_, numbers_left_);
       group.weights->fill_with_ones(values, row);
@@ -155,14 +239,16 @@ class InstancesReader {
 
   void finish(int index) {
     Group& group = groups_[index];
-    if (!group.values) {
+    if (!group.values && joins(index)) {
+      group.shared = keys_.empty();
+    } else if (!group.values) {
       const InputSpec* spec = index < schema_.keyed_group() ? &schema_.inputs[index] : nullptr;
       // If no row has the input, `add_defaults` adds its default later, as a shared row.
       if (!spec || spec->optional || spec->view || !spec->default_json.empty()) return;
     }
     Column& values = values_of(index);
     const int64_t rows = group.shared ? 1 : rows_;
-    while (values.rows() < rows) values.read_default();
+    fill(index, rows);
     if (group.weights) {
       group.weights->fill_with_ones(values, rows);
       if (group.weights->lengths() != values.lengths()) {
@@ -175,19 +261,44 @@ class InstancesReader {
 
   JsonReader json_;
   const Schema& schema_;
+  const Catalog* const catalog_;
   Message message_;
   int64_t ids_left_;
   int64_t numbers_left_;
   std::vector<Group> groups_;
   std::vector<Key> usual_keys_;
+  std::vector<ItemKey> keys_;  // By row, up to the last row that has a key.
+  ItemKey shared_key_;
+  int64_t unknown_keys_ = 0;
   int64_t rows_ = 0;
   bool has_instances_ = false;
 };
 
 }  // namespace
 
-Message read_instances(std::string_view body, const Schema& schema) {
-  return InstancesReader(body, schema).read();
+Message read_instances(std::string_view body, const Schema& schema, const Catalog* catalog) {
+  return InstancesReader(body, schema, catalog).read();
+}
+
+Message read_context(std::string_view context, const Schema& schema) {
+  return InstancesReader(context, schema, nullptr).read_stage({});
+}
+
+Message read_context(std::string_view context, const Schema& schema, const Catalog& catalog,
+                     std::span<const int32_t> items) {
+  return InstancesReader(context, schema, &catalog).read_stage(items);
+}
+
+int input_in_context(const Schema& schema, std::string_view name) {
+  const auto known = schema.tensor_names.find(name);
+  if (known == schema.tensor_names.end() || known->second.first >= schema.sent_inputs) return -1;
+  const auto [input, part] = known->second;
+  return part == kValues || (part == kWeights && schema.inputs[input].weighted) ? input : -1;
+}
+
+int input_in_context(const Schema& schema, std::string_view name, const Catalog& catalog) {
+  const int input = input_in_context(schema, name);
+  return input >= 0 && schema.inputs[input].name == catalog.keys().form.name ? -1 : input;
 }
 
 }  // namespace embserve

@@ -21,25 +21,11 @@ std::string read_string(JsonReader& json, std::string_view what) {
   return json.string();
 }
 
-bool read_flag(JsonReader& json, std::string_view what) {
-  if (json.literal("true")) return true;
-  if (!json.literal("false")) bad_input(quote(what), " must be true or false");
-  return false;
-}
-
 std::optional<int64_t> try_read_count(JsonReader& json) {
   const bool unquoted = json.at_number();
   const std::optional<WholeNumber> number = json.whole_number();
   if (!unquoted || !number || number->negative || !number->fits_int64()) return std::nullopt;
   return static_cast<int64_t>(number->magnitude);
-}
-
-int64_t read_count(JsonReader& json, std::string_view what, int64_t lowest) {
-  const std::optional<int64_t> count = try_read_count(json);
-  if (!count || *count < lowest) {
-    bad_input(quote(what), " must be a whole number, ", lowest, " or more");
-  }
-  return *count;
 }
 
 // Skips an unknown parameter, unless ignoring it would give an answer that was not asked for.
@@ -214,6 +200,26 @@ class MessageReader {
 
 }  // namespace
 
+bool read_flag(JsonReader& json, std::string_view what) {
+  if (json.literal("true")) return true;
+  if (!json.literal("false")) bad_input(quote(what), " must be true or false");
+  return false;
+}
+
+int64_t read_count(JsonReader& json, std::string_view what, int64_t lowest) {
+  const std::optional<int64_t> count = try_read_count(json);
+  if (!count || *count < lowest) {
+    bad_input(quote(what), " must be a whole number, ", lowest, " or more");
+  }
+  return *count;
+}
+
+Nanos deadline_for(const RequestOptions& options, Nanos opened) {
+  constexpr int64_t kLongestTimeoutUs = int64_t{86'400} * 1'000'000;
+  return options.timeout_us ? opened + std::min(options.timeout_us, kLongestTimeoutUs) * 1000
+                            : INT64_MAX;
+}
+
 bool read_parameter(JsonReader& json, std::string_view name, RequestOptions& options) {
   if (name == "binary_data_output") {
     options.binary_outputs = read_flag(json, name);
@@ -240,6 +246,16 @@ void read_parameters(JsonReader& json, RequestOptions& options) {
 const std::byte* Message::keep(std::span<const std::byte> bytes) {
   std::ranges::copy(bytes, buffers.emplace_back(bytes.size()).data());
   return buffers.back().data();
+}
+
+std::string_view Message::keep_text(std::string_view text) {
+  if (spare_text.size() < text.size()) {
+    const size_t size = text.size() + 1024;
+    spare_text = {reinterpret_cast<char*>(buffers.emplace_back(size).data()), size};
+  }
+  char* const first = spare_text.data();
+  spare_text = spare_text.subspan(text.copy(first, text.size()));
+  return {first, text.size()};
 }
 
 std::string_view Message::read_text(JsonReader& json) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/buffer.h"
+#include "base/clock.h"
 #include "base/tensor.h"
 #include "wire/json_reader.h"
 
@@ -28,14 +29,22 @@ struct RequestOptions {
   bool as_predictions = false;  // Whether to reply row by row, as `:predict` does.
 };
 
+// Returns the time on the monotonic clock at which the timeout passes, or INT64_MAX.
+Nanos deadline_for(const RequestOptions& options, Nanos opened);
+
+// These read the value of the key `what`, and throw a RequestError if it has another type.
+bool read_flag(JsonReader& json, std::string_view what);
+int64_t read_count(JsonReader& json, std::string_view what, int64_t lowest);
+
 // Reads the value of a request parameter. For an unknown `name`, reads nothing and returns false.
 bool read_parameter(JsonReader& json, std::string_view name, RequestOptions& options);
 void read_parameters(JsonReader& json, RequestOptions& options);
 
 // A parsed request. Its tensors point into the message's own buffers, or into the body.
 struct Message {
-  // These two return memory that stays valid while both the message and the body exist.
+  // These three return memory that stays valid while both the message and the body exist.
   const std::byte* keep(std::span<const std::byte> bytes);
+  std::string_view keep_text(std::string_view text);
   std::string_view read_text(JsonReader& json);
   // Points a BYTES tensor at the strings in `packed`, where each string follows its 4-byte length.
   void unpack_strings(TensorView& tensor, std::string_view packed);
@@ -46,6 +55,9 @@ struct Message {
   bool raw = true;   // False if the values are already prepared for the model.
   std::forward_list<std::string> texts;
   std::vector<Buffer<std::byte>> buffers;
+  std::span<char> spare_text;  // The unused end of one of the buffers.
+  // If set, an output that isn't finite doesn't fail the request, whose caller checks each row.
+  bool checks_rows_itself = false;
 };
 
 struct MessageLimits {

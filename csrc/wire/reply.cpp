@@ -108,14 +108,25 @@ std::string_view output_name(const Schema& schema, int output) {
 
 }  // namespace
 
+void write_row(JsonWriter& json, const OwnedTensor& output, int64_t row, bool bare) {
+  Shape shape = output.shape.without_rows();
+  if (bare && shape.count() == 1) shape = {};
+  with_elements(output, [&](auto values) {
+    const auto* next = values.data() + row * shape.count();
+    write_nested(json, next, {shape.begin(), shape.end()});
+  });
+}
+
+float as_probability(const Schema& schema, float score) {
+  return schema.score_is_logit ? 1 / (1 + std::exp(-score)) : std::clamp(score, 0.f, 1.f);
+}
+
 std::vector<float> scores_in(const Schema& schema, const std::vector<OwnedTensor>& outputs) {
   if (schema.score_output < 0) return {};
   const OwnedTensor& output = outputs[schema.score_output];
   const auto* first = reinterpret_cast<const float*>(output.data.data());
   std::vector<float> scores(first, first + output.bytes() / sizeof(float));
-  for (float& score : scores) {
-    score = schema.score_is_logit ? 1 / (1 + std::exp(-score)) : std::clamp(score, 0.f, 1.f);
-  }
+  for (float& score : scores) score = as_probability(schema, score);
   return scores;
 }
 
@@ -181,15 +192,9 @@ void ReplyPlan::write_outputs(JsonWriter& json, const Schema& schema,
 void ReplyPlan::write_predictions(JsonWriter& json, const Schema& schema,
                                   const std::vector<OwnedTensor>& outputs) const {
   const auto write = [&](int output, int64_t row) {
-    Shape shape = outputs[output].shape.without_rows();
     // An output that is declared as [B, 1] is written as bare values, not as lists of one.
-    const bool single = output < std::ssize(schema.outputs) &&
-                        schema.outputs[output].row_shape == Shape{1} && shape.count() == 1;
-    if (single) shape = {};
-    with_elements(outputs[output], [&](auto values) {
-      const auto* next = values.data() + row * shape.count();
-      write_nested(json, next, {shape.begin(), shape.end()});
-    });
+    const bool is_own = output < std::ssize(schema.outputs);
+    write_row(json, outputs[output], row, is_own && schema.outputs[output].row_shape == Shape{1});
   };
   json.key("predictions").array([&] {
     for (int64_t row = 0; row < outputs[0].shape[0]; ++row) {
@@ -225,10 +230,7 @@ ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTens
     request.context->record.with([&](Context::Record& record) {
       record.scores = std::move(scores);
       record.trace.stages[kEncode] += monotonic_now() - started;
-      if (!options_.trace) return;
-      record.trace.status = 200;
-      record.trace.stages[kTotal] = monotonic_now() - request.context->opened;
-      record.trace.write(json.key("trace"));
+      if (options_.trace) record.trace.write_so_far(json, request.context->opened);
     });
   });
 

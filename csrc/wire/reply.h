@@ -40,6 +40,10 @@ class ReplyPlan {
   int ranked_by_ = 0;
 };
 
+// Writes one row of an output. If `bare`, a list of one value is written as that value.
+void write_row(JsonWriter& json, const OwnedTensor& output, int64_t row, bool bare);
+
+float as_probability(const Schema& schema, float score);
 // Returns the click probability of each row, or an empty vector if the model names no score.
 std::vector<float> scores_in(const Schema& schema, const std::vector<OwnedTensor>& outputs);
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "wire/json_reader.h"
+#include "wire/cells.h"
 #include "wire/message.h"
 
 namespace embserve {
@@ -12,21 +12,34 @@ namespace {
 
 RowUpdate update_in_tensors(std::string_view body, size_t json_bytes, int max_depth) {
   const Message message = read_message(body, json_bytes, {max_depth, 16, INT64_MAX});
-  const auto ids = std::ranges::find(message.tensors, "ids", &TensorView::name);
+  const auto is_first = [](const TensorView& own) {
+    return own.name == "ids" || own.name == "keys";
+  };
+  const auto ids = std::ranges::find_if(message.tensors, is_first);
   const auto rows = std::ranges::find(message.tensors, "rows", &TensorView::name);
   if (message.tensors.size() != 2 || ids == message.tensors.end() ||
       rows == message.tensors.end()) {
-    bad_input("the inputs must be 'ids' and 'rows'");
+    bad_input("the inputs must be 'rows', and either 'ids' or 'keys'");
   }
-  if (!is_integer(ids->sent_as) || !is_float(rows->sent_as) || ids->shape.rank() != 1 ||
-      rows->shape.rank() != 2 || ids->shape[0] != rows->shape[0]) {
-    bad_input("'ids' must be N integers, and 'rows' floats of shape [N, width]");
+  const bool has_texts = ids->name == "keys" && ids->dtype == DType::kBytes;
+  if (!(is_integer(ids->sent_as) || has_texts) || !is_float(rows->sent_as) ||
+      ids->shape.rank() != 1 || rows->shape.rank() != 2 || ids->shape[0] != rows->shape[0]) {
+    bad_input(
+        "'ids' must be N integers or 'keys' N strings, and 'rows' floats of shape [N, width]");
   }
   RowUpdate update{std::vector<int64_t>(ids->count()), std::vector<float>(rows->count())};
   if (update.values.empty()) return update;
   update.width = rows->shape[1];
-  convert(*ids, DType::kInt64, update.ids.data());
   convert(*rows, DType::kFp32, update.values.data());
+  if (has_texts) {
+    update.keys.emplace(ids->strings().begin(), ids->strings().end());
+    return update;
+  }
+  convert(*ids, DType::kInt64, update.ids.data());
+  if (ids->name == "keys") {
+    update.keys.emplace();
+    for (const int64_t key : update.ids) update.keys->push_back(text(key));
+  }
   return update;
 }
 
@@ -78,10 +91,14 @@ RowUpdate read_row_update(std::string_view body, size_t json_bytes, int max_dept
   json.object([&](std::string_view key) {
     if (key == "ids" && !std::exchange(has_ids, true)) {
       read_update_ids(json, update);
+    } else if (key == "keys" && !std::exchange(has_ids, true)) {
+      update.keys.emplace();
+      read_keys(json, "'keys'", [&](std::string_view own) { update.keys->emplace_back(own); });
     } else if (key == "rows" && !std::exchange(has_rows, true)) {
       row_count = read_update_rows(json, update);
-    } else if (key == "ids" || key == "rows") {
-      bad_input(quote(key), " appears twice");
+    } else if (key == "ids" || key == "keys" || key == "rows") {
+      bad_input(quote(key),
+                key == "rows" ? " appears twice" : " appears twice, or beside the other");
     } else {
       has_tensors |= key == "inputs";
       json.skip();
@@ -89,9 +106,10 @@ RowUpdate read_row_update(std::string_view body, size_t json_bytes, int max_dept
   });
   json.finish();
   if (has_tensors && !has_ids && !has_rows) return update_in_tensors(body, json_bytes, max_depth);
-  if (!has_ids || !has_rows) bad_input("the body needs 'ids' and 'rows'");
-  if (row_count != update.ids.size()) {
-    bad_input("there are ", update.ids.size(), " ids, but ", row_count, " rows");
+  if (!has_ids || !has_rows) bad_input("the body needs 'ids' and 'rows', or 'keys' and 'rows'");
+  if (row_count != update.count()) {
+    bad_input("there are ", update.count(), update.keys ? " keys" : " ids", ", but ", row_count,
+              " rows");
   }
   return update;
 }

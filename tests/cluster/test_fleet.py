@@ -36,7 +36,7 @@ def ended():
 def distribute(version, actors):
     with closing(Fleet([[actor] for actor in actors], SecretStr("secret"), False, 0, 2)) as fleet:
         fleet.wait_until_up(120)
-        return fleet.distribute(version, read_manifest(version))
+        return fleet.distribute(version, read_manifest(version), "")
 
 
 def test_a_shard_may_load_slowly_but_may_not_hang(tmp_path, monkeypatch, ended):

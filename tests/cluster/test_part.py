@@ -39,6 +39,7 @@ def assignment_of(version, rows=range(1, 3)):
         version,
         version_folder.fingerprint(version),
         manifest,
+        "",
         slices,
         checksums_of(version, slices),
     )

@@ -10,6 +10,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 if TYPE_CHECKING:
     from embserve.model.parts import Parts
 
+_SERVER = "http://127.0.0.1:8000"
+
 
 def inspect(
     model: Annotated[Path, typer.Argument(help="A model's folder, or one version's.")],
@@ -30,7 +32,8 @@ def inspect(
     ] = None,
 ) -> None:
     """Describe a model: its inputs, outputs, features and tables, and a request that fits it."""
-    from embserve.cli import shard_plan
+    from embserve.catalog.store import read_catalog
+    from embserve.cli import inspect_items, shard_plan
     from embserve.cluster.plan import plan_shards
     from embserve.model.parts import Parts
     from embserve.protocol import metadata, signature
@@ -39,6 +42,7 @@ def inspect(
     from embserve.runtime.runners import placement
     from embserve.settings import Settings
     from embserve.storage import version_folder
+    from embserve.storage.table_file import read_tables
     from embserve.updates.log import UpdateLog
 
     version = version_folder.served_version(model)
@@ -86,28 +90,43 @@ def inspect(
         ["Table", "Rows", "Width", "Type", "Size", "Placement"],
         (
             [t.name, t.rows, t.dim, t.dtype, size_text(t.bytes), places.get(t.name, "cpu")]
-            for t in manifest.tables
+            for t in manifest.all_tables
         ),
     )
     if shards:
         _print_table(shard_plan.HEADER, shard_plan.lines(manifest, plan))
-    in_torch = _print_torch_shares(Parts(manifest, {}, graph)) if graph else ""
-    print(f"\nTables: {size_text(sum(table.bytes for table in manifest.tables))}")
+    if catalog := read_catalog(version.parent):
+        _print_table(inspect_items.HEADER, inspect_items.column_lines(manifest, catalog))
+    scored_tables = [table for table in manifest.tables if table.name == manifest.scored_table]
+    tables = read_tables(version, scored_tables, mapped=[table.name for table in scored_tables])
+    in_torch = _print_torch_shares(Parts(manifest, tables, graph)) if graph else ""
+    print(f"\nTables: {size_text(sum(table.bytes for table in manifest.all_tables))}")
     if graph:
         operations = len(graph.ids.nodes) + len(graph.dense.nodes)
-        weights = sum(constant.numel() for constant in graph.constants.values())
+        weights = sum(constant.numel() for constant in graph.stored_constants.values())
         print(f"Graph: {operations} operations, {weights:,} weights. {in_torch}")
     if updates := UpdateLog(version).numbers():
         print(f"Updates: up to {updates[-1]}, in {len(updates):,} files")
     copied, mapped = (
-        size_text(memory.load_bytes(version, manifest, names))
-        for names in (places, [table.name for table in manifest.tables])
+        size_text(
+            sum(memory.load_bytes(version / s, own, names) for s, own in manifest.stages.items())
+        )
+        for names in (places, [t.name for own in manifest.stages.values() for t in own.tables])
     )
     print(f"A swap to this version needs {copied} of free memory, or {mapped} with mapped tables")
     if on_gpu:
         moved = sum(table.bytes for table in manifest.tables if table.name in on_gpu)
         print(f"It also needs {size_text(moved)} free on the GPU, for tables")
-    print("\n" + metadata.curl_line("http://127.0.0.1:8000", name, manifest))
+    for line in inspect_items.stage_lines(manifest):
+        print(line)
+    if catalog:
+        print(inspect_items.catalog_line(version.parent, catalog))
+    elif manifest.composition and not manifest.searched_table:
+        print(f"Catalog: none yet; run `embserve catalog {version.parent} FILE --key COLUMN`")
+    if catalog or manifest.searched_table:
+        body = inspect_items.example_request(manifest, catalog)
+        print("\n" + metadata.curl_line(_SERVER, name, manifest, body))
+    print("\n" + metadata.curl_line(_SERVER, name, manifest))
 
 
 def _print_torch_shares(parts: "Parts") -> str:

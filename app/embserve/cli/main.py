@@ -7,12 +7,14 @@ from typing import Annotated
 import typer
 
 import embserve
-from embserve.cli import compact, import_, info, inspect, loadtest, pin, serve
+from embserve.cli import catalog, compact, compose, import_, info, inspect, loadtest, pin, serve
 from embserve.errors import EmbserveError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("serve")(serve.serve)
 app.command("import")(import_.import_)
+app.command("catalog")(catalog.catalog)
+app.command("compose")(compose.compose)
 app.command("inspect")(inspect.inspect)
 app.command("pin")(pin.pin)
 app.command("compact")(compact.compact)

@@ -71,9 +71,9 @@ class Fleet(Collector):
         for keeper in self._keepers:
             keeper.join()
 
-    def distribute(self, version: Path, manifest: Manifest) -> ShardedTables | None:
-        """Loads a version's large tables on the shards. See `model.remote.Distribute`."""
-        plan = plan_shards(manifest, len(self._shards), self._min_bytes)
+    def distribute(self, version: Path, manifest: Manifest, stage: str) -> ShardedTables | None:
+        """Loads a stage's large tables on the shards. See `model.remote.Distribute`."""
+        plan = plan_shards(manifest.stages[stage], len(self._shards), self._min_bytes)
         if not any(plan):
             return None
         with self._changed:
@@ -81,6 +81,7 @@ class Fleet(Collector):
         tables = ShardedTables(
             version,
             manifest,
+            stage,
             plan,
             self._shards,
             self._changed,

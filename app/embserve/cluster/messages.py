@@ -22,6 +22,7 @@ class Assignment:
     version: Path
     fingerprint: version_folder.Fingerprint
     manifest: Manifest
+    stage: str  # Which of a composition's models the slices belong to, or "".
     slices: list[Slice]
     checksums: list[int]  # One for each slice, computed by the front end.
 

@@ -27,6 +27,11 @@ class Slice:
     def bytes(self) -> int:
         return len(self.rows) * self.table.row_bytes
 
+    @property
+    def open_rows(self) -> range:
+        """Its rows, and for a table's last slice also every row that a new key may get."""
+        return range(self.rows.start, 2**62) if self.rows.stop == self.table.rows else self.rows
+
 
 # Each shard's slices. A shard has at most one slice of a table, and later shards hold later rows.
 Plan = list[list[Slice]]

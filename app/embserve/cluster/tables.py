@@ -3,17 +3,23 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from secrets import token_hex
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import SecretStr
 
 from embserve import _native
 from embserve.cluster.messages import UPDATE_HEADER, Assignment, Held, Wanted
 from embserve.cluster.plan import Plan, checksums_of
 from embserve.cluster.replica import Replica
-from embserve.errors import ModelError
+from embserve.cluster.row_search import Arrays, ask, request_for
+from embserve.errors import ErrorKind, ModelError, RequestError
 from embserve.model.manifest import Manifest
+from embserve.model.remote import RowIndex, RowQuery
 from embserve.runtime.memory import TooLargeError
 from embserve.storage.version_folder import fingerprint
 
@@ -28,6 +34,7 @@ class ShardedTables:
         self,
         version: Path,
         manifest: Manifest,
+        stage: str,
         plan: Plan,
         replicas: Sequence[Sequence[Replica]],
         changed: threading.Condition,
@@ -40,19 +47,26 @@ class ShardedTables:
         files = fingerprint(version)
         self._assignments = {
             shard: Assignment(
-                version.absolute(), files, manifest, slices, checksums_of(version, slices)
+                version.absolute(),
+                files,
+                manifest,
+                stage,
+                slices,
+                checksums_of(version / stage, slices),
             )
             for shard, slices in enumerate(plan)
             if slices
         }
         self._prepared = self._applied = 0
+        self._timeout_seconds, self._turns = timeout_seconds, count()
+        self._searching = ThreadPoolExecutor(4 * len(plan), thread_name_prefix="embserve-search")
 
         by_table = defaultdict(list)
         for shard, slices in enumerate(plan):
             for index, each in enumerate(slices):
                 by_table[each.table.name].append((each.rows.start, shard, index))
         self.names = frozenset(by_table)
-        by_feature = [by_table[feature.table] for feature in manifest.features]
+        by_feature = [by_table[feature.table] for feature in manifest.stages[stage].features]
         self.lookup = _native.ShardedLookup(by_feature, len(plan), timeout_seconds)
         self.problem = ""
 
@@ -76,6 +90,47 @@ class ShardedTables:
                 problems.append(f"shard {shard} is unavailable ({'; '.join(reasons)})")
         self.lookup.route(routes)
         self.problem = "; ".join(problems)
+
+    def search(
+        self, table: str, index: RowIndex, queries: Sequence[RowQuery]
+    ) -> list[tuple[NDArray[np.int64], NDArray[np.float32]]]:
+        held = {
+            shard: each.open_rows
+            for shard, own in self._assignments.items()
+            for each in own.slices
+            if each.table.name == table
+        }
+
+        def search_on(shard: int) -> Arrays:
+            return self._ask(shard, request_for(table, held[shard], index, queries), bool(queries))
+
+        replies = list(zip(held.values(), self._searching.map(search_on, held), strict=True))
+        merged = []
+        for i, query in enumerate(queries):
+            rows = np.concatenate([own[f"{i}.rows"] + np.int64(at.start) for at, own in replies])
+            scores = np.concatenate([own[f"{i}.scores"] for _, own in replies])
+            best = np.argsort(-scores, kind="stable")[: query.count]
+            merged.append((rows[best], scores[best]))
+        return merged
+
+    def _ask(self, shard: int, request: tuple[Arrays, Arrays], needs_answer: bool) -> Arrays:
+        """Asks the replicas in turn until one answers, or all of them if no answer is needed."""
+        with self._changed:
+            pairs = zip(self._replicas[shard], self._held(shard), strict=True)
+            reports = [own.report for own, held in pairs if own.report and self._serves(held)]
+            headers = self._headers()
+        turn, problem = next(self._turns) % max(len(reports), 1), "no replica of it is up"
+        for report in reports[turn:] + reports[:turn]:
+            path, address = f"/v2/models/{self._key(shard)}/search", (report.host, report.port)
+            try:
+                reply = ask(address, path, headers, request, self._timeout_seconds)
+                if needs_answer:
+                    return reply
+            except RequestError as error:
+                problem = str(error)
+        if not needs_answer:
+            return {}
+        raise RequestError(f"shard {shard} is unavailable ({problem})", ErrorKind.SHARD_UNAVAILABLE)
 
     def wait_until_loaded(self) -> None:
         with self._changed:
@@ -159,9 +214,10 @@ class ShardedTables:
         """The key includes the shard's number, in case another shard has taken over its port."""
         return f"{self._load}-{shard}"
 
+    def _headers(self) -> dict[str, str]:
+        secret = self._secret.get_secret_value()
+        return {"authorization": f"Bearer {secret}", UPDATE_HEADER: str(self._applied)}
+
     def _head(self, shard: int) -> str:
-        return (
-            f"POST /v2/models/{self._key(shard)}/infer HTTP/1.1\r\nhost: shard\r\n"
-            f"authorization: Bearer {self._secret.get_secret_value()}\r\n"
-            f"{UPDATE_HEADER}: {self._applied}\r\n"
-        )
+        headers = "".join(f"{name}: {value}\r\n" for name, value in self._headers().items())
+        return f"POST /v2/models/{self._key(shard)}/infer HTTP/1.1\r\nhost: shard\r\n{headers}"

@@ -17,6 +17,7 @@ from embserve.model.graph import DEVICE, ROWS, Node, Ref, Stage, find_all, subst
 from embserve.model.manifest import TORCH_TYPES, Manifest
 from embserve.model.parts import Parts
 from embserve.model.sample_requests import sample_shape
+from embserve.model.table_product import TABLE_PRODUCT
 
 # The rows and the free size of each sample batch from which the compiler infers shapes. They are
 # chosen so that a size computed from one number is unlikely to equal the other in both batches.
@@ -109,7 +110,7 @@ def _run(stage: Stage, inputs: Values, budget: _Budget) -> dict[str, torch.Tenso
         what = f"node {node.name!r}"
         if node.op.startswith("aten."):
             budget.require(what, estimate(node.family, _checked_arguments(what, node, values)))
-        elif node.op != "operator.getitem":
+        elif node.op not in ("operator.getitem", TABLE_PRODUCT):
             _require_numbers(what, substitute(node.args, values.__getitem__))
         with torch.inference_mode():
             TorchStep(node).run(values, [])

@@ -9,6 +9,7 @@ from embserve import torch_errors
 from embserve.errors import BadIndexError, first_line
 from embserve.model import allowed_ops
 from embserve.model.graph import DEVICE, Node, Ref, Stage, substitute
+from embserve.model.table_product import TABLE_PRODUCT
 
 Values = dict[Ref, Any]
 
@@ -38,8 +39,9 @@ class TorchStep:
         # Strides may differ from those at export. Then `view` would fail, while `reshape` copies.
         op = "aten.reshape.default" if node.op in _STRICT_VIEWS else node.op
         self._function = allowed_ops.resolve(op)
-        self._name = f"aten.{node.family}"
-        self.computes = op.startswith("aten.") and node.family not in _NO_KERNEL
+        is_aten = op.startswith("aten.")
+        self._name = f"aten.{node.family}" if is_aten else op
+        self.computes = op == TABLE_PRODUCT or (is_aten and node.family not in _NO_KERNEL)
 
     def run(self, values: Values, ran: list[Kernel]) -> None:
         """Adds the node's result to `values`, and the kernel that it ran to `ran`."""

@@ -120,7 +120,7 @@ def import_checkpoint(
         exported = read.read_exported(source)
         with only_model_errors(_FAILED):
             cut = Cut(exported, _sections(settings))
-            model = cut.converted(free_lengths(cut, None))
+            model = cut.with_scored_table(cut.converted(free_lengths(cut, None)), None)
             cases = Original(cut, as_function(exported), model.masked_outputs).cases(model.manifest)
         return _import(_with_unused(model, cut, settings), cases, order)
     weights = Weights(read.read_state_dict(source), settings.tables)
@@ -159,7 +159,7 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     if order.check:
         own = read_cases(order.check, manifest)
         cases += [replace(renamed_case(case, model, model, order.spec), raw=True) for case in own]
-    manifest = replace(manifest, breaks=_change_for_callers(order.out, manifest))
+    manifest = replace(manifest, breaks=change_for_callers(order.out, manifest))
 
     with draft_in(order.out, sum(table.bytes for table in manifest.tables)) as draft:
         for file, ids in model.vocabularies.items():
@@ -180,15 +180,19 @@ def _import(converted: Converted, cases: list[Case], order: _Order) -> Imported:
     if model.unused:
         listed = ", ".join(model.unused[:8]) + (", ..." if len(model.unused) > 8 else "")
         _log.warning("%d of the weights went unused: %s", len(model.unused), listed)
-    if manifest.breaks:
-        _log.warning(
-            f"servers refuse {version} until it is accepted: {manifest.breaks}. To accept it, use "
-            f"the load route, or run `embserve pin {order.out} {version.name}`"
-        )
+    warn_of_break(version, manifest)
     return Imported(version=version, manifest=manifest, **vars(verdict))
 
 
-def _change_for_callers(out: Path, manifest: Manifest) -> str:
+def warn_of_break(version: Path, manifest: Manifest) -> None:
+    if manifest.breaks:
+        _log.warning(
+            f"servers refuse {version} until it is accepted: {manifest.breaks}. To accept it, use "
+            f"the load route, or run `embserve pin {version.parent} {version.name}`"
+        )
+
+
+def change_for_callers(out: Path, manifest: Manifest) -> str:
     """Returns why the new version would break the callers of older versions, or ""."""
     survey = Survey.of(out)
     number = max(survey.stamps, default=0) + 1

@@ -56,7 +56,7 @@ def save_live(
 
                 cut, model, cases = convert_jagged(entry, inventory, crew)
             else:
-                cut, model, cases = _convert_plain(entry, inventory, sections)
+                cut, model, cases = _convert_plain(owner, entry, inventory, sections)
             loan.close()
             suspicion = entry.first_run.suspicion
             return store(cut, model, [replace(c, advice=suspicion or c.advice) for c in cases])
@@ -67,9 +67,14 @@ def save_live(
 
 
 def _convert_plain(
-    entry: Entry, inventory: Inventory, sections: list[Section]
+    owner: nn.Module, entry: Entry, inventory: Inventory, sections: list[Section]
 ) -> tuple[Cut, Converted, list[Case]]:
     cut, free = cut_live(entry, sections)
     paths = paths_of(cut.program, inventory.tensors)
-    model = with_origins(cut.converted(free), cut.program, inventory, paths, entry.first_run)
+    modules = {f"{p}.weight": m for p, m in owner.named_modules() if isinstance(m, nn.Embedding)}
+    embeddings = {
+        name: modules[path].padding_idx for name, path in paths.items() if path in modules
+    }
+    model = cut.with_scored_table(cut.converted(free), embeddings)
+    model = with_origins(model, cut.program, inventory, paths, entry.first_run)
     return cut, model, Original(cut, entry.run, model.masked_outputs).cases(model.manifest)

@@ -15,7 +15,7 @@ import embserve
 from embserve import _native
 from embserve.errors import EmbserveError, ErrorKind, ModelError, RequestError, describe_invalid
 from embserve.http.access import Access
-from embserve.http.routes import admin, docs, metadata, telemetry
+from embserve.http.routes import admin, docs, items, metadata, telemetry
 from embserve.http.routes.infer import InferHandler
 from embserve.http.routes.router import BodyLimits, access_of
 from embserve.http.transport.infer_paths import infer_route
@@ -52,16 +52,16 @@ class App:
         if self._service.loading and not scope["path"].endswith(_ANSWERED_WHILE_LOADING):
             await self.wait_until_loaded()
         if scope["method"] == "POST" and (named := infer_route(scope["path"])):
-            name, version, predicts = named
+            name, version, operation = named
             return await self._infer(
-                self._target(scope, name, version, predicts), predicts, scope, receive, send
+                self._target(scope, name, version, operation), operation, scope, receive, send
             )
         return await self._answer_by_api(scope, receive, send)
 
     def _target(
-        self, scope: Scope, name: str, version: str | None, predicts: bool
+        self, scope: Scope, name: str, version: str | None, operation: str
     ) -> Served | RequestError:
-        if refusal := self._access.refusal("predict" if predicts else "infer", scope):
+        if refusal := self._access.refusal(operation, scope):
             return refusal
         try:
             return self._repository.find(name, version)
@@ -107,7 +107,7 @@ def _build_api(service: Service, access: Access, limits: BodyLimits) -> FastAPI:
         title="embserve", version=embserve.__version__, lifespan=lifespan, openapi_url=None
     )
     api.state.service, api.state.access, api.state.limits = service, access, limits
-    for routes in metadata, telemetry, admin, docs:
+    for routes in metadata, telemetry, admin, items, docs:
         api.include_router(routes.router)
     for kind in EmbserveError, HTTPException, RequestValidationError, Exception:
         api.add_exception_handler(kind, _handle_error)

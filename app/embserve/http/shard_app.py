@@ -1,9 +1,10 @@
-"""A shard's ASGI application, with one inference route that only its front end may call.
+"""A shard's ASGI application, whose lookups and searches only its front end may ask for.
 
 Lookups run on the event loop, and large ones also use the native thread pool. Each request is
 already a batch, so a queue with workers would only add two thread switches.
 """
 
+import asyncio
 import re
 
 from starlette.types import Receive, Scope, Send
@@ -17,7 +18,7 @@ from embserve.http.transport.body import JSON_LENGTH, json_length, read_body
 from embserve.http.transport.refusals import Headers, error_reply, refusal_for
 from embserve.serving.budget import ByteBudget, Reservation
 
-_PATH = re.compile(r"/v2/models/([^/]+)/infer")
+_PATH = re.compile(r"/v2/models/([^/]+)/(infer|search)")
 _UPDATE = UPDATE_HEADER.encode()
 # A shard needs no size limit, since it reads only bodies from the front end, which has its own.
 _ANY_SIZE = 1 << 40
@@ -63,7 +64,9 @@ class ShardApp:
             raise RequestError(f"a shard takes only inference requests, with {UPDATE_HEADER}")
         with Reservation(self.budget) as reservation:
             body = await read_body(headers, receive, _ANY_SIZE, reservation)
-            json_bytes = json_length(headers.get(JSON_LENGTH, b""))
             part = self._shard.find(named[1])
+            if named[2] == "search":
+                return await asyncio.to_thread(part.search, body, int(update)), []
+            json_bytes = json_length(headers.get(JSON_LENGTH, b""))
             reply, json_bytes = part.answer(guard, body, json_bytes, int(update))
         return reply, [(JSON_LENGTH, b"%d" % json_bytes)]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from embserve.errors import ModelError
+from embserve.model.table_product import TABLE_PRODUCT, table_product
 
 # These operations change a tensor's shape, but keep its elements in the same order.
 RESHAPES = frozenset(["view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "flatten"])
@@ -82,7 +83,7 @@ def _find(op: str) -> Callable[..., Any] | None:
             if overload in packet.overloads() and _is_pure_kernel(getattr(packet, overload)):
                 function: Callable[..., Any] = getattr(packet, overload)
                 return function
-    return _PYTHON.get(op)
+    return table_product if op == TABLE_PRODUCT else _PYTHON.get(op)
 
 
 def _is_pure_kernel(overload: Any) -> bool:

@@ -3,13 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
 
 from embserve.errors import ModelError
 from embserve.model import allowed_ops
+from embserve.model.table_product import TABLE_CONSTANT, TABLE_PRODUCT
+from embserve.tables.rows import Table
 
 # `weights` means a bag's weights, `rows` the batch size, and `device` the device of the stage.
 Kind = Literal["node", "constant", "input", "weights", "feature", "rows", "device"]
@@ -109,14 +111,30 @@ class Graph:
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise ModelError(f"graph.json is malformed: {error!r}") from error
 
+    @property
+    def stored_constants(self) -> dict[str, torch.Tensor]:
+        return {name: own for name, own in self.constants.items() if name != TABLE_CONSTANT}
+
+    def scoring(self, table: Table) -> "Graph":
+        """Returns a graph whose table product reads this table's memory."""
+        nodes = [
+            replace(node, kwargs=node.kwargs | {"row_type": table.dtype})
+            if node.op == TABLE_PRODUCT
+            else node
+            for node in self.dense.nodes
+        ]
+        constants = self.constants | {TABLE_CONSTANT: table.data}
+        return Graph(self.ids, Stage(nodes, self.dense.outputs), constants)
+
     def masks(self, output: str) -> bool:
         """Whether the model may set an output to -inf on purpose: by a constant or a logarithm."""
         stage = Stage(self.dense.nodes, {output: self.dense.outputs[output]}).pruned()
         numbers = [find_all(float, [node.args, *node.kwargs.values()]) for node in stage.nodes]
+        constants, read = self.stored_constants, stage.reads("constant")
         return (
             any(math.isinf(number) for own in numbers for number in own)
             or any(node.family in _LOGARITHMS for node in stage.nodes)
-            or any(self.constants[ref.name].isinf().any() for ref in stage.reads("constant"))
+            or any(constants[ref.name].isinf().any() for ref in read if ref.name in constants)
         )
 
     def check(self, inputs: Iterable[Ref], features: Iterable[Ref]) -> None:

@@ -6,7 +6,7 @@ held in memory runs where only torch and NumPy are installed.
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -26,7 +26,12 @@ from embserve.model.preprocessing import (
 from embserve.tables.lookup import Pooling
 from embserve.tables.rows import RowType
 
-FORMAT_VERSION = 2
+NEWEST_FORMAT = 3
+# A version carries the newest format only if it uses one of these fields, so that older servers can
+# still read every other version.
+FIELDS_OF_FORMAT_3 = "scored_table", "composition"
+# The folders of a composed version's other stages. Their tables' names begin with these too.
+QUERY, TOWER = "query/", "items/"
 
 Datatype = Literal["FP32", "FP64", "INT32", "INT64", "BOOL"]
 TORCH_TYPES: dict[Datatype, torch.dtype] = {
@@ -173,8 +178,32 @@ class StoredFile(Strict):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Composition(Strict):
+    """How a version recommends. Its own model is the ranker, or else the query model."""
+
+    query: "Manifest | None" = None  # Set if the version's own model is the ranker.
+    tower: "Manifest | None" = None
+    table: str | None = None  # Without a tower, the items' vectors are in one of these two.
+    column: str | None = None
+    query_output: str | None = None  # None for the vector with which the model scores its table.
+    width: int
+    rank_by: str | None = None
+    metric: Literal["dot", "cosine"] = "dot"
+    index: Literal["auto", "exact", "partitioned"] = "auto"
+    retrieve: int = 500
+
+    def __post_init__(self) -> None:
+        if [self.tower, self.table, self.column].count(None) != 2:
+            raise ValueError("the items' vectors must come from one tower, table or column")
+        if not (0 < self.width <= 2**16 and 0 < self.retrieve < 2**31):
+            raise ValueError(f"{self.retrieve} items of width {self.width} can't be retrieved")
+        if any(stage and stage.composition for stage in (self.query, self.tower)):
+            raise ValueError("a stage can't be a composition itself")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest(Strict):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 2
     id: str = ""  # A random id, assigned when the version is written. Format 1 has none.
     description: str = ""
     imported_at: float = 0.0
@@ -186,6 +215,8 @@ class Manifest(Strict):
     score: Score | None = None
     breaks: str = ""  # Why the import found that this version breaks an older version's callers.
     files: tuple[StoredFile, ...] = ()  # The version's other files. Format 1 lists none.
+    scored_table: str | None = None  # The table whose every row the graph's last product scores.
+    composition: Composition | None = None
 
     def __post_init__(self) -> None:
         _require_distinct("inputs", [spec.name for spec in self.graph_inputs])
@@ -213,6 +244,39 @@ class Manifest(Strict):
             _check_feature(feature, rows.get(feature.table))
         if self.score and self.score.output not in [output.name for output in self.outputs]:
             raise ValueError(f"the score {self.score.output!r} is not one of the outputs")
+        _require_distinct("tables", [table.name for table in self.all_tables])
+        if self.scored_table not in (None, *rows):
+            raise ValueError(f"the scored table {self.scored_table!r} is not one of the tables")
+
+    @property
+    def stages(self) -> dict[str, "Manifest"]:
+        """Maps "" to this manifest, and QUERY and TOWER to those of the other stages."""
+        own = self.composition
+        others = {QUERY: own.query, TOWER: own.tower} if own else {}
+        return {"": self} | {prefix: stage for prefix, stage in others.items() if stage}
+
+    @property
+    def query_stage(self) -> str | None:
+        """The stage that makes a query vector, or None if the version only ranks."""
+        if self.composition and self.composition.query:
+            return QUERY
+        return "" if self.composition or self.scored_table else None
+
+    @property
+    def searched_table(self) -> str | None:
+        """The table of the query stage whose rows are the items' vectors, if there is one."""
+        return self.composition.table if self.composition else self.scored_table
+
+    @cached_property
+    def all_tables(self) -> tuple[TableInfo, ...]:
+        """The tables of every stage, under the names that updates and metrics give them."""
+        stages = self.stages.items()
+        return tuple(replace(t, name=prefix + t.name) for prefix, own in stages for t in own.tables)
+
+    def stage_of(self, name: str) -> tuple[str, str]:
+        """Splits the name of a table or of a vocabulary's file into its stage and its own name."""
+        prefix = next((own for own in self.stages if own and name.startswith(own)), "")
+        return prefix, name.removeprefix(prefix)
 
     @cached_property
     def graph_inputs(self) -> tuple[Input, ...]:

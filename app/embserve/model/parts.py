@@ -21,9 +21,14 @@ class Parts:
     graph: Graph | None
     vocabularies: dict[str, _native.IdMapping] = field(default_factory=dict)  # By file name.
     remote: RemoteTables | None = None
+    # Memory maps of the tables that are scored or searched, but that lie on a GPU or on shards.
+    host_copies: dict[str, Table] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         manifest = self.manifest
+        if self.graph and (name := manifest.scored_table):
+            table = self.on_host(name) if self.tables[name].data.is_meta else self.tables[name]
+            object.__setattr__(self, "graph", self.graph.scoring(table))
         features = [feature.name for feature in manifest.features]
         given = list(self.graph.dense.outputs) if self.graph else features
         if given != [output.name for output in manifest.outputs]:
@@ -42,6 +47,14 @@ class Parts:
         """Returns a copy in which the tables that `remote` holds have a shape but no data."""
         absent = {name: self.tables[name].to(torch.device("meta")) for name in remote.names}
         return replace(self, tables=self.tables | absent, remote=remote)
+
+    def on_host(self, table: str) -> Table:
+        return self.host_copies.get(table) or self.tables[table]
+
+    def copies_of(self, table: str) -> list[Table]:
+        """Returns each copy of a table that this process holds, and that an update must reach."""
+        copies = self.tables[table], self.host_copies.get(table)
+        return [own for own in copies if own and not own.data.is_meta]
 
     @cached_property
     def dense_inputs(self) -> list[Input]:

@@ -33,6 +33,11 @@ class Vocabulary(Strict):
         if not all(0 <= n < 2**63 for n in (*self.defaults, self.default_span - 1)):
             raise ValueError("a vocabulary's defaults must be ids, and their span positive")
 
+    @property
+    def is_managed(self) -> bool:
+        """Whether it is TorchRec's managed-collision map, which only its trainer may change."""
+        return self.file.startswith("managed_")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Modulus(Strict):

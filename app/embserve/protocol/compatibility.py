@@ -12,9 +12,32 @@ from embserve.protocol.signature import TensorForm
 
 def breaks(old: Manifest, new: Manifest) -> str | None:
     """Returns the first change that would break existing callers, or None."""
+    if old.composition and new.composition:
+        if why := next(_changes_of_context(old, new), None):
+            return why
+        if not (old.composition.query and new.composition.query):
+            return None  # Without a ranker, the version's own model is the query model.
     # Format 1 versions were deployed without the check of meanings, so they are exempt from it.
     meanings = _changes_of_meaning(old, new) if new.format_version > 1 else ()
     return next(chain(_changes_of_form(old, new), meanings), None)
+
+
+def _changes_of_context(old: Manifest, new: Manifest) -> Iterator[str]:
+    """Compares two compositions' query models. A ranker's inputs may come from columns."""
+    was, now = (own.stages[own.query_stage or ""] for own in (old, new))
+    sent = {spec.name: spec for spec in (*old.inputs, *was.inputs)}
+    taken = {spec.name: spec for spec in (*new.inputs, *now.inputs)}
+    yield from (f"the input {own.name!r} is gone" for own in was.inputs if own.name not in taken)
+    for spec in now.inputs:
+        before = sent.get(spec.name)
+        if _is_required(spec) and not (before and _is_required(before)):
+            yield f"the input {spec.name!r} is now required"
+        elif before and _meaning(before) != _meaning(spec):
+            yield f"the input {spec.name!r} now takes {_meaning(spec)}, not {_meaning(before)}"
+
+
+def _is_required(spec: Input) -> bool:
+    return not spec.optional and spec.default is None
 
 
 def _changes_of_form(old: Manifest, new: Manifest) -> Iterator[str]:

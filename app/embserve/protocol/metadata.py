@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Collection
 from typing import Any
 from urllib.parse import quote
 
@@ -38,12 +39,28 @@ class ModelMetadata(BaseModel):
     platform: str
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
+    context: list[TensorMetadata] | None = Field(
+        None, description="What `:recommend` takes in its `context`, if the model has items."
+    )
 
 
 def model_metadata(
-    name: str, manifest: Manifest, versions: list[str], quoted: bool
+    name: str,
+    manifest: Manifest,
+    versions: list[str],
+    quoted: bool,
+    columns: Collection[str] | None = None,
 ) -> ModelMetadata:
-    """The result includes vocabulary entries, which may be users' ids, only if `quoted` is true."""
+    """The result includes vocabulary entries, which may be users' ids, only if `quoted` is true.
+
+    `columns` are those of the model's catalog, if it has items.
+    """
+    context = [
+        TensorMetadata(**vars(tensor), parameters=_parameters(stage, tensor.name, quoted))
+        for own, stage in context_inputs(manifest, columns or ()).items()
+        for tensor in signature.inputs(stage)
+        if tensor.name in (own, f"{own}.lengths", f"{own}.weights")
+    ]
     return ModelMetadata(
         name=name,
         versions=versions,
@@ -53,6 +70,7 @@ def model_metadata(
             for tensor in signature.inputs(manifest)
         ],
         outputs=[TensorMetadata(**vars(tensor)) for tensor in signature.outputs(manifest)],
+        context=None if columns is None else context,
     )
 
 
@@ -136,6 +154,25 @@ def example_instances(manifest: Manifest, quoted: bool) -> dict[str, Any]:
     return {"instances": [example_row(manifest, quoted)]}
 
 
-def curl_line(server: str, name: str, manifest: Manifest) -> str:
-    body = json.dumps(example_instances(manifest, quoted=True), ensure_ascii=False)
-    return shlex.join(["curl", f"{server}/v1/models/{quote(name)}:predict", "-d", body])
+def context_inputs(manifest: Manifest, columns: Collection[str]) -> dict[str, Manifest]:
+    """Maps each input that a `:recommend` request may have to send to a stage that takes it."""
+    ranker = (
+        [] if manifest.query_stage == "" else [o.name for o in manifest.inputs if not o.optional]
+    )
+    stages = {name: manifest for name in ranker if name not in columns}
+    if manifest.query_stage is not None:
+        query = manifest.stages[manifest.query_stage]
+        stages |= {spec.name: query for spec in query.inputs if not spec.optional}
+    return stages
+
+
+def example_context(manifest: Manifest, columns: Collection[str], quoted: bool) -> dict[str, Any]:
+    stages = context_inputs(manifest, columns or ["item"])
+    return {name: example_row(stage, quoted)[name] for name, stage in stages.items()}
+
+
+def curl_line(server: str, name: str, manifest: Manifest, recommend: Any = None) -> str:
+    """Returns a `:predict` command, or a `:recommend` one if `recommend` holds its body."""
+    body = json.dumps(recommend or example_instances(manifest, quoted=True), ensure_ascii=False)
+    route = "recommend" if recommend else "predict"
+    return shlex.join(["curl", f"{server}/v1/models/{quote(name)}:{route}", "-d", body])

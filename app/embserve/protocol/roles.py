@@ -16,6 +16,8 @@ ROLES = {
     "ready": Role.ANYONE,
     "infer": Role.CALLER,
     "predict": Role.CALLER,
+    "recommend": Role.CALLER,
+    "stored_item": Role.CALLER,
     "feedback": Role.CALLER,
     "server_metadata": Role.CALLER,
     "repository_index": Role.CALLER,
@@ -38,4 +40,5 @@ ROLES = {
     "load": Role.ADMIN,
     "unload": Role.ADMIN,
     "replace_rows": Role.ADMIN,
+    "update_items": Role.ADMIN,
 }

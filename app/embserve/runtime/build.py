@@ -83,6 +83,29 @@ def build_engine(
     return replace(engine, decoder=Decoder(parts, name, version, limits))
 
 
+def build_view(engine: Engine, parts: Parts, compute: Compute) -> Engine:
+    """Returns an engine for a part of another's graph. They share tables and statistics."""
+    health = Health(engine.name, parts.remote)
+    health.probes = engine.health.probes
+    runner: CpuRunner | CudaRunner
+    if compute.device.type == "cuda":
+        runner = CudaRunner(parts, compute.device, compute.threads)
+    else:
+        runner = CpuRunner(parts, compute.threads, engine.dense_dtype)
+    view = replace(
+        engine,
+        parts=parts,
+        decoder=Decoder(parts, engine.name, engine.version, _DEFAULT_LIMITS),
+        executor=replace(engine.executor, runner=runner, health=health),
+        health=health,
+    )
+    if isinstance(runner, CudaRunner):
+        sample = partial(_batch_of, view, health.probes[0])
+        runner.prepare(sample, engine.executor.limits, compute.workers)
+    _warm_up(view, 1)
+    return replace(view, decoder=engine.decoder.renewed(parts))
+
+
 def _warm_up(engine: Engine, rows: int, seed: int = 0) -> Probe | None:
     """Returns a sample request that the model answered, or None if it refused every sample."""
     for filler in 1, 0:

@@ -1,6 +1,6 @@
 """Runs batches on a runner, and confines a failure to the request that caused it."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from embserve import _native
@@ -50,6 +50,18 @@ class Executor:
             queue.push(call, 0)
             while (batch := queue.take(False)) and not self.run(batch):
                 pass
+
+    def run_together(self, calls: Sequence[_native.Call]) -> None:
+        """Runs requests on this thread, in as few batches as they fit in."""
+        queue = self.new_queue()
+        for call in calls:
+            while not queue.push(call, 0):
+                self._drain(queue)
+        self._drain(queue)
+
+    def _drain(self, queue: _native.Queue) -> None:
+        while batch := queue.take(False):
+            self.run(batch)
 
     def _refusal_for(self, error: Exception) -> RequestError:
         """Returns what the caller is told about a request that failed in a batch of its own."""

@@ -21,12 +21,14 @@ class Health:
         self.probes: list[Probe] = []
         self.suspect = False
         self.probe_failure = ""
+        self.stages: list[Health] = []  # The other models that the version's requests need.
         self._name, self._remote = name, remote
 
     @property
     def failure(self) -> str:
         """Why the model can't answer, or an empty string if it can."""
-        return (self._remote.problem if self._remote else "") or self.probe_failure
+        own = (self._remote.problem if self._remote else "") or self.probe_failure
+        return own or next(filter(None, (stage.failure for stage in self.stages)), "")
 
     def check(self, infer: Callable[[Probe], object]) -> None:
         """Runs the probes until one passes, because a few bad rows don't make a broken model."""

@@ -1,5 +1,6 @@
 """`embserve.Model`, which runs a loaded version in the caller's process, without a server."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,17 +9,20 @@ import torch
 from embserve import _native
 from embserve.errors import RequestError
 from embserve.model.staging import staged
-from embserve.runtime.decode.plain_values import typed
+from embserve.runtime.decode.plain_values import as_json, typed
 from embserve.runtime.engine import Engine
+from embserve.runtime.recommend.recommender import Recommender, no_catalog
 from embserve.telemetry.quality import QualityMetrics, count_labels
 
 
 class Model:
     """A model version that `embserve.load` has loaded. Many threads may call it at once."""
 
-    def __init__(self, engine: Engine, *, raw: bool = True) -> None:
+    def __init__(
+        self, engine: Engine, *, raw: bool = True, recommender: Recommender | None = None
+    ) -> None:
         """If `raw` is false, `infer` takes ids and scaled numbers, as the original model did."""
-        self._engine, self._raw = engine, raw
+        self._engine, self._raw, self._recommender = engine, raw, recommender
         self.name, self.device = engine.name, engine.device
         self.version = int(engine.version)
         self.quality = QualityMetrics()  # Counts the labels that have been passed to `infer`.
@@ -37,6 +41,23 @@ class Model:
         outputs = self._engine.run_here(call)
         count_labels(self.quality, call)
         return outputs
+
+    def recommend(
+        self, context: Mapping[str, Any] | None = None, top_k: int = 10, **options: Any
+    ) -> list[dict[str, Any]]:
+        """Returns the best items for a context, as `:recommend` does, and takes that route's keys.
+
+        Each item is a dict with `item` and `score`, and with `fields` and `outputs` if they were
+        asked for. Bad input raises `RequestError`.
+        """
+        if not self._recommender:
+            raise no_catalog(self.name)
+        job = self._recommender.decode(
+            None, as_json({"context": context, "top_k": top_k, **options})
+        )
+        self._recommender.run([job])
+        items: list[dict[str, Any]] = json.loads(job.result())["items"]
+        return items
 
     def _stage(self, inputs: Mapping[str, Any], extras: Mapping[str, Any] | None) -> _native.Call:
         if unknown := set(extras or ()) - {"label", "label.weights"}:

@@ -36,7 +36,7 @@ def load_bytes(version: Path, manifest: Manifest, mapped: Collection[str]) -> in
     weights = _COPIES_OF_WEIGHTS * _size(version / version_folder.CONSTANTS)
     vocabularies = sum(_size(version / file) for file in manifest.vocabularies)
     # An update may bring new weights, which are prepared while the stored ones are still in use.
-    piece = min(PIECE_BYTES, sum(table.rows * (4 * table.dim + 8) for table in manifest.tables))
+    piece = min(PIECE_BYTES, sum(table.rows * (4 * table.dim + 8) for table in manifest.all_tables))
     updates = _PIECES_OF_AN_UPDATE * piece + weights if UpdateLog(version).numbers() else 0
     return (
         sum(table.bytes for table in manifest.tables if table.name not in mapped)

@@ -1,15 +1,18 @@
 """Rebuilds what an engine has derived from its weights, while the engine keeps serving."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from embserve.compiler.dry_run import try_out
 from embserve.model.graph import Stage
-from embserve.model.origins import CONSTANT, KEYS
 from embserve.model.parts import Parts
+from embserve.model.table_product import TABLE_CONSTANT
 from embserve.runtime.decode.decoder import Decoder
 from embserve.runtime.engine import Engine
 from embserve.runtime.runners.base import Runner
-from embserve.updates.weights import Weights, named, with_weights
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -22,22 +25,35 @@ class Renewal:
     def of(engine: Engine) -> "Renewal":
         return Renewal(engine.parts, engine.decoder, engine.executor.runner)
 
-    def with_weights(self, weights: Weights) -> "Renewal":
-        """Rebuilds only the stages that read these weights."""
-        if not weights:
+    def changed_to(self, parts: Parts) -> "Renewal":
+        """Rebuilds only what reads the weights, vocabularies or tables that are new."""
+        old, graph = self.parts, parts.graph
+        if parts is old:
             return self
-        parts, constants = with_weights(self.parts, weights), named(weights, CONSTANT)
-        if any(own.dtype.kind != "f" for own in constants.values()):
+        constants = _replaced(old.graph.constants, graph.constants) if old.graph and graph else {}
+        constants.pop(TABLE_CONSTANT, None)
+        if not all(own.is_floating_point() for own in constants.values()):
             try_out(parts)  # Whole numbers may be indices or sizes.
 
         def reads_any(stage: Stage) -> bool:
             return any(ref.name in constants for ref in stage.reads("constant"))
 
-        graph = parts.graph
-        changes_ids = bool(named(weights, KEYS) or (graph and reads_any(graph.ids)))
+        changes_ids = (
+            parts.manifest.tables != old.manifest.tables
+            or _replaced(old.vocabularies, parts.vocabularies)
+            or (graph and reads_any(graph.ids))
+        )
+        changes_runs = (
+            _replaced(old.tables, parts.tables)
+            or _replaced(old.host_copies, parts.host_copies)
+            or (graph and reads_any(graph.dense))
+        )
         decoder = self.decoder.renewed(parts) if changes_ids else self.decoder
-        runner = self.runner.renewed(parts) if graph and reads_any(graph.dense) else self.runner
-        return Renewal(parts, decoder, runner)
+        return Renewal(parts, decoder, self.runner.renewed(parts) if changes_runs else self.runner)
 
     def put_into(self, engine: Engine) -> None:
         engine.parts, engine.decoder, engine.executor.runner = self.parts, self.decoder, self.runner
+
+
+def _replaced(old: Mapping[str, T], new: Mapping[str, T]) -> dict[str, T]:
+    return {name: own for name, own in new.items() if own is not old.get(name)}

@@ -1,5 +1,7 @@
 """`embserve.update_rows`, which stores an update only where servers will apply it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from os import PathLike
 from pathlib import Path
@@ -7,23 +9,33 @@ from typing import Any
 
 import torch
 
-from embserve.errors import ModelError
+from embserve.errors import ModelError, RequestError
 from embserve.model.manifest import Manifest
-from embserve.runtime.loader import Loader, MachineError
+from embserve.model.origins import KEYS
+from embserve.runtime.keyed_rows import keyed_update, keys_as_text
+from embserve.runtime.loader import Loader, MachineError, read_parts
 from embserve.runtime.memory import TooLargeError
 from embserve.storage import version_folder
 from embserve.storage.survey import Survey
 from embserve.synchronized import Synchronized
+from embserve.updates.added import Added, join_added
+from embserve.updates.entry import Entry
 from embserve.updates.file_format import Update
-from embserve.updates.log import UpdateLog
+from embserve.updates.log import OvertakenError, UpdateLog
 from embserve.updates.reader import UpdateReader
-from embserve.updates.rows import checked_rows
+from embserve.updates.rows import checked_rows, table_named
+from embserve.updates.weights import with_weights
 
 _VERSIONS_REMEMBERED = 256
 
 
-def update_rows(model: str | PathLike[str], table: str, ids: Any, rows: Any) -> int:
+def update_rows(
+    model: str | PathLike[str], table: str, ids: Any = None, rows: Any = None, *, keys: Any = None
+) -> int:
     """Stores new float `rows` [N, width] for `ids` [N], and returns the update's number.
+
+    If the table's inputs have a vocabulary or a hash, `keys` may stand in place of `ids`. A key
+    that the vocabulary lacks adds an entry and a row.
 
     `model` is a version's folder, or a model's for its pinned or highest version. Once this
     returns, the update is on disk, and every server of that version will apply it. The first call
@@ -32,12 +44,17 @@ def update_rows(model: str | PathLike[str], table: str, ids: Any, rows: Any) -> 
     A bad id, width or value raises `RequestError`. A version that servers refuse, or a folder that
     can't be written, raises `ModelError`. Nothing is stored then.
     """
+    if rows is None or (ids is None) == (keys is None):
+        raise RequestError("give 'rows', and either 'ids' or 'keys'")
     version = version_folder.served_version(Path(model))
     writer = _verified(version, version_folder.stamp(version))
     if isinstance(writer, str):
         raise ModelError(writer)
     if version != Path(model).absolute():
         writer.require_accepted()
+    table = table_named(writer.manifest, table)
+    if keys is not None:
+        return writer.write_keyed(table, keys_as_text(keys), rows)
     return writer.write(Update([checked_rows(writer.manifest, table, ids, rows)]))
 
 
@@ -58,6 +75,7 @@ class _Writer:
         self._version, self._log = version, UpdateLog(version, manifest.id)
         self._reader = Synchronized(UpdateReader(self._log, manifest))
         self._is_accepted = False
+        self._keyed: Synchronized[_KeyedWriter] | None = None
 
     def require_accepted(self) -> None:
         if self._is_accepted:
@@ -74,6 +92,10 @@ class _Writer:
     def write(self, update: Update) -> int:
         return self._reader.with_lock(self._write, update)
 
+    def write_keyed(self, table: str, keys: list[str], rows: Any) -> int:
+        self._keyed = keyed = self._keyed or Synchronized(_KeyedWriter(self._log, self.manifest))
+        return keyed.with_lock(_KeyedWriter.write, table, keys, rows)
+
     def _write(self, reader: UpdateReader, update: Update) -> int:
         reader.require_whole()  # Servers can't reach an update that follows a lost one.
         number, written_at = self._log.append(update, after=reader.last)
@@ -82,14 +104,49 @@ class _Writer:
         return number
 
 
+class _KeyedWriter:
+    """Holds the vocabularies, and follows the log for the entries and maps that updates bring."""
+
+    def __init__(self, log: UpdateLog, manifest: Manifest) -> None:
+        self._log, self._manifest, self._reader = log, manifest, UpdateReader(log, manifest)
+        self._added: Added = {}
+        with _on_the_cpu():
+            self._parts = {
+                stage: read_parts(log.version / stage, own, [table.name for table in own.tables])
+                for stage, own in manifest.stages.items()
+            }
+
+    def write(self, table: str, keys: list[str], rows: Any) -> int:
+        while True:
+            self._reader.require_whole(self._take)
+            with _on_the_cpu():
+                update = keyed_update(self._manifest, table, keys, rows, self._parts, self._added)
+            with suppress(OvertakenError):  # The other update may have taken the same new row.
+                return self._log.append(update, self._reader.last, directly=True)[0]
+
+    def _take(self, entry: Entry) -> None:
+        entry.verify()
+        if self._reader.last == 0:
+            self._added.clear()
+        join_added(self._added, entry.added)
+        maps = {name: own for name, own in entry.weights.items() if name.endswith(KEYS)}
+        self._parts[""] = with_weights(self._parts[""], maps)
+
+
+@contextmanager
+def _on_the_cpu() -> Iterator[None]:
+    """The calling trainer may have enabled autocast or changed the default device."""
+    with torch.autocast("cpu", enabled=False), torch.device("cpu"):
+        yield
+
+
 @lru_cache(_VERSIONS_REMEMBERED)
 def _verified(version: Path, stamp: version_folder.Stamp) -> _Writer | str:
     """Returns a writer, or why the version is refused. `stamp` is only part of the cache key."""
     try:
-        # The calling trainer may have enabled autocast or changed the default device.
-        with torch.autocast("cpu", enabled=False), torch.device("cpu"):
-            opened = Loader(maps_tables=True).open(version, version.parent.name, with_updates=False)
-        return _Writer(version, opened.engine.manifest)
+        with _on_the_cpu():
+            engines = Loader(maps_tables=True).check(version, version.parent.name)
+        return _Writer(version, engines[""].manifest)
     except (MachineError, TooLargeError):
         raise
     except ModelError as error:

@@ -19,6 +19,7 @@ from embserve.telemetry.quality import count_labels
 # Larger bodies and outputs go to the model's codec threads, so that they don't stall the loop.
 _LARGEST_BODY_ON_LOOP = 256 << 10
 _LARGEST_OUTPUT_ON_LOOP = 64 << 10
+_LARGEST_QUESTION_ON_LOOP = 16 << 10  # Each of its keys is a few cache misses.
 
 
 class Lease(Reservation):
@@ -73,6 +74,19 @@ class Lease(Reservation):
         count_labels(served.quality, call)
         return reply
 
+    async def recommend(self, guard: _native.ContextGuard, body: bytes) -> bytes:
+        """Decodes a `:recommend` body, and waits for a worker to search, rank and encode."""
+        served = self._served
+        async with served.gate.passed():
+            if len(body) <= _LARGEST_QUESTION_ON_LOOP:
+                job = served.recommender.decode(guard, body)
+            else:
+                run_in = asyncio.get_running_loop().run_in_executor
+                job = await run_in(served.codec, served.recommender.decode, guard, body)
+            self.grow(job.asked.expected_bytes)
+            await served.job_batcher.run(job, self._caller)
+        return job.result()
+
 
 class Admission:
     def __init__(self, budget: ByteBudget, most_open: int, longest_wait_seconds: float) -> None:
@@ -88,6 +102,7 @@ class Admission:
         if served.open and (
             served.open >= self._most_open
             or served.batcher.longest_wait_ns() > self._longest_wait_ns
+            or served.job_batcher.longest_wait_ns() > self._longest_wait_ns
         ):
             raise overloaded(f"model {served.name!r} has too much work waiting")
         return Lease(self.budget, served, caller)

@@ -6,11 +6,15 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from embserve import _native
 from embserve.errors import ErrorKind, RequestError, failure_of, overloaded
 from embserve.runtime.engine import Engine
+from embserve.runtime.recommend.pipeline import Job
+from embserve.runtime.recommend.recommender import Recommender
 from embserve.serving.caller import Caller, caller_left
+from embserve.serving.job_queue import JobQueue, Taken
 from embserve.telemetry.failures import FailureLog
 
 _failures = FailureLog("embserve.serving")
@@ -26,7 +30,7 @@ class Batcher:
         """With `runs_on_loop`, the event loop runs small batches itself, instead of a worker."""
         self.workers = workers
         self._engine = engine
-        self._queue = engine.executor.new_queue()
+        self._queue = self._new_queue()
         self._waiting: dict[int, asyncio.Future[None]] = {}
         self._deadlines: dict[int, float] = {}
         self._sweep: asyncio.TimerHandle | None = None
@@ -36,6 +40,13 @@ class Batcher:
         self._most_on_loop = engine.executor.runner.brief_work if runs_on_loop else (0, 0)
         self.longest_wait_ns = self._queue.longest_wait_ns
         self._threads: list[threading.Thread] = []
+
+    def _new_queue(self) -> Any:
+        return self._engine.executor.new_queue()
+
+    def _execute(self, batch: Any) -> list[int]:
+        """Returns the tickets of the requests that have ended."""
+        return self._engine.executor.run(batch)
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -54,7 +65,7 @@ class Batcher:
 
     @property
     def depth(self) -> int:
-        return self._queue.depth()
+        return int(self._queue.depth())
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -71,7 +82,7 @@ class Batcher:
             self._sweep.cancel()
         self._sweep, self._sweep_at = None, math.inf
 
-    async def run(self, call: _native.Call, caller: Caller) -> None:
+    async def run(self, call: _native.Call | Job, caller: Caller) -> None:
         """Waits for `call` to run. Raises on overload, timeout, disconnect or a worker's crash."""
         if caller.gone:
             raise caller_left()
@@ -145,9 +156,9 @@ class Batcher:
             except Exception as error:
                 self._lose_batch(error)
 
-    def _run(self, batch: _native.Batch) -> list[int]:
+    def _run(self, batch: Any) -> list[int]:
         try:
-            tickets = self._engine.executor.run(batch)
+            tickets = self._execute(batch)
             if self._engine.health.suspect:
                 self._engine.check_health()
         finally:
@@ -159,6 +170,26 @@ class Batcher:
         refusal = failure_of(error, "a worker failed: try again")
         _failures.write("a worker failed", refusal, error, self._engine.name)
         self._loop.call_soon_threadsafe(self._fail_all, refusal)
+
+
+class JobBatcher(Batcher):
+    """Runs recommendations. Its workers start with the first one, since most models get none."""
+
+    def __init__(self, engine: Engine, recommender: Recommender, workers: int) -> None:
+        self._recommender = recommender
+        super().__init__(engine, workers)
+
+    def _new_queue(self) -> JobQueue:
+        return JobQueue(self.workers, self._recommender.most_jobs)
+
+    def _execute(self, batch: Taken) -> list[int]:
+        self._recommender.run([job for job, _ in batch])
+        return [ticket for _, ticket in batch]
+
+    async def run(self, call: _native.Call | Job, caller: Caller) -> None:
+        if not self._threads:
+            self.start()
+        await super().run(call, caller)
 
 
 def _fail(ended: asyncio.Future[None], error: RequestError) -> None:

@@ -1,13 +1,13 @@
-"""Holds requests back before they are decoded, while an update changes how ids are computed.
+"""Holds requests back before they are decoded, while an update changes what decoding reads.
 
 A request is decoded before it is queued. Pausing the queue alone would therefore let ids from the
-old weights meet the new rows.
+old weights meet the new rows, and would let a decode read a catalog while it changes.
 """
 
 import asyncio
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 _POLL_SECONDS = 0.0005
 
@@ -36,6 +36,16 @@ class Gate:
                 await self._opened.wait()
             finally:
                 self.inside += 1
+
+    @asynccontextmanager
+    async def passed(self) -> AsyncIterator[None]:
+        """Counts the block as inside. Inference does the same by hand, which is quicker."""
+        self.inside += 1
+        try:
+            await self.wait()
+            yield
+        finally:
+            self.inside -= 1
 
     @contextmanager
     def shut(self) -> Iterator[None]:

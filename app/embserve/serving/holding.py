@@ -9,7 +9,13 @@ from functools import cache, partial
 from pathlib import Path
 
 from embserve.errors import ModelError, first_line
-from embserve.runtime.loader import MachineError, UpdatesMissingError, identity_of, refusal
+from embserve.runtime.loader import (
+    MachineError,
+    UpdatesMissingError,
+    WaitingError,
+    identity_of,
+    refusal,
+)
 from embserve.runtime.memory import TooLargeError, release_memory
 from embserve.serving.served import Served
 from embserve.storage import atomic_files, version_folder
@@ -25,7 +31,8 @@ class Refused:
     reason: str
     stamp: version_folder.Stamp | None = None  # Identifies the files that failed to load.
     too_large: bool = False
-    # Set if a row update is missing. Returns whether the update has since arrived or been given up.
+    has_lost_updates: bool = False
+    # Set if the version waits for a lost update or another catalog. Returns whether that has come.
     is_mended: Callable[[], bool] | None = field(default=None, compare=False)
     retry_at: float = field(default=math.inf, compare=False)  # Set if the machine was at fault.
 
@@ -68,8 +75,7 @@ class Holding:
 
     @property
     def serving(self) -> Numbered | None:
-        engine = self.default.engine if self.default else None
-        return (int(engine.version), engine.manifest) if engine else None
+        return (int(self.default.version), self.default.updater.manifest) if self.default else None
 
 
 @dataclass(frozen=True)
@@ -152,7 +158,7 @@ class Policy:
             if isinstance(outcome, Refused):
                 refused[version] = outcome
                 # Falling back to an older version would hide that acknowledged updates are lost.
-                is_settled |= may_lead and outcome.is_mended is not None
+                is_settled |= may_lead and outcome.has_lost_updates
                 outcome = old.served.get(version)
             if outcome:
                 served[version] = outcome
@@ -169,8 +175,9 @@ class Policy:
             loaded = self.load(name, path)
         except ModelError as error:
             refused = Refused(as_utf8(first_line(error)), stamp, isinstance(error, TooLargeError))
-            if isinstance(error, UpdatesMissingError):
-                return replace(refused, is_mended=error.is_mended)
+            if isinstance(error, WaitingError):
+                is_lost = isinstance(error, UpdatesMissingError)
+                return replace(refused, has_lost_updates=is_lost, is_mended=error.is_mended)
             if isinstance(error, MachineError):
                 return replace(refused, retry_at=time.monotonic() + _SECONDS_BETWEEN_TRIES)
             return refused

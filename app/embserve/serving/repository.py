@@ -180,7 +180,7 @@ class Repository:
         after = set(new.served.values() if new else ())
         async with self._writing[name]:
             for served in after - before:
-                await self._aside(served.updater.catch_up)
+                await self._aside(served.catch_up)
                 served.quality = self._scoreboard.enter(served.engine, served.quality)
                 served.start()
             self.models = {key: held for key, held in {**self.models, name: new}.items() if held}
@@ -196,6 +196,7 @@ class Repository:
         while last[0].open:
             await asyncio.sleep(_RETIRE_POLL_SECONDS)
         last[0].batcher.cancel_sweep()
+        last[0].job_batcher.cancel_sweep()
         self._scoreboard.retire(last[0].engine)
         await asyncio.to_thread(lambda: last[0].stop())
         _log.info("unloaded", extra=_about(last[0]))

@@ -83,7 +83,7 @@ def _add_version(scrape: Scrape, served: Served) -> None:
     engine, progress = served.engine, served.updater.progress
     own = {"model": served.name, "version": served.version}
     scrape.add_stats(engine.stats)
-    scrape.add("queue_depth", served.batcher.depth, **own)
+    scrape.add("queue_depth", served.batcher.depth + served.job_batcher.depth, **own)
     scrape.add("workers", served.batcher.workers, **own)
     scrape.add("model_age_seconds", time.time() - engine.manifest.imported_at, **own)
     scrape.add("model_ready", int(not engine.health.failure), **own)
@@ -91,9 +91,18 @@ def _add_version(scrape: Scrape, served: Served) -> None:
     if progress.last:
         scrape.add("last_update_age_seconds", time.time() - progress.written_at / 1e9, **own)
     scrape.add("updated_rows", progress.rows, **own)
-    scrape.add("updates_rejected", progress.rejected, **own)
-    scrape.add("updates_stalled", int(bool(progress.stalled)), **own)
-    places = {name: str(table.data.device) for name, table in engine.parts.tables.items()}
-    places |= dict.fromkeys(remote.names if (remote := engine.parts.remote) else (), "shards")
-    for table in engine.manifest.tables:
-        scrape.add("table_bytes", table.bytes, **own, table=table.name, device=places[table.name])
+    items = served.items.progress
+    scrape.add("updates_rejected", progress.rejected + items.rejected, **own)
+    scrape.add("updates_stalled", int(bool(progress.stalled or items.stalled)), **own)
+    for stage, parts in served.updater.parts().items():
+        for table in parts.manifest.tables:
+            device = parts.tables[table.name].data.device
+            place = "shards" if device.type == "meta" else str(device)
+            scrape.add("table_bytes", table.bytes, **own, table=stage + table.name, device=place)
+    if corpus := served.recommender.corpus:
+        scrape.add("catalog_items", corpus.count, **own)
+        scrape.add("last_item_update", items.last, **own)
+        for name, count in engine.stats.item_counts().items():
+            scrape.add(name, count, **own)
+        if corpus.retrieval and corpus.retrieval.recall:
+            scrape.add("index_recall", corpus.retrieval.recall.found, **own)

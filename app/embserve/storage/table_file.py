@@ -55,23 +55,29 @@ def read_tables(
     mapped: Collection[str],
     only: Mapping[str, range] | None = None,
     on_progress: Callable[[], None] = lambda: None,
+    may_grow: bool = False,
 ) -> dict[str, Table]:
     """Memory-maps the tables in `mapped` (copy-on-write), and reads the others into huge pages.
 
-    If `only` is given, it maps each table's name to the range of rows to load.
+    If `only` is given, it maps each table's name to the range of rows to load. If the tables
+    `may_grow`, the large ones get room to do so without a copy.
     """
     starts = table_starts(folder, tables)
     if only:
         starts = {t.name: starts[t.name] + only[t.name].start * t.row_bytes for t in tables}
         tables = [replace(table, rows=len(only[table.name])) for table in tables]
-    copied = [table for table in tables if table.name not in mapped]
+    roomy = {t for t in tables if may_grow and t.bytes >= memory.LEAST_BYTES_WITH_ROOM}
+    copied = [table for table in tables if table.name not in mapped and table not in roomy]
     homes = dict(zip(copied, memory.allocate([(t.rows, t.row_bytes) for t in copied]), strict=True))
+    homes |= {t: memory.with_room(t.rows, t.row_bytes) for t in roomy if t.name not in mapped}
     loaded = {}
     for table in tables:
         with (folder / table.file).open("rb", buffering=0) as file:
             start = starts[table.name]
             if table in homes:
                 data = _fill(homes[table], file, start, on_progress)
+            elif table in roomy:
+                data = memory.with_room(table.rows, table.row_bytes, (file.fileno(), start))
             else:
                 data = _map(table, file, start)
         loaded[table.name] = Table(data, table.dim, table.dtype)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from embserve.errors import ModelError, describe_invalid
 from embserve.model.graph import Graph
-from embserve.model.manifest import FORMAT_VERSION, Manifest
+from embserve.model.manifest import FIELDS_OF_FORMAT_3, NEWEST_FORMAT, QUERY, TOWER, Manifest
 from embserve.storage.atomic_files import confine
 from embserve.storage.checksums import describe_file
 
@@ -50,6 +50,12 @@ def served_version(path: Path) -> Path:
     return path.absolute() / str(known[-1] if pinned is None else pinned)
 
 
+def model_folder(path: Path) -> Path:
+    """Returns the folder of the model that `path` is, or that it is a version of."""
+    is_version = (path / MANIFEST).is_file() and _is_version(path.absolute())
+    return path.absolute().parent if is_version else path.absolute()
+
+
 def require_versions(model: Path) -> list[int]:
     if known := versions(model):
         return known
@@ -71,7 +77,8 @@ def pinned_version(model: Path, known: list[int]) -> int | None:
 def stamp(version: Path) -> Stamp:
     """Returns an empty stamp if the folder can't be read."""
     try:
-        found = [(path.name, path.stat()) for path in _model_files(version)]
+        folders = [own for own in ("", QUERY, TOWER) if not own or (version / own).is_dir()]
+        found = [(own + p.name, p.stat()) for own in folders for p in _model_files(version / own)]
     except OSError:
         return frozenset()
     return frozenset((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found)
@@ -90,11 +97,11 @@ def read_manifest(version: Path) -> Manifest:
         raise ModelError(f"{version} can't be read: {error.strerror}") from error
     stored = read_json(version / MANIFEST)
     found = stored.get("format_version") if isinstance(stored, dict) else None
-    if found not in range(1, FORMAT_VERSION + 1):
+    if found not in range(1, NEWEST_FORMAT + 1):
         raise ModelError(
             f"{MANIFEST} has format_version {found!r}, and this release reads 1 to "
-            f"{FORMAT_VERSION}"
-            + (": upgrade embserve" if isinstance(found, int) and found > FORMAT_VERSION else "")
+            f"{NEWEST_FORMAT}"
+            + (": upgrade embserve" if isinstance(found, int) and found > NEWEST_FORMAT else "")
         )
     try:
         return _MANIFESTS.validate_python(stored)
@@ -124,10 +131,12 @@ def read_graph(version: Path) -> Graph | None:
 def write_version(version: Path, manifest: Manifest, graph: Graph | None) -> None:
     """Writes a version with a new random id. Its other files must already be in the folder."""
     if graph:
-        constants = {name: tensor.contiguous().clone() for name, tensor in graph.constants.items()}
+        constants = {name: own.contiguous().clone() for name, own in graph.stored_constants.items()}
         (version / CONSTANTS).write_bytes(safetensors.torch.save(constants))
         write_json(version / _GRAPH, graph.to_json())
-    write_manifest(version, replace(manifest, id=secrets.token_hex(16), files=()))
+    number = 3 if any(getattr(manifest, name) for name in FIELDS_OF_FORMAT_3) else 2
+    own = replace(manifest, format_version=number, id=secrets.token_hex(16), files=())
+    write_manifest(version, own)
 
 
 def write_manifest(version: Path, manifest: Manifest) -> None:
@@ -135,7 +144,11 @@ def write_manifest(version: Path, manifest: Manifest) -> None:
     listed = {MANIFEST, *(file.name for file in manifest.files)}
     joined = [describe_file(p) for p in sorted(_model_files(version)) if p.name not in listed]
     manifest = replace(manifest, files=(*manifest.files, *joined))
-    write_json(version / MANIFEST, asdict(manifest))
+    write_json(version / MANIFEST, asdict(manifest, dict_factory=_without_unused))
+
+
+def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: own for name, own in fields if own or name not in FIELDS_OF_FORMAT_3}
 
 
 def _model_files(version: Path) -> list[Path]:

@@ -3,7 +3,9 @@
 A managed-collision map has only the tensor `keys`, with each row's whole number or NO_KEY.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,23 @@ def write_vocabulary(path: Path, ids: Mapping[str, int]) -> None:
         "ids": np.fromiter(ids.values(), np.int64, len(ids)),
     }
     path.write_bytes(safetensors.numpy.save(arrays))
+
+
+def write_mapping(path: Path, mapping: _native.IdMapping, about: Vocabulary) -> Vocabulary:
+    """Writes a loaded vocabulary with its added entries, and returns its new description."""
+    text, lengths, ids = mapping.entries()
+    if about.is_managed:
+        keys = np.full(ids.max(initial=0) + 1, NO_KEY)
+        keys[ids] = list(map(int, texts_in(text, lengths)))
+        write_keys(path, keys)
+        return about
+    path.write_bytes(safetensors.numpy.save({"text": text, "lengths": lengths, "ids": ids}))
+    return replace(about, entries=len(ids))
+
+
+def texts_in(text: NDArray[np.uint8], lengths: NDArray[np.int32]) -> Iterator[bytes]:
+    joined = text.tobytes()
+    return (joined[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()]))
 
 
 def write_keys(path: Path, keys: NDArray[np.int64]) -> None:

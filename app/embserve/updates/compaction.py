@@ -7,6 +7,7 @@ from pathlib import Path
 from embserve.errors import ModelError
 from embserve.model.manifest import Manifest
 from embserve.storage import version_folder
+from embserve.updates.added import Added, join_added
 from embserve.updates.entry import Entry
 from embserve.updates.file_format import Update
 from embserve.updates.log import StalledError, UpdateLog
@@ -59,6 +60,7 @@ class _Merge:
         self._gave_up = False
         self._sorter = RowSorter(manifest, lambda: writer.folder)
         self._weights: Weights = {}
+        self._added: Added = {}
 
     @property
     def written_at(self) -> int:
@@ -76,7 +78,7 @@ class _Merge:
                 self._skip(error)
         for rows in self._sorter:
             self._writer.add(rows)
-        return replace(self._writer.finish(), weights=self._weights, pushed=True)
+        return replace(self._writer.finish(), weights=self._weights, pushed=True, added=self._added)
 
     def _take(self, entry: Entry) -> None:
         if entry.rejection:
@@ -86,9 +88,9 @@ class _Merge:
         for rows in entry.rows():
             self._sorter.add(rows)
         self._weights |= entry.weights
+        join_added(self._added, entry.added)
 
     def _skip(self, error: StalledError) -> None:
         self.left_out.append(error.problem)
         self._gave_up = True
-        later = (number for number in self.numbers if number > self.reader.last)
-        self.reader.move_to(max(error.number, min(later, default=self._newest + 1) - 1))
+        self.reader.skip(error, self.numbers, self._newest)

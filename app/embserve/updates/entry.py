@@ -8,6 +8,7 @@ from typing import BinaryIO
 from embserve.errors import ModelError, RequestError, first_line
 from embserve.model.manifest import Manifest
 from embserve.storage.safetensors_header import StoredTensor
+from embserve.updates.added import Added, row_counts
 from embserve.updates.file_format import PIECE_BYTES, Segment, UpdateFile
 from embserve.updates.log import StalledError, UpdateLog
 from embserve.updates.rows import Rows
@@ -34,6 +35,7 @@ class Entry:
         self.number = number
         self.rejection: RequestError | None = None  # Why every reader passes over the update.
         self.weights: Weights = {}
+        self.added: Added = {}
         self._log, self._manifest, self._opened = log, manifest, file
         self._kept: list[Rows] | None = []  # The rows of a small file, which is read only once.
         with self._reading():
@@ -43,6 +45,7 @@ class Entry:
                 self._check(forms)
             except RequestError as error:
                 self.rejection, self.weights, self._kept, self._segments = error, {}, [], []
+                self.added = {}
 
     @property
     def row_count(self) -> int:
@@ -53,15 +56,16 @@ class Entry:
 
         Given `wanted`, it leaves out other tables, and skips segments that have none of those ids.
         """
+        grown = row_counts(self.added)
         with self._reading():
-            yield from _among(self._file.rows() if self._kept is None else self._kept, wanted)
+            yield from _among(self._file.rows(grown) if self._kept is None else self._kept, wanted)
         for segment in self._segments:
             if wanted is None or _overlaps(segment, wanted):
                 with self._reading(segment), self._log.open_segment(segment) as file:
                     stored = UpdateFile(file, self._manifest)
                     if stored.header.crc32 != segment.crc32:
                         raise ModelError("another file has taken its place")
-                    yield from _among(stored.rows(), wanted)
+                    yield from _among(stored.rows(grown), wanted)
 
     def verify(self) -> None:
         """Raises StalledError unless every segment can be read."""
@@ -69,8 +73,8 @@ class Entry:
             pass
 
     def _check(self, forms: Mapping[str, StoredTensor]) -> None:
-        self.weights, size = self._file.weights(forms), 0
-        for rows in self._file.rows():
+        self.weights, self.added, size = self._file.weights(forms), self._file.added(), 0
+        for rows in self._file.rows(row_counts(self.added)):
             size += rows.bytes
             self._kept = [*(self._kept or ()), rows] if size <= _MOST_BYTES_KEPT else None
 

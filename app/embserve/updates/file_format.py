@@ -18,12 +18,13 @@ from embserve.errors import ModelError, RequestError
 from embserve.model.manifest import Manifest
 from embserve.storage import atomic_files, safetensors_header
 from embserve.storage.safetensors_header import StoredTensor
+from embserve.updates.added import Added, check_added
 from embserve.updates.rows import Rows, checked_rows
 
 # Rows are read, and segments are written, in pieces of about this size.
 PIECE_BYTES = 16 << 20
 SEGMENT_FOLDER = re.compile(r"segments-[0-9a-f]+")
-_SEGMENTS = "segments"
+_SEGMENTS, _ADDED = "segments", "added"
 _CHECKSUM_BYTES = 1 << 20
 _NUMPY_TYPES = {"BOOL": "|b1", "BF16": "<u2"} | {
     f"{kind}{bits}": f"<{kind.lower()}{bits // 8}"
@@ -53,6 +54,7 @@ class Segment:
 
 
 _SEGMENT_LISTS = TypeAdapter(list[Segment])
+_ADDED_ENTRIES = TypeAdapter(Added)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Update:
     weights: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # See weights.py.
     segments: Sequence[Segment] = ()
     pushed: bool = False  # Its weights are in step with its rows.
+    added: Added = field(default_factory=dict)  # It has every key whose row the import lacks.
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,8 @@ def encode(
     if update.segments:
         listed = json.dumps([asdict(segment) for segment in update.segments])
         arrays[_SEGMENTS] = np.frombuffer(listed.encode(), np.uint8)
+    if update.added:
+        arrays[_ADDED] = np.frombuffer(_ADDED_ENTRIES.dump_json(update.added), np.uint8)
     crc32 = _checksum((name, a.dtype, a.shape, [a.ravel().data]) for name, a in arrays.items())
     metadata = {
         "written_at": str(written_at),
@@ -113,17 +118,14 @@ def read_header(file: BinaryIO) -> tuple[Header, dict[str, StoredTensor]]:
     return header, tensors
 
 
-class UpdateFile:
-    """Reads a file a piece at a time, since a file that an earlier release merged may be huge.
+class LogFile:
+    """Reads a file of a log a piece at a time, since it may be huge. Damage raises ModelError."""
 
-    A damaged file raises ModelError. Invalid contents raise RequestError, as they do in a request.
-    """
-
-    def __init__(self, file: BinaryIO, manifest: Manifest) -> None:
+    def __init__(self, file: BinaryIO, version_id: str = "") -> None:
         """Verifies the checksum. The file must stay open for as long as this object is used."""
-        self._descriptor, self._manifest = file.fileno(), manifest
+        self._descriptor = file.fileno()
         self.header, self._stored = read_header(file)
-        if self.header.version_id not in ("", manifest.id):
+        if self.header.version_id not in ("", version_id):
             raise ModelError("it was written for another import")
         if not _fills(self._stored.values(), file.tell(), os.fstat(self._descriptor).st_size):
             raise ModelError("it is not a whole safetensors file")
@@ -132,52 +134,16 @@ class UpdateFile:
             for name, own in self._stored.items()
         ):
             raise ModelError("its checksum has changed since it was written")
-        self._tables = sorted({n.rpartition(".")[0] for n in self._stored if _holds_rows(n)})
 
-    @property
-    def row_count(self) -> int:
-        return sum(prod(own.shape) for name, own in self._stored.items() if name.endswith(".ids"))
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
 
-    def segments(self) -> list[Segment]:
-        try:
-            listed = self._array(_SEGMENTS).tobytes() if _SEGMENTS in self._stored else b"[]"
-            return _SEGMENT_LISTS.validate_json(listed)
-        except ValidationError as error:
-            raise ModelError("its list of segments is invalid") from error
+    def pieces(self, name: str) -> Iterator[NDArray[Any]]:
+        """Yields a flat tensor in pieces of at most PIECE_BYTES."""
+        whole, step = range(self._stored[name].shape[0]), PIECE_BYTES // 8
+        return (self.array(name, whole[start : start + step]) for start in whole[::step])
 
-    def weights(self, forms: Mapping[str, StoredTensor]) -> dict[str, NDArray[Any]]:
-        """`forms` has the version's own weights, whose types and shapes the new ones must have."""
-        found = {}
-        for name, own in self._stored.items():
-            if name == _SEGMENTS or _holds_rows(name):
-                continue
-            if not (form := forms.get(name)):
-                raise RequestError(
-                    f"{name[:100]!r} is neither one of the model's weights, nor half of a pair "
-                    "named TABLE.ids and TABLE.rows"
-                )
-            if (own.dtype, own.shape) != (form.dtype, form.shape):
-                raise RequestError(f"{name!r} must be {form.dtype} {form.shape}")
-            found[name] = self._array(name)
-            if np.isnan(found[name]).any():
-                raise RequestError(f"{name!r} holds a NaN")
-        return found
-
-    def rows(self) -> Iterator[Rows]:
-        """Yields the file's own rows in order. A later piece may repeat an id, and then wins."""
-        for table in self._tables:
-            names = f"{table}.ids", f"{table}.rows"
-            if not self._stored.keys() >= set(names):
-                raise RequestError("its tensors must be pairs, named TABLE.ids and TABLE.rows")
-            ids, values = (self._stored[name].shape for name in names)
-            if len(ids) != 1 or values[:1] != ids:
-                raise RequestError(f"table {table[:100]!r} needs flat ids, and a row for each")
-            step = max(1, PIECE_BYTES // (4 * prod(values[1:]) + 8))
-            for start in range(0, max(ids[0], 1), step):
-                piece = [self._array(name, range(ids[0])[start : start + step]) for name in names]
-                yield checked_rows(self._manifest, table, piece[0], piece[1], self.header.pushed)
-
-    def _array(self, name: str, rows: range | None = None) -> NDArray[Any]:
+    def array(self, name: str, rows: range | None = None) -> NDArray[Any]:
         own = self._stored[name]
         shape = own.shape if rows is None else [len(rows), *own.shape[1:]]
         array = np.empty(shape, _numpy_type(own))
@@ -192,6 +158,71 @@ class UpdateFile:
 
     def _read_into(self, memory: memoryview, start: int) -> memoryview:
         return atomic_files.read_into(memory, self._descriptor, start, "it")
+
+
+class UpdateFile(LogFile):
+    """Invalid contents raise RequestError, as they do in a request."""
+
+    def __init__(self, file: BinaryIO, manifest: Manifest) -> None:
+        super().__init__(file, manifest.id)
+        self._manifest = manifest
+        self._tables = sorted({n.rpartition(".")[0] for n in self._stored if _holds_rows(n)})
+
+    @property
+    def row_count(self) -> int:
+        return sum(prod(own.shape) for name, own in self._stored.items() if name.endswith(".ids"))
+
+    def segments(self) -> list[Segment]:
+        try:
+            listed = self.array(_SEGMENTS).tobytes() if _SEGMENTS in self._stored else b"[]"
+            return _SEGMENT_LISTS.validate_json(listed)
+        except ValidationError as error:
+            raise ModelError("its list of segments is invalid") from error
+
+    def added(self) -> Added:
+        try:
+            listed = self.array(_ADDED).tobytes() if _ADDED in self._stored else b"{}"
+            added = _ADDED_ENTRIES.validate_json(listed)
+        except ValidationError as error:
+            raise RequestError("its new keys are invalid") from error
+        check_added(added, self._manifest)
+        return added
+
+    def weights(self, forms: Mapping[str, StoredTensor]) -> dict[str, NDArray[Any]]:
+        """`forms` has the version's own weights, whose types and shapes the new ones must have."""
+        found = {}
+        for name, own in self._stored.items():
+            if name in (_SEGMENTS, _ADDED) or _holds_rows(name):
+                continue
+            if not (form := forms.get(name)):
+                raise RequestError(
+                    f"{name[:100]!r} is neither one of the model's weights, nor half of a pair "
+                    "named TABLE.ids and TABLE.rows"
+                )
+            if (own.dtype, own.shape) != (form.dtype, form.shape):
+                raise RequestError(f"{name!r} must be {form.dtype} {form.shape}")
+            found[name] = self.array(name)
+            if np.isnan(found[name]).any():
+                raise RequestError(f"{name!r} holds a NaN")
+        return found
+
+    def rows(self, grown: Mapping[str, int]) -> Iterator[Rows]:
+        """Yields the file's own rows in order. A later piece may repeat an id, and then wins.
+
+        `grown` has the number of rows of each table to which the update adds keys.
+        """
+        for table in self._tables:
+            names = f"{table}.ids", f"{table}.rows"
+            if not self._stored.keys() >= set(names):
+                raise RequestError("its tensors must be pairs, named TABLE.ids and TABLE.rows")
+            ids, values = (self._stored[name].shape for name in names)
+            if len(ids) != 1 or values[:1] != ids:
+                raise RequestError(f"table {table[:100]!r} needs flat ids, and a row for each")
+            step = max(1, PIECE_BYTES // (4 * prod(values[1:]) + 8))
+            for start in range(0, max(ids[0], 1), step):
+                piece = [self.array(name, range(ids[0])[start : start + step]) for name in names]
+                pushed, count = self.header.pushed, grown.get(table, 0)
+                yield checked_rows(self._manifest, table, piece[0], piece[1], pushed, count)
 
 
 def _holds_rows(name: str) -> bool:

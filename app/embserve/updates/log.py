@@ -42,6 +42,10 @@ class StalledError(ModelError):
         super().__init__(f"{self.problem}: put {path or log.path(number)} back, or {cure}")
 
 
+class OvertakenError(Exception):
+    """Another writer has appended since the update was made. Nothing was stored."""
+
+
 class UpdateLog:
     def __init__(self, version: Path, version_id: str = "") -> None:
         """`version_id` is the manifest's id, which ties the files written here to their version."""
@@ -64,10 +68,11 @@ class UpdateLog:
         """Returns the highest number recorded. A writer records it only after storing the file."""
         return max(map(_read_number, self._records))
 
-    def append(self, update: Update, after: int = 0) -> tuple[int, int]:
+    def append(self, update: Update, after: int = 0, directly: bool = False) -> tuple[int, int]:
         """Durably stores an update, numbered above `after`. Returns its number and `written_at`.
 
-        If it raises, nothing was stored.
+        An update that depends on all those before it must follow `after` `directly`. If this
+        raises, nothing was stored.
         """
         written_at, draft = time.time_ns(), self.folder / ".appending"
         content, _ = file_format.encode(update, written_at, self.version_id)
@@ -80,13 +85,30 @@ class UpdateLog:
                 number = highest
             atomic_files.write_synced(draft, content)
             number += 1
-            while not _link(draft, self.path(number)):
+            while not (directly and number > after + 1) and not _link(draft, self.path(number)):
                 number += 1
+            if directly and number > after + 1:
+                draft.unlink()
+                raise OvertakenError
             with atomic_files.after_commit(self.path(number)):
                 atomic_files.sync(self.folder)
                 self._record(number)
                 draft.unlink()
         return number, written_at
+
+    def start_over(self, whole: Update) -> int:
+        """Appends an update that replaces every earlier one, even those that are lost."""
+        draft = self.folder / ".merging"
+        content, _ = file_format.encode(whole, time.time_ns(), self.version_id, merged=True)
+        with self.compacting():
+            atomic_files.write_synced(draft, content)
+            with self.appending():
+                number = max([self.acknowledged(), *self.numbers()]) + 1
+                draft.replace(self.path(number))
+                atomic_files.sync(self.folder)
+                self._record(number, synced=True)
+            self._remove_below(number)
+        return number
 
     def appending(self) -> AbstractContextManager[None]:
         return self._locked(".last")
@@ -104,6 +126,9 @@ class UpdateLog:
         # Record the number first, so that no writer reuses a number that is deleted below.
         with self.appending():
             self._record(max(number, self.acknowledged()), synced=True)
+        self._remove_below(number)
+
+    def _remove_below(self, number: int) -> None:
         for older in self.numbers():
             if older < number:
                 self.path(older).unlink(missing_ok=True)

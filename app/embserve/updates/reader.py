@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, partial
+from typing import BinaryIO, Generic, Protocol, TypeVar
 
 from embserve.errors import ModelError, first_line
 from embserve.model.manifest import Manifest
-from embserve.storage.safetensors_header import StoredTensor
 from embserve.updates.entry import Entry, MergedAwayError
 from embserve.updates.log import StalledError, UpdateLog
 from embserve.updates.weights import stored_forms
@@ -21,11 +21,21 @@ class RewrittenError(ModelError):
     """An update that a reader has already read was replaced, so the reader must start again."""
 
 
-class UpdateReader:
-    """A cursor in an update log. Only one thread may use it at a time."""
+class LogEntry(Protocol):
+    written_at: int
 
-    def __init__(self, log: UpdateLog, manifest: Manifest) -> None:
-        self._log, self._manifest = log, manifest
+    def verify(self) -> None: ...
+
+
+E = TypeVar("E", bound=LogEntry)
+
+
+class LogReader(Generic[E]):
+    """A cursor in a log. Only one thread may use it at a time."""
+
+    def __init__(self, log: UpdateLog, entry_of: Callable[[int, BinaryIO], E]) -> None:
+        """`entry_of` checks the open file of that number, and may raise StalledError."""
+        self._log, self._entry_of = log, entry_of
         self._next_listing = 0.0
         self.move_to(0)
 
@@ -34,7 +44,7 @@ class UpdateReader:
         self.last, self.written_at = number, written_at
         self._last_file: object = None
 
-    def advance(self, take: Callable[[Entry], object]) -> bool:
+    def advance(self, take: Callable[[E], object]) -> bool:
         """Passes the update after `last` to `take`, and moves past it unless `take` raises.
 
         Returns False at the end of the log. May raise StalledError or RewrittenError. If compaction
@@ -49,25 +59,33 @@ class UpdateReader:
                 problem = f"can't be read ({first_line(error)})"
                 raise StalledError(self._log, number, problem) from error
             with file, suppress(MergedAwayError):
-                take(entry := Entry(self._log, number, file, self._manifest, self._forms))
+                take(entry := self._entry_of(number, file))
                 self.move_to(number, entry.written_at)
                 return True
         return False
 
-    def require_whole(self) -> None:
-        """Moves to the end of the log, or raises a `StalledError`."""
+    def require_whole(self, take: Callable[[E], object] = lambda entry: entry.verify()) -> None:
+        """Moves to the end of the log, or raises a `StalledError`. It may start again from 0."""
         try:
-            while self.advance(Entry.verify):
+            while self.advance(take):
                 pass
         except (RewrittenError, StalledError) as error:
             if isinstance(error, StalledError) and error.number > self.last:
                 raise
             self.move_to(0)  # The updates read so far are gone, so check the log from the start.
-            self.require_whole()
+            self.require_whole(take)
 
-    @cached_property
-    def _forms(self) -> dict[str, StoredTensor]:
-        return stored_forms(self._log.version, self._manifest)
+    def is_whole(self) -> bool:
+        try:
+            self.require_whole()
+        except (ModelError, OSError):
+            return False
+        return True
+
+    def skip(self, error: StalledError, numbers: list[int], newest: int) -> None:
+        """Moves past a lost update, to just before the next of the log's `numbers`."""
+        later = (number for number in numbers if number > self.last)
+        self.move_to(max(error.number, min(later, default=newest + 1) - 1))
 
     def _next_number(self) -> int | None:
         log, following = self._log, self.last + 1
@@ -114,3 +132,11 @@ class UpdateReader:
             raise StalledError(log, self.last, "was applied, but its file is gone", cure)
         if acknowledged > self.last and not log.path(acknowledged).exists():
             raise StalledError(log, self.last + 1, "is missing")
+
+
+class UpdateReader(LogReader[Entry]):
+    """A cursor in a version's log."""
+
+    def __init__(self, log: UpdateLog, manifest: Manifest) -> None:
+        forms = cache(partial(stored_forms, log.version, manifest))
+        super().__init__(log, lambda number, file: Entry(log, number, file, manifest, forms()))

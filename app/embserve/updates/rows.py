@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from embserve.errors import ErrorKind, RequestError, suggest
-from embserve.model.manifest import Manifest, TableInfo
+from embserve.model.manifest import QUERY, Manifest, TableInfo
 from embserve.model.staging import stage
 from embserve.model.tensors import Strings
 from embserve.tables.rows import RowType, Table, encode_rows
@@ -74,12 +74,33 @@ class Rows:
         return Patch(self.table.name, self.ids, _encoded(self.values, self.table.dtype))
 
 
-def checked_rows(manifest: Manifest, table: str, ids: Any, rows: Any, pushed: bool = False) -> Rows:
+def table_named(manifest: Manifest, name: str) -> str:
+    """Returns the full name of a table. A composition's table needs its stage before its name only
+    if another stage has a table of that name too."""
+    own_stage = "" if not manifest.composition else "rank/" if manifest.query_stage else QUERY
+    spellings = {}
+    for table in manifest.all_tables:
+        stage, own = manifest.stage_of(table.name)
+        spellings[table.name] = (stage or own_stage) + own, own
+    found = [full for full, own in spellings.items() if name in own]
+    if len(found) > 1:
+        choices = " or ".join(repr(spellings[full][0]) for full in found)
+        raise RequestError(f"several stages have a table {name!r}: name {choices}")
+    if not found:
+        hint = suggest(name[:100], [own for own, _ in spellings.values()])
+        raise RequestError(f"there is no table {name[:100]!r}; {hint}", ErrorKind.NOT_FOUND)
+    return found[0]
+
+
+def checked_rows(
+    manifest: Manifest, table: str, ids: Any, rows: Any, pushed: bool = False, grown_to: int = 0
+) -> Rows:
     """Takes tensors, arrays or lists, and raises RequestError if they are invalid.
 
     `pushed` says that the update also renews the weights, which may hold a copy of the table.
+    `grown_to` is the table's number of rows, if new keys have raised it.
     """
-    known = {info.name: info for info in manifest.tables}
+    known = {info.name: info for info in manifest.all_tables}
     if table not in known:
         message = f"there is no table {table[:100]!r}; {suggest(table[:100], known)}"
         raise RequestError(message, ErrorKind.NOT_FOUND)
@@ -99,7 +120,7 @@ def checked_rows(manifest: Manifest, table: str, ids: Any, rows: Any, pushed: bo
             f"table {table!r} has width {info.dim}, so 'rows' must have the shape "
             f"[{len(numbers)}, {info.dim}], not {list(values.shape)}"
         )
-    if len(outside := numbers[(numbers < 0) | (numbers >= info.rows)]):
+    if len(outside := numbers[(numbers < 0) | (numbers >= max(info.rows, grown_to))]):
         raise RequestError(
             f"id {outside[0]} is out of range; table {table!r} has ids 0 to {info.rows - 1}"
         )
@@ -118,7 +139,9 @@ def _as_array(name: str, value: Any, as_floats: bool = False) -> NDArray[Any]:
         return value
     tensor = stage(name, value)
     if isinstance(tensor, Strings):
-        raise RequestError("'ids' are the numbers of rows, and 'rows' floats: send no strings")
+        raise RequestError(
+            "'ids' are the numbers of rows, and 'rows' floats: send strings as 'keys'"
+        )
     return (tensor.float() if as_floats or tensor.is_floating_point() else tensor).numpy()
 
 

@@ -21,7 +21,7 @@ class RowSorter:
     """
 
     def __init__(self, manifest: Manifest, scratch: Callable[[], Path]) -> None:
-        self._tables, self._scratch = manifest.tables, scratch
+        self._tables, self._scratch = manifest.all_tables, scratch
         self._held: dict[TableInfo, list[Rows]] = defaultdict(list)
         self._held_bytes = 0
         self._files: dict[TableInfo, dict[int, Path]] = defaultdict(dict)

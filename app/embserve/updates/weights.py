@@ -39,6 +39,8 @@ def named(weights: Mapping[str, NDArray[Any]], ending: str) -> Weights:
 
 def with_weights(parts: Parts, weights: Weights) -> Parts:
     """Returns parts that have these weights, and that share all else with `parts`."""
+    if not weights:
+        return parts
     about, graph = parts.manifest.vocabularies, parts.graph
     maps = {file: mapping_of_keys(keys, about[file]) for file, keys in named(weights, KEYS).items()}
     constants = {name: torch.from_numpy(own) for name, own in named(weights, CONSTANT).items()}

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from embserve.convert.checkpoints.matrices import Matrix
 from embserve.convert.converted import Converted
 from embserve.convert.expected_outputs import TOLERANCE
 from embserve.convert.export.bags import Jagged, find_jagged
@@ -31,6 +32,7 @@ from embserve.convert.export.rewrites import (
     with_rows_in_outputs,
     with_selections_as_lookups,
 )
+from embserve.convert.export.scored_table import Embeddings, scored_table
 from embserve.convert.export.symbolic_sizes import Sizes, is_fixed, symbol_and_offset
 from embserve.errors import ModelError, as_model_error, first_line
 from embserve.model.graph import ROWS, Graph, Node, Ref, Stage, find_all
@@ -44,6 +46,7 @@ from embserve.model.manifest import (
     RowShape,
     TableInfo,
 )
+from embserve.model.table_product import TABLE_CONSTANT
 from embserve.tables.rows import row_type_of
 
 _DATATYPES: dict[torch.dtype, Datatype] = {dtype: name for name, dtype in TORCH_TYPES.items()}
@@ -191,20 +194,10 @@ class Cut:
         used = {ref.name for stage in (ids, dense) for ref in stage.reads("input")}
         used |= {name for f in features for name in (f.ids, f.weights, f.bag) if name}
         tables = {s.table.name: program.constants[s.table.name] for s in self._sites}
-        weights = {self._table_names[key]: table for key, table in tables.items()}
-        constants = {
-            ref.name: widened(program.constants[ref.name])
-            for ref in ids.reads("constant") + dense.reads("constant")
-        }
-        folded = {key for name in (*constants, *tables) for key in program.sources.get(name, ())}
-        copied = {self._table_names[key] for key in tables if key in {*constants, *folded}}
         manifest = Manifest(
             inputs=tuple(self._inputs(used, free)),
             features=tuple(features),
-            tables=tuple(
-                TableInfo(n, len(w), w.shape[1], row_type_of(w), copied_in_graph=n in copied)
-                for n, w in weights.items()
-            ),
+            tables=tuple(_table_info(self._table_names[key], own) for key, own in tables.items()),
             outputs=tuple(
                 Output(name, *self._describe(ref, result, free, "output", name))
                 for name, ref, result in zip(
@@ -212,14 +205,54 @@ class Cut:
                 )
             ),
         )
+        return self._with_weights(manifest, ids, dense, tables)
+
+    def with_scored_table(self, model: Converted, embeddings: Embeddings | None) -> Converted:
+        """If the model ends by scoring a table's rows, makes it read the stored table for that."""
+        assert model.graph
+        tables = {s.table.name: self.program.constants[s.table.name] for s in self._sites}
+        if not (found := scored_table(model.graph.dense, self.program, tables, embeddings)):
+            return model
+        infos = model.manifest.tables
+        if found.table not in tables:
+            name = unlike(self._table_names[found.table], [table.name for table in infos])
+            self._table_names[found.table], tables[found.table] = (
+                name,
+                self.program.constants[found.table],
+            )
+            infos = *infos, _table_info(name, tables[found.table])
+        manifest = replace(
+            model.manifest, tables=infos, scored_table=self._table_names[found.table]
+        )
+        return self._with_weights(manifest, model.graph.ids, found.dense, tables, found.data)
+
+    def _with_weights(
+        self,
+        manifest: Manifest,
+        ids: Stage,
+        dense: Stage,
+        tables: dict[str, torch.Tensor],
+        scored: torch.Tensor | None = None,
+    ) -> Converted:
+        program = self.program
+        names = [ref.name for ref in ids.reads("constant") + dense.reads("constant")]
+        constants = {n: widened(program.constants[n]) for n in names if n != TABLE_CONSTANT}
+        folded = {key for name in (*constants, *tables) for key in program.sources.get(name, ())}
+        copied = {self._table_names[key] for key in tables if key in {*constants, *folded}}
+        infos = tuple(replace(own, copied_in_graph=own.name in copied) for own in manifest.tables)
         read = {*constants, *tables, *folded}
         # Export gives this name to a tensor that the model's code makes, which is no weight.
         unused = tuple(
             key
             for key, weight in program.constants.items()
-            if weight.is_floating_point() and key not in read and "lifted_tensor_" not in key
+            if weight.is_floating_point()
+            and key not in read
+            and "lifted_tensor_" not in key
+            and not (scored is not None and key in program.sources)
         )
-        return Converted(manifest, Graph(ids, dense, constants), dict(weights), unused)
+        graph = Graph(ids, dense, constants | ({} if scored is None else {TABLE_CONSTANT: scored}))
+        weights: dict[str, Matrix] = {self._table_names[key]: own for key, own in tables.items()}
+        return Converted(replace(manifest, tables=infos), graph, weights, unused)
 
     def _name_bags(self, sections: Sequence[Section]) -> dict[Ref, list[str]]:
         lone = [jagged.values for jagged in self.jagged if jagged.features == 1]
@@ -365,6 +398,10 @@ class Cut:
             return shortest.get(str(size), f"{name}_{axis}")
 
         return _DATATYPES[traced.dtype], tuple(map(described, range(1, traced.dim())))
+
+
+def _table_info(name: str, weight: torch.Tensor) -> TableInfo:
+    return TableInfo(name, len(weight), weight.shape[1], row_type_of(weight))
 
 
 def _run_example(exported: ExportedProgram, leaves: list[Any]) -> list[torch.Tensor]:

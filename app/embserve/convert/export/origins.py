@@ -40,7 +40,7 @@ def with_origins(
     """`paths` is the result of `paths_of`."""
     assert model.graph
     names = {name + ROWS: constant_behind(program, own) for name, own in model.weights.items()}
-    names |= {name + CONSTANT: name for name in model.graph.constants}
+    names |= {name + CONSTANT: name for name in model.graph.stored_constants}
     behind = {output: program.sources.get(name, {name}) for output, name in names.items()}
     outputs = {
         output: program.folded.outputs.get(name, Ref("constant", name))

@@ -1,5 +1,7 @@
 """The routes that change a model. Each stores its change in the repository's folder."""
 
+from functools import partial
+
 from fastapi import Request, Response
 
 from embserve import _native
@@ -7,8 +9,10 @@ from embserve.errors import RequestError
 from embserve.http.routes import schemas
 from embserve.http.routes.router import Router, TheService, body_of, limits_of, read_json
 from embserve.http.transport.body import JSON_LENGTH, json_length
+from embserve.runtime.keyed_rows import keyed_update
 from embserve.serving.served import Served
-from embserve.updates.rows import checked_rows
+from embserve.updates.file_format import Update
+from embserve.updates.rows import checked_rows, table_named
 
 router = Router()
 
@@ -50,8 +54,18 @@ async def replace_rows(
 
     def change(served: Served) -> schemas.UpdateReceipt:
         json_bytes = json_length(headers[JSON_LENGTH]) if JSON_LENGTH in headers else len(body)
-        ids, rows = _native.read_row_update(body, json_bytes, limits.max_json_depth)
-        number = served.updater.write(checked_rows(served.engine.manifest, table, ids, rows))
+        try:
+            ids, keys, rows = _native.read_row_update(body, json_bytes, limits.max_json_depth)
+        except UnicodeDecodeError as error:
+            raise RequestError("a key is not valid UTF-8") from error
+        manifest = served.updater.manifest
+        own = table_named(manifest, table)
+        if keys is None:
+            update = Update([checked_rows(manifest, own, ids, rows)])
+            number = served.updater.write(lambda *_: update)
+        else:
+            make = partial(keyed_update, manifest, own, keys, rows)
+            number = served.updater.write(make, directly=True)
         if served.updater.progress.last < number:
             response.status_code = 202
         return schemas.UpdateReceipt(name=name, version=served.version, update=number)

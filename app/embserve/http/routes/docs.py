@@ -30,6 +30,14 @@ async def predict(name: str) -> schemas.PredictReply:
     raise AssertionError("the infer handler is ahead of FastAPI")
 
 
+@router.of_model(
+    "POST", ":recommend", api="v1", openapi_extra=schemas.request_body(schemas.RecommendRequest)
+)
+async def recommend(name: str) -> schemas.RecommendReply:
+    """Returns the best of a catalog's items for one user."""
+    raise AssertionError("the infer handler is ahead of FastAPI")
+
+
 @router.get(_SCHEMA, include_in_schema=False)
 async def openapi(request: Request, service: TheService) -> JSONResponse:
     """Returns the schema, with inference examples that work on one of the served models."""
@@ -41,6 +49,10 @@ async def openapi(request: Request, service: TheService) -> JSONResponse:
             "/v2/models/{name}/infer": metadata.example_body(engine.manifest, quoted),
             "/v1/models/{name}:predict": metadata.example_instances(engine.manifest, quoted),
         }
+        if corpus := served.recommender.corpus:
+            columns = [column.name for column in corpus.catalog.layout.columns]
+            context = metadata.example_context(engine.manifest, columns, quoted)
+            examples["/v1/models/{name}:recommend"] = {"context": context, "top_k": 10}
         for path, example in examples.items():
             operation = schema["paths"][path]["post"]
             operation["requestBody"]["content"]["application/json"]["example"] = example

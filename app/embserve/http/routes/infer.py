@@ -22,7 +22,7 @@ class InferHandler:
     async def __call__(
         self,
         target: Served | RequestError,
-        predicts: bool,
+        operation: str,
         scope: Scope,
         receive: Receive,
         send: Send,
@@ -38,10 +38,14 @@ class InferHandler:
                     raise target
                 with self._admission.lease(target, caller) as lease:
                     body = await read_body(headers, receive, self._limit, lease, target.codec)
-                    json_bytes = None if predicts else len(body)
-                    if JSON_LENGTH in headers and not predicts:
-                        json_bytes = json_length(headers[JSON_LENGTH])
-                    reply, json_bytes = await lease.answer(guard, body, json_bytes)
+                    json_bytes = None
+                    if operation == "infer":
+                        stated = headers.get(JSON_LENGTH)
+                        json_bytes = len(body) if stated is None else json_length(stated)
+                    if operation == "recommend":
+                        reply = await lease.recommend(guard, body)
+                    else:
+                        reply, json_bytes = await lease.answer(guard, body, json_bytes)
                 reply_headers = [JSON]
                 if json_bytes:
                     reply_headers = [_BINARY, (JSON_LENGTH, b"%d" % json_bytes)]

@@ -98,7 +98,9 @@ async def model_metadata(
     request: Request, engine: TheEngine, service: TheService
 ) -> metadata.ModelMetadata:
     versions, quoted = service.repository.versions(engine.name), may_quote(request, service, engine)
-    return metadata.model_metadata(engine.name, engine.manifest, versions, quoted)
+    corpus = service.repository.find(engine.name, engine.version).recommender.corpus
+    columns = [column.name for column in corpus.catalog.layout.columns] if corpus else None
+    return metadata.model_metadata(engine.name, engine.manifest, versions, quoted, columns)
 
 
 @router.get("/v1/models")

@@ -42,7 +42,8 @@ class RepositoryRequest(BaseModel):
 
 
 class RowUpdate(BaseModel):
-    ids: list[int]
+    ids: list[int] | None = None
+    keys: list[str | int] | None = Field(None, description="In place of ids. A new key adds a row.")
     rows: list[list[float]] = Field(description="One for each id, as wide as the table.")
 
 
@@ -50,6 +51,16 @@ class UpdateReceipt(BaseModel):
     name: str
     version: str
     update: int = Field(description="A replica has these rows once its last_update reaches this.")
+
+
+class ItemUpdate(BaseModel):
+    items: list[dict[str, Any]] = Field([], description="Each has its key, and the columns to set.")
+    remove: list[str | int] = []
+
+
+class ItemReceipt(BaseModel):
+    name: str
+    update: int = Field(description="A replica has this once its last_item_update reaches it.")
 
 
 class Feedback(BaseModel):
@@ -125,6 +136,35 @@ class PredictRequest(BaseModel):
 
 class PredictReply(BaseModel):
     predictions: list[Any]
+    trace: dict[str, Any] | None = None
+
+
+class RecommendRequest(BaseModel):
+    context: dict[str, Any] | None = Field(None, description="The user's inputs.")
+    top_k: int = 10
+    filter: dict[str, Any] | None = Field(None, description="A filter in MongoDB's form.")
+    exclude: list[str | int] | None = Field(None, description="Keys never to return.")
+    include: list[str | int] | None = Field(None, description="Keys to rank in any case.")
+    retrieve: int | None = Field(None, description="How many items reach the ranker.")
+    similar_to: list[str | int] | None = Field(None, description="Their mean vector is the query.")
+    rank_by: str | dict[str, float] | None = Field(None, description="Outputs and columns.")
+    limit_per: dict[str, int] | None = Field(None, description="The most results with one value.")
+    fields: list[str] | None = Field(None, description="Columns to return.")
+    outputs: list[str] | None = Field(None, description="The ranker's outputs to return.")
+    exact: bool = Field(False, description="Search every item.")
+    timeout: int | None = Field(None, description="Microseconds.")
+    trace: bool = False
+
+
+class RecommendedItem(BaseModel):
+    item: str | int
+    score: float
+    fields: dict[str, Any] | None = None
+    outputs: dict[str, Any] | None = None
+
+
+class RecommendReply(BaseModel):
+    items: list[RecommendedItem]
     trace: dict[str, Any] | None = None
 
 

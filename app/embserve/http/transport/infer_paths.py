@@ -3,15 +3,15 @@
 import re
 from functools import lru_cache
 
-_INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?")
-_PREDICT_PATH = re.compile(r"/v1/models/([^/]+)(?:/versions/([^/]+))?:predict")
+_INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer)/?")
+_PREDICT_PATH = re.compile(r"/v1/models/([^/]+)(?:/versions/([^/]+))?:(predict|recommend)")
 
 
 @lru_cache(maxsize=256)
-def infer_route(path: str) -> tuple[str, str | None, bool] | None:
-    """Returns (model, version, is `:predict`) for an inference path, and None for other paths."""
+def infer_route(path: str) -> tuple[str, str | None, str] | None:
+    """Returns (model, version, operation) for an inference path, and None for other paths."""
     named = _INFER_PATH.fullmatch(path) or _PREDICT_PATH.fullmatch(path)
-    return (named[1], named[2], named.re is _PREDICT_PATH) if named else None
+    return (named[1], named[2], named[3]) if named else None
 
 
 @lru_cache(maxsize=256)

@@ -19,8 +19,16 @@ class Decoder:
 
     def __init__(self, parts: Parts, name: str, version: str, limits: Limits) -> None:
         # The native schema counts rows, ids and kernels into these statistics.
-        self.stats = _native.ModelStats(name, version, [t.name for t in parts.manifest.tables])
-        self._limits = limits
+        self.stats = _native.ModelStats(name, version, [t.name for t in parts.manifest.all_tables])
+        # It fills in the inputs that a request leaves out. It must not change during a decode.
+        self.catalog: _native.Catalog | None = None
+        self._limits, self._first_table = limits, 0
+        self._prepare(parts)
+
+    def count_in(self, stats: _native.ModelStats, stage: str, parts: Parts) -> None:
+        """Makes the decoder of a composition's stage count into the statistics of the whole."""
+        self.stats = stats
+        self._first_table = stats.tables.index(stage + parts.manifest.tables[0].name)
         self._prepare(parts)
 
     def renewed(self, parts: Parts) -> Self:
@@ -31,26 +39,27 @@ class Decoder:
 
     def _prepare(self, parts: Parts) -> None:
         stage = IdsStage(parts)
-        self._schema = build_schema(parts, stage, self._limits, self.stats)
+        self.schema = build_schema(parts, stage, self._limits, self.stats, self._first_table)
         self._unfolded = stage if stage.left.outputs else None
 
     def decode(
         self, guard: _native.ContextGuard, body: bytes, json_bytes: int | None
     ) -> _native.Call:
         """Decodes an HTTP body. `json_bytes` is None for `:predict`, or else the JSON's length."""
-        return self._bind(_native.Call(self._schema, guard, body, json_bytes))
+        return self.bind(_native.Call(self.schema, guard, body, json_bytes, self.catalog))
 
     def accept(self, tensors: Mapping[str, Staged], *, raw: bool = False) -> _native.Call:
         """Copies contiguous host tensors into a call. If `raw`, they hold raw values, as a request
         does. Otherwise they hold ids and scaled numbers, as the model reads them."""
-        return self._bind(_native.Call(self._schema, describe(tensors), raw))
+        return self.bind(_native.Call(self.schema, describe(tensors), raw, self.catalog))
 
     def accept_as_is(self, inputs: dict[str, Any], *, raw: bool) -> _native.Call | None:
         """A quicker `accept`, which returns None if some input has to be staged first."""
-        call = _native.Call.borrowing(self._schema, inputs, torch.Tensor, raw)
-        return call and self._bind(call)
+        call = _native.Call.borrowing(self.schema, inputs, torch.Tensor, raw, self.catalog)
+        return call and self.bind(call)
 
-    def _bind(self, call: _native.Call) -> _native.Call:
+    def bind(self, call: _native.Call) -> _native.Call:
+        """Computes the ids of a call that was made from this decoder's schema, and checks them."""
         if self._unfolded:
             self._unfolded.bind(call, self._limits.max_ids)
         else:

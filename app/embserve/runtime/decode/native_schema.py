@@ -26,8 +26,9 @@ def _row_shape(shape: RowShape | None, symbols: dict[str, int]) -> list[int] | N
 
 
 def build_schema(
-    parts: Parts, stage: IdsStage, limits: Limits, stats: _native.ModelStats
+    parts: Parts, stage: IdsStage, limits: Limits, stats: _native.ModelStats, first_table: int
 ) -> _native.Schema:
+    """The model's tables are those of `stats` from `first_table` on."""
     manifest, symbols = parts.manifest, dict[str, int]()
     behind = parts.graph.ids.inputs_behind() if parts.graph else {}
     bags, fed = {view.name: view.bag for view in manifest.views}, defaultdict(list)
@@ -48,6 +49,8 @@ def build_schema(
     score_output = [out.name for out in outputs].index(score.output) if score else -1
     is_logit = score is not None and score.kind == "logit"
     features = _features(parts, stage)
+    for spec in inputs + features:
+        spec.table += first_table * (spec.table >= 0)
     return _native.Schema(inputs, features, outputs, score_output, is_logit, limits, stats)
 
 
@@ -56,7 +59,7 @@ def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int
     manifest, names = parts.manifest, [given.name for given in parts.manifest.inputs]
     view = next((view for view in manifest.views if view.name == spec.name), None)
     direct = [] if view else manifest.features_of(spec.name)
-    mapping, unknown, default_id = _mapping(parts, spec), spec.unknown, spec.default_id
+    mapping, unknown, default_id = mapping_of(parts, spec), spec.unknown, spec.default_id
     read_elsewhere = len(fed) > len(direct) or spec in parts.dense_inputs
     count = manifest.id_count(spec.name) if direct and not mapping else None
     if count and any(view.bag == spec.name for view in manifest.views):
@@ -88,7 +91,7 @@ def _input(parts: Parts, spec: Input, fed: list[Feature], symbols: dict[str, int
     )
 
 
-def _mapping(parts: Parts, spec: Input) -> _native.IdMapping | None:
+def mapping_of(parts: Parts, spec: Input) -> _native.IdMapping | None:
     match spec.raw:
         case Vocabulary(file=file):
             return parts.vocabularies[file]

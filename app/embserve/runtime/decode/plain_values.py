@@ -1,15 +1,19 @@
 """Converts Python lists by the server's rules for JSON, where the input decides a number's type."""
 
+import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from embserve.errors import RequestError
 from embserve.model.manifest import Input, Manifest
 from embserve.model.preprocessing import Buckets
 
-_WHOLE = re.compile(r"(-?[0-9]{1,20})(\.0*)?")
+WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,20})(\.0*)?")
 
 
 def typed(manifest: Manifest, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -26,6 +30,35 @@ def typed(manifest: Manifest, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
             result.setdefault(f"{owner.name}.lengths", [len(row) for row in rows])
         result[name] = _converted(value, _reader_for(name, specs.get(name)))
     return result
+
+
+def as_json(body: Mapping[str, Any]) -> bytes:
+    """Encodes a body that may hold tensors, arrays, dates, and the missing values of pandas."""
+    try:
+        return _ENCODER.encode(body).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"a value has no form in JSON: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, np.datetime64):
+        return value.astype("datetime64[us]").item()
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, Decimal):
+        return float(value)
+    if hasattr(value, "columns") and hasattr(value, "to_dict"):
+        return value.to_dict("records")
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    raise TypeError(f"{value!r:.100} is of the type {type(value).__name__}")
+
+
+_ENCODER = json.JSONEncoder(default=_plain, separators=(",", ":"))
 
 
 def _is_ragged(rows: list[Any] | tuple[Any, ...]) -> bool:
@@ -56,7 +89,7 @@ def _raw(value: Any) -> Any:
 
 
 def _whole(value: Any) -> Any:
-    found = _WHOLE.fullmatch(value) if isinstance(value, str) else None
+    found = WHOLE_NUMBER.fullmatch(value) if isinstance(value, str) else None
     return int(found[1]) if found else _raw(value)
 
 

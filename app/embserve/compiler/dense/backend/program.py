@@ -94,6 +94,11 @@ class Foreign(NamedTuple):
     operations: tuple[str, ...]
 
 
+class TableProduct(NamedTuple):
+    shapes: list[Shape]
+    rows: _native.TableRows
+
+
 Operation = (
     Loop
     | IntegerLoop
@@ -106,6 +111,7 @@ Operation = (
     | Ramp
     | Window
     | Foreign
+    | TableProduct
 )
 
 

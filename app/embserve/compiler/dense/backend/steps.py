@@ -300,9 +300,14 @@ class Steps:
             strides = self._access(use, axes).strides
             # Torch takes no negative stride, which a flip leaves.
             is_flipped = any(self._symbols.hint(stride) < 0 for stride in strides)
-            operands.append(self._contiguous(use, axes if is_flipped else [], axes))
+            is_packed = is_flipped or isinstance(op.call, _native.TableRows)
+            operands.append(self._contiguous(use, axes if is_packed else [], axes))
             shapes.append(value.inner[first : first + rank])
             first += rank
+        if isinstance(op.call, _native.TableRows):
+            work = product(shapes[0]) * product(shapes[1])
+            self._add("table_product", program.TableProduct(shapes, op.call), (), operands, work)
+            return
         operation = program.Foreign(shapes, op.call, op.operations)
         self._add("", operation, (), operands).kernels = list(op.kernels)
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from embserve import _native
 from embserve.compiler.dense.ir.sizes import Polynomial, Shape, Size
 from embserve.compiler.dense.ir.weights import Weights
 
@@ -146,9 +147,10 @@ class Window:
 
 @dataclass(frozen=True)
 class Foreign:
-    """Work that is left to torch. Its inner axes are all the axes of each operand in turn."""
+    """Work that no pass may look into: a call of torch, or a product with a table's rows. Its inner
+    axes are all the axes of each operand in turn."""
 
-    call: Callable[[list[Any]], None]
+    call: Callable[[list[Any]], None] | _native.TableRows
     operations: tuple[str, ...]
     kernels: tuple[Any, ...]
     operand_ranks: tuple[int, ...]

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from embserve import _native
 from embserve.compiler.dense.ir import values as ir
 from embserve.compiler.dense.ir.builder import Builder
 from embserve.compiler.dense.ir.sizes import Shape
-from embserve.compiler.dense.ir.values import BOOL, FLOAT, Scope, Value
+from embserve.compiler.dense.ir.values import BOOL, FLOAT, INTEGER, Scope, Value
 from embserve.compiler.dense.ir.weights import Weights
 
 # Importing the modules of rules registers them.
@@ -24,6 +25,7 @@ from embserve.compiler.dense.lowering.tensor import HELD_AS, Tensor, Unsupported
 from embserve.compiler.simplify import Constants
 from embserve.errors import ModelError
 from embserve.model.graph import DEVICE, ROWS, Node, Ref, Stage, find_all, substitute
+from embserve.model.table_product import TABLE_CONSTANT, TABLE_PRODUCT
 
 # Native booleans are floats, so a request's and a reply's bytes need a dtype of their own.
 _STORED_AS = {BOOL: torch.uint8}
@@ -54,7 +56,10 @@ def lower(
     for node in stage.nodes:
         if node.ref not in lowered:
             try:
-                lowered[node.ref] = _lower_node(build, node, lowered)
+                if node.op == TABLE_PRODUCT:
+                    lowered[node.ref] = _table_product(node, lowered.get(node.args[0]), constants)
+                else:
+                    lowered[node.ref] = _lower_node(build, node, lowered)
             except Unsupported:
                 lowered |= foreigner.lower(node, lowered)
     outputs = {name: lowered.get(ref) for name, ref in stage.outputs.items()}
@@ -81,6 +86,25 @@ def _constant(build: Builder, name: str, tensor: torch.Tensor) -> Tensor:
     weights = Weights(name, lambda: distinct.to(held))
     use = build.constant(weights, held, dict(enumerate(distinct.shape)))
     return Tensor(build, use, shape, tensor.dtype)
+
+
+def _table_product(node: Node, vectors: Tensor | None, constants: Constants) -> Tensor:
+    """The program borrows the table's memory, which the runner keeps alive."""
+    require(vectors and vectors.rank == 2 and vectors.shape[0] == 1 and vectors.dtype == FLOAT)
+    assert vectors
+    build, own = vectors.build, node.kwargs
+    data = constants[TABLE_CONSTANT][own["start"] : own["stop"]]
+    width = build.symbols.hint(vectors.shape[1])
+    require(
+        vectors.shape[1] == width and data.shape[1] == _native.row_bytes(own["row_type"], width)
+    )
+    rows = _native.TableRows(data.data_ptr(), len(data), width, own["row_type"])
+    labels, shape = [build.new_label(), build.new_label()], (1, len(data))
+    op = ir.Foreign(rows, (), (), (2,), ((shape, FLOAT),))
+    inner = dict(zip(labels, vectors.shape, strict=True))
+    whole = build.make(op, INTEGER, [vectors.use.renamed(dict(enumerate(labels)))], inner=inner)
+    use = build.make(ir.Result(0), FLOAT, [whole], made=dict(enumerate(shape)))
+    return Tensor(build, use, shape, FLOAT)
 
 
 def _lower_node(build: Builder, node: Node, lowered: Mapping[Ref, Any]) -> Any:

@@ -1,0 +1,75 @@
+"""`embserve catalog`, which gives a model its items."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from pydantic import ByteSize
+
+from embserve.errors import EmbserveError, missing_extra
+
+if TYPE_CHECKING:
+    from embserve.runtime.recommend.trial import Trial
+
+
+def catalog(
+    model: Annotated[Path, typer.Argument(help="A model's folder. It needn't exist yet.")],
+    file: Annotated[
+        Path, typer.Argument(help="Parquet, CSV or JSON lines, with a row for each item.")
+    ],
+    key: Annotated[str, typer.Option(metavar="COLUMN", help="The column of the items' keys.")],
+    lists: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--list", metavar="COLUMN=SEPARATOR", help="Split a column's texts into lists."
+        ),
+    ] = None,
+    delimiter: Annotated[
+        str | None, typer.Option(help="What divides a CSV file's columns.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="A text file's encoding.")] = None,
+) -> None:
+    """Replace a model's catalog of items. Running servers follow by themselves."""
+    if not find_spec("pyarrow"):
+        raise EmbserveError(missing_extra("`embserve catalog`", "catalog"))
+    from embserve.catalog.files import Catalog
+    from embserve.catalog.source.read import read_items
+    from embserve.catalog.store import replace_catalog
+    from embserve.runtime.recommend.trial import try_catalog
+    from embserve.storage import version_folder
+    from embserve.storage.publish import require_model_folder
+
+    separators = dict(own.partition("=")[::2] for own in lists or ())
+    if not all(separators.values()):
+        raise typer.BadParameter("--list takes a column and a separator, as in --list genres='|'")
+    require_model_folder(model)
+    items, trial = read_items(file, key, separators, delimiter, encoding), None
+    if version_folder.versions(model):
+        trial = try_catalog(version_folder.served_version(model), model.name, Catalog.of(items))
+    replace_catalog(model, items)
+
+    columns = ", ".join(f"{column.name} ({column})" for column in items.layout.columns)
+    print(f"The catalog of {model} has {len(items):,} items, by {items.layout.key!r}: {columns}")
+    if trial:
+        print_trial(trial)
+    else:
+        print(f"{model} has no version yet: write one with `embserve compose` or `embserve import`")
+
+
+def print_trial(trial: "Trial") -> None:
+    if trial.joined:
+        print(f"The ranker takes these inputs from the catalog: {', '.join(trial.joined)}")
+    if recall := trial.recall:
+        print(
+            f"The index has {trial.partitions:,} partitions. Its recall of the best {recall.depth} "
+            f"is {recall.found:.3f}, and a search reads {recall.searched:.1%} of the items"
+        )
+    elif trial.searched:
+        print("Every search is exact, so its recall is 1.000")
+    else:
+        print("A request ranks every item that it allows")
+    size = ByteSize(trial.bytes).human_readable(separator=" ")
+    print(f"The {trial.items:,} items take {size} of memory")
+    for reason in trial.left_out:
+        print(f"Left out: {reason}")

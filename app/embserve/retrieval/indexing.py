@@ -1,0 +1,128 @@
+"""Builds the native index: chooses its partitions, and measures how many a search must visit."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embserve import _native
+from embserve.errors import ModelError, missing_extra
+from embserve.retrieval.searcher import ItemNumbers, read_vectors
+
+Queries = NDArray[np.float32]
+
+_log = logging.getLogger("embserve.retrieval")
+# Below this, an exact search takes a few hundred microseconds at the usual widths.
+LEAST_PARTITIONED = 200_000
+_ITEMS_IN_A_PARTITION, _MOST_PARTITIONS = 128, 8192
+_SAMPLES_FOR_A_PARTITION, _ROUNDS_OF_K_MEANS = 24, 8
+# The manual promises 0.95. The rest is for the sampling error, and for the rounding of the codes.
+_RECALL_SOUGHT = 0.965
+_DEPTHS = 10, 100, 1000, 10_000
+_QUERIES = 256
+_DEPTH_REPORTED = 100
+
+
+@dataclass(frozen=True)
+class Recall:
+    """What a partitioned index found of the exact best `depth`, for queries that didn't tune it."""
+
+    depth: int
+    found: float
+    searched: float  # The share of the items that a search read.
+
+
+def build_index(
+    vectors: _native.ItemVectors,
+    items: ItemNumbers,
+    cosine: bool,
+    kind: str,
+    make_queries: Callable[[int], Queries],
+    threads: int,
+) -> tuple[_native.Index, Recall | None]:
+    """`make_queries(n)` returns about n queries of the kind that requests will bring."""
+    held, random = vectors.having(items), np.random.default_rng(0)
+
+    def sample(count: int) -> NDArray[np.float32]:
+        chosen = random.choice(held, min(count, len(held)), replace=False)
+        rows = read_vectors(vectors, np.sort(chosen), cosine)
+        return _searchable(rows)
+
+    count = _partitions_for(len(held), kind)
+    training = sample(count * _SAMPLES_FOR_A_PARTITION if count > 1 else 1024)
+    if count == 1 or len(training) < count:
+        # Codes hold offsets from the center. A median keeps one wild vector from widening them all.
+        center = np.median(training, axis=0) if len(training) else np.zeros(vectors.dim + 1)
+        return _native.Index(vectors, cosine, center.astype(np.float32), held, threads), None
+    index = _native.Index(vectors, cosine, _k_means(training, count, threads), held, threads)
+
+    like_items = np.ascontiguousarray(random.permutation(sample(2 * _QUERIES))[:, :-1])
+    made = np.unique(make_queries(2 * _QUERIES), axis=0)
+    made = random.permutation(_searchable(made))
+    for_items, for_model = _needs(index, like_items[::2]), {}
+    if len(made) >= _QUERIES // 4:
+        for_model = _needs(index, made[::2])
+    index.set_needs(True, for_items)
+    # Made-up contexts may be easier than real ones, so no search visits fewer than items need.
+    index.set_needs(
+        False, {depth: max(n, for_model.get(depth, 0)) for depth, n in for_items.items()}
+    )
+    return index, _recall(
+        index, (made if for_model else like_items)[1::2], int(held.max()), threads
+    )
+
+
+def _searchable(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Drops the rows with a NaN, or so large that an offset from a center couldn't be searched."""
+    return rows.compress(np.abs(rows).max(axis=1, initial=0) < _native.LARGEST_ELEMENT / 2, axis=0)
+
+
+def _partitions_for(items: int, kind: str) -> int:
+    if kind == "exact" or (kind == "auto" and items < LEAST_PARTITIONED):
+        return 1
+    if not find_spec("faiss"):
+        problem = missing_extra("a partitioned index", "catalog")
+        if kind == "partitioned":
+            raise ModelError(problem)
+        _log.warning(f"every search is exact, because {problem}")
+        return 1
+    # A large catalog gets larger partitions, since each search also scores every center.
+    return max(1, min(items // _ITEMS_IN_A_PARTITION, int(4 * items**0.5), _MOST_PARTITIONS))
+
+
+def _k_means(points: NDArray[np.float32], count: int, threads: int) -> NDArray[np.float32]:
+    import faiss
+
+    faiss.omp_set_num_threads(threads)
+    means = faiss.Kmeans(
+        points.shape[1], count, niter=_ROUNDS_OF_K_MEANS, min_points_per_centroid=1
+    )
+    mean = points.mean(axis=0)  # Distances in fp32 lose their digits far from the origin.
+    means.train(points - mean)
+    centers: NDArray[np.float32] = means.centroids + mean
+    return centers
+
+
+def _needs(index: _native.Index, queries: Queries) -> dict[float, float]:
+    """Maps each depth to how many partitions hold enough of that many best items, on average."""
+    depths = [depth for depth in _DEPTHS if depth < index.size]
+    probes = np.stack([index.probes_to_reach(query, depths[-1]) for query in queries])
+    needs = [np.quantile(probes[:, :depth], _RECALL_SOUGHT, method="higher") for depth in depths]
+    return dict(zip(depths, np.maximum.accumulate(needs).tolist(), strict=True))
+
+
+def _recall(index: _native.Index, queries: Queries, last_item: int, threads: int) -> Recall:
+    everything, found, searched = np.full(last_item // 64 + 1, 2**64 - 1, np.uint64), [], []
+    for query in queries:
+        near, exact = (
+            _native.Search(query, everything, _DEPTH_REPORTED, own) for own in (False, True)
+        )
+        index.search([near, exact], threads)
+        # Scores are compared, and not items, since any item of a tie is as good as another.
+        wanted = exact.found()[1]
+        found.append(np.sum(near.found()[1] >= wanted[-1]) / len(wanted))
+        searched.append(near.searched / index.size)
+    return Recall(_DEPTH_REPORTED, float(np.mean(found)), float(np.mean(searched)))

@@ -1,0 +1,1 @@
+"""Answers `:recommend` for one loaded version, and keeps its items in step with the updates."""

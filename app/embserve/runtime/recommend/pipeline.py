@@ -1,0 +1,111 @@
+"""Runs the recommendations that waited together. A step is one native call for all its items."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from embserve import _native
+from embserve.errors import RequestError
+from embserve.retrieval.searcher import Searcher
+from embserve.runtime.engine import Engine
+
+# This bounds a ranking's memory, and how long it may run past its timeout.
+_MOST_ROWS_IN_A_CALL = 4096
+# If the ranker refuses this many items in a row, the request is at fault, and not the items.
+_MOST_REFUSALS = 32
+
+
+@dataclass(eq=False)
+class Job:
+    """One request. Once it has run, it has a reply or an error."""
+
+    asked: _native.Recommendation
+    reply: bytes = b""
+    error: RequestError | None = None
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self.asked.seconds_left
+
+    def result(self) -> bytes:
+        if error := self.error:
+            raise RequestError(str(error), error.kind)
+        return self.reply
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Any thread may use it. A request's failure never reaches the other requests."""
+
+    query: Engine | None
+    searcher: Searcher | None
+    ranker: Engine | None
+    threads: int
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        if self.query:
+            self.query.executor.run_together([c for job in jobs if (c := job.asked.query_call)])
+        jobs = [job for job in jobs if _tried(job, self._start)]
+        while jobs:
+            searches = [search for job in jobs for search in job.asked.searches()]
+            try:
+                if self.searcher and searches:
+                    self.searcher.search(searches, self.threads)
+            except RequestError as error:  # A shard has failed.
+                for job in jobs:
+                    job.error = error.with_traceback(None)
+                return
+            jobs = [job for job in jobs if _tried(job, self._go_on) and not job.reply]
+
+    @staticmethod
+    def _start(job: Job) -> None:
+        job.asked.start()
+
+    def _go_on(self, job: Job) -> None:
+        asked = job.asked
+        if (count := asked.collect()) and self.ranker:
+            _Ranking(asked, self.ranker, count).run()
+        if asked.select():
+            job.reply = asked.finish()
+
+
+class _Ranking:
+    """Ranks a request's candidates. If the ranker refuses some, it finds them by halving."""
+
+    def __init__(self, asked: _native.Recommendation, ranker: Engine, count: int) -> None:
+        self._asked, self._ranker = asked, ranker
+        self._is_context_checked = False
+        self._count, self._refusals = count, 0
+
+    def run(self) -> None:
+        count, step = self._count, min(_MOST_ROWS_IN_A_CALL, self._ranker.executor.limits.max_rows)
+        for begin in range(0, count, step):
+            self._rank(begin, min(begin + step, count))
+
+    def _rank(self, begin: int, end: int) -> None:
+        asked, ranker = self._asked, self._ranker
+        try:
+            call = ranker.decoder.bind(asked.rank_call(begin, end))
+            ranker.executor.run_alone(call)
+            asked.take_ranks(call, begin)
+            self._refusals = 0
+            return
+        except RequestError as error:
+            self._refusals += end - begin == 1
+            if error.is_servers_fault or self._refusals in (_MOST_REFUSALS, max(self._count, 2)):
+                raise
+        if not self._is_context_checked:
+            ranker.decoder.bind(asked.rank_call(begin, begin))
+            self._is_context_checked = True
+        if end - begin == 1:
+            asked.leave_out()
+            return
+        self._rank(begin, middle := (begin + end) // 2)
+        self._rank(middle, end)
+
+
+def _tried(job: Job, step: Callable[[Job], None]) -> bool:
+    try:
+        step(job)
+    except RequestError as error:
+        job.error = error.with_traceback(None)  # A traceback would hold the job in a cycle.
+    return not job.error

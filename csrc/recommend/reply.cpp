@@ -1,0 +1,80 @@
+// Writes a recommendation's reply, and records it for the metrics and for feedback.
+#include <cfloat>
+
+#include "recommend/recommendation.h"
+
+namespace embserve {
+
+std::pair<const Recommendation::Ranked&, int64_t> Recommendation::outputs_of(
+    const Candidate& candidate) const {
+  const Ranked& own =
+      std::ranges::upper_bound(ranked_, candidate.place, {}, &Ranked::first_place)[-1];
+  return {own, candidate.place - own.first_place};
+}
+
+void Recommendation::write_item(JsonWriter& json, const Candidate& candidate) const {
+  catalog_.keys().write(candidate.item, json.key("item"));
+  const auto [of, index, weight] = asked_.score[0];
+  const bool is_float32 =
+      asked_.score.size() == 1 && weight == 1 && of != Question::Term::kColumn &&
+      (of == Question::Term::kSearch || stages_->ranker->outputs[index].dtype == DType::kFp32);
+  // JSON has no infinity, so a masked score is written as the lowest number of its type.
+  is_float32 ? json.key("score").value(std::max(static_cast<float>(candidate.score), -FLT_MAX))
+             : json.key("score").value(std::max(candidate.score, -DBL_MAX));
+  if (asked_.fields) {
+    json.key("fields").object([&] {
+      for (const int field : *asked_.fields) {
+        const CatalogColumn& column = catalog_.columns[field];
+        column.write(candidate.item, json.key(column.form.name));
+      }
+    });
+  }
+  if (!asked_.outputs) return;
+  json.key("outputs").object([&] {
+    for (const int output : *asked_.outputs) {
+      const auto [ranked, row] = outputs_of(candidate);
+      const OutputSpec& spec = stages_->ranker->outputs[output];
+      write_row(json.key(spec.name), ranked.outputs[output], row, spec.row_shape == Shape{1});
+    }
+  });
+}
+
+std::vector<float> Recommendation::probabilities() const {
+  std::vector<float> all;
+  if (!stages_->ranker || stages_->ranker->score_output < 0) return all;
+  for (const Candidate& candidate : chosen_) {
+    const auto [ranked, row] = outputs_of(candidate);
+    const std::byte* const scores = ranked.outputs[stages_->ranker->score_output].data.data();
+    all.push_back(as_probability(*stages_->ranker, reinterpret_cast<const float*>(scores)[row]));
+  }
+  return all;
+}
+
+std::string Recommendation::finish() {
+  ItemCounts& counts = stages_->last().stats->items;
+  ++counts.recommendations;
+  counts.searched += searched_;
+  counts.left_out += left_out_;
+  counts.short_results += std::ssize(chosen_) < asked_.top_k;
+
+  for (const Candidate& own : chosen_) catalog_.keys().prefetch_cell(own.item);
+  for (const Candidate& own : chosen_) catalog_.keys().prefetch_values(own.item);
+  std::string reply;
+  reply.reserve(48 * chosen_.size() + 16);
+  JsonWriter json(reply);
+  json.object([&] {
+    json.key("items").array([&] {
+      for (const Candidate& candidate : chosen_) json.object([&] { write_item(json, candidate); });
+    });
+    std::vector<float> scores = probabilities();
+    context_->record.with([&](Context::Record& record) {
+      record.scores = std::move(scores);
+      record.trace.rows = std::ssize(chosen_);
+      record.trace.stages[kEncode] += stopwatch_.lap();
+      if (asked_.options.trace) record.trace.write_so_far(json, context_->opened);
+    });
+  });
+  return reply;
+}
+
+}  // namespace embserve

@@ -1,0 +1,268 @@
+// Searches an index.
+#include <numeric>
+
+#include "base/buffer.h"
+#include "base/thread_pool.h"
+#include "retrieval/index.h"
+
+namespace embserve {
+namespace {
+
+// Scoring one item's vector, wherever it lies, takes about as long as scanning this many codes.
+constexpr int64_t kCodesPerVector = 10;
+// Waking another thread pays only for about this many codes.
+constexpr int64_t kLeastCodesInATask = 1 << 16;
+constexpr size_t kVectorsScoredAtOnce = 16;
+
+Kernel search_kernel(const char* name, const char* rows, const char* accumulator) {
+  return {name, "cpu", name_of(default_isa()), "", rows, accumulator, "fp32"};
+}
+
+int tasks_for(int64_t codes, int threads) {
+  return static_cast<int>(std::clamp<int64_t>(codes / kLeastCodesInATask, 1, threads));
+}
+
+// Returns the `count` ids with the highest scores, the highest first. Equal scores go by id.
+std::vector<Found> best_of(std::span<const int32_t> ids, std::span<const float> scores,
+                           int64_t count) {
+  float lowest = -INFINITY;
+  if (count < std::ssize(scores)) {
+    std::vector<float> copy(2 * scores.size());
+    std::ranges::copy(scores, copy.begin());
+    lowest = kth_highest(copy.data(), copy.data() + scores.size(), std::ssize(scores), count);
+  }
+  // One integer that orders by score and then by id makes each comparison one instruction.
+  std::vector<int64_t> keys(scores.size() + 1);
+  size_t kept = 0;
+  for (size_t i = 0; i < scores.size(); ++i) {
+    keys[kept] = -code_of_float(scores[i]) * (int64_t{1} << 32) + ids[i];
+    kept += scores[i] >= lowest;
+  }
+  std::sort(keys.begin(), keys.begin() + kept);
+  std::vector<Found> best(std::min<size_t>(count, kept));
+  for (size_t i = 0; i < best.size(); ++i) {
+    best[i] = {static_cast<int32_t>(keys[i]), float_of_code<float>(-(keys[i] >> 32))};
+  }
+  return best;
+}
+
+std::vector<Found> best_partitions(std::span<const float> scores, int count) {
+  std::vector<int32_t> partitions(scores.size());
+  std::iota(partitions.begin(), partitions.end(), 0);
+  return best_of(partitions, scores, count);
+}
+
+}  // namespace
+
+// One search on its way through the codes. A copy may scan other blocks on another thread.
+class Index::Scanner {
+ public:
+  Scanner(const Index& index, Search& search)
+      : search(search),
+        query(as_searched(index, search.query)),
+        coded(search_kernels(), query),
+        survivors(std::min(search.count, index.size_)),
+        index_(index),
+        margin_(coded.sure_margin),
+        // This covers the rounding of the score at the center, and of adding the bias.
+        slack_(0x1p-22f * ((index.dim() + 8) * coded.length * index.longest_center_ +
+                           4 * index.largest_bias_)) {}
+
+  // Makes the bounds hold for most items, rather than for all, so that fewer items survive.
+  void approximate() {
+    margin_ = coded.likely_margin;
+    is_approximate_ = true;
+  }
+
+  // Scans some blocks from `first` on, but none from `end` on. Returns the block to go on from.
+  int64_t scan(int partition, int64_t first, int64_t end) {
+    if (partition != std::exchange(partition_, partition)) {
+      const float* const center = index_.partitions.center(partition);
+      search_kernels().dots(query.data(), &center, 1, index_.dim(), &at_center_);
+    }
+    const CodeList& list = index_.lists_[partition];
+    const float base = at_center_ + slack_;
+    CodeList::Hits hits;
+    end =
+        list.scan(search_kernels(), coded, margin_, survivors.threshold() - base, first, end, hits);
+    int allowed[std::size(hits.positions)], count = 0;
+    for (int i = 0; i < hits.count; ++i) {
+      allowed[count] = i;
+      count += search.allowed[list.item(hits.positions[i])];
+      hits.bounds[i] += base;
+    }
+    for (const int i : std::span(allowed, count)) {
+      const float width = 2 * (list.scale(hits.positions[i]) * margin_ + slack_);
+      survivors.add(list.item(hits.positions[i]), hits.bounds[i] - width, hits.bounds[i]);
+    }
+    if (is_approximate_) bounds_.insert(bounds_.end(), hits.bounds, hits.bounds + hits.count);
+    survivors.prune_if_due();
+    return end;
+  }
+
+  // Estimates how many items, allowed or not, score at least as high as the last result.
+  double depth() {
+    survivors.prune();
+    const auto reaches = [&](float bound) { return bound >= survivors.threshold(); };
+    const double share = static_cast<double>(search.count) / std::max<int64_t>(survivors.size(), 1);
+    return std::ranges::count_if(bounds_, reaches) * share;
+  }
+
+  Search& search;
+  const std::vector<float> query;
+  const CodedQuery coded;
+  Survivors survivors;
+
+ private:
+  static std::vector<float> as_searched(const Index& index, std::vector<float> vector) {
+    if (std::ssize(vector) != index.dim() || !can_be_searched(vector)) {
+      throw std::invalid_argument("a query must be finite, and as wide as the items' vectors");
+    }
+    const float factor = index.cosine_ ? inverse_length(vector) : 1;
+    for (float& element : vector) element *= factor;
+    return vector;
+  }
+
+  const Index& index_;
+  float margin_;
+  const float slack_;
+  bool is_approximate_ = false;
+  int partition_ = -1;
+  float at_center_ = 0;
+  std::vector<float> bounds_;  // Of every item that has reached the threshold of its time.
+};
+
+void Index::search(std::span<Search* const> searches, int threads) const {
+  std::vector<Scanner> whole;
+  for (Search* const search : searches) {
+    search->allowed.keep(held_);
+    const int64_t allowed = search->allowed.count();
+    search->count = std::min(search->count, allowed);
+    search->found.clear();
+    if (search->count == 0) continue;
+    if (Scanner near(*this, *search); !search->exact && scan_nearest(near, allowed)) {
+      search->kernel = search_kernel("search_partitioned", "int8", "int32");
+      finish(near, near.survivors.items(), threads);
+    } else if ((allowed - search->count) * kCodesPerVector <= size_) {
+      search->kernel = search_kernel("search_direct", "fp32", "fp32");
+      search->searched += allowed;
+      finish(near, search->allowed.items(), threads);
+    } else {
+      search->kernel = search_kernel("search_exact", "int8", "int32");
+      search->searched += size_;
+      whole.emplace_back(*this, *search);
+    }
+  }
+  scan_all(whole, threads);
+  for (Scanner& scanner : whole) {
+    scanner.survivors.prune();
+    finish(scanner, scanner.survivors.items(), threads);
+  }
+}
+
+// Visits the partitions from the nearest on. A filter makes the last result lie deeper among all
+// the items, so the search measures that depth as it goes, and visits as many as the depth needs.
+// Returns false as soon as an exact search would cost little more.
+bool Index::scan_nearest(Scanner& scanner, int64_t allowed) const {
+  Search& search = scanner.search;
+  const int64_t exact_cost = std::min(allowed * kCodesPerVector, size_ / 2);
+  const auto is_worthwhile = [&](int probes) {
+    return probes < partitions.count() && probes * size_ < exact_cost * partitions.count();
+  };
+  const double likely_depth = static_cast<double>(search.count) * size_ / allowed;
+  int wanted = partitions.probes_for(likely_depth, search.like_an_item);
+  if (!is_worthwhile(wanted)) return false;
+  scanner.approximate();
+  const std::vector<float> scores = partitions.scores(scanner.coded);
+  for (int visited = 0; is_worthwhile(wanted);) {
+    const std::vector<Found> order = best_partitions(scores, wanted);
+    for (; visited < wanted; ++visited) {
+      if (visited + 1 < wanted) lists_[order[visited + 1].item].prefetch();
+      const CodeList& list = lists_[order[visited].item];
+      for (int64_t block = 0; block < list.block_count();) {
+        block = scanner.scan(order[visited].item, block, list.block_count());
+      }
+      search.searched += list.size();
+    }
+    // The depth is only an estimate, so a need that is barely higher isn't worth another round.
+    wanted =
+        scanner.survivors.size() < search.count
+            ? 2 * visited
+            : std::min(2 * visited, partitions.probes_for(scanner.depth(), search.like_an_item));
+    if (wanted <= visited + visited / 8) return true;
+  }
+  return false;
+}
+
+void Index::scan_all(std::span<Scanner> scanners, int threads) const {
+  if (scanners.empty()) return;
+  int64_t blocks = 0;
+  for (const CodeList& list : lists_) blocks += list.block_count();
+  const int tasks = tasks_for(size_ * std::ssize(scanners), threads);
+  const std::vector<Scanner> fresh(scanners.begin(), scanners.end());
+  std::vector<std::vector<Scanner>> copies(tasks - 1, fresh);
+  parallel_for(tasks, threads, [&](int task) {
+    int64_t begin = blocks * task / tasks, end = blocks * (task + 1) / tasks;
+    for (int partition = 0; end > 0; ++partition) {
+      const int64_t own = lists_[partition].block_count(), last = std::min(end, own);
+      for (int64_t block = std::max<int64_t>(begin, 0), next = 0; block < last; block = next) {
+        // The first scanner brings these blocks into the cache for the others.
+        for (Scanner& scanner : task == 0 ? scanners : copies[task - 1]) {
+          next = scanner.scan(partition, block, last);
+        }
+      }
+      begin -= own;
+      end -= own;
+    }
+  });
+  for (const std::vector<Scanner>& copy : copies) {
+    for (size_t i = 0; i < copy.size(); ++i) scanners[i].survivors.add(copy[i].survivors);
+  }
+}
+
+void Index::finish(const Scanner& scanner, std::span<const int32_t> items, int threads) const {
+  std::vector<float> scores(items.size());
+  const int tasks = tasks_for(std::ssize(items) * kCodesPerVector, threads);
+  parallel_for(tasks, threads, [&](int task) {
+    const size_t begin = items.size() * task / tasks, end = items.size() * (task + 1) / tasks;
+    score(scanner.query.data(), items.subspan(begin, end - begin), scores.data() + begin);
+  });
+  scanner.search.found = best_of(items, scores, scanner.search.count);
+}
+
+void Index::score(const float* query, std::span<const int32_t> items, float* scores) const {
+  thread_local Buffer<float> memory;
+  float* const scratch = memory.reserve(kVectorsScoredAtOnce * dim());
+  const auto group_at = [&](size_t first) {
+    first = std::min(first, items.size());
+    return items.subspan(first, std::min(kVectorsScoredAtOnce, items.size() - first));
+  };
+  vectors_->prefetch(group_at(0));
+  for (size_t first = 0; first < items.size(); first += kVectorsScoredAtOnce) {
+    vectors_->prefetch(group_at(first + kVectorsScoredAtOnce));
+    const float* rows[kVectorsScoredAtOnce];
+    int count = 0;
+    for (const int32_t item : group_at(first)) {
+      rows[count] = vectors_->read(item, scratch + count * dim());
+      ++count;
+    }
+    search_kernels().dots(query, rows, count, dim(), scores + first);
+  }
+  for (size_t i = 0; i < items.size() && (cosine_ || vectors_->biased); ++i) {
+    scores[i] = scores[i] * (cosine_ ? inverse_lengths_[items[i]] : 1) + vectors_->bias(items[i]);
+  }
+}
+
+std::vector<int32_t> Index::probes_to_reach(std::vector<float> query, int64_t depth) const {
+  Search exact{std::move(query), held_, depth, /*exact=*/true};
+  search(std::array{&exact}, 1);
+  std::vector<int32_t> ranks(partitions.count()), probes;
+  const std::vector<float> scores = partitions.scores(Scanner(*this, exact).coded);
+  for (int rank = 0; const Found own : best_partitions(scores, partitions.count())) {
+    ranks[own.item] = ++rank;
+  }
+  for (const Found own : exact.found) probes.push_back(ranks[homes_[own.item]]);
+  return probes;
+}
+
+}  // namespace embserve
