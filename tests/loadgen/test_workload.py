@@ -1,6 +1,7 @@
 import gzip
 import json
 import struct
+from datetime import date
 
 import numpy as np
 import pytest
@@ -77,6 +78,23 @@ def test_an_input_of_unknown_range_is_reported_and_can_be_given_one():
     assert {request["code"]["data"][0] for request in made(id_count="code=3")} == {0, 1, 2}
 
 
+def test_a_context_holds_one_row_of_each_input_beside_the_given_keys():
+    hidden = described("user", "BYTES", vocabulary=True)
+    metadata = METADATA | {"context": [*METADATA["inputs"], hidden], "outputs": [described("ctr")]}
+    keys = {"context": {"user": "u1"}, "top_k": 9, "filter": {"added": date(2024, 1, 2)}}
+    scenario = Scenario(model="m", bag_length="0-3", top_k=2, output="ctr", recommend_with=keys)
+    requests = list(Workload(metadata, scenario).requests())
+    contexts = [request.pop("context") for request in requests]
+    assert requests[0] == {"top_k": 2, "filter": {"added": "2024-01-02"}, "outputs": ["ctr"]}
+    assert {len(context["history"]) for context in contexts} == {0, 1, 2, 3}
+    assert {context["city"] for context in contexts} == {"Oslo", "Łódź"}
+    for context in contexts:
+        assert (context["user"], context["code"], len(context["dense"])) == ("u1", 1, 3)
+        assert len(context["history"]) == len(context["history.weights"])
+        assert len(context["mask"]) == len(context["sequence"])
+        assert "history.lengths" not in context
+
+
 def test_binary_tensors_are_laid_out_as_the_protocol_says():
     inputs = [
         {"name": "a", "datatype": "BYTES", "shape": [2], "data": ["é", ""]},
@@ -108,7 +126,8 @@ LINE = '{"inputs": [], "id": "a\u2028b"}'
 )
 def test_request_files_come_in_many_forms(tmp_path, content):
     (tmp_path / "r").write_bytes(content)
-    assert [body.content for body in bodies.read(tmp_path / "r", False)] == [LINE.encode()] * 2
+    read = bodies.Recording(tmp_path / "r").bodies(False)
+    assert [body.content for body in read] == [LINE.encode()] * 2
 
 
 @pytest.mark.parametrize(
@@ -117,6 +136,8 @@ def test_request_files_come_in_many_forms(tmp_path, content):
         (b"\n", "holds no requests"),
         (b'{"inputs": []}\n\n{"inputs": [', "line 3 is not JSON"),
         (b"[1]", "line 1 must be a request body"),
+        (b'{"context": {}, "instances": []}', "line 1 must be a request body"),
+        (b'{"inputs": []}\n{"top_k": 1}', "line 2 is for the :recommend route, but the first"),
         (b'{"inputs": [{"name": "x"}]}', "line 1 has no binary form"),
         (b"\x1f\x8b\x08", "can't be read as text"),
     ],
@@ -124,7 +145,7 @@ def test_request_files_come_in_many_forms(tmp_path, content):
 def test_a_bad_request_file_is_refused_by_line(tmp_path, content, message):
     (tmp_path / "r").write_bytes(content)
     with pytest.raises(EmbserveError, match=message):
-        bodies.read(tmp_path / "r", True)
+        bodies.Recording(tmp_path / "r").bodies(True)
 
 
 def test_flags_override_a_scenario_and_its_files_lie_beside_it(tmp_path):
@@ -146,6 +167,10 @@ def test_flags_override_a_scenario_and_its_files_lie_beside_it(tmp_path):
         ("", {"batch": "5-2"}, "--batch: '5-2' must be a whole number, or a range"),
         ("", {"rate": "1", "concurrency": "1"}, "--rate for an open loop or --concurrency"),
         ("batch = 2", {"requests": "r"}, "--batch shapes made-up requests"),
+        ("", {"recommend_with": "{filter}"}, "--recommend-with: it is not JSON"),
+        ("", {"recommend_with": "[]"}, "--recommend-with: it must be an object"),
+        ("recommend_with.context = 1", {}, "s.toml: recommend_with: it must be an object"),
+        ("recommend_with = {}", {"recommend": False}, "can't be combined with --no-recommend"),
     ],
 )
 def test_a_bad_scenario_says_what_to_change(tmp_path, text, flags, message):

@@ -22,6 +22,7 @@ _METAVARS = {
     "NAME": ("model", "output"),
     "INPUT": ("shared",),
     "FILE": ("requests",),
+    "JSON": ("recommend_with",),
     "uniform|zipf": ("ids",),
     "[INPUT=]N": ("bag_length", "id_count"),
     "MS": ("sla_p99", "max_p50", "max_p99"),
@@ -94,7 +95,7 @@ def loadtest(
     target = replace(target, admin_token=admin_token, examples=examples)
     _require_writable([json_file, report_file, input_data_file], [scenario_file, scenario.requests])
     if input_data_file:
-        _write(input_data_file, bodies.as_input_data(run.requests_for(target, scenario)))
+        _write(input_data_file, bodies.as_input_data(run.infer_requests(target, scenario)))
         return
 
     test, stop, progress = run.LoadTest(target, scenario), Event(), console.Progress(sys.stderr)
@@ -114,12 +115,17 @@ def loadtest(
         raise typer.Exit(_INTERRUPTED if results.interrupted else _THRESHOLD_MISSED)
 
 
-def _examples_in(model: Path) -> dict[str, list[Any]]:
+def _examples_in(model: Path) -> dict[str, dict[str, list[Any]]]:
+    """Returns raw values for the metadata's `inputs` and `context`, as the server would choose."""
     from embserve.model.sample_requests import raw_examples
     from embserve.storage import version_folder
 
-    inputs = version_folder.read_manifest(version_folder.served_version(model)).inputs
-    return {spec.name: raw_examples(spec) for spec in inputs if spec.raw}
+    manifest = version_folder.read_manifest(version_folder.served_version(model))
+    found = {
+        name: {spec.name: raw_examples(spec) for spec in stage.inputs if spec.raw}
+        for name, stage in manifest.stages.items()
+    }
+    return {"inputs": found[""], "context": found[""] | found[manifest.query_stage or ""]}
 
 
 def _require_writable(outputs: list[Path | None], inputs: list[Path | None]) -> None:
@@ -151,7 +157,7 @@ def _scenario_parameters() -> list[Parameter]:
         panel = _PANELS.get(name, panel)
         kind: Any = list[str] if get_origin(field.annotation) in (list, dict) else str
         names, metavar = flag(name), metavars.get(name, "N")
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             kind, names = bool, f"{flag(name)}/{flag('no_' + name)}"
         default = None if field.is_required() else _SHOWN_DEFAULTS.get(name, field.default)
         shown = bool(default) and str(default)

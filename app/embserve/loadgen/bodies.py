@@ -1,4 +1,4 @@
-"""Reads Open Inference Protocol requests from a file, and encodes requests for sending."""
+"""Reads infer or `:recommend` requests from a file, and encodes requests for sending."""
 
 import gzip
 import json
@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from embserve.errors import EmbserveError, first_line
+from embserve.loadgen.scenario import ROUTE_NAMES, Route
 
-# A request body as parsed JSON, with each input's values under `data`.
+# A request body as parsed JSON. An infer request has each input's values under `data`.
 Request = dict[str, Any]
 
 NUMPY_TYPES = {
@@ -21,6 +22,10 @@ NUMPY_TYPES = {
     **{f"INT{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
     **{f"UINT{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+}
+_RECOMMEND_KEYS = {
+    *("context", "top_k", "filter", "exclude", "include", "retrieve", "similar_to", "rank_by"),
+    *("limit_per", "fields", "outputs", "exact", "timeout", "trace"),
 }
 
 
@@ -48,19 +53,32 @@ def encode(request: Request, binary: bool) -> Body:
     return Body(b"".join([text, *tensors]), headers)
 
 
-def read(file: Path, binary: bool) -> list[Body]:
-    """Returns the file's requests. Unless `binary` is set, their JSON text is sent unchanged."""
-    bodies = []
-    for place, text, request in _entries(file):
-        try:
-            bodies.append(encode(request, binary) if binary else Body(text))
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise EmbserveError(f"{place} has no binary form: {error!r}") from error
-    return bodies
+class Recording:
+    """A file of requests. The keys of the first request tell which route they are all for."""
 
+    def __init__(self, file: Path) -> None:
+        self._texts = _texts(file)
+        _, self.route = _parsed(*self._texts[0])
 
-def read_requests(file: Path) -> Iterator[Request]:
-    return (request for _, _, request in _entries(file))
+    def requests(self) -> Iterator[Request]:
+        for place, text in self._texts:
+            request, route = _parsed(place, text)
+            if route != self.route:
+                raise EmbserveError(
+                    f"{place} is for {ROUTE_NAMES[route]}, but the first request is for "
+                    f"{ROUTE_NAMES[self.route]}: give each route its own file"
+                )
+            yield request
+
+    def bodies(self, binary: bool) -> list[Body]:
+        """Unless `binary` is set, each body is the request's JSON text, unchanged."""
+        bodies = []
+        for (place, text), request in zip(self._texts, self.requests(), strict=True):
+            try:
+                bodies.append(encode(request, binary) if binary else Body(text))
+            except (KeyError, TypeError, ValueError, OverflowError) as error:
+                raise EmbserveError(f"{place} has no binary form: {error!r}") from error
+        return bodies
 
 
 def as_input_data(requests: Iterable[Request]) -> str:
@@ -75,15 +93,22 @@ def as_input_data(requests: Iterable[Request]) -> str:
     return json.dumps({"data": steps})
 
 
-def _entries(file: Path) -> Iterator[tuple[str, bytes, Request]]:
-    for place, text in _texts(file):
-        try:
-            request = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise EmbserveError(f"{place} is not JSON: {first_line(error)}") from error
-        if not (isinstance(request, dict) and isinstance(request.get("inputs"), list)):
-            raise EmbserveError(f'{place} must be a request body: {{"inputs": [...]}}')
-        yield place, text, request
+def _parsed(place: str, text: bytes) -> tuple[Request, Route]:
+    try:
+        request = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise EmbserveError(f"{place} is not JSON: {first_line(error)}") from error
+    match request:
+        case {"inputs": list()}:
+            return request, "infer"
+        case {"inputs": _} | {"instances": _}:  # A `:predict` body may have a `context` too.
+            pass
+        case dict() if not request or request.keys() & _RECOMMEND_KEYS:
+            return request, "recommend"
+    raise EmbserveError(
+        f'{place} must be a request body for the infer route, {{"inputs": [...]}}, or for '
+        ':recommend, such as {"context": {...}}'
+    )
 
 
 def _texts(file: Path) -> list[tuple[str, bytes]]:

@@ -5,6 +5,7 @@ from typing import TextIO
 
 from embserve.loadgen.recorder import Recorder
 from embserve.loadgen.results import Load, Results, Step, figure
+from embserve.loadgen.scenario import ROUTE_NAMES
 
 _SHOWN = ("p50", "p90", "p99", "p99.9", "max")
 
@@ -68,7 +69,7 @@ def findings(results: Results) -> list[tuple[str, str]]:
 def summary(results: Results) -> str:
     rows = table(results.steps)
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [f"{results.model} at {results.url}", ""]
+    lines = [f"{results.model} at {results.url}, on {ROUTE_NAMES[results.route]}", ""]
     lines += ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
     lines.append("")
     if stages := results.headline.server_stages_ms:

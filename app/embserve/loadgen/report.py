@@ -1,6 +1,7 @@
 """Renders the results as one HTML page, which needs no script, network or other file."""
 
 import io
+import json
 import math
 from collections.abc import Callable, Iterable
 from html import escape
@@ -14,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from embserve.loadgen.console import findings, table
 from embserve.loadgen.recorder import PERCENTILES
 from embserve.loadgen.results import Results, Step, figure
+from embserve.loadgen.scenario import ROUTE_NAMES
 
 _COLOURS = {"p50": "#2563eb", "p99": "#d97706", "max": "#9ca3af"}
 _RED, _GREEN = "#dc2626", "#059669"
@@ -64,7 +66,11 @@ def page(results: Results) -> str:
         else _section(stages, "The server reports none.", ""),
     ]
     notices = (f'<p class="finding {k}">{k.title()}: {escape(t)}</p>' for k, t in findings(results))
-    settings = [[k, str(v)] for k, v in results.scenario.items() if v not in (None, [], {})]
+    settings = [
+        [key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
+        for key, value in results.scenario.items()
+        if value not in (None, [], {})
+    ]
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -73,7 +79,7 @@ def page(results: Results) -> str:
 <title>{title}</title>
 <style>{_PAGE_STYLE}</style>
 <h1>{title}</h1>
-<p class="note">{escape(results.url)} · {results.started_at} ·
+<p class="note">{escape(results.url)} · {ROUTE_NAMES[results.route]} · {results.started_at} ·
 {step.load} for {step.seconds:g} s</p>
 <div class="tiles">{_tiles(step)}</div>
 {"".join(notices)}

@@ -3,6 +3,8 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+from embserve.loadgen.scenario import Route
+
 FORMAT_VERSION = 1
 
 
@@ -65,6 +67,7 @@ class Sla:
 class Results:
     url: str
     model: str
+    route: Route
     started_at: str
     scenario: dict[str, object]
     steps: list[Step]

@@ -1,43 +1,62 @@
 """Runs a whole load test: prepares the requests, runs the steps, and checks the thresholds."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import cycle
 from threading import Event
 
+from embserve.errors import EmbserveError
 from embserve.loadgen import bodies, stages
-from embserve.loadgen.bodies import Body, Request
+from embserve.loadgen.bodies import Body, Recording, Request
 from embserve.loadgen.measure import Watcher, measure
 from embserve.loadgen.results import Load, Results, Step, figure
-from embserve.loadgen.scenario import Scenario
+from embserve.loadgen.scenario import ROUTE_NAMES, Scenario
 from embserve.loadgen.search import PROBE, RateSearch
 from embserve.loadgen.target import Target
 from embserve.loadgen.workload import Workload
 
 _USUAL_LOAD = Load(concurrency=8)
 _WRONG_PLACE_OR_KEY = (401, 403, 404, 405)
+_NO_ITEMS = re.compile(rb'\{"items": ?\[\]')
 
 
-def requests_for(target: Target, scenario: Scenario) -> Iterator[Request]:
-    if scenario.requests:
-        return bodies.read_requests(scenario.requests)
-    return Workload(target.metadata(), scenario).requests()
+def infer_requests(target: Target, scenario: Scenario) -> Iterator[Request]:
+    source = _source(target, scenario)
+    if source.route != "infer":
+        raise EmbserveError(
+            "--input-data is for perf_analyzer, which can't call :recommend: give --no-recommend "
+            "or a file of infer requests"
+        )
+    return source.requests()
+
+
+def _source(target: Target, scenario: Scenario) -> Recording | Workload:
+    if not scenario.requests:
+        return Workload(target.metadata(), scenario)
+    recording = Recording(scenario.requests)
+    if scenario.route(recording.route) != recording.route:
+        raise EmbserveError(
+            f"{scenario.requests} holds requests for {ROUTE_NAMES[recording.route]}: leave out "
+            + ("--recommend" if scenario.recommend else "--no-recommend")
+        )
+    return recording
 
 
 class LoadTest:
     def __init__(self, target: Target, scenario: Scenario) -> None:
         """Prepares the requests and tries one, so that a mistake is found before any load."""
-        self._target, self._scenario = target, scenario
+        source = _source(target, scenario)
+        self._target, self._scenario = replace(target, route=source.route), scenario
         self._warnings: list[str] = []
-        if scenario.requests:
-            encoded = bodies.read(scenario.requests, scenario.binary)
+        if isinstance(source, Recording):
+            encoded = source.bodies(scenario.binary)
         else:
-            workload = Workload(target.metadata(), scenario)
-            encoded = [bodies.encode(request, scenario.binary) for request in workload.requests()]
-            self._warnings += workload.warnings()
+            encoded = [bodies.encode(request, scenario.binary) for request in source.requests()]
+            self._warnings += source.warnings()
         self._try(encoded[0])
-        self._requests = cycle([target.as_bytes(body) for body in encoded])
+        self._requests = cycle([self._target.as_bytes(body) for body in encoded])
 
     def run(self, stop: Event, watch: Watcher) -> Results:
         """Runs the steps. If `stop` gets set, returns what has been measured so far."""
@@ -60,8 +79,9 @@ class LoadTest:
         return Results(
             url=self._target.url,
             model=scenario.model,
+            route=self._target.route,
             started_at=started_at.isoformat(timespec="seconds"),
-            scenario=scenario.model_dump(mode="json"),
+            scenario=scenario.settings_for(self._target.route),
             steps=steps,
             headline=(search and search.best) or steps[-1],
             sla=search.outcome() if search else None,
@@ -71,12 +91,17 @@ class LoadTest:
         )
 
     def _try(self, body: Body) -> None:
-        path = f"{self._target.model_path}/infer"
+        path = self._target.route_path
         status, content = self._target.ask(path, body)
         # A replayed file may hold bad requests on purpose, and server errors are only counted.
         is_our_mistake = status in (400, 413, 415) and not self._scenario.requests
         if is_our_mistake or status in _WRONG_PLACE_OR_KEY or 300 <= status < 400:
             raise self._target.refusal(path, status, content)
+        if _NO_ITEMS.match(content):
+            self._warnings.append(
+                "The first request got no items, so the test may measure little work: check the "
+                "filter and the catalog."
+            )
 
     def _step(self, load: Load, stop: Event, watch: Watcher) -> Step:
         # The totals include the warm-up, because a scrape under load would raise the tail latency.

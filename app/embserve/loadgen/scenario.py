@@ -1,5 +1,6 @@
 """A load test's settings. Each is a flag of `embserve loadtest`, and a key in a scenario file."""
 
+import json
 import re
 import tomllib
 from collections.abc import Mapping
@@ -14,8 +15,12 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import to_jsonable_python
 
-from embserve.errors import EmbserveError, suggest
+from embserve.errors import EmbserveError, first_line, suggest
+
+Route = Literal["infer", "recommend"]
+ROUTE_NAMES: dict[Route, str] = {"infer": "the infer route", "recommend": "the :recommend route"}
 
 ALL_INPUTS = "*"
 # These settings shape generated requests, so they can't be combined with `--requests`.
@@ -29,7 +34,9 @@ _SHAPING = (
     "top_k",
     "output",
     "distinct",
+    "recommend_with",
 )
+_INFER_ONLY = ("batch", "shared", "binary")
 _LOADS = ("rate", "concurrency", "sla_p99")
 
 
@@ -62,6 +69,16 @@ def _by_input(value: Any) -> Any:
     return {pattern or ALL_INPUTS: setting for pattern, _, setting in pairs}
 
 
+def _body_keys(value: Any) -> Any:
+    try:
+        keys = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON: {first_line(error)}") from error
+    if not isinstance(keys, dict) or not isinstance(keys.get("context", {}), dict):
+        raise ValueError('it must be an object, such as {"context": {"user": 7}, "retrieve": 100}')
+    return to_jsonable_python(keys)  # This turns TOML's dates into text.
+
+
 _Span = Annotated[Span, BeforeValidator(_span)]
 _Several = BeforeValidator(_listed)
 _PerInput = BeforeValidator(_by_input)
@@ -77,6 +94,10 @@ class Scenario(BaseModel):
 
     requests: Path | None = None
     """Replay this JSON Lines file of request bodies, instead of generating requests."""
+    recommend: bool | None = None
+    """Call :recommend instead of the infer route. This is the default for a composed model."""
+    recommend_with: Annotated[dict[str, Any] | None, BeforeValidator(_body_keys)] = None
+    """More keys for each :recommend body, such as filter or retrieve. It implies --recommend."""
     batch: _Span = Span(1, 1)
     """Rows in a request: a number, or a range such as 1-64."""
     bag_length: Annotated[dict[str, _Span], _PerInput] = {ALL_INPUTS: USUAL_BAG}
@@ -90,9 +111,9 @@ class Scenario(BaseModel):
     shared: Annotated[list[str], _Several] = []
     """For ranking: inputs that have one row, which all the candidates share."""
     top_k: int | None = Field(None, ge=1)
-    """For ranking: ask for only this many of the best rows."""
+    """Ask for only this many of the best rows, or for this many recommended items."""
     output: Annotated[list[str], _Several] = []
-    """The outputs to ask for; by default all."""
+    """The outputs to ask for. By default, the infer route returns all and :recommend none."""
     binary: bool = False
     """Send and receive tensors in binary, not as JSON."""
     distinct: int | None = Field(None, ge=1, le=1_000_000)
@@ -135,7 +156,28 @@ class Scenario(BaseModel):
         for name in _SHAPING if self.requests else ():
             if name in self.model_fields_set:
                 raise ValueError(f"{flag(name)} shapes made-up requests, not those of --requests")
+        if self.recommend is False and self.recommend_with is not None:
+            raise ValueError("--recommend-with can't be combined with --no-recommend")
         return self
+
+    def route(self, usual: Route) -> Route:
+        """Returns the route that the settings ask for, or else `usual`, if the settings suit it."""
+        is_asked = self.recommend or self.recommend_with is not None
+        if self.recommend is False or not (is_asked or usual == "recommend"):
+            return "infer"
+        for name in _INFER_ONLY:
+            if name in self.model_fields_set and getattr(self, name):
+                advice = "" if is_asked or self.requests else ", or give --no-recommend"
+                raise EmbserveError(
+                    f"{flag(name)} applies only to the infer route, and this test calls "
+                    f":recommend: leave it out{advice}"
+                )
+        return "recommend"
+
+    def settings_for(self, route: Route) -> dict[str, Any]:
+        """Returns the settings as JSON values, with None for those that don't apply to the test."""
+        unused = _SHAPING * bool(self.requests) + _INFER_ONLY * (route == "recommend")
+        return self.model_dump(mode="json") | dict.fromkeys(unused)
 
 
 def flag(name: str) -> str:

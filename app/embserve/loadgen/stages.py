@@ -13,6 +13,15 @@ from embserve.loadgen.target import Target
 Totals = dict[str, dict[str, float]]
 
 _HISTOGRAM = "embserve_request_duration_seconds_"
+# These stages don't overlap. A recommendation's `query` and `rank` include its time in `merge`,
+# `lookup` and `dense`.
+_STAGES = {
+    "infer": ("receive", "decode", "queue", "merge", "lookup", "dense", "encode", "total"),
+    "recommend": (
+        *("receive", "decode", "queue", "query", "filter", "search", "join", "rank", "select"),
+        *("encode", "total"),
+    ),
+}
 _TRITON_STAGES = {
     "queue": "queue",
     "compute_input": "input",
@@ -32,12 +41,17 @@ def read_totals(target: Target) -> Totals:
 
 
 def mean_milliseconds(before: Totals, after: Totals) -> dict[str, float]:
-    means = {}
-    for stage in filter(before.__contains__, after):
-        count, seconds = (after[stage][part] - before[stage][part] for part in ("count", "sum"))
-        if count > 0 and seconds >= 0:
-            means[stage] = round(seconds / count * 1e3, 6)
-    return means
+    """Averages over all answered requests, so a request that skips a stage counts as 0 for it."""
+
+    def gain(stage: str, part: str) -> float:
+        return after.get(stage, {}).get(part, 0) - before.get(stage, {}).get(part, 0)
+
+    answered = gain("total", "count")
+    return {
+        stage: round(gain(stage, "sum") / answered * 1e3, 6)
+        for stage in after
+        if answered > 0 and gain(stage, "count") > 0 and gain(stage, "sum") >= 0
+    }
 
 
 def _from_metrics(target: Target) -> Totals:
@@ -49,7 +63,7 @@ def _from_metrics(target: Target) -> Totals:
         for name, labels, value, *_ in family.samples:
             if labels["model"] == target.model and target.version in (None, labels["version"]):
                 totals[labels["stage"]][name.removeprefix(_HISTOGRAM)] += value
-    return dict(totals)
+    return {stage: totals[stage] for stage in _STAGES[target.route] if stage in totals}
 
 
 def _from_statistics(target: Target) -> Totals:

@@ -14,8 +14,10 @@ from urllib.parse import quote, urlsplit
 
 from embserve.errors import EmbserveError, first_line
 from embserve.loadgen.bodies import Body
+from embserve.loadgen.scenario import Route
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~\t]*)", re.ASCII)
+_ENDING_OF_A_URL = re.compile(r"(/v2(/models(/.*)?)?|/v1/models/.*:recommend)?/*$")
 _OWN_HEADERS = ("Content-Length", "Transfer-Encoding")
 
 
@@ -31,7 +33,9 @@ class Target:
     timeout: float = 10
     # Two sources of vocabulary entries. The token is sent only to read them from the metadata.
     admin_token: str | None = field(default=None, repr=False)
-    examples: Mapping[str, list[Any]] = field(default_factory=dict)
+    # The keys are those of the metadata's lists, `inputs` and `context`, and then inputs' names.
+    examples: Mapping[str, Mapping[str, list[Any]]] = field(default_factory=dict)
+    route: Route = "infer"
 
     @property
     def url(self) -> str:
@@ -42,9 +46,15 @@ class Target:
         version = f"/versions/{quote(self.version, safe='')}" if self.version else ""
         return f"/v2/models/{quote(self.model, safe='')}{version}"
 
+    @property
+    def route_path(self) -> str:
+        if self.route == "recommend":
+            return f"/v1{self.model_path.removeprefix('/v2')}:recommend"
+        return f"{self.model_path}/infer"
+
     def as_bytes(self, body: Body) -> bytes:
-        """Returns the complete HTTP request that posts `body` to the infer route."""
-        lines = [f"POST {self.prefix}{self.model_path}/infer HTTP/1.1"]
+        """Returns the complete HTTP request that posts `body` to the route."""
+        lines = [f"POST {self.prefix}{self.route_path} HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in self._headers(body).items()]
         return "\r\n".join([*lines, "", ""]).encode() + body.content
 
@@ -65,10 +75,13 @@ class Target:
         described = self._read_metadata()
         with suppress(LookupError, TypeError, AttributeError):  # `Workload` reports bad metadata.
             hidden = [
-                t for t in described["inputs"] if (t.get("parameters") or {}).get("vocabulary")
+                (tensor, self.examples.get(key, {}))
+                for key in ("inputs", "context")
+                for tensor in described.get(key) or []
+                if (tensor.get("parameters") or {}).get("vocabulary")
             ]
-            for tensor in hidden:
-                tensor["parameters"]["examples"] = self.examples.get(tensor["name"], [])
+            for tensor, examples in hidden:
+                tensor["parameters"]["examples"] = examples.get(tensor["name"], [])
             if self.admin_token and hidden and not self.examples:
                 name, value = _header(f"Authorization: Bearer {self.admin_token}")
                 return replace(self, headers={**self.headers, name: value})._read_metadata()
@@ -133,7 +146,7 @@ def locate(
         raise EmbserveError("the URL can hold no credentials or query: give --api-key or --header")
     if parts.scheme not in ("http", "https") or not re.fullmatch(r"[!-~]+", host):
         raise EmbserveError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
-    prefix = quote(re.sub(r"(/v2(/models(/.*)?)?)?/*$", "", parts.path, count=1), safe="/%")
+    prefix = quote(_ENDING_OF_A_URL.sub("", parts.path, count=1), safe="/%")
     tls = _tls(ca_file, insecure) if parts.scheme == "https" else None
     port = (443 if tls else 80) if port is None else port
     return Target(host, port, model, version, prefix, tls, dict(map(_header, headers)), timeout)

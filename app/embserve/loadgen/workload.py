@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from embserve.errors import EmbserveError, describe_invalid, suggest
 from embserve.loadgen.bodies import NUMPY_TYPES, Request
 from embserve.loadgen.ids import zipf
-from embserve.loadgen.scenario import ALL_INPUTS, USUAL_BAG, Scenario, Span, flag
+from embserve.loadgen.scenario import ALL_INPUTS, USUAL_BAG, Route, Scenario, Span, flag
 
 Setting = TypeVar("Setting")
 
@@ -41,6 +41,8 @@ class _Tensor(BaseModel):
 class _Metadata(BaseModel):
     inputs: list[_Tensor] = Field(min_length=1)
     outputs: list[_Tensor] = []
+    context: list[_Tensor] | None = None  # It is None if the model has no items to recommend.
+    composed: bool = False
 
 
 class _Values:
@@ -123,6 +125,14 @@ class _Input:
         size = math.prod(shape)
         return [_described(part, shape, values.take(size)) for part, values in self._parts] + made
 
+    def row(self, free_sizes: Mapping[Span, int]) -> dict[str, Any]:
+        """Returns one row, as the entries of a `context`."""
+        row = {}
+        for made in self.tensors(1, free_sizes)[: len(self._parts)]:
+            shape = [len(made["data"])] if self._lengths else made["shape"][1:]
+            row[made["name"]] = np.array(made["data"], object).reshape(shape).tolist()
+        return row
+
     def most_values(self, rows: int) -> int:
         return math.prod(self._filled(1 if self._shared else rows, self._length.high))
 
@@ -137,20 +147,22 @@ class Workload:
     def __init__(self, metadata: Any, scenario: Scenario) -> None:
         described = _checked(metadata, scenario)
         self._scenario, self._random = scenario, np.random.default_rng(scenario.seed)
-        tensors = {tensor.name: tensor for tensor in described.inputs}
+        self.route: Route = scenario.route("recommend" if described.composed else "infer")
+        sent = _context(described, scenario) if self.route == "recommend" else described.inputs
+        tensors = {tensor.name: tensor for tensor in sent}
         companions = {f"{name}.{part}" for name in tensors for part in ("lengths", "weights")}
+        self._fixed_context = (scenario.recommend_with or {}).get("context", {})
         self._inputs = [
             _Input(tensor, tensors, scenario, self._random)
             for name, tensor in tensors.items()
-            if name not in companions
+            if name not in companions and name not in self._fixed_context
         ]
         for setting in "bag_length", "id_count", "shared":
             _require_matches(setting, getattr(scenario, setting), [i.name for i in self._inputs])
         self._most_values = sum(i.most_values(scenario.batch.high) for i in self._inputs)
         if self._most_values > _MOST_VALUES_IN_A_REQUEST:
-            raise EmbserveError(
-                f"a request would hold {self._most_values:,} values: lower --batch or --bag-length"
-            )
+            flags = "--batch or --bag-length" if self.route == "infer" else "--bag-length"
+            raise EmbserveError(f"a request would hold {self._most_values:,} values: lower {flags}")
 
     def warnings(self) -> list[str]:
         constant = ", ".join(repr(i.name) for i in self._inputs if i.is_constant)
@@ -159,19 +171,30 @@ class Workload:
 
     def requests(self) -> Iterator[Request]:
         scenario = self._scenario
-        common: Request = {}
-        if scenario.output:
-            common["outputs"] = [{"name": name} for name in scenario.output]
-        if scenario.top_k:
-            common["parameters"] = {"top_k": scenario.top_k}
         enough = _VALUES_IN_ALL // max(1, self._most_values)
         for _ in range(scenario.distinct or min(max(enough, _FEWEST_REQUESTS), _MOST_REQUESTS)):
             rows = self._pick(scenario.batch)
             # Inputs with the same span get one length, because a sequence and its mask must match.
             free_sizes = {span: self._pick(span) for span in scenario.bag_length.values()}
-            yield {
-                "inputs": [t for i in self._inputs for t in i.tensors(rows, free_sizes)]
-            } | common
+            is_infer = self.route == "infer"
+            yield self._to_infer(rows, free_sizes) if is_infer else self._to_recommend(free_sizes)
+
+    def _to_infer(self, rows: int, free_sizes: Mapping[Span, int]) -> Request:
+        body: Request = {"inputs": [t for i in self._inputs for t in i.tensors(rows, free_sizes)]}
+        if outputs := self._scenario.output:
+            body["outputs"] = [{"name": name} for name in outputs]
+        if top_k := self._scenario.top_k:
+            body["parameters"] = {"top_k": top_k}
+        return body
+
+    def _to_recommend(self, free_sizes: Mapping[Span, int]) -> Request:
+        drawn = {name: value for i in self._inputs for name, value in i.row(free_sizes).items()}
+        body = (self._scenario.recommend_with or {}) | {"context": drawn | self._fixed_context}
+        if outputs := self._scenario.output:
+            body["outputs"] = outputs
+        if top_k := self._scenario.top_k:
+            body["top_k"] = top_k
+        return body
 
     def _pick(self, span: Span) -> int:
         return int(self._random.integers(*span, endpoint=True))
@@ -185,7 +208,7 @@ def _checked(metadata: Any, scenario: Scenario) -> _Metadata:
         raise EmbserveError(
             f"the metadata doesn't describe the model's inputs ({problems}): give --requests FILE"
         ) from error
-    for tensor in described.inputs:
+    for tensor in described.inputs + (described.context or []):
         if tensor.datatype not in (*NUMPY_TYPES, "BF16", "BYTES"):
             raise EmbserveError(f"no {tensor.datatype!r} can be made up: give --requests FILE")
     outputs = [tensor.name for tensor in described.outputs] + ["index"] * bool(scenario.top_k)
@@ -193,6 +216,15 @@ def _checked(metadata: Any, scenario: Scenario) -> _Metadata:
         if name not in outputs:
             raise EmbserveError(f"--output: the model has no {name!r}; {suggest(name, outputs)}")
     return described
+
+
+def _context(described: _Metadata, scenario: Scenario) -> list[_Tensor]:
+    if described.context is None:
+        raise EmbserveError(
+            f"model {scenario.model!r} has no items to recommend: give it a catalog with "
+            "`embserve catalog`, or call the infer route with --no-recommend"
+        )
+    return described.context
 
 
 def _described(tensor: _Tensor, shape: list[int], data: list[Any]) -> dict[str, Any]:

@@ -42,6 +42,10 @@ class ModelMetadata(BaseModel):
     context: list[TensorMetadata] | None = Field(
         None, description="What `:recommend` takes in its `context`, if the model has items."
     )
+    composed: bool | None = Field(
+        None,
+        description="True if `embserve compose` wrote the model, to be called by `:recommend`.",
+    )
 
 
 def model_metadata(
@@ -71,6 +75,7 @@ def model_metadata(
         ],
         outputs=[TensorMetadata(**vars(tensor)) for tensor in signature.outputs(manifest)],
         context=None if columns is None else context,
+        composed=True if manifest.composition else None,
     )
 
 
