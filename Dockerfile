@@ -44,7 +44,8 @@ RUN pip install --no-cache-dir --target /opt/nvcc \
     && ln -s /opt/nvcc/nvidia/cu"${CUDA_VERSION%%.*}" /opt/cuda \
     && ln -s lib /opt/cuda/lib64
 COPY . .
-RUN PATH="/opt/cuda/bin:$PATH" EMBSERVE_CUDA=ON pip install --no-cache-dir .
+# hadolint ignore=DL3013 # It installs this folder.
+RUN PATH="/opt/cuda/bin:$PATH" EMBSERVE_CUDA=ON pip install --no-cache-dir ".[catalog]"
 
 
 FROM toolchain AS cpu-build
@@ -61,10 +62,11 @@ RUN if [ "$TORCH_INDEX_URL" = cpu ]; then \
       pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$TORCH"; \
     fi
 COPY . .
-# `ray`, to serve from shards.
+# Set this to `ray` to serve from shards. The image always has the `catalog` extra, because the
+# server builds a partitioned index with Faiss.
 ARG EXTRAS
 # hadolint ignore=DL3013 # It installs this folder.
-RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}"
+RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir ".[catalog${EXTRAS:+,$EXTRAS}]"
 
 
 FROM interpreter AS runtime

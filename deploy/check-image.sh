@@ -85,6 +85,7 @@ check_contents() {
     inside sh -c "! command -v $name" || fail "the image holds a compiler"
   done
   inside python3 -c 'import torch; assert torch.version.cuda is None' || fail "torch has CUDA"
+  inside python3 -c 'import torch, faiss, pyarrow' || fail "the image lacks the catalog extra"
 }
 
 check_serves() {

@@ -100,6 +100,18 @@ groups:
             {{ $labels.instance }} lacks row updates of {{ $labels.model }} that another replica had
             five minutes ago.
 
+      # A catalog belongs to the model's name, so replicas are compared across versions.
+      - alert: EmbserveItemsBehind
+        expr: >
+          embserve_last_item_update
+          < on (model) group_left max by (model) (embserve_last_item_update offset 5m)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.instance }} lacks item updates of {{ $labels.model }} that another replica had
+            five minutes ago.
+
       - alert: EmbserveUpdatesStalled
         expr: embserve_updates_stalled == 1
         for: 5m

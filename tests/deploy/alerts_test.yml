@@ -125,6 +125,19 @@ tests:
           - exp_labels: {severity: warning, instance: c, model: m, version: "1"}
             exp_annotations: {summary: c lacks row updates of m that another replica had five minutes ago.}
 
+  - name: one replica keeps an old catalog, and another is only a minute late
+    interval: 1m
+    input_series:
+      - {series: 'embserve_last_item_update{instance="a", model="m", version="2"}', values: 10+10x20}
+      - {series: 'embserve_last_item_update{instance="b", model="m", version="2"}', values: 0+10x20}
+      - {series: 'embserve_last_item_update{instance="c", model="m", version="1"}', values: 10x20}
+    alert_rule_test:
+      - alertname: EmbserveItemsBehind
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: c, model: m, version: "1"}
+            exp_annotations: {summary: c lacks item updates of m that another replica had five minutes ago.}
+
   - name: one model's updates are at fault, and another's were, briefly or long ago
     interval: 1m
     input_series:

@@ -14,8 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 import embserve
 from tests.deploy.files import DEPLOY, pod, queries
 from tests.helpers.models import T, bare_tables, store
+from tests.helpers.operating import command as run_command
 from tests.helpers.server import Server, body, die_with_parent, wait_until
 from tests.helpers.tools import PATH, ROOT, tool
+from tests.recommend import shop
 
 (CONTAINER,) = pod()["containers"]
 SECRETS = {variable["name"]: f"a-secret-{i}" for i, variable in enumerate(CONTAINER["env"])}
@@ -24,11 +26,23 @@ LABELS_OF_THE_SCRAPE = {"job", "instance", "namespace", "pod"}
 
 
 @pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
+def compose(tmp_path_factory):
+    """Returns a function that writes the next version of a model with all three stages."""
+    folder = tmp_path_factory.mktemp("stages")
+    user = shop.save_user_tower(folder / "user", shop.UserTower())
+    item = shop.save_item_tower(folder / "item", shop.ItemTower())
+    ranker = shop.save_ranker(folder / "ranker", shop.Ranker())
+    return lambda out: shop.compose(user, item, out, "--rank", ranker, "--index", "partitioned")
+
+
+@pytest.fixture(scope="module")
+def bucket(tmp_path_factory, compose):
     folder = tmp_path_factory.mktemp("bucket")
     shutil.copytree(ROOT / "models" / "demo" / "1", folder / "ranker" / "1")
     embserve.update_rows(folder / "ranker", "user", [], [])  # An update's age needs an update.
     store(bare_tables({"t": T}, {"f": ("t", "sum")}), folder / "rows")
+    shop.give_catalog(folder / "home", shop.films(300))  # This is enough for two partitions.
+    compose(folder / "home")
     return folder
 
 
@@ -66,6 +80,13 @@ def check_health(port):
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
+def recommended(server):
+    asked = {"context": {"user": "u1"}, "top_k": 400}
+    reply = server.request("POST", "/v1/models/home:recommend", asked, WITH_KEY)
+    assert reply.status == 200, reply.body
+    return set(shop.keys_in(reply.json()["items"]))
+
+
 def test_probes_need_no_key(server):
     for probe in "startupProbe", "readinessProbe", "livenessProbe":
         assert server.get(CONTAINER[probe]["httpGet"]["path"]).status == 200
@@ -83,6 +104,7 @@ def test_the_health_check_tells_a_server_from_none(server):
 def test_queries_name_only_metrics_and_labels_that_are_exported(server):
     inputs = {"dense": [[0.5, 0.1]], "user": [7], "item": [3, 4], "genres": [1], "label": [0, 1]}
     assert server.post("ranker", body(inputs), WITH_KEY).status == 200
+    assert recommended(server)
 
     def scrape():
         text = server.request("GET", "/metrics", headers=WITH_KEY).body.decode()
@@ -124,6 +146,35 @@ def test_updates_versions_and_pins_come_from_the_bucket(server, bucket, models):
     wait_until(lambda: serves("1", [1, 2]))
     shutil.rmtree(bucket / "rows" / "2")
     wait_until(lambda: not (models / "rows" / "2").exists())
+
+
+def test_catalogs_and_composed_versions_come_from_the_bucket(server, bucket, models, compose):
+    """Every request must be answered meanwhile, which `recommended` asserts."""
+    source, copy = bucket / "home", models / "home"
+
+    def arrives(keys, *numbers):
+        log, files = copy / "catalog" / "updates", {f"{n}.safetensors" for n in numbers}
+        wait_until(lambda: recommended(server) == keys and {f.name for f in log.iterdir()} == files)
+
+    keys = set(shop.keys(300))
+    arrives(keys, 1)
+    embserve.update_items(source, items=[{"item": "new"}])
+    embserve.update_items(source, remove=["m1"])
+    arrives(keys ^ {"new", "m1"}, 1, 2, 3)
+    run_command("compact", source)
+    embserve.update_items(source, remove=["m2"])
+    arrives(keys ^ {"new", "m1", "m2"}, 3, 4)
+    shop.give_catalog(source, shop.films(40))
+    arrives(set(shop.keys(40)), 5)
+    assert not list(copy.rglob(".*"))
+
+    compose(source)
+    route = "/v2/models/home/versions/2/ready"
+    wait_until(lambda: recommended(server) and server.get(route, WITH_KEY).status == 200)
+    # The script copies the oldest file first, so a version's manifest must be its newest file.
+    written = {f: f.stat().st_mtime_ns for f in (source / "2").rglob("*") if f.is_file()}
+    assert {file.parent.name for file in written} == {"2", "query", "items"}
+    assert written[source / "2" / "manifest.json"] == max(written.values())
 
 
 @pytest.mark.parametrize("key", [None, SECRETS["EMBSERVE_API_KEY"]])

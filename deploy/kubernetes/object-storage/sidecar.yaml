@@ -33,7 +33,7 @@ spec:
       containers:
         - name: embserve
           volumeMounts:
-            # So that the server refuses a row update or a pin, which the next sync would undo.
+            # So that the server refuses an update or a pin, which the next sync would undo.
             - {name: models, mountPath: /models, readOnly: true}
       volumes:
         - name: models

@@ -12,9 +12,10 @@ interruptible() {
 }
 
 while true; do
-  # Files arrive one by one, oldest first: tables before their manifest, and updates in turn. From
-  # 1.63, rclone renames each into place once it is whole.
-  # It deletes last, and only if nothing failed, so a compacted update is here before its parts go.
+  # Files arrive one by one, oldest first: tables and composed stages before their version's
+  # manifest, and row and item updates in turn. From 1.63, rclone renames each into place once it is
+  # whole. It deletes last, and only if nothing failed, so a compacted update or a new catalog is
+  # here before the files that it replaces go.
   if interruptible rclone sync "$source" "$folder" --config '' --exclude '.*' --exclude '.*/**' \
     --check-first --order-by modtime --transfers 1 --delete-after; then
     touch "$marker"
