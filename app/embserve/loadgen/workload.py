@@ -42,7 +42,7 @@ class _Metadata(BaseModel):
     inputs: list[_Tensor] = Field(min_length=1)
     outputs: list[_Tensor] = []
     context: list[_Tensor] | None = None  # It is None if the model has no items to recommend.
-    composed: bool = False
+    composed: bool | None = None
 
 
 class _Values:
