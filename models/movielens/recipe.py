@@ -1,120 +1,102 @@
-"""Trains a small DLRM on MovieLens, imports it, and scores and ranks films through the server."""
+"""Trains two towers and a ranker on MovieLens, serves them, and checks the served answers."""
 
 import argparse
 import json
-import random
-import subprocess
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from http.client import HTTPConnection
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from sklearn.metrics import roc_auc_score
 
-from models.dlrm import Dlrm
-from models.movielens.data import Encoder, Film, Rating, from_grouplens, from_rdatasets
+from models.movielens import data
+from models.movielens.client import Client, serving
+from models.movielens.deploying import catalog_row, deploy
+from models.movielens.evaluation import Report, evaluate
+from models.movielens.features import Features
+from models.movielens.offline import Offline
+from models.movielens.training import train
 
 HERE = Path(__file__).parent
-TOLERANCE = 1e-5
-MOST_CANDIDATES = 1000
-
-Predict = Callable[[dict[str, Any]], Any]
 
 
-def split(ratings: Sequence[Rating]) -> tuple[list[Rating], list[Rating]]:
-    """Nine tenths to train on, and a random tenth to hold out."""
-    shuffled = random.Random(0).sample(ratings, len(ratings))
-    return shuffled[len(ratings) // 10 :], shuffled[: len(ratings) // 10]
+def show_requests(client: Client, user: int, seen: Sequence[int], new_id: int) -> None:
+    """Prints what an application can ask for. No user or film has the id `new_id`."""
+
+    def show(heading: str, user: int, seen: Sequence[int], **more: Any) -> list[int]:
+        print(f"\n{heading}" + (f" {json.dumps(more['filter'])}:" if "filter" in more else ":"))
+        items = client.recommend(user, seen, fields=["title", "year"], **more)
+        for item in items:
+            title, year = item["fields"]["title"], item["fields"]["year"]
+            print(f"  {item['score']:6.2f}  {title}" + (f" ({year})" if year else ""))
+        return [item["item"] for item in items]
+
+    show(f"The top ten for user {user}", user, seen)
+    show("The top ten for an unseen user", new_id, [])
+    old_comedies = {"genres": "Comedy", "year": {"$lt": 1980}}
+    show(f"The top five for user {user} with the filter", user, seen, filter=old_comedies, top_k=5)
+
+    film = data.Film(new_id, "A Film Added Live", 2030, ("Action", "Sci-Fi"))
+    client.update_items(items=[catalog_row(film)])
+    upcoming = {"year": {"$gte": film.year}}
+    found = show("After adding a film to the running server, with", user, seen, filter=upcoming)
+    client.update_items(remove=[film.id])
+    if film.id not in found:
+        sys.exit("the server didn't return the new film")
 
 
-def train_and_import(seen: Sequence[Rating], held_out: Sequence[Rating], out: Path) -> torch.Tensor:
-    """Returns PyTorch's probabilities for the held-out ratings."""
-    torch.manual_seed(0)
-    encode = Encoder(seen)
-    tables = {
-        name: (max(rows.values()) + 1, "mean" if name == "genres" else "sum")
-        for name, rows in encode.vocabularies.items()
-    }
-    dense, sparse = encode(seen)
-    sparse |= {name: sparse[name].sometimes_unknown() for name in ("user", "movie")}
-    model = Dlrm(tables, bottom=[2, 32, 16], top=[64, 32])
-    model.fit(dense, sparse, torch.tensor([float(rating.liked) for rating in seen]), epochs=2)
-    files = {f"{name}.txt": rows for name, rows in encode.vocabularies.items()}
-    model.import_into(out, HERE / "spec.toml", files)
-    return model(*encode(held_out)).detach().sigmoid()[:, 0]
+def show_report(report: Report) -> None:
+    print(f"\nOn the latest ratings of {report.users:,} users, who gave a film 4 stars or more:")
+    print(f"  {'':16} Recall@10  NDCG@10")
+    for name, quality in report.quality.items():
+        print(f"  {name:16} {quality.recall:9.4f} {quality.ndcg:8.4f}")
+    offline, served = report.auc["PyTorch offline"], report.auc["Served"]
+    print(f"\nThe ranker's AUC is {offline:.6f} in PyTorch, and {served:.6f} served.")
+    print(
+        f"{report.identical:,} of {report.compared:,} served top tens are identical to PyTorch's."
+    )
+    if report.disagreements:
+        sys.exit("\n  ".join(["the server disagrees with PyTorch:", *report.disagreements[:10]]))
+    if report.identical < report.compared:
+        print("The others differ only where scores tie.")
 
 
-@contextmanager
-def serving(model: Path) -> Iterator[Predict]:
-    command = [sys.executable, "-m", "embserve", "serve", model, "--port", "0"]
-    command += ["--log-level", "error"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            announced = server.stdout.readline() or sys.exit("the server didn't start")
-            connection = HTTPConnection(announced.rpartition("//")[2].strip())
-
-            def predict(body: dict[str, Any]) -> Any:
-                path = f"/v1/models/{model.resolve().name}:predict"
-                connection.request("POST", path, json.dumps(body))
-                reply = json.load(connection.getresponse())
-                return reply["predictions"] if "predictions" in reply else sys.exit(reply["error"])
-
-            yield predict
-        finally:
-            server.terminate()
-
-
-def request_for(ratings: Sequence[Rating]) -> dict[str, Any]:
-    instances = [{"user": r.user, **r.film.instance(r.timestamp)} for r in ratings]
-    return {"instances": instances, "outputs": ["probability"]}
-
-
-def served_probabilities(predict: Predict, ratings: Sequence[Rating]) -> torch.Tensor:
-    requests = (request_for(ratings[start : start + 256]) for start in range(0, len(ratings), 256))
-    return torch.tensor([score for request in requests for score in predict(request)])
-
-
-def top_ten(predict: Predict, user: int, ratings: Sequence[Rating]) -> list[tuple[Film, float]]:
-    """Among the most rated films that the user hasn't rated, in one request."""
-    rated = {rating.film for rating in ratings if rating.user == user}
-    popular = Counter(rating.film for rating in ratings).most_common(MOST_CANDIDATES)
-    films = [film for film, _ in popular if film not in rated]
-    now = max(rating.timestamp for rating in ratings)
-    instances = [film.instance(now) for film in films]
-    best = predict({"context": {"user": user}, "instances": instances, "top_k": 10})
-    return [(films[entry["index"]], entry["probability"]) for entry in best]
-
-
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--data", type=Path, help="a folder with GroupLens's ratings.csv and movies.csv"
     )
     parser.add_argument("--out", type=Path, default=HERE, help="the model's folder")
-    parser.add_argument("--user", type=int, default=15, help="whose top ten to print")
-    options = parser.parse_args()
+    parser.add_argument("--user", type=int, default=7, help="whose top ten to print")
+    parser.add_argument(
+        "--validate",
+        action="store_true",
+        help="for tuning: drop the held-out ratings, and measure on the ratings before them",
+    )
+    options = parser.parse_args(arguments)
 
-    ratings = list(from_grouplens(options.data) if options.data else from_rdatasets())
-    seen, held_out = split(ratings)
-    expected = train_and_import(seen, held_out, options.out)
-    stranger = max(rating.user for rating in ratings) + 1
-    with serving(options.out) as predict:
-        served = served_probabilities(predict, held_out)
-        for user, who in (options.user, f"user {options.user}"), (stranger, "an unseen user"):
-            print(f"\nThe top ten for {who}:")
-            for film, probability in top_ten(predict, user, ratings):
-                print(f"  {probability:.3f}  {film.title}" + f" ({film.year})" * bool(film.year))
+    ratings = list(data.from_grouplens(options.data) if options.data else data.from_rdatasets())
+    films = sorted({rating.film for rating in ratings})
+    past, held_out = data.split(ratings)
+    if options.validate:
+        past, held_out = data.split(past)
+    histories = data.films_seen(past)
+    if options.user not in histories:
+        parser.error(f"user {options.user} has no ratings: name another with --user")
+    if len({rating.liked for rating in held_out}) < 2:
+        sys.exit("too few ratings: those held out must include a liked film and another film")
 
-    difference = float((served - expected).abs().max())
-    aucs = [roc_auc_score([r.liked for r in held_out], scores) for scores in (expected, served)]
-    print(f"\n{len(served):,} held-out ratings: AUC {aucs[0]:.6f} in PyTorch, {aucs[1]:.6f} served")
-    print(f"The probabilities differ by at most {difference:.1e}")
-    if difference > TOLERANCE or abs(aucs[0] - aucs[1]) > TOLERANCE:
-        sys.exit("the server disagrees with PyTorch")
+    print(f"Training on {len(past):,} ratings, and holding out {len(held_out):,}", flush=True)
+    # These models are small, and more threads would only compete with the server for cores.
+    torch.set_num_threads(1)
+    features = Features(past)
+    ranker = train(features, past)
+    deploy(features, ranker, films, options.out)
+    with serving(options.out) as client:
+        report = evaluate(client, Offline(features, ranker, films), past, held_out)
+        new_id = max(*histories, films[-1].id) + 1
+        show_requests(client, options.user, histories[options.user], new_id)
+    show_report(report)
 
 
 if __name__ == "__main__":

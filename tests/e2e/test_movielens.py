@@ -1,65 +1,113 @@
-"""A model trained on real ratings, served and judged."""
+"""Two towers and a ranker trained on real ratings, served and judged."""
+
+import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
-from models.movielens import data, recipe
-from tests.helpers.server import Server
+from models.movielens import client, data, evaluation, recipe
+from models.movielens.deploying import deploy
+from models.movielens.features import Features
+from models.movielens.offline import MostPopular, Offline
+from models.movielens.training import Examples, train
+from tests.helpers.server import ADMIN_TOKEN, Server
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, one_thread):
     ratings = list(data.from_rdatasets())
-    seen, held_out = recipe.split(ratings)
+    films = sorted({rating.film for rating in ratings})
+    past, held_out = data.split(ratings)
     folder = tmp_path_factory.mktemp("models") / "movielens"
-    expected = recipe.train_and_import(seen, held_out, folder)
-    with Server(folder) as server:
-        yield server, ratings, held_out, expected
+    features = Features(past)
+    ranker = train(features, past)
+    deploy(features, ranker, films, folder)
+    with Server(folder, "--admin-token", ADMIN_TOKEN) as server:
+        yield SimpleNamespace(
+            server=server,
+            client=client.Client(server.address, "movielens", ADMIN_TOKEN),
+            offline=Offline(features, ranker, films),
+            past=past,
+            held_out=held_out,
+            seen=data.films_seen(past),
+        )
 
 
-def predictor(server):
-    return lambda body: server.predict("movielens", body).json()["predictions"]
+def test_the_server_agrees_with_pytorch_and_beats_the_most_popular_films(trained):
+    report = evaluation.evaluate(trained.client, trained.offline, trained.past, trained.held_out)
+    assert report.disagreements == []
+    assert report.compared == 671 and report.identical > 660
+    popular, towers, offline, served = report.quality.values()
+    assert served == pytest.approx(offline, abs=2e-3)
+    assert 1.5 * popular.recall < served.recall < 0.2
+    assert served.ndcg > towers.ndcg > 1.5 * popular.ndcg
+    assert 0.74 < report.auc["Served"] < 0.80
+    assert trained.server.metric("embserve_unknown_ids_total") > 100
 
 
-def test_the_server_gives_pytorchs_probabilities_from_raw_values(trained):
-    server, _, held_out, expected = trained
-    served = recipe.served_probabilities(predictor(server), held_out)
-    assert (served - expected).abs().max() < 1e-5
-    labels = [rating.liked for rating in held_out]
-    auc = roc_auc_score(labels, served)
-    assert auc == pytest.approx(roc_auc_score(labels, expected), abs=1e-5)
-    assert 0.76 < auc < 0.81
-    assert server.metric("embserve_unknown_ids_total", table="movie") > 100
+def test_a_server_that_reads_another_history_fails_the_recipe(trained):
+    def reversed_history(ask):
+        return lambda user, seen, *more: ask(user, seen[::-1], *more)
+
+    wrong = SimpleNamespace(
+        recommend=reversed_history(trained.client.recommend),
+        predict=reversed_history(trained.client.predict),
+    )
+    report = evaluation.evaluate(wrong, trained.offline, trained.past, trained.held_out[:100])
+    with pytest.raises(SystemExit, match=r"disagrees with PyTorch:\n.*probabilities(.|\n)*user"):
+        recipe.show_report(report)
 
 
 @pytest.mark.parametrize("user", [15, 10**12])
 def test_a_top_ten_comes_from_one_request_even_for_an_unseen_user(trained, user):
-    server, ratings, _, _ = trained
-    before = server.metric("embserve_requests_total")
-    films, scores = zip(*recipe.top_ten(predictor(server), user, ratings), strict=True)
-    assert server.metric("embserve_requests_total") == before + 1
-    assert len(set(films)) == 10 and list(scores) == sorted(scores, reverse=True)
-    now = max(rating.timestamp for rating in ratings)
-    alone = [data.Rating(user, film, 0, now) for film in films]
-    assert recipe.served_probabilities(predictor(server), alone).tolist() == pytest.approx(
-        scores, abs=1e-5
-    )
+    seen = trained.seen.get(user, [])
+    before = trained.server.metric("embserve_requests_total")
+    served = {item["item"]: item["score"] for item in trained.client.recommend(user, seen)}
+    assert trained.server.metric("embserve_requests_total") == before + 1
+    assert len(served) == 10 and served.keys().isdisjoint(seen)
+    retrieved = trained.offline.retrieve(user, seen, 200)
+    assert evaluation.agrees(served, retrieved, trained.offline.rank(user, seen, [*retrieved]))
+
+
+def test_the_sample_requests_filter_films_and_find_a_new_one(trained, capsys):
+    recipe.show_requests(trained.client, 15, trained.seen[15], 10**6)
+    _, _, comedies, added = capsys.readouterr().out.strip().split("\n\n")
+    years = [int(line[-5:-1]) for line in comedies.splitlines()[1:]]
+    assert len(years) == 5 and max(years) < 1980
+    assert added.endswith("A Film Added Live (2030)")
+    assert trained.client.recommend(15, [], filter={"year": 2030}) == []
 
 
 def test_delayed_feedback_gives_scikit_learns_quality(trained):
-    server, _, held_out, _ = trained
-    # Some rows come twice, so that scores tie.
-    parts = [held_out[start : start + 50] for start in [*range(0, 10_000, 50), *range(0, 2000, 50)]]
+    server = trained.server
+    own = list(data.by_user(trained.held_out).values())
     rng = np.random.default_rng(0)
-    labels = [
-        np.array([int(r.liked) for r in part]) if index < 200 else rng.integers(2, size=50)
-        for index, part in enumerate(parts)
-    ]
-    weights = rng.uniform(0.5, 2, (len(parts), 50))
-    replies = [server.predict("movielens", recipe.request_for(part)) for part in parts]
+    # Some rows come twice, so that scores tie.
+    parts = own + own[:100]
+    labels = [np.array([int(rating.liked) for rating in part]) for part in own]
+    labels += [rng.integers(2, size=len(part)) for part in own[:100]]
+    weights = [rng.uniform(0.5, 2, len(part)) for part in parts]
+
+    def ask(part):
+        context = client.context(part[0].user, trained.seen[part[0].user])
+        instances = [{"film": rating.film.id} for rating in part]
+        body = {"context": context, "instances": instances, "outputs": ["like"]}
+        return server.predict("movielens", body)
+
+    replies = [ask(part) for part in parts]
     for index in rng.permutation(len(parts)):
         given = {
             "request_id": replies[index].id,
@@ -70,7 +118,7 @@ def test_delayed_feedback_gives_scikit_learns_quality(trained):
     quality = server.get("/v2/models/movielens/quality").json()
 
     scores = np.concatenate([reply.json()["predictions"] for reply in replies])
-    labels, weights = np.concatenate(labels), weights.ravel()
+    labels, weights = np.concatenate(labels), np.concatenate(weights)
     rate = np.average(labels, weights=weights)
     entropy = log_loss(labels, np.full(len(labels), rate), sample_weight=weights)
     for span in quality["total"], quality["window"]:
@@ -84,6 +132,45 @@ def test_delayed_feedback_gives_scikit_learns_quality(trained):
             np.average(scores, weights=weights) / rate, abs=1e-6
         )
         assert span["click_rate"] == pytest.approx(rate, abs=1e-6)
+
+
+def test_training_sees_only_each_users_earlier_ratings():
+    films = [data.Film(number, "", None, ("Drama",)) for number in range(1, 16)]
+    ratings = [data.Rating(user, film, 4, -film.id) for film in films for user in (1, 2, 3)]
+    past, held_out = data.split(ratings)
+    assert data.films_seen(held_out) == {user: [3, 2, 1] for user in (1, 2, 3)}
+    assert [*MostPopular(past).recommend(range(6, 16))] == [5, 4]
+    features = Features(past)
+    assert [*features.films] == [*range(4, 16)]
+    examples = Examples(features, past)
+    histories, rated = examples.users["history"], examples.films["film"]
+    assert torch.equal((histories > 0).sum(dim=1), 12 - rated)
+    assert ((histories == 0) | (histories > rated[:, None])).all()
+
+
+def test_recall_and_ndcg_count_the_first_ten_films():
+    ndcg = (1 + 1 / 2) / (1 + 1 / math.log2(3) + 1 / 2)
+    assert evaluation.quality_of(range(20), {0, 2, 10}) == pytest.approx((2 / 3, ndcg))
+
+
+@pytest.mark.parametrize(
+    ("served", "agrees"),
+    [
+        ([0, 1, 2, 3, 4, 5, 6, 7, 8, 9], True),
+        ([1, 0, 2, 3, 4, 5, 6, 7, 8, 9], True),
+        ([11, 0, 1, 2, 3, 4, 5, 6, 7, 8], True),
+        ([0, 2, 1, 3, 4, 5, 6, 7, 8, 9], False),
+        ([0, 1, 2, 3, 4, 5, 6, 7, 8, 10], False),
+        ([12, 0, 1, 2, 3, 4, 5, 6, 7, 8], False),
+        ([0, 1, 2, 3, 4, 5, 6, 7, 8], False),
+    ],
+)
+def test_only_ties_may_change_a_top_ten(served, agrees):
+    # Films 10 and 11 tie for the last retrieved place, and the ranker ties films 0 and 1.
+    retrieved = {film: -film for film in range(13)} | {11: -10}
+    ranked = {12: 2, 11: 1, 0: -1} | {film: -film for film in range(1, 11)}
+    scores = {film: ranked[film] for film in served}
+    assert evaluation.agrees(scores, retrieved, ranked, count=11) == agrees
 
 
 def test_reads_grouplens_own_files(tmp_path):
@@ -100,4 +187,5 @@ def test_reads_grouplens_own_files(tmp_path):
         ("Été", None, False),
         ("Film, The", 1999, True),
     ]
-    assert data.Encoder(ratings)(ratings)[1]["genres"].lengths.tolist() == [1, 2]
+    genres = Features(ratings).of_films([rating.film for rating in ratings])["genres"]
+    assert (genres > 0).sum(dim=1).tolist() == [1, 2]
