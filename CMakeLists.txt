@@ -101,7 +101,7 @@ if(TARGET nanobind-static)
   set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
 install(TARGETS _native LIBRARY DESTINATION embserve)
-install(DIRECTORY models/demo/1 DESTINATION embserve/demo_repository/demo)
+install(DIRECTORY models/demo/1 models/demo/catalog DESTINATION embserve/demo_repository/demo)
 
 if(EMBSERVE_CUDA)
   include(csrc/tables/cuda/kernels.cmake)

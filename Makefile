@@ -21,7 +21,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
 	--numprocesses 2 --dist loadfile --no-loadscope-reorder
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
-BENCHMARKS := lookup dense sequence server scaling telemetry vocabulary importing updates publishing \
+BENCHMARKS := lookup dense sequence retrieval recommend server scaling telemetry vocabulary importing updates publishing \
 	overload sharding against_wrk
 
 .PHONY: run test test-all test-python test-slow $(CTEST_LABELS:%=test-%) lint format movielens \

@@ -15,7 +15,8 @@ EMBSERVE_CUDA=ON "$python" -m pip install --quiet --no-deps --upgrade "${isolati
 export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
 "$python" -c 'import sys; from embserve.tables import cuda; sys.exit(cuda.why_unusable())'
 
-"$python" -m pytest -q -m gpu tests/tables tests/runtime tests/serving/test_pausing.py tests/e2e/test_cuda.py
+"$python" -m pytest -q -m gpu tests/tables tests/runtime tests/serving/test_pausing.py tests/e2e/test_cuda.py \
+  tests/recommend/test_on_device.py
 
 "$python" -m loadtest.lookup_gpu
 

@@ -174,7 +174,8 @@ void Batch::look_up(const LookupPlan& plan, Isa isa, const BatchLayout& layout,
 }
 
 void Batch::publish_record() {
-  first().schema->stats->add_batch(record, ids_by_table_, monotonic_now() - started_);
+  const Nanos busy = first().context->is_part ? 0 : monotonic_now() - started_;
+  first().schema->stats->add_batch(record, ids_by_table_, busy);
   const auto shared = std::make_shared<const BatchRecord>(std::move(record));
   for (const Piece& piece : pieces_) {
     piece.request->context->record.with([&](Context::Record& own) { own.trace.ran_in(shared); });

@@ -97,6 +97,7 @@ void bind_recommendations(nb::module_& module) {
           },
           nb::rv_policy::reference)
       .def("collect", &Recommendation::collect)
+      .def("resume", &Recommendation::resume)
       .def("rank_call", &Recommendation::rank_call, WithoutGil())
       .def("take_ranks", &Recommendation::take_ranks, WithoutGil())
       .def("leave_out", &Recommendation::leave_out)

@@ -77,6 +77,7 @@ void bind_stats(nb::module_& module) {
       .def_ro("model", &ModelStats::model)
       .def_ro("version", &ModelStats::version)
       .def_ro("tables", &ModelStats::tables)
+      .def("add_busy_ns", &ModelStats::add_busy_time)
       .def("totals", &ModelStats::totals)
       .def("item_counts",
            [](const ModelStats& stats) {

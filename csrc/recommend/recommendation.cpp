@@ -11,6 +11,12 @@ namespace {
 // wanted.
 constexpr int64_t kSurplusForLimits = 4;
 
+std::shared_ptr<Context> context_of_a_part() {
+  auto context = std::make_shared<Context>();
+  context->is_part = true;
+  return context;
+}
+
 bool is_usable(const OwnedTensor& output, int64_t row, bool masked) {
   if (!is_float(output.dtype)) return true;
   const int64_t count = output.shape.without_rows().count();
@@ -43,7 +49,7 @@ Recommendation::Recommendation(std::shared_ptr<const Stages> stages,
   deadline = deadline_for(asked_.options, context_->opened);
   stages_->last().stats->items.unknown_keys += asked_.unknown_keys;
   if (needs_query() && asked_.similar_to.empty()) {
-    query_call_ = std::make_unique<Call>(stages_->query, std::make_shared<Context>(),
+    query_call_ = std::make_unique<Call>(stages_->query, context_of_a_part(),
                                          read_context(asked_.context, *stages_->query));
   }
   const Nanos spent = stopwatch_.lap();
@@ -71,6 +77,11 @@ int64_t Recommendation::expected_bytes() const {
 void Recommendation::end_step(const char* name, int64_t items_in, int64_t items_out) {
   const Step step{name, items_in, items_out, stopwatch_.lap()};
   context_->record.with([&](Context::Record& record) { record.trace.add(step); });
+}
+
+void Recommendation::resume() {
+  const Nanos waited = stopwatch_.lap();
+  context_->record.with([&](Context::Record& record) { record.trace.stages[kQueue] += waited; });
 }
 
 void Recommendation::start() {
@@ -154,7 +165,8 @@ void Recommendation::apply_filter() {
     allowed_.remove(corpus_->unfit[input]);
     const InputSpec& spec = stages_->ranker->inputs[input];
     if (const int64_t dropped = count_left_out(); dropped && spec.table >= 0) {
-      stages_->ranker->stats->add_unknown_ids(spec.table, dropped, spec.name);
+      // No more of them than `top_k` could have been returned, however many the catalog holds.
+      stages_->ranker->stats->add_unknown_ids(spec.table, std::min(dropped, asked_.top_k), spec.name);
     }
   }
   if (needs_query()) {
@@ -211,7 +223,7 @@ std::unique_ptr<Call> Recommendation::rank_call(int64_t begin, int64_t end) {
   }
   const std::span<const int32_t> items(&unranked_.at(begin), end - begin);
   auto call =
-      std::make_unique<Call>(stages_->ranker, std::make_shared<Context>(),
+      std::make_unique<Call>(stages_->ranker, context_of_a_part(),
                              read_context(asked_.context, *stages_->ranker, catalog_, items));
   end_step("join", end - begin, end - begin);
   return call;

@@ -32,6 +32,8 @@ class Recommendation {
   std::span<Search> searches() { return searches_; }
   // Returns the number of items that wait for the ranker.
   int64_t collect();
+  // Counts the time since the last step as waiting, since other requests have had their turn.
+  void resume();
   // An empty range makes a call that only checks the context.
   std::unique_ptr<Call> rank_call(int64_t begin, int64_t end);
   void take_ranks(Call& call, int64_t begin);

@@ -30,6 +30,8 @@ struct Context {
     return trace.stages[kMerge] + trace.stages[kLookup] + trace.stages[kDense];
   }
 
+  // Set for a call that runs on a recommendation's behalf, whose worker counts the time itself.
+  bool is_part = false;
   const RequestId id = RequestId::next();
   const Nanos opened = monotonic_now();
   Synchronized<Record> record;

@@ -52,6 +52,9 @@ class ModelStats : public std::enable_shared_from_this<ModelStats> {
 
   void add_request(const Trace& trace, std::span<const float> scores);
   void add_batch(const BatchRecord& batch, std::span<const int64_t> ids_by_table, Nanos busy);
+  void add_busy_time(Nanos busy) {
+    totals_.with([&](Totals& totals) { totals.busy_time += busy; });
+  }
 
   // Adds to the table's count, and logs a warning only the first time. `count` must be positive.
   void add_unknown_ids(int table, int64_t count, std::string_view feature);

@@ -19,7 +19,7 @@ RowUpdate update_in_tensors(std::string_view body, size_t json_bytes, int max_de
   const auto rows = std::ranges::find(message.tensors, "rows", &TensorView::name);
   if (message.tensors.size() != 2 || ids == message.tensors.end() ||
       rows == message.tensors.end()) {
-    bad_input("the inputs must be 'rows', and either 'ids' or 'keys'");
+    bad_input("the inputs must be 'ids' and 'rows', or 'keys' and 'rows'");
   }
   const bool has_texts = ids->name == "keys" && ids->dtype == DType::kBytes;
   if (!(is_integer(ids->sent_as) || has_texts) || !is_float(rows->sent_as) ||

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import warnings
+from collections.abc import Collection
 from itertools import groupby
 from pathlib import Path
 
@@ -58,15 +59,19 @@ def write(deployment: Deployment, scratch: Path) -> Path:
     without_tables = {id(weight): nn.Parameter(torch.empty(0)) for weight in tables}
     torch.save(copy.deepcopy(deployment.model, without_tables), folder / "dense.pt")
     pooled, ids = torch.zeros(2, len(tables), table.shape[1]), torch.cat(whole.bags, dim=1).int()
-    _to_onnx(deployment.dense_half, folder / "dense.onnx", dense=whole.dense, pooled=pooled)
-    _to_onnx(_Whole(deployment), folder / "whole.onnx", dense=whole.dense, ids=ids, table=table)
+    to_onnx(deployment.dense_half, folder / "dense.onnx", {"dense": whole.dense, "pooled": pooled})
+    inputs = {"dense": whole.dense, "ids": ids, "table": table}
+    to_onnx(_Whole(deployment), folder / "whole.onnx", inputs, fixed=["table"])
     return folder
 
 
-def _to_onnx(module: nn.Module, path: Path, **inputs: torch.Tensor) -> None:
+def to_onnx(
+    module: nn.Module, path: Path, inputs: dict[str, torch.Tensor], fixed: Collection[str] = ()
+) -> None:
+    """Every input but the `fixed` ones may have any number of rows."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     batch = torch.export.Dim("batch")
-    shapes = [None if name == "table" else {0: batch} for name in inputs]
+    shapes = [None if name in fixed else {0: batch} for name in inputs]
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             module.eval(),

@@ -17,7 +17,7 @@ from loadtest.peers.engines import ENGINES, Spec
 from loadtest.workloads.deployments import Sample
 
 _HERE = Path(__file__).parent
-_VARIABLES = {
+VARIABLES = {
     "PYTHONPATH": str(_HERE.parents[1]),
     "OMP_NUM_THREADS": "1",
     "ORT_DISABLE_TELEMETRY": "1",
@@ -59,7 +59,7 @@ def triton(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
         shutil.copy(_HERE / "triton_model.py", repository / f"m{number}" / "1" / "model.py")
         (repository / f"m{number}" / "config.pbtxt").write_text(_config(spec, engine, batching))
     libraries = packages / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")
-    variables = _VARIABLES | {
+    variables = VARIABLES | {
         "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
         # Triton's Python backend uses the packages of the first Python on the PATH.
         "PATH": os.pathsep.join([str(python.parent), os.environ["PATH"]]),
@@ -86,7 +86,7 @@ def mosec(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
     for engine, batch in product(ENGINES, [1] if spec.top_k else [1, 16, 32]):
         command = [python, "-m", "loadtest.peers.mosec_server", spec.folder, engine, batch]
         command += [route("m"), "--address=127.0.0.1", "--log-level=error", "--port"]
-        servers.append(stack.enter_context(wrk.launched(command, route("m"), _VARIABLES)))
+        servers.append(stack.enter_context(wrk.launched(command, route("m"), VARIABLES)))
         batching = f"batches of up to {batch}" if batch > 1 else "no batching"
         yield Contender("mosec", f"{engine}, {batching}", servers[-1], Sample.for_mosec)
     # Stop the servers together, because each waits seconds for requests that wrk abandoned.
@@ -96,7 +96,7 @@ def mosec(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
 
 def fastapi(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
     command = [python, "-m", "loadtest.peers.fastapi_server", spec.folder, route("m")]
-    server = stack.enter_context(wrk.launched(command, route("m"), _VARIABLES))
+    server = stack.enter_context(wrk.launched(command, route("m"), VARIABLES))
     yield Contender("FastAPI", "FBGEMM and torch", server, Sample.for_fastapi)
 
 

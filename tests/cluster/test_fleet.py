@@ -44,7 +44,7 @@ def test_a_shard_may_load_slowly_but_may_not_hang(tmp_path, monkeypatch, ended):
 
     def slowly(*arguments):
         for _ in range(50):
-            arguments[-1]()
+            arguments[4]()
             time.sleep(0.05)
         return read_tables(*arguments)
 

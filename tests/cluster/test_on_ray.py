@@ -1,6 +1,7 @@
 """One cluster of three nodes, and two servers one after the other."""
 
 import http.client
+import itertools
 import os
 import shutil
 import signal
@@ -25,6 +26,7 @@ from tests.helpers.models import Attender, Ranker, converted, store
 from tests.helpers.operating import publish, value_of
 from tests.helpers.server import ADMIN, wait_until
 from tests.helpers.tools import missing
+from tests.recommend import shop
 
 pytestmark = pytest.mark.slow
 
@@ -197,6 +199,38 @@ class TestThreeShards:
             new = torch.randn(rows // 2 + 1, width).tolist()
             assert server.put_rows("int4", list(range(len(new))), new, table).status == 200
         self.assert_same(server, repository, "int4", inputs_of_every_kind(20))
+
+    def test_shards_search_their_rows_as_one_process_would(self, server, repository, tmp_path):
+        module = shop.Sequential(lambda own, h: h[:, -1] @ own.items.weight.T + own.bias, items=200)
+        # These rows tie, and lie on different shards.
+        module.items.weight.data[[5, 90, 91, 190]], module.bias.data[[5, 90, 91, 190]] = 0, 50
+        source = shop.save_sequential(repository / "next", module)
+        shop.give_catalog(repository / "home", shop.films(200)[::-1])
+        ranker = shop.save_ranker(tmp_path / "ranker", shop.Ranker(items=200))
+        shop.compose(source, "table:items", repository / "home", "--rank", ranker, "--retrieve", 2)
+        context = {"history": ["m1", "m150", "new"]}
+        contexts = {"next": context, "home": context | {"user": "u1"}}
+        options = [{"top_k": 2}, {"top_k": 300}, {"exclude": shop.keys(100)}, {"similar_to": ["m7"]}]
+
+        def assert_same():
+            for (name, own), more in itertools.product(contexts.items(), options):
+                reply = server.recommend(name, {"context": own, "trace": True, **more}).json()
+                expected = embserve.load(repository / name).recommend(own, **more)
+                assert shop.keys_in(reply["items"]) == shop.keys_in(expected)
+                assert "shards" in [kernel["device"] for kernel in reply["trace"]["kernels"]]
+
+        for name in contexts:
+            assert server.control(name, "load").status == 200
+        assert_same()
+        for name in contexts:
+            assert server.put_keys(name, ["m7", "new"], torch.randn(2, 8).tolist(), "items").status == 200
+        server.put_items("home", [{"item": "new"}], ["m190"])
+        assert_same()
+        found = server.predict("next", {"instances": [context]}).json()["predictions"]
+        expected = embserve.load(source).infer({"history": [context["history"]]})["output_0"]
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+        for name in contexts:
+            server.control(name, "unload")
 
     def test_a_version_that_is_cut_off_is_refused(self, server, model):
         publish(model, 2, shape=SHAPE, spoil=lambda v: os.truncate(v / "tables.safetensors", 300))

@@ -135,8 +135,8 @@ def stored(tmp_path_factory):
         (
             "manifest.json",
             '"format_version": 1',
-            '"format_version": 3',
-            "format_version 3.*upgrade",
+            '"format_version": 4',
+            "format_version 4.*upgrade",
         ),
         ("manifest.json", '"rows": 61', '"rows": 62', "not as the manifest says"),
         ("manifest.json", '"tables.safetensors"', '"../x.safetensors"', "file of this folder"),

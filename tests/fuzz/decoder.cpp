@@ -151,7 +151,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   }
   try {
     const RowUpdate update = read_row_update(body, json_bytes, /*max_depth=*/8);
-    if (update.values.size() != update.ids.size() * update.width) std::abort();
+    if (update.values.size() != update.count() * update.width) std::abort();
   } catch (const RequestError& error) {
     if (!error.is_callers_fault()) throw;
   }

@@ -91,6 +91,9 @@ class Client:
     def predict(self, model, content):
         return self.request("POST", f"/v1/models/{model}:predict", content)
 
+    def recommend(self, model, content):
+        return self.request("POST", f"/v1/models/{model}:recommend", content)
+
     def infer(self, model, inputs, **parameters):
         return self.post(model, body(inputs, **parameters))
 
@@ -99,6 +102,15 @@ class Client:
 
     def put_rows(self, model, ids, rows, table="t"):
         return self.post(model, {"ids": ids, "rows": rows}, ADMIN, f"tables/{table}/rows")
+
+    def put_keys(self, model, keys, rows, table):
+        return self.post(model, {"keys": keys, "rows": rows}, ADMIN, f"tables/{table}/rows")
+
+    def put_items(self, model, items=(), remove=()):
+        return self.post(model, {"items": items, "remove": remove}, ADMIN, "items")
+
+    def await_update(self, number):
+        wait_until(lambda: self.metric("embserve_last_update") == number)
 
     def index(self, model):
         """Returns the state and reason of each of the model's versions."""

@@ -44,7 +44,7 @@ def test_every_route_but_health_needs_the_key_and_changes_need_the_token(reposit
         routes = [(method.upper(), path) for path in documented for method in documented[path]]
         assert len(routes) > 15
         for method, template in [*routes, ("GET", "/docs"), ("GET", "/nowhere")]:
-            path = template.format(name="m", table="t", request_id="0", version="1")
+            path = template.format(name="m", table="t", request_id="0", version="1", key="k")
             for headers in wrong:
                 reply = server.request(method, path, None, headers)
                 if path.startswith("/v2/health/"):
@@ -170,6 +170,6 @@ def test_the_schema_declares_every_route_error_and_token(repository):
             each["name"] for each in operation.get("parameters", ()) if each["in"] == "path"
         }
         assert declared == set(re.findall(r"{(\w+)}", path))
-        is_private = path.endswith(("load", "/rows", "/traces"))
+        is_private = path.endswith(("load", "/rows", "/items", "/traces"))
         assert (operation["security"] == [{"admin_token": []}]) == is_private
         assert (operation["security"] == []) == ("/health/" in path)

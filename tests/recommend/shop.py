@@ -4,13 +4,14 @@ import operator
 from datetime import UTC, datetime
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
+import pytest
 import torch
 from torch import nn
 
 import embserve
 from tests.helpers.operating import command
+
+pa, pq = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
 
 GENRES = ["Drama", "Comedy", "Crime", "War", "Été"]
 USERS = [f"u{number}" for number in range(1, 21)]
@@ -162,7 +163,7 @@ def row_of(value, values):
 
 
 def padded(names, values):
-    rows = [row_of(name, values) for name in names if name in values][-5:]
+    rows = [row_of(name, values) for name in names[-5:] if name in values]
     return [0] * (5 - len(rows)) + rows
 
 

@@ -35,7 +35,7 @@ class Replay:
 
 
 def has_catalog(log: UpdateLog) -> bool:
-    return log.version.is_dir() and bool(log.acknowledged() or log.numbers())
+    return log.version.is_dir() and log.newest() > 0
 
 
 def read_catalog(model: Path) -> Catalog | None:

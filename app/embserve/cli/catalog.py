@@ -60,6 +60,9 @@ def catalog(
 def print_trial(trial: "Trial") -> None:
     if trial.joined:
         print(f"The ranker takes these inputs from the catalog: {', '.join(trial.joined)}")
+    if trial.defaulted:
+        names = ", ".join(trial.defaulted)
+        print(f"Lacking such columns, the item tower takes its default for: {names}")
     if recall := trial.recall:
         print(
             f"The index has {trial.partitions:,} partitions. Its recall of the best {recall.depth} "

@@ -185,7 +185,7 @@ class Updater:
             self._count(staged, entry)
 
         # A trainer may push faster than this reads, so later updates are left to `catch_up`.
-        newest = max([self._log.acknowledged(), *self._log.numbers()])
+        newest = self._log.newest()
         while reader.last < newest and reader.advance(take):
             pass
         parts[""] = with_weights(parts[""], staged.weights)

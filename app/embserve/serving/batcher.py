@@ -183,7 +183,9 @@ class JobBatcher(Batcher):
         return JobQueue(self.workers, self._recommender.most_jobs)
 
     def _execute(self, batch: Taken) -> list[int]:
+        started = time.monotonic_ns()
         self._recommender.run([job for job, _ in batch])
+        self._engine.stats.add_busy_ns(time.monotonic_ns() - started)
         return [ticket for _, ticket in batch]
 
     async def run(self, call: _native.Call | Job, caller: Caller) -> None:

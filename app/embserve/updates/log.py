@@ -68,6 +68,10 @@ class UpdateLog:
         """Returns the highest number recorded. A writer records it only after storing the file."""
         return max(map(_read_number, self._records))
 
+    def newest(self) -> int:
+        """Returns the highest number that a file has, or that has been acknowledged."""
+        return max([self.acknowledged(), *self.numbers()])
+
     def append(self, update: Update, after: int = 0, directly: bool = False) -> tuple[int, int]:
         """Durably stores an update, numbered above `after`. Returns its number and `written_at`.
 
@@ -103,7 +107,7 @@ class UpdateLog:
         with self.compacting():
             atomic_files.write_synced(draft, content)
             with self.appending():
-                number = max([self.acknowledged(), *self.numbers()]) + 1
+                number = self.newest() + 1
                 draft.replace(self.path(number))
                 atomic_files.sync(self.folder)
                 self._record(number, synced=True)

@@ -153,7 +153,7 @@ def test_a_table_indexed_directly_is_a_checked_lookup(tmp_path):
 
 
 def test_a_table_that_the_graph_reads_whole_takes_no_updates(tmp_path):
-    tied = Custom(lambda table, ids: table(ids) @ table.weight.T)
+    tied = Custom(lambda table, ids: (table(ids) @ table.weight.T).relu())
     embserve.save(tied, tmp_path, torch.tensor([1, 2]))
     with pytest.raises(RequestError, match="import a new version"):
         embserve.update_rows(tmp_path, "table", [1], tied.table.weight[:1])

@@ -30,7 +30,7 @@ class ItemUpdater:
         self._log = log_of(model)
         self._reader = reader_of(self._log)
         # A catalog that didn't suit the version is not read again until its log has changed.
-        self._refused_at: tuple[int, int] | None = None
+        self._refused_at: int | None = None
 
     def load(self) -> None:
         """Raises ModelError if the catalog can't be read, or doesn't suit the version."""
@@ -42,7 +42,7 @@ class ItemUpdater:
         log, refused_at = self._log, self._refused_at
         if refused_at is None:
             return copy(self._reader).is_whole
-        return lambda: (log.acknowledged(), len(log.numbers())) != refused_at
+        return lambda: log.newest() != refused_at
 
     def catch_up(self) -> None:
         if self._reader.last or has_catalog(self._log):
@@ -88,9 +88,8 @@ class ItemUpdater:
 
     def _load(self) -> None:
         reader, replay = reader_of(self._log), Replay(require_room)
-        state = self._log.acknowledged(), len(self._log.numbers())
         # A writer may be faster than this, so later updates are left to `catch_up`.
-        newest = max([state[0], *self._log.numbers()])
+        newest = self._log.newest()
         self._refused_at = None
         while reader.last < newest and reader.advance(replay.take):
             pass
@@ -99,7 +98,7 @@ class ItemUpdater:
         try:
             self._recommender.replace_catalog(replay.catalog)
         except ModelError as error:
-            self._refused_at = state if type(error) is ModelError else None
+            self._refused_at = newest if type(error) is ModelError else None
             raise
         self._reader = reader
         rejected = self.progress.rejected + len(replay.left_out)

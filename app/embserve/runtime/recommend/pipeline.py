@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from embserve import _native
 from embserve.errors import RequestError
@@ -54,15 +55,17 @@ class Pipeline:
                 for job in jobs:
                     job.error = error.with_traceback(None)
                 return
-            jobs = [job for job in jobs if _tried(job, self._go_on) and not job.reply]
+            steps = [partial(self._go_on, job.asked.collect()) for job in jobs]
+            jobs = [job for job, step in zip(jobs, steps, strict=True) if _tried(job, step) and not job.reply]
 
     @staticmethod
     def _start(job: Job) -> None:
         job.asked.start()
 
-    def _go_on(self, job: Job) -> None:
+    def _go_on(self, count: int, job: Job) -> None:
         asked = job.asked
-        if (count := asked.collect()) and self.ranker:
+        asked.resume()
+        if count and self.ranker:
             _Ranking(asked, self.ranker, count).run()
         if asked.select():
             job.reply = asked.finish()
