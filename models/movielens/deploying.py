@@ -43,7 +43,7 @@ def deploy(features: Features, ranker: Ranker, films: Sequence[Film], out: Path)
     # Servers refuse a version whose inputs would break an earlier version's callers, unless it is
     # pinned. This model has no other callers, so you may change its inputs between runs.
     versions = [int(folder.name) for folder in out.iterdir() if folder.name.isdecimal()]
-    if len(versions) > 1:
+    if len(versions) > 1 or (out / "pinned").exists():
         _embserve("pin", out, max(versions))
 
 
