@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from itertools import cycle
+from itertools import cycle, product
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -30,6 +30,7 @@ from loadtest.workloads.items import WIDTH, vectors_and_queries, write_parquet
 BEST, ROUNDS, TURN_MICROSECONDS = 100, 11, 100_000
 USERS, CHECKED = 50_000, 300
 PERCENTS = 100, 10, 1
+LEAST_RECALL = 0.95
 
 
 class Users(torch.nn.Module):
@@ -132,15 +133,18 @@ def compare(count: int, scratch: Path) -> None:
         contenders = {
             "Faiss flat": searchers.with_faiss(flat, allowed, BEST),
             "embserve, exact": exact(allowed),
-            "Faiss IVF": searchers.best_ivf(ivfs, allowed, checked, truth),
-            "embserve, partitioned": partitioned(allowed),
+            "embserve, partitioned": (near := partitioned(allowed)),
             "All of Model.recommend": recommending(whole, queries, percent),
         }
+        peers = {"Faiss IVF": searchers.ivf_families(ivfs, allowed, BEST)}
         if percent == 100:
-            contenders["ScaNN"] = searchers.best_scann(vectors, sizes, checked, truth)
+            peers["ScaNN"] = searchers.scann_families(vectors, sizes, BEST)
+        goals = {"": LEAST_RECALL, ", at embserve's recall": near.recall(checked, truth)}
+        for (name, families), (suffix, recall) in product(peers.items(), goals.items()):
+            contenders[name + suffix] = searchers.fastest(families, checked, truth, recall)
         recalls = {name: own.recall(checked, truth) for name, own in contenders.items()}
         # Two libraries may round a tie at the last place differently.
-        if recalls["embserve, exact"] < 0.9995 or min(recalls.values()) < searchers.RECALL:
+        if recalls["embserve, exact"] < 0.9995 or min(recalls.values()) < LEAST_RECALL:
             sys.exit(f"some recall is too low: {recalls}")
         for name, microseconds in timed(contenders, queries[CHECKED:]).items():
             print_row(

@@ -91,7 +91,7 @@ void bind_catalog(nb::module_& module) {
       .def("cells", cells_of)
       .def("compacted", &Catalog::compacted, WithoutGil())
       .def_prop_ro("size", &Catalog::size)
-      .def_prop_ro("count", [](const Catalog& catalog) { return catalog.live().count(); })
+      .def_prop_ro("count", [](const Catalog& catalog) { return catalog.count(); })
       .def_prop_ro("bytes", &Catalog::bytes)
       .def("live", [](const Catalog& catalog) { return to_array(catalog.live().items()); })
       .def("find", &Catalog::find)

@@ -37,6 +37,22 @@ void decode_question(Recommendation* self, const Stages& stages, const Corpus& c
                             guard ? guard->context() : std::make_shared<Context>(), bytes);
 }
 
+nb::object plain_items(Recommendation& recommendation) {
+  const auto chosen = recommendation.finish_plainly();
+  if (!chosen) return nb::none();
+  const CatalogColumn& keys = recommendation.corpus().catalog->keys();
+  const nb::str item_name("item"), score_name("score");
+  nb::list items;
+  for (const auto& [item, score] : *chosen) {
+    const int64_t code = keys.codes()[item];
+    nb::dict own;
+    own[item_name] = keys.is_number() ? nb::cast(code) : nb::cast(keys.dictionary[code]);
+    own[score_name] = score;
+    items.append(own);
+  }
+  return items;
+}
+
 }  // namespace
 
 void bind_recommendations(nb::module_& module) {
@@ -109,6 +125,8 @@ void bind_recommendations(nb::module_& module) {
              released.reset();
              return nb::bytes(reply.data(), reply.size());
            })
+      .def("finish_plainly", plain_items,
+           nb::sig("def finish_plainly(self) -> list[dict[str, object]] | None"))
       .def_prop_ro("expected_bytes", &Recommendation::expected_bytes)
       .def_prop_ro("is_abandoned",
                    [](const Recommendation& own) {

@@ -13,6 +13,10 @@ std::vector<T> copy_of(const Given<T>& array) {
   return {array.data(), array.data() + array.size()};
 }
 
+auto words_of(const Bitmap& bitmap) {
+  return to_array(std::vector(bitmap.words().begin(), bitmap.words().end()));
+}
+
 const float* rows_of(const Given<float>& array, size_t count, int dim) {
   if (array.size() != count * dim) throw std::invalid_argument("the vectors have another shape");
   return array.data();
@@ -89,8 +93,7 @@ void bind_vectors(nb::module_& module) {
       // Returns one bit for each row of the table.
       .def("rows_allowed",
            [](const TableVectors& vectors, const Search& search) {
-             const Bitmap rows = vectors.rows_of(search.allowed);
-             return to_array(std::vector(rows.words().begin(), rows.words().end()));
+             return words_of(vectors.rows_of(search.allowed));
            })
       .def("items_at", [](const TableVectors& vectors, const Given<int64_t>& rows) {
         return to_array(vectors.items_at(span_of(rows)));
@@ -131,9 +134,7 @@ void bind_search(nb::module_& module) {
           "__init__",
           [](Search* self, const Given<float>& query, const Given<uint64_t>& allowed, int64_t count,
              bool exact, bool like_an_item) {
-            new (self)
-                Search{copy_of(query), Bitmap(64 * allowed.size()), count, exact, like_an_item};
-            std::ranges::copy(span_of(allowed), self->allowed.words().begin());
+            new (self) Search{copy_of(query), Bitmap(span_of(allowed)), count, exact, like_an_item};
           },
           nb::arg("query"), nb::arg("allowed"), nb::arg("count"), nb::arg("exact") = false,
           nb::arg("like_an_item") = false)
@@ -192,6 +193,8 @@ void bind_search(nb::module_& module) {
              index.partitions.needs[like_an_item] = convert_all(
                  probes_by_depth, [](auto own) { return Partitions::Need{own.first, own.second}; });
            })
+      // Returns one bit for each item.
+      .def("held", [](const Index& index) { return words_of(index.held()); })
       .def_prop_ro("partitions", [](const Index& index) { return index.partitions.count(); })
       .def_prop_ro("size", &Index::size)
       .def_prop_ro("bytes", &Index::bytes);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bit>
 #include <span>
 #include <vector>
 
@@ -18,6 +17,7 @@ class Bitmap {
  public:
   Bitmap() = default;
   explicit Bitmap(int64_t room) : words_(ceil_div<int64_t>(room, 64)) {}
+  explicit Bitmap(std::span<const uint64_t> words) : words_(words.begin(), words.end()) {}
 
   bool operator[](int64_t item) const {
     return static_cast<size_t>(item) / 64 < words_.size() && words_[item / 64] >> item % 64 & 1;
@@ -34,28 +34,25 @@ class Bitmap {
 
   void keep(const Bitmap& other) {
     words_.resize(std::min(words_.size(), other.words_.size()));
-    combine(other, [](uint64_t own, uint64_t others) { return own & others; });
+    combine(other, Combine::kKeep);
   }
 
   void add(const Bitmap& other) {
     words_.resize(std::max(words_.size(), other.words_.size()));
-    combine(other, [](uint64_t own, uint64_t others) { return own | others; });
+    combine(other, Combine::kAdd);
   }
 
   void remove(const Bitmap& other) {
-    combine(other, [](uint64_t own, uint64_t others) { return own & ~others; });
+    combine(other, Combine::kRemove);
   }
 
   int64_t count() const { return column_kernels().count_bits(words_.data(), std::ssize(words_)); }
 
   // Returns the items in rising order.
   std::vector<int32_t> items() const {
-    std::vector<int32_t> all(count());
-    int32_t* next = all.data();
-    for (int32_t first = 0; uint64_t word : words_) {
-      for (; word; word &= word - 1) *next++ = first + std::countr_zero(word);
-      first += 64;
-    }
+    std::vector<int32_t> all(count() + 2);
+    column_kernels().list_bits(words_.data(), std::ssize(words_), all.data());
+    all.resize(all.size() - 2);
     return all;
   }
 
@@ -63,12 +60,9 @@ class Bitmap {
   std::span<const uint64_t> words() const { return words_; }
 
  private:
-  template <class Combine>
-  void combine(const Bitmap& other, Combine both) {
-    uint64_t* const own = words_.data();
-    const uint64_t* const others = other.words_.data();
+  void combine(const Bitmap& other, Combine how) {
     const size_t count = std::min(words_.size(), other.words_.size());
-    for (size_t i = 0; i < count; ++i) own[i] = both(own[i], others[i]);
+    column_kernels().combine(how, words_.data(), other.words_.data(), count);
   }
 
   std::vector<uint64_t> words_;

@@ -83,6 +83,7 @@ int32_t Catalog::enter(int64_t item) {
     throw std::invalid_argument(text("the key ", quote(key_of(item)), " appears twice"));
   }
   live_.set(item);
+  ++count_;
   return static_cast<int32_t>(item);
 }
 

@@ -21,6 +21,7 @@ class Catalog : public std::enable_shared_from_this<Catalog> {
 
   // Counts the removed items too.
   int64_t size() const { return keys().size(); }
+  int64_t count() const { return count_; }
   const Bitmap& live() const { return live_; }
   int64_t bytes() const;
 
@@ -39,7 +40,10 @@ class Catalog : public std::enable_shared_from_this<Catalog> {
   // Adds an item whose other cells are null. No live item may have the key, and it must be valid.
   int32_t add(std::string_view key);
   int32_t add_copy(const Catalog& from, int64_t item);
-  void remove(int64_t item) { live_.set(item, false); }
+  void remove(int64_t item) {
+    count_ -= live_[item];
+    live_.set(item, false);
+  }
   // Call this once every column has been filled in bulk. Throws invalid_argument if the columns
   // differ in size, or if a key is null or repeated.
   void index_keys();
@@ -54,6 +58,7 @@ class Catalog : public std::enable_shared_from_this<Catalog> {
   int32_t enter(int64_t item);
 
   Bitmap live_;
+  int64_t count_ = 0;  // Of the live items.
   NumberTable latest_;  // For each key's code, the last item that has had it.
 };
 

@@ -141,6 +141,7 @@ void CatalogColumn::note_holder(int64_t item, bool holds) {
 }
 
 void CatalogColumn::set(int64_t item, std::span<const int64_t> codes) {
+  const int64_t even_length = size_ == 0 ? std::ssize(codes) : std::exchange(even_length_, 0);
   if (item == size_) {
     form.is_list ? (starts_.push_back(0), lengths_.push_back(0)) : codes_.push_back(0);
     ++size_;
@@ -155,6 +156,7 @@ void CatalogColumn::set(int64_t item, std::span<const int64_t> codes) {
   }
   lengths_.set(item, std::ssize(codes));
   for (int64_t at = starts_[item]; const int64_t code : codes) codes_.set(at++, code);
+  if (std::ssize(codes) == even_length) even_length_ = even_length;
   note_holder(item, true);
 }
 
@@ -196,6 +198,8 @@ void CatalogColumn::divide(std::span<const bool> present, std::span<const int32_
     note_holder(size_, true);
   }
   require(end == codes_.size());
+  const bool is_even = std::ranges::adjacent_find(lengths, std::not_equal_to()) == lengths.end();
+  if (is_even && !lengths.empty()) even_length_ = lengths[0];
 }
 
 }  // namespace embserve

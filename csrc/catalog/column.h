@@ -43,6 +43,7 @@ class CatalogColumn {
   const Bitmap& present() const { return present_; }
   // A null cell has no codes.
   Cell cell(int64_t item) const {
+    if (even_length_) return {item * even_length_, even_length_};
     return form.is_list ? Cell{starts_[item], lengths_[item]} : Cell{item, present_[item]};
   }
   // To read many cells, call the first of these for every item, and then the second.
@@ -78,6 +79,8 @@ class CatalogColumn {
   Bitmap present_;
   PackedInts codes_;
   PackedInts starts_, lengths_;  // Only for lists.
+  // While all lists have one length, as vectors do, finding a cell reads no memory. Otherwise 0.
+  int64_t even_length_ = 0;
   // For a list of a few distinct texts, such as genres, the items that hold each code.
   std::vector<Bitmap> holders_;
 };

@@ -41,12 +41,42 @@ void mark_range(const void* values, int width, int64_t low, int64_t high, uint64
 
 int64_t count_bits(const uint64_t* words, int64_t count) {
   int64_t total = 0;
+#pragma GCC unroll 8
   for (int64_t word = 0; word < count; ++word) total += __builtin_popcountll(words[word]);
   return total;
 }
 
+// Few words of a narrow filter have more than two bits, so most need no branch that depends on them.
+void list_bits(const uint64_t* words, int64_t count, int32_t* numbers) {
+  for (int32_t at = 0; at < count; ++at) {
+    uint64_t word = words[at];
+    int32_t* next = numbers;
+    numbers += __builtin_popcountll(word);
+    do {
+      for (int i = 0; i < 2; ++i, word &= word - 1) {
+        *next++ = 64 * at + __builtin_ctzll(word | uint64_t{1} << 63);
+      }
+    } while (word);
+  }
+}
+
+void floats_of_codes(const int32_t* __restrict codes, int64_t count, float* __restrict floats) {
+  for (int64_t i = 0; i < count; ++i) {
+    floats[i] = float_from_bits(__builtin_abs(codes[i]) | (codes[i] & INT32_MIN));
+  }
+}
+
+void combine(Combine how, uint64_t* words, const uint64_t* others, int64_t count) {
+  const auto each = [&](auto both) {
+    for (int64_t i = 0; i < count; ++i) words[i] = both(words[i], others[i]);
+  };
+  if (how == Combine::kKeep) each([](uint64_t own, uint64_t other) { return own & other; });
+  if (how == Combine::kAdd) each([](uint64_t own, uint64_t other) { return own | other; });
+  if (how == Combine::kRemove) each([](uint64_t own, uint64_t other) { return own & ~other; });
+}
+
 }  // namespace
 
-const ColumnKernels kColumnKernels{mark_range, count_bits};
+const ColumnKernels kColumnKernels{mark_range, count_bits, list_bits, floats_of_codes, combine};
 
 }  // namespace embserve::EMBSERVE_ISA

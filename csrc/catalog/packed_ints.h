@@ -12,7 +12,7 @@ class PackedInts {
  public:
   // Calls `use` with a pointer of the elements' present type.
   template <class Use>
-  auto visit(Use&& use) const {
+  EMBSERVE_INLINE auto visit(Use&& use) const {
     if (width_ == 1) return use(pages_.data<int8_t>());
     if (width_ == 2) return use(pages_.data<int16_t>());
     if (width_ == 4) return use(pages_.data<int32_t>());
@@ -25,7 +25,7 @@ class PackedInts {
   int64_t highest() const { return INT64_MAX >> (64 - 8 * width_); }
   const std::byte* address(int64_t at) const { return pages_.data() + at * width_; }
 
-  int64_t operator[](int64_t at) const {
+  EMBSERVE_INLINE int64_t operator[](int64_t at) const {
     return visit([&](const auto* values) -> int64_t { return values[at]; });
   }
 

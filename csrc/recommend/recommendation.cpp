@@ -102,6 +102,7 @@ void Recommendation::start() {
   to_retrieve_ = asked_.retrieve.value_or(to_retrieve_);
   plan_searches();
 
+  if (asked_.included.empty()) return;
   Bitmap included;
   for (const int32_t item : asked_.included) included.set(item, allowed_[item]);
   const int64_t count = included.count();
@@ -179,7 +180,7 @@ void Recommendation::apply_filter() {
     for (const int32_t item : spared) allowed_.set(item);
     count_left_out();
   }
-  end_step("filter", catalog_.live().count(), count);
+  end_step("filter", catalog_.count(), count);
 }
 
 void Recommendation::plan_searches() {
@@ -187,7 +188,8 @@ void Recommendation::plan_searches() {
   if (to_retrieve_ == 0) return;
   if (stages_->query) {
     searches_.push_back({query_, allowed_, to_retrieve_, asked_.exact, !asked_.similar_to.empty()});
-    return searches_.back().allowed.keep(corpus_->searchable);
+    if (!asked_.included.empty()) searches_.back().allowed.keep(corpus_->searchable);
+    return;
   }
   unranked_ = std::exchange(allowed_, {}).items();
 }

@@ -42,6 +42,9 @@ class Recommendation {
   // Returns whether the answer is complete. If it isn't, there are new searches.
   bool select();
   std::string finish();
+  // For a caller in this process, which needs no JSON if it has asked only for keys and scores.
+  // Returns each item with the score that its JSON would give, or else does nothing.
+  std::optional<std::vector<std::pair<int32_t, double>>> finish_plainly();
 
   const Corpus& corpus() const { return *corpus_; }
   const std::shared_ptr<Context>& context() const { return context_; }
@@ -65,6 +68,8 @@ class Recommendation {
   double sum_of_terms(int32_t item, double searched, std::span<const std::vector<double>> outputs,
                       int64_t row) const;
   std::pair<const Ranked&, int64_t> outputs_of(const Candidate& candidate) const;
+  void count_and_prefetch() const;
+  bool scores_are_float32() const;
   void write_item(JsonWriter& json, const Candidate& candidate) const;
   std::vector<float> probabilities() const;
   // Adds the time since the previous step ended to the trace.

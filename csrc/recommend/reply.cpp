@@ -1,9 +1,25 @@
 // Writes a recommendation's reply, and records it for the metrics and for feedback.
-#include <cfloat>
+#include <limits>
 
 #include "recommend/recommendation.h"
 
 namespace embserve {
+namespace {
+
+// JSON has no infinity, so a masked score is written as the lowest number of its type.
+template <class Float>
+Float finite(double score) {
+  return std::max(static_cast<Float>(score), std::numeric_limits<Float>::lowest());
+}
+
+double read_back(float written) {
+  char digits[32];
+  double read = 0;
+  std::from_chars(digits, std::to_chars(digits, std::end(digits), written).ptr, read);
+  return read;
+}
+
+}  // namespace
 
 std::pair<const Recommendation::Ranked&, int64_t> Recommendation::outputs_of(
     const Candidate& candidate) const {
@@ -12,15 +28,16 @@ std::pair<const Recommendation::Ranked&, int64_t> Recommendation::outputs_of(
   return {own, candidate.place - own.first_place};
 }
 
+bool Recommendation::scores_are_float32() const {
+  const auto [of, index, weight] = asked_.score[0];
+  return asked_.score.size() == 1 && weight == 1 && of != Question::Term::kColumn &&
+         (of == Question::Term::kSearch || stages_->ranker->outputs[index].dtype == DType::kFp32);
+}
+
 void Recommendation::write_item(JsonWriter& json, const Candidate& candidate) const {
   catalog_.keys().write(candidate.item, json.key("item"));
-  const auto [of, index, weight] = asked_.score[0];
-  const bool is_float32 =
-      asked_.score.size() == 1 && weight == 1 && of != Question::Term::kColumn &&
-      (of == Question::Term::kSearch || stages_->ranker->outputs[index].dtype == DType::kFp32);
-  // JSON has no infinity, so a masked score is written as the lowest number of its type.
-  is_float32 ? json.key("score").value(std::max(static_cast<float>(candidate.score), -FLT_MAX))
-             : json.key("score").value(std::max(candidate.score, -DBL_MAX));
+  scores_are_float32() ? json.key("score").value(finite<float>(candidate.score))
+                       : json.key("score").value(finite<double>(candidate.score));
   if (asked_.fields) {
     json.key("fields").object([&] {
       for (const int field : *asked_.fields) {
@@ -50,7 +67,7 @@ std::vector<float> Recommendation::probabilities() const {
   return all;
 }
 
-std::string Recommendation::finish() {
+void Recommendation::count_and_prefetch() const {
   ItemCounts& counts = stages_->last().stats->items;
   ++counts.recommendations;
   counts.searched += searched_;
@@ -59,6 +76,21 @@ std::string Recommendation::finish() {
 
   for (const Candidate& own : chosen_) catalog_.keys().prefetch_cell(own.item);
   for (const Candidate& own : chosen_) catalog_.keys().prefetch_values(own.item);
+}
+
+std::optional<std::vector<std::pair<int32_t, double>>> Recommendation::finish_plainly() {
+  if (asked_.fields || asked_.outputs) return std::nullopt;
+  count_and_prefetch();
+  std::vector<std::pair<int32_t, double>> all;
+  all.reserve(chosen_.size());
+  for (const bool is_float32 = scores_are_float32(); const Candidate& own : chosen_) {
+    all.emplace_back(own.item, is_float32 ? read_back(finite<float>(own.score)) : finite<double>(own.score));
+  }
+  return all;
+}
+
+std::string Recommendation::finish() {
+  count_and_prefetch();
   std::string reply;
   reply.reserve(48 * chosen_.size() + 16);
   JsonWriter json(reply);

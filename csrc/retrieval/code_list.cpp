@@ -112,18 +112,17 @@ int64_t CodeList::scan(const SearchKernels& kernels, const CodedQuery& query, fl
   hits.count = kernels.scan({block(first), static_cast<int>(end - first), groups_, biased_,
                              query.codes.data(), query.total, query.step, margin, threshold,
                              hits.positions, hits.bounds});
-  for (int i = 0; i < hits.count; ++i)
-    hits.positions[i] += static_cast<int32_t>(first * kBlockItems);
+  for (int32_t& lane : std::span(hits.positions, hits.count)) lane += first * kBlockItems;
   while (hits.count > 0 && hits.positions[hits.count - 1] >= size()) --hits.count;
   return end;
 }
 
 void CodeList::prefetch() const {
-  constexpr int64_t kLeadBytes = 512;  // The processor follows the rest by itself.
+  constexpr int64_t kLeadBytes = 8192;  // The processor follows the rest by itself.
   for (int64_t at = 0; at < std::min(kLeadBytes, room_ * block_bytes_); at += 64) {
     __builtin_prefetch(memory_ + at);
   }
-  __builtin_prefetch(items_.data());
+  for (int64_t at = 0; at < std::min<int64_t>(size(), 256); at += 16) __builtin_prefetch(&items_[at]);
 }
 
 }  // namespace embserve

@@ -49,7 +49,9 @@ class Index : public std::enable_shared_from_this<Index> {
   void insert(std::span<const int32_t> items, std::span<const int32_t> homes, int threads);
 
   void scan_all(std::span<Scanner> scanners, int threads) const;
-  bool scan_nearest(Scanner& scanner, int64_t allowed) const;
+  bool search_nearest(Scanner& scanner, int64_t allowed, int threads) const;
+  void score_nearest(const Scanner& scanner, int64_t wanted) const;
+  bool scan_nearest(Scanner& scanner, int wanted, int64_t most_codes) const;
   void finish(const Scanner& scanner, std::span<const int32_t> items, int threads) const;
   void score(const float* query, std::span<const int32_t> items, float* scores) const;
 

@@ -9,7 +9,9 @@ namespace embserve {
 namespace {
 
 // Scoring one item's vector, wherever it lies, takes about as long as scanning this many codes.
-constexpr int64_t kCodesPerVector = 10;
+constexpr int64_t kCodesPerVector = 16;
+// A filter that allows no more items than this always gets the exact result.
+constexpr int64_t kFewItems = 2000;
 // Waking another thread pays only for about this many codes.
 constexpr int64_t kLeastCodesInATask = 1 << 16;
 constexpr size_t kVectorsScoredAtOnce = 16;
@@ -25,20 +27,19 @@ int tasks_for(int64_t codes, int threads) {
 // Returns the `count` ids with the highest scores, the highest first. Equal scores go by id.
 std::vector<Found> best_of(std::span<const int32_t> ids, std::span<const float> scores,
                            int64_t count) {
-  float lowest = -INFINITY;
-  if (count < std::ssize(scores)) {
-    std::vector<float> copy(2 * scores.size());
-    std::ranges::copy(scores, copy.begin());
-    lowest = kth_highest(copy.data(), copy.data() + scores.size(), std::ssize(scores), count);
-  }
-  // One integer that orders by score and then by id makes each comparison one instruction.
-  std::vector<int64_t> keys(scores.size() + 1);
+  const float lowest = search_kernels().floor_of_best(scores.data(), std::ssize(scores), count);
+  thread_local Buffer<int64_t> memory;
+  int64_t* const keys = memory.reserve(scores.size() + 1);
   size_t kept = 0;
   for (size_t i = 0; i < scores.size(); ++i) {
-    keys[kept] = -code_of_float(scores[i]) * (int64_t{1} << 32) + ids[i];
+    keys[kept] = i;
     kept += scores[i] >= lowest;
   }
-  std::sort(keys.begin(), keys.begin() + kept);
+  // One integer that orders by score and then by id makes each comparison one instruction.
+  for (int64_t& key : std::span(keys, kept)) {
+    key = -code_of_float(scores[key]) * (int64_t{1} << 32) + ids[key];
+  }
+  kept <= kMostSortedByRank ? search_kernels().sort_few(keys, kept) : std::sort(keys, keys + kept);
   std::vector<Found> best(std::min<size_t>(count, kept));
   for (size_t i = 0; i < best.size(); ++i) {
     best[i] = {static_cast<int32_t>(keys[i]), float_of_code<float>(-(keys[i] >> 32))};
@@ -85,12 +86,14 @@ class Index::Scanner {
     CodeList::Hits hits;
     end =
         list.scan(search_kernels(), coded, margin_, survivors.threshold() - base, first, end, hits);
+    if (hits.count == 0) return end;
     int allowed[std::size(hits.positions)], count = 0;
     for (int i = 0; i < hits.count; ++i) {
       allowed[count] = i;
       count += search.allowed[list.item(hits.positions[i])];
-      hits.bounds[i] += base;
     }
+    for (float& bound : std::span(hits.bounds, hits.count)) bound += base;
+    survivors.reserve(count);
     for (const int i : std::span(allowed, count)) {
       const float width = 2 * (list.scale(hits.positions[i]) * margin_ + slack_);
       survivors.add(list.item(hits.positions[i]), hits.bounds[i] - width, hits.bounds[i]);
@@ -103,7 +106,7 @@ class Index::Scanner {
   // Estimates how many items, allowed or not, score at least as high as the last result.
   double depth() {
     survivors.prune();
-    const auto reaches = [&](float bound) { return bound >= survivors.threshold(); };
+    const auto reaches = [floor = survivors.threshold()](float bound) { return bound >= floor; };
     const double share = static_cast<double>(search.count) / std::max<int64_t>(survivors.size(), 1);
     return std::ranges::count_if(bounds_, reaches) * share;
   }
@@ -140,13 +143,12 @@ void Index::search(std::span<Search* const> searches, int threads) const {
     search->count = std::min(search->count, allowed);
     search->found.clear();
     if (search->count == 0) continue;
-    if (Scanner near(*this, *search); !search->exact && scan_nearest(near, allowed)) {
-      search->kernel = search_kernel("search_partitioned", "int8", "int32");
-      finish(near, near.survivors.items(), threads);
-    } else if ((allowed - search->count) * kCodesPerVector <= size_) {
+    Scanner scanner(*this, *search);
+    if (!search->exact && allowed > kFewItems && search_nearest(scanner, allowed, threads)) continue;
+    if ((allowed - search->count) * kCodesPerVector <= size_) {
       search->kernel = search_kernel("search_direct", "fp32", "fp32");
       search->searched += allowed;
-      finish(near, search->allowed.items(), threads);
+      finish(scanner, search->allowed.items(), threads);
     } else {
       search->kernel = search_kernel("search_exact", "int8", "int32");
       search->searched += size_;
@@ -160,17 +162,74 @@ void Index::search(std::span<Search* const> searches, int threads) const {
   }
 }
 
+// Returns false if an exact search would cost little more.
+bool Index::search_nearest(Scanner& scanner, int64_t allowed, int threads) const {
+  Search& search = scanner.search;
+  const double likely_depth = static_cast<double>(search.count) * size_ / allowed;
+  const int probes = partitions.probes_for(likely_depth, search.like_an_item);
+  if (probes == partitions.count()) return false;
+  const int64_t near = probes * allowed / partitions.count();
+  if (allowed + near * kCodesPerVector < probes * size_ / partitions.count()) {
+    search.kernel = search_kernel("search_partitioned", "fp32", "fp32");
+    score_nearest(scanner, near);
+    return true;
+  }
+  if (!scan_nearest(scanner, probes, std::min(allowed * kCodesPerVector, size_ / 2))) return false;
+  search.kernel = search_kernel("search_partitioned", "int8", "int32");
+  finish(scanner, scanner.survivors.items(), threads);
+  return true;
+}
+
+// Under a narrow filter, most codes in a partition are those of barred items. This therefore scores
+// the allowed items alone, those in the nearest partitions first. It doubles their number until the
+// further half of them has added little to the best.
+void Index::score_nearest(const Scanner& scanner, int64_t wanted) const {
+  constexpr int64_t kLeastScored = 512, kLeastJudged = 64;
+  Search& search = scanner.search;
+  const std::vector<float> at_centers = partitions.scores(scanner.coded);
+  const auto nearness_of = [&](int32_t item) { return at_centers[homes_[item]]; };
+  const std::vector<int32_t> items = search.allowed.items();
+  std::vector<float> nearness(items.size()), scores;
+  std::ranges::transform(items, nearness.begin(), nearness_of);
+  const auto floor_of = [&](int64_t count) {
+    return search_kernels().floor_of_best(nearness.data(), std::ssize(items), count);
+  };
+
+  std::vector<int32_t> scored(items.size() + 1);
+  wanted = std::max({wanted, kLeastScored, 2 * search.count});
+  for (float ceiling = INFINITY;; wanted *= 2) {
+    const float floor = floor_of(wanted), middle = floor_of(wanted / 2);
+    const size_t first = scores.size();
+    size_t end = first;
+    for (size_t i = 0; i < items.size(); ++i) {
+      scored[end] = items[i];
+      end += (nearness[i] >= floor) & (nearness[i] < ceiling);
+    }
+    scores.resize(end);
+    score(scanner.query.data(), std::span(scored).subspan(first, end - first), scores.data() + first);
+    search.found = best_of(scored, scores, std::max(search.count, kLeastJudged));
+    const auto is_far = [&](Found own) { return nearness_of(own.item) < middle; };
+    const auto is_near = [&](float own) { return own >= middle; };
+    // Where whole partitions are allowed, the further half may hold hardly any items.
+    const bool is_fair = 3 * std::ranges::count_if(nearness, is_near) <= 2 * std::ssize(scores);
+    if (end == items.size() ||
+        (is_fair && 8 * std::ranges::count_if(search.found, is_far) <= std::ssize(search.found))) {
+      break;
+    }
+    ceiling = floor;
+  }
+  search.found.resize(search.count);
+  search.searched += std::ssize(scores);
+}
+
 // Visits the partitions from the nearest on. A filter makes the last result lie deeper among all
 // the items, so the search measures that depth as it goes, and visits as many as the depth needs.
-// Returns false as soon as an exact search would cost little more.
-bool Index::scan_nearest(Scanner& scanner, int64_t allowed) const {
+// Returns false as soon as that would take `most_codes`.
+bool Index::scan_nearest(Scanner& scanner, int wanted, int64_t most_codes) const {
   Search& search = scanner.search;
-  const int64_t exact_cost = std::min(allowed * kCodesPerVector, size_ / 2);
   const auto is_worthwhile = [&](int probes) {
-    return probes < partitions.count() && probes * size_ < exact_cost * partitions.count();
+    return probes < partitions.count() && probes * size_ < most_codes * partitions.count();
   };
-  const double likely_depth = static_cast<double>(search.count) * size_ / allowed;
-  int wanted = partitions.probes_for(likely_depth, search.like_an_item);
   if (!is_worthwhile(wanted)) return false;
   scanner.approximate();
   const std::vector<float> scores = partitions.scores(scanner.coded);

@@ -5,6 +5,8 @@
 namespace embserve::EMBSERVE_ISA {
 namespace {
 
+typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
+
 #if defined(EMBSERVE_ISA_AVX2) || defined(EMBSERVE_ISA_AVX512)
 
 // `vpmaddubsw` multiplies unsigned by signed bytes, and saturates the sum of two products. The
@@ -78,7 +80,6 @@ int scan(const ScanCall& given) {
     const auto* const scales = reinterpret_cast<const float*>(block + call.groups * kGroupBytes);
     float bounds[kBlockItems];
     for (int at = 0; at < kBlockItems; at += kLanes) {
-      typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
       const Vec sum = __builtin_convertvector(read_unaligned<Ints>(sums + at), Vec);
       const Vec bias = call.biased ? load(scales + kBlockItems + at) : splat(0);
       const Vec in_steps = fma(sum, splat(call.step), splat(call.margin));
@@ -134,8 +135,52 @@ float encode(const float* __restrict vector, const float* __restrict center, int
   return scale;
 }
 
+EMBSERVE_INLINE int32_t count_at_least(const float* values, int64_t size, float floor) {
+  Ints counts[2] = {};  // A comparison that holds gives -1.
+  int64_t at = 0;
+  for (; at + 2 * kLanes <= size; at += 2 * kLanes) {
+    for (int i = 0; i < 2; ++i) counts[i] -= load(values + at + i * kLanes) >= splat(floor);
+  }
+  int32_t total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += counts[0][lane] + counts[1][lane];
+  for (; at < size; ++at) total += values[at] >= floor;
+  return total;
+}
+
+// Bisects the floats' bit patterns. Counting takes a whole vector at a time and has no branches, so
+// even 32 passes are faster than one quickselect.
+float floor_of_best(const float* values, int64_t size, int64_t count) {
+  const auto as_float = [](int64_t code) {
+    return code < 0 ? -float_from_bits(-code) : float_from_bits(code);
+  };
+  constexpr int64_t kInfinity = 0x7f800000;
+  int64_t low = -kInfinity, high = kInfinity;
+  while (high - low > 1 && size > count) {
+    const int64_t middle = (low + high) / 2;
+    const float floor = as_float(middle);
+    const int64_t reaching = count_at_least(values, size, floor);
+    (reaching >= count ? low : high) = middle;
+    if (reaching >= count && reaching <= count + count / 16) break;
+  }
+  return as_float(low);
+}
+
+// A key's place is the number of lower keys. Comparing all pairs has no branch to mispredict.
+void sort_few(int64_t* keys, int64_t count) {
+  typedef int64_t Keys __attribute__((vector_size(sizeof(Vec))));
+  constexpr int kKeys = sizeof(Keys) / sizeof(int64_t);
+  int64_t given[kMostSortedByRank] = {};
+  memcpy(given, keys, count * sizeof(int64_t));
+  for (int64_t first = 0; first < count; first += kKeys) {
+    const Keys own = read_unaligned<Keys>(given + first);
+    Keys places = {};
+    for (int64_t other = 0; other < count; ++other) places -= given[other] < own;
+    for (int i = 0; i < kKeys && first + i < count; ++i) keys[places[i]] = own[i];
+  }
+}
+
 }  // namespace
 
-const SearchKernels kSearchKernels{scan, dots, encode};
+const SearchKernels kSearchKernels{scan, dots, encode, floor_of_best, sort_few};
 
 }  // namespace embserve::EMBSERVE_ISA

@@ -18,6 +18,7 @@ namespace embserve {
 constexpr int kBlockItems = 16;
 constexpr int kGroupDims = 4;
 constexpr int kGroupBytes = kBlockItems * kGroupDims;
+constexpr int kMostSortedByRank = 192;
 
 // An item's bound is `scale * (step * sum + margin) + bias`, where `sum` is the exact integer
 // product of its codes and the query's.
@@ -46,6 +47,11 @@ struct SearchKernels {
   void (*dots)(const float* query, const float* const* rows, int count, int dim, float* out);
   // Writes the codes of `vector - center`, and returns their scale.
   float (*encode)(const float* vector, const float* center, int dim, int8_t* codes);
+  // Returns a floor that at least `count` of the values reach. Unless they tie, at most a sixteenth
+  // more do. With too few values it is minus infinity.
+  float (*floor_of_best)(const float* values, int64_t size, int64_t count);
+  // Sorts up to `kMostSortedByRank` keys, which must all differ.
+  void (*sort_few)(int64_t* keys, int64_t count);
 };
 
 EMBSERVE_DECLARE_PER_ISA(extern const SearchKernels kSearchKernels)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 Matrix = NDArray[np.float32]
 Items = NDArray[np.int64]
-RECALL = 0.95
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,10 @@ class Searcher:
         for query in rows:
             search(query)
         return (time.perf_counter() - started) * 1e6 / len(rows)
+
+
+# The most probes that an index takes, and a function that makes its searcher for some probes.
+Family = tuple[int, Callable[[int], Searcher]]
 
 
 def true_best(vectors: Matrix, queries: Matrix, allowed: NDArray[np.bool_], count: int) -> Items:
@@ -65,17 +68,16 @@ def with_faiss(
     return Searcher(f"{probes} of {index.nlist:,} lists" if probes else "flat", search)
 
 
-def best_ivf(
-    indexes: Iterable[faiss.Index], allowed: NDArray[np.bool_], queries: Matrix, truth: Items
-) -> Searcher:
-    families = [(own.nlist, partial(with_faiss, own, allowed, truth.shape[1])) for own in indexes]
-    return _fastest(families, queries, truth)
+def ivf_families(
+    indexes: Iterable[faiss.Index], allowed: NDArray[np.bool_], count: int
+) -> list[Family]:
+    return [(own.nlist, partial(with_faiss, own, allowed, count)) for own in indexes]
 
 
-def best_scann(vectors: Matrix, leaves: Iterable[int], queries: Matrix, truth: Items) -> Searcher:
+def scann_families(vectors: Matrix, leaves: Iterable[int], count: int) -> list[Family]:
     import scann
 
-    count, families = truth.shape[1], []
+    families = []
 
     def searcher(built: object, setting: str, rescored: int, probes: int) -> Searcher:
         search = built.searcher.search
@@ -92,18 +94,15 @@ def best_scann(vectors: Matrix, leaves: Iterable[int], queries: Matrix, truth: I
             setting = f"{size:,} leaves{', anisotropic' * (threshold > 0)}"
             for rescored in (count * share // 4 for share in (5, 6, 8, 12, 20)):
                 families.append((size // 4, partial(searcher, built, setting, rescored)))
-    return _fastest(families, queries, truth)
+    return families
 
 
-def _fastest(
-    families: Iterable[tuple[int, Callable[[int], Searcher]]], queries: Matrix, truth: Items
-) -> Searcher:
-    """Each family has its most probes, and makes a searcher for a number of probes."""
+def fastest(families: Iterable[Family], queries: Matrix, truth: Items, recall: float) -> Searcher:
     reaching = []
     for most, make in families:
 
         def reaches(probes: int, make: Callable[[int], Searcher] = make) -> bool:
-            return make(probes).recall(queries, truth) >= RECALL
+            return make(probes).recall(queries, truth) >= recall
 
         high = next(
             (n for n in (2**power for power in range(3, 14)) if n >= most or reaches(n)), most

@@ -70,9 +70,7 @@ def build_index(
     index.set_needs(
         False, {depth: max(n, for_model.get(depth, 0)) for depth, n in for_items.items()}
     )
-    return index, _recall(
-        index, (made if for_model else like_items)[1::2], int(held.max()), threads
-    )
+    return index, _recall(index, (made if for_model else like_items)[1::2], threads)
 
 
 def _searchable(rows: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -114,8 +112,8 @@ def _needs(index: _native.Index, queries: Queries) -> dict[float, float]:
     return dict(zip(depths, np.maximum.accumulate(needs).tolist(), strict=True))
 
 
-def _recall(index: _native.Index, queries: Queries, last_item: int, threads: int) -> Recall:
-    everything, found, searched = np.full(last_item // 64 + 1, 2**64 - 1, np.uint64), [], []
+def _recall(index: _native.Index, queries: Queries, threads: int) -> Recall:
+    everything, found, searched = index.held(), [], []
     for query in queries:
         near, exact = (
             _native.Search(query, everything, _DEPTH_REPORTED, own) for own in (False, True)

@@ -1,6 +1,5 @@
 """`embserve.Model`, which runs a loaded version in the caller's process, without a server."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,8 +55,7 @@ class Model:
             None, as_json({"context": context, "top_k": top_k, **options})
         )
         self._recommender.run([job])
-        items: list[dict[str, Any]] = json.loads(job.result())["items"]
-        return items
+        return job.items()
 
     def _stage(self, inputs: Mapping[str, Any], extras: Mapping[str, Any] | None) -> _native.Call:
         if unknown := set(extras or ()) - {"label", "label.weights"}:

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+from pydantic_core import from_json
 
 from embserve import _native
 from embserve.errors import RequestError
@@ -17,9 +20,11 @@ _MOST_REFUSALS = 32
 
 @dataclass(eq=False)
 class Job:
-    """One request. Once it has run, it has a reply or an error."""
+    """One request. Once it has run, it is answered or has an error."""
 
     asked: _native.Recommendation
+    needs_json: bool  # If so, the thread that runs the job also writes its reply.
+    is_answered: bool = False
     reply: bytes = b""
     error: RequestError | None = None
 
@@ -31,6 +36,12 @@ class Job:
         if error := self.error:
             raise RequestError(str(error), error.kind)
         return self.reply
+
+    def items(self) -> list[dict[str, Any]]:
+        """The result of a job that needs no JSON."""
+        self.result()
+        plain = self.asked.finish_plainly()
+        return from_json(self.asked.finish())["items"] if plain is None else plain
 
 
 @dataclass(frozen=True)
@@ -56,7 +67,7 @@ class Pipeline:
                     job.error = error.with_traceback(None)
                 return
             steps = [partial(self._go_on, job.asked.collect()) for job in jobs]
-            jobs = [job for job, step in zip(jobs, steps, strict=True) if _tried(job, step) and not job.reply]
+            jobs = [job for job, step in zip(jobs, steps, strict=True) if _tried(job, step) and not job.is_answered]
 
     @staticmethod
     def _start(job: Job) -> None:
@@ -67,7 +78,8 @@ class Pipeline:
         asked.resume()
         if count and self.ranker:
             _Ranking(asked, self.ranker, count).run()
-        if asked.select():
+        job.is_answered = asked.select()
+        if job.is_answered and job.needs_json:
             job.reply = asked.finish()
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from embserve import _native
 from embserve.catalog.files import Catalog
 from embserve.errors import ErrorKind, RequestError
+from embserve.machine import return_free_memory
 from embserve.model.manifest import TOWER, Manifest
 from embserve.runtime.build import Compute
 from embserve.runtime.engine import Engine
@@ -53,7 +54,7 @@ class Recommender:
         asked = _native.Recommendation(self.stages.native, self.corpus.native, guard, body)
         if self.stages.query and (call := asked.query_call):
             self.stages.query.decoder.bind(call)
-        return Job(asked)
+        return Job(asked, needs_json=guard is not None)
 
     def run(self, jobs: Sequence[Job]) -> None:
         self._pipeline.run(jobs)
@@ -66,6 +67,7 @@ class Recommender:
         with self.pause(True):
             self._use(corpus)
         del old  # It is freed only now, so that requests don't wait for that.
+        return_free_memory()
         if corpus.retrieval and (recall := corpus.retrieval.recall):
             about = {"model": self._main.name, "version": self._main.version, "items": corpus.count}
             _log.info("indexed", extra=about | {"recall": round(recall.found, 3)})
