@@ -21,7 +21,7 @@ from loadtest.harness.timing import describe_cpu, interleaved, print_header, pri
 from loadtest.peers import searchers
 from loadtest.peers.export import to_onnx
 from loadtest.peers.launch import VARIABLES
-from loadtest.retrieval import command
+from loadtest.retrieval import LEAST_RECALL, command
 from loadtest.workloads.shop import HISTORY, RETRIEVE, TOP_K, Shop, Visit
 
 ROUTE = "/v1/models/home:recommend"
@@ -62,7 +62,7 @@ def write_stack(
         )
         return (
             np.mean([np.isin(*pair).mean() for pair in zip(truth, found, strict=True)])
-            >= searchers.RECALL
+            >= LEAST_RECALL
         )
 
     probes = 1 + bisect_left(range(1, lists // 2), True, key=reaches)

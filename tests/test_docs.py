@@ -173,6 +173,11 @@ def test_a_torchrec_model_is_served_and_follows_its_trainer(reader, tmp_path, mo
     assert abs(names["trained"] - untrained) > 0.01
 
 
+def test_a_sequence_model_and_two_towers_recommend_as_the_page_shows(reader):
+    reader.follow(blocks_of("recommending.md"))
+    assert reader.server.metric("embserve_recommendations_total", model="home") == 2
+
+
 def test_the_sharded_trainer_runs(reader, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     files = [b for b in blocks_of("training.md") if b.code.startswith(("# ", "torchrun"))]

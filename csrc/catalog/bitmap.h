@@ -42,9 +42,7 @@ class Bitmap {
     combine(other, Combine::kAdd);
   }
 
-  void remove(const Bitmap& other) {
-    combine(other, Combine::kRemove);
-  }
+  void remove(const Bitmap& other) { combine(other, Combine::kRemove); }
 
   int64_t count() const { return column_kernels().count_bits(words_.data(), std::ssize(words_)); }
 

@@ -58,7 +58,7 @@ class Catalog : public std::enable_shared_from_this<Catalog> {
   int32_t enter(int64_t item);
 
   Bitmap live_;
-  int64_t count_ = 0;  // Of the live items.
+  int64_t count_ = 0;   // Of the live items.
   NumberTable latest_;  // For each key's code, the last item that has had it.
 };
 

@@ -46,7 +46,8 @@ int64_t count_bits(const uint64_t* words, int64_t count) {
   return total;
 }
 
-// Few words of a narrow filter have more than two bits, so most need no branch that depends on them.
+// Few words of a narrow filter have more than two bits, so most need no branch that depends on
+// them.
 void list_bits(const uint64_t* words, int64_t count, int32_t* numbers) {
   for (int32_t at = 0; at < count; ++at) {
     uint64_t word = words[at];

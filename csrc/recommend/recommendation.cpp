@@ -167,7 +167,8 @@ void Recommendation::apply_filter() {
     const InputSpec& spec = stages_->ranker->inputs[input];
     if (const int64_t dropped = count_left_out(); dropped && spec.table >= 0) {
       // No more of them than `top_k` could have been returned, however many the catalog holds.
-      stages_->ranker->stats->add_unknown_ids(spec.table, std::min(dropped, asked_.top_k), spec.name);
+      stages_->ranker->stats->add_unknown_ids(spec.table, std::min(dropped, asked_.top_k),
+                                              spec.name);
     }
   }
   if (needs_query()) {

@@ -84,7 +84,8 @@ std::optional<std::vector<std::pair<int32_t, double>>> Recommendation::finish_pl
   std::vector<std::pair<int32_t, double>> all;
   all.reserve(chosen_.size());
   for (const bool is_float32 = scores_are_float32(); const Candidate& own : chosen_) {
-    all.emplace_back(own.item, is_float32 ? read_back(finite<float>(own.score)) : finite<double>(own.score));
+    all.emplace_back(own.item,
+                     is_float32 ? read_back(finite<float>(own.score)) : finite<double>(own.score));
   }
   return all;
 }

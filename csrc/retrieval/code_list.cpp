@@ -122,7 +122,8 @@ void CodeList::prefetch() const {
   for (int64_t at = 0; at < std::min(kLeadBytes, room_ * block_bytes_); at += 64) {
     __builtin_prefetch(memory_ + at);
   }
-  for (int64_t at = 0; at < std::min<int64_t>(size(), 256); at += 16) __builtin_prefetch(&items_[at]);
+  for (int64_t at = 0; at < std::min<int64_t>(size(), 256); at += 16)
+    __builtin_prefetch(&items_[at]);
 }
 
 }  // namespace embserve

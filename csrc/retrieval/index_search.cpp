@@ -144,7 +144,8 @@ void Index::search(std::span<Search* const> searches, int threads) const {
     search->found.clear();
     if (search->count == 0) continue;
     Scanner scanner(*this, *search);
-    if (!search->exact && allowed > kFewItems && search_nearest(scanner, allowed, threads)) continue;
+    if (!search->exact && allowed > kFewItems && search_nearest(scanner, allowed, threads))
+      continue;
     if ((allowed - search->count) * kCodesPerVector <= size_) {
       search->kernel = search_kernel("search_direct", "fp32", "fp32");
       search->searched += allowed;
@@ -206,7 +207,8 @@ void Index::score_nearest(const Scanner& scanner, int64_t wanted) const {
       end += (nearness[i] >= floor) & (nearness[i] < ceiling);
     }
     scores.resize(end);
-    score(scanner.query.data(), std::span(scored).subspan(first, end - first), scores.data() + first);
+    score(scanner.query.data(), std::span(scored).subspan(first, end - first),
+          scores.data() + first);
     search.found = best_of(scored, scores, std::max(search.count, kLeastJudged));
     const auto is_far = [&](Found own) { return nearness_of(own.item) < middle; };
     const auto is_near = [&](float own) { return own >= middle; };

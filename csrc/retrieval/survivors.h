@@ -38,7 +38,8 @@ class Survivors {
 
   void add(const Survivors& other) {
     reserve(other.size_);
-    for (int64_t i = 0; i < other.size_; ++i) add(other.items_[i], other.lowers_[i], other.uppers_[i]);
+    for (int64_t i = 0; i < other.size_; ++i)
+      add(other.items_[i], other.lowers_[i], other.uppers_[i]);
   }
 
   void prune_if_due() {
@@ -47,7 +48,8 @@ class Survivors {
 
   void prune() {
     if (size_ <= count_) return;
-    threshold_ = std::max(threshold_, search_kernels().floor_of_best(lowers_.data(), size_, count_));
+    threshold_ =
+        std::max(threshold_, search_kernels().floor_of_best(lowers_.data(), size_, count_));
     const float threshold = threshold_;
     for (int64_t i = 0, end = std::exchange(size_, 0); i < end; ++i) {
       add(items_[i], lowers_[i], uppers_[i], uppers_[i] >= threshold);

@@ -127,7 +127,8 @@ const float* ColumnVectors::read(int32_t item, float* scratch) const {
   column_.codes().visit([&](const auto* all) {
     const auto* const codes = all + column_.cell(item).first;
     if (column_.form.kind == ValueKind::kFloat32) {
-      if constexpr (sizeof *codes == 4) return column_kernels().floats_of_codes(codes, dim, scratch);
+      if constexpr (sizeof *codes == 4)
+        return column_kernels().floats_of_codes(codes, dim, scratch);
       std::transform(codes, codes + dim, scratch, float_of_code<float>);
     } else if (column_.form.kind == ValueKind::kFloat64) {
       std::transform(codes, codes + dim, scratch, float_of_code<double>);

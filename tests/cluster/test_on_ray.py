@@ -210,7 +210,12 @@ class TestThreeShards:
         shop.compose(source, "table:items", repository / "home", "--rank", ranker, "--retrieve", 2)
         context = {"history": ["m1", "m150", "new"]}
         contexts = {"next": context, "home": context | {"user": "u1"}}
-        options = [{"top_k": 2}, {"top_k": 300}, {"exclude": shop.keys(100)}, {"similar_to": ["m7"]}]
+        options = [
+            {"top_k": 2},
+            {"top_k": 300},
+            {"exclude": shop.keys(100)},
+            {"similar_to": ["m7"]},
+        ]
 
         def assert_same():
             for (name, own), more in itertools.product(contexts.items(), options):
@@ -223,7 +228,10 @@ class TestThreeShards:
             assert server.control(name, "load").status == 200
         assert_same()
         for name in contexts:
-            assert server.put_keys(name, ["m7", "new"], torch.randn(2, 8).tolist(), "items").status == 200
+            assert (
+                server.put_keys(name, ["m7", "new"], torch.randn(2, 8).tolist(), "items").status
+                == 200
+            )
         server.put_items("home", [{"item": "new"}], ["m190"])
         assert_same()
         found = server.predict("next", {"instances": [context]}).json()["predictions"]

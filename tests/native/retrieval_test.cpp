@@ -40,7 +40,8 @@ struct Stock {
     std::vector<std::pair<float, int32_t>> all;
     for (const int32_t item : allowed.items()) {
       const float* const vector = vectors->read(item, nullptr);
-      all.emplace_back(-std::inner_product(search.query.begin(), search.query.end(), vector, 0.f), item);
+      all.emplace_back(-std::inner_product(search.query.begin(), search.query.end(), vector, 0.f),
+                       item);
     }
     const size_t count = std::min<size_t>(all.size(), search.count);
     std::partial_sort(all.begin(), all.begin() + count, all.end());
@@ -62,15 +63,19 @@ TEST(kernel_scans_give_the_sums_of_a_scalar_loop) {
   for (const int groups : {2, 16, 50}) {
     // The first rounds hold only the extreme codes, whose pairs would saturate 16 bits.
     for (const int extreme : {127, -127, 0}) {
-      const auto code = [&] { return static_cast<int8_t>(extreme ? extreme : random() % 255 - 127); };
+      const auto code = [&] {
+        return static_cast<int8_t>(extreme ? extreme : random() % 255 - 127);
+      };
       std::vector<int8_t> query(groups * kGroupDims), blocks(kBlocks * (groups + 1) * kGroupBytes);
       std::ranges::generate(query, code);
       std::vector<float> expected(kItems);
       for (int item = 0; item < kItems; ++item) {
-        int8_t* lane = &blocks[item / kBlockItems * (groups + 1) * kGroupBytes + item % kBlockItems * kGroupDims];
+        int8_t* lane = &blocks[item / kBlockItems * (groups + 1) * kGroupBytes +
+                               item % kBlockItems * kGroupDims];
         int sum = 0;
         for (size_t i = 0; i < query.size(); ++i) {
-          sum += query[i] * (lane[i / kGroupDims * kGroupBytes + i % kGroupDims] = item % 2 ? code() : -code());
+          sum += query[i] * (lane[i / kGroupDims * kGroupBytes + i % kGroupDims] =
+                                 item % 2 ? code() : -code());
         }
         const float one = 1;
         memcpy(lane + groups * kGroupBytes, &one, sizeof one);
@@ -79,23 +84,36 @@ TEST(kernel_scans_give_the_sums_of_a_scalar_loop) {
       for (const SearchKernels& kernels : every_search_kernel()) {
         std::vector<int32_t> lanes(kItems);
         std::vector<float> bounds(kItems);
-        ScanCall call{reinterpret_cast<std::byte*>(blocks.data()), kBlocks, groups, false, query.data(),
-                      std::accumulate(query.begin(), query.end(), 0), 1, 0, -INFINITY, lanes.data(), bounds.data()};
+        ScanCall call{reinterpret_cast<std::byte*>(blocks.data()),
+                      kBlocks,
+                      groups,
+                      false,
+                      query.data(),
+                      std::accumulate(query.begin(), query.end(), 0),
+                      1,
+                      0,
+                      -INFINITY,
+                      lanes.data(),
+                      bounds.data()};
         CHECK(kernels.scan(call) == kItems && bounds == expected);
         call.threshold = expected[5];
         const int count = kernels.scan(call);
-        CHECK(count == std::ranges::count_if(expected, [&](float x) { return x >= call.threshold; }));
-        for (int i = 0; i < count; ++i) CHECK(bounds[i] == expected[lanes[i]] && bounds[i] >= expected[5]);
+        CHECK(count ==
+              std::ranges::count_if(expected, [&](float x) { return x >= call.threshold; }));
+        for (int i = 0; i < count; ++i)
+          CHECK(bounds[i] == expected[lanes[i]] && bounds[i] >= expected[5]);
       }
     }
   }
 }
 
 TEST(kernel_ranges_mark_what_a_scalar_loop_marks) {
-  for (const int64_t largest : {int64_t{100}, int64_t{30'000}, int64_t{1} << 30, int64_t{1} << 62}) {
+  for (const int64_t largest :
+       {int64_t{100}, int64_t{30'000}, int64_t{1} << 30, int64_t{1} << 62}) {
     std::mt19937_64 random(0);
     PackedInts values;
-    for (int i = 0; i < 192; ++i) values.push_back(static_cast<int64_t>(random() % (2 * uint64_t(largest))) - largest);
+    for (int i = 0; i < 192; ++i)
+      values.push_back(static_cast<int64_t>(random() % (2 * uint64_t(largest))) - largest);
     const auto [low, high] = std::minmax({values[0], values[1]});
     for (const Isa isa : supported_isas()) {
       Bitmap marked(values.size());
@@ -120,7 +138,8 @@ TEST(kernel_searches_stay_exact_through_changes_alone_and_in_a_shared_pass) {
       std::vector<Search> searches;
       for (const int step : {1, 1, 2, 50, 5000}) {
         Bitmap allowed;
-        for (int item = round; item < 2000; item += step) allowed.set(item, stock.index->held()[item]);
+        for (int item = round; item < 2000; item += step)
+          allowed.set(item, stock.index->held()[item]);
         searches.push_back({stock.draw(19), allowed, 1 + 20 * round, /*exact=*/true});
       }
       std::vector<Search> alone = searches;
@@ -144,30 +163,51 @@ TEST(threads_split_and_share_a_large_search) {
     Search first{queries[thread], stock.index->held(), 50, true}, second = first;
     second.query = queries[(thread + 1) % 3];
     stock.index->search(std::array{&first, &second}, /*threads=*/2);
-    wrong += !stock.is_right(first, stock.index->held()) || !stock.is_right(second, stock.index->held());
+    wrong +=
+        !stock.is_right(first, stock.index->held()) || !stock.is_right(second, stock.index->held());
   });
   CHECK(wrong == 0);
 }
 
 TEST(fuzzed_filters_and_item_updates_are_applied_or_refused) {
   using Kind = ValueKind;
-  const auto catalog = std::make_shared<Catalog>(
-      std::vector<CatalogColumn::Form>{{"item", Kind::kText, false}, {"n", Kind::kWhole, false},
-                                       {"f", Kind::kFloat32, true},  {"g", Kind::kText, true},
-                                       {"t", Kind::kTimestamp, false}, {"b", Kind::kBoolean, false}},
-      0);
+  const auto catalog =
+      std::make_shared<Catalog>(std::vector<CatalogColumn::Form>{{"item", Kind::kText, false},
+                                                                 {"n", Kind::kWhole, false},
+                                                                 {"f", Kind::kFloat32, true},
+                                                                 {"g", Kind::kText, true},
+                                                                 {"t", Kind::kTimestamp, false},
+                                                                 {"b", Kind::kBoolean, false}},
+                                0);
   const std::string seeds[] = {
       R"({"items":[{"item":"a1","n":12,"f":[1.5,2],"g":["x1","y"],"t":"2024-01-31T10:20:30.5+01:00","b":true},{"n":null,"item":3}],"remove":["a0",9]})",
       R"({"$or":[{"n":{"$gte":1.5,"$nin":[1,2]}},{"f":{"$not":{"$lt":3}},"g":{"$gt":"x1"}}],"t":{"$lte":"2024-02-01"},"$not":{"b":true,"item":{"$in":["a1"]}}})"};
-  const std::string_view tokens[] = {"0", "7", "-1", "[", "]", "{", "}", "\"", ",", "null", "NaN", "1e999",
-                                     "9223372036854775807", "-9223372036854775808", "[]", ",0", "true"};
+  const std::string_view tokens[] = {"0",
+                                     "7",
+                                     "-1",
+                                     "[",
+                                     "]",
+                                     "{",
+                                     "}",
+                                     "\"",
+                                     ",",
+                                     "null",
+                                     "NaN",
+                                     "1e999",
+                                     "9223372036854775807",
+                                     "-9223372036854775808",
+                                     "[]",
+                                     ",0",
+                                     "true"};
   std::mt19937 random(1);
   int64_t passed = 0;
   for (int round = 0; round < 6000; ++round) {
     std::string mutated = seeds[round % 2];
     for (int edits = round < 2 ? 0 : 1 + random() % 2; edits > 0; --edits) {
-      const size_t at = mutated.find_first_of(random() % 3 ? "0123456789" : "{[\",:", random() % mutated.size());
-      if (at != mutated.npos) mutated.replace(at, random() % 2, tokens[random() % std::size(tokens)]);
+      const size_t at =
+          mutated.find_first_of(random() % 3 ? "0123456789" : "{[\",:", random() % mutated.size());
+      if (at != mutated.npos)
+        mutated.replace(at, random() % 2, tokens[random() % std::size(tokens)]);
     }
     const std::vector<char> body(mutated.begin(), mutated.end());
     try {

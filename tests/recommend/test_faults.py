@@ -29,7 +29,9 @@ def as_lists(matrix):
 def clustered(count, width=16):
     random = np.random.default_rng(0)
     centers = random.normal(size=(200, width))
-    return (centers[random.integers(200, size=count)] + 0.3 * random.normal(size=(count, width))).astype(np.float32)
+    return (
+        centers[random.integers(200, size=count)] + 0.3 * random.normal(size=(count, width))
+    ).astype(np.float32)
 
 
 def letters(model, **options):
@@ -49,8 +51,14 @@ def loaded(tmp_path_factory, echo):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory, echo):
     vectors = clustered(100_000)
-    columns = {"item": np.arange(len(vectors)), "vector": as_lists(vectors), "lot": np.arange(len(vectors)) % 10}
-    model, printed = stocked(tmp_path_factory.mktemp("large"), echo, columns, "--index", "partitioned")
+    columns = {
+        "item": np.arange(len(vectors)),
+        "vector": as_lists(vectors),
+        "lot": np.arange(len(vectors)) % 10,
+    }
+    model, printed = stocked(
+        tmp_path_factory.mktemp("large"), echo, columns, "--index", "partitioned"
+    )
     return embserve.load(model), vectors, printed
 
 
@@ -75,7 +83,8 @@ def test_a_partitioned_search_keeps_its_recall_under_a_filter(large, condition):
     queries, hits = vectors[:100] + vectors[100:200] / 4, 0
     for query in queries:
         near, exact = (
-            model.recommend({"vector": query}, 100, filter=condition, exact=own) for own in (False, True)
+            model.recommend({"vector": query}, 100, filter=condition, exact=own)
+            for own in (False, True)
         )
         hits += len(set(shop.keys_in(near)) & set(shop.keys_in(exact)))
         assert all(shop.passes({"lot": key % 10}, condition or {}) for key in shop.keys_in(near))
@@ -87,7 +96,9 @@ def test_an_exact_search_of_a_partitioned_index_is_the_true_top(large):
     for query in vectors[:5]:
         scores = vectors.astype(np.float64) @ query
         found = model.recommend({"vector": query}, 300, exact=True)
-        assert [own["score"] for own in found] == pytest.approx(np.sort(scores)[::-1][:300], abs=1e-5)
+        assert [own["score"] for own in found] == pytest.approx(
+            np.sort(scores)[::-1][:300], abs=1e-5
+        )
 
 
 NULLS = [(0, "a"), ({"$lte": 1}, "ab"), ({"$ne": 0}, "bcd"), ({"$not": {"$gt": 0}}, "ad")]
@@ -97,7 +108,9 @@ def test_a_null_is_no_value(c):
     def check(with_e):
         model = embserve.load(c)
         for test, expected in NULLS:
-            assert letters(model, filter={"year": test}) == expected.replace("d", "de" if with_e else "d")
+            assert letters(model, filter={"year": test}) == expected.replace(
+                "d", "de" if with_e else "d"
+            )
 
     check(False)
     embserve.update_items(c, [{"item": "e", "vector": [0.5, 0]}])
@@ -249,7 +262,13 @@ def test_a_removed_item_stays_away_until_it_is_added_again(c, echo):
 
 
 def test_an_undefined_score_never_wins(tmp_path, echo):
-    vectors = {"zero": [0, 0], "tiny": [1e-20, 1e-20], "nan": [np.nan, 1], "short": [1], "none": None}
+    vectors = {
+        "zero": [0, 0],
+        "tiny": [1e-20, 1e-20],
+        "nan": [np.nan, 1],
+        "short": [1],
+        "none": None,
+    }
     vectors |= {"east": [5, 0], "west": [-5, 0], "north": [0.1, 9]}
     columns = {"item": list(vectors), "vector": list(vectors.values())}
     model, printed = stocked(tmp_path, echo, columns, "--metric", "cosine")
@@ -280,7 +299,9 @@ def test_any_width_and_any_scale_give_the_true_top(tmp_path, echo, width):
     random = np.random.default_rng(width)
     vectors = random.normal(size=(3000, width)) * 10.0 ** random.integers(-3, 3, (3000, 1)) + 50
     vectors, vectors[7] = vectors.astype(np.float32), 1e9
-    model = embserve.load(stocked(tmp_path, echo, {"item": np.arange(3000), "vector": as_lists(vectors)})[0])
+    model = embserve.load(
+        stocked(tmp_path, echo, {"item": np.arange(3000), "vector": as_lists(vectors)})[0]
+    )
     for query in random.normal(size=(10, width)).astype(np.float32):
         found = model.recommend({"vector": query}, 20)
         # Ranking every item scores each in full precision, without the codes.

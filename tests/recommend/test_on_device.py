@@ -25,7 +25,11 @@ def test_it_finds_what_the_native_index_finds(device, cosine):
         searcher.put(part, 1)
     index = _native.Index(vectors, cosine, np.zeros(6, np.float32), items, 1)
     asked = [
-        (values[count].astype(np.float32), random.integers(2**63, size=words, dtype=np.uint64), count)
+        (
+            values[count].astype(np.float32),
+            random.integers(2**63, size=words, dtype=np.uint64),
+            count,
+        )
         for count, words in [(1, 10), (50, 10), (50, 1), (5, 0)]
     ]
     found, expected = ([_native.Search(*own) for own in asked] for _ in range(2))
@@ -46,4 +50,6 @@ def test_a_gpu_recommends_what_a_cpu_does(home):
         for name, context in ("home", {"user": "u1"}), ("next", {}):
             body = {"context": asked["context"] | context}
             found = server.recommend(name, body).json()["items"]
-            assert shop.keys_in(found) == shop.keys_in(embserve.load(home.parent / name).recommend(**body))
+            assert shop.keys_in(found) == shop.keys_in(
+                embserve.load(home.parent / name).recommend(**body)
+            )

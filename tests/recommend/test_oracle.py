@@ -33,7 +33,7 @@ VALUES = {
 
 
 def conditions_on(values):
-    single = {name: values for name in ("$eq", "$ne", "$gt", "$gte", "$lt", "$lte")}
+    single = dict.fromkeys(("$eq", "$ne", "$gt", "$gte", "$lt", "$lte"), values)
     lists = {name: st.lists(values, max_size=40) for name in ("$in", "$nin")}
     tests = [st.fixed_dictionaries({n: own}) for n, own in (single | lists).items()]
     one = st.one_of(*tests, st.fixed_dictionaries({"$exists": st.booleans()}))

@@ -24,7 +24,13 @@ def server(towers, tmp_path_factory):
 
 def test_the_request_wins_then_the_catalog_then_the_default(towers, server):
     null = next(own for own in FILMS if own["year"] is None)
-    rows = [{"item": "m1"}, {"year": 2020, "item": "m1"}, {"item": null["item"]}, {"item": "m55"}, {"item": "m2", "year": None}]
+    rows = [
+        {"item": "m1"},
+        {"year": 2020, "item": "m1"},
+        {"item": null["item"]},
+        {"item": "m55"},
+        {"item": "m2", "year": None},
+    ]
     meant = [FILMS[0], {"item": "m1", "year": 2020}, null, {"item": "m55"}, FILMS[1]]
     expected = [towers.ranking({"user": "u1"}, [own])[own["item"]] for own in meant]
     asked = {"context": {"user": "u1"}, "instances": rows, "outputs": ["ctr"]}
@@ -50,7 +56,9 @@ def test_the_key_may_be_in_a_context_that_comes_last(towers, server):
 def test_every_allowed_item_is_ranked(towers, server):
     options = {"filter": {"genres": {"$in": ["War", "Été"]}}, "limit_per": {"brand": 2}}
     found = server.recommend("ctr", {"context": {"user": "u4"}, **options}).json()["items"]
-    assert shop.keys_in(found) == shop.best(FILMS[:50], towers.ranking({"user": "u4"}, FILMS), **options)
+    assert shop.keys_in(found) == shop.best(
+        FILMS[:50], towers.ranking({"user": "u4"}, FILMS), **options
+    )
     server.recommend("ctr", {"similar_to": ["m1"]}).assert_refused(400, "compose")
     server.recommend("ctr", {}).assert_refused(400, "'user' is missing")
     server.recommend("ctr", {"context": {"item": "m1"}}).assert_refused(400, "include")
@@ -95,7 +103,10 @@ class Fussy(nn.Module):
 def test_items_that_fail_only_when_they_run_fail_no_request(tmp_path):
     example = {"shelf": torch.arange(3), "size": torch.rand(3), "boost": torch.rand(3)}
     model = embserve.save(Fussy(), tmp_path / "fussy", example).parent
-    items = [{"item": n, "shelf": 99 if n % 1000 == 1 else 5, "size": -1.0 if n % 7 == 0 else n} for n in range(9000)]
+    items = [
+        {"item": n, "shelf": 99 if n % 1000 == 1 else 5, "size": -1.0 if n % 7 == 0 else n}
+        for n in range(9000)
+    ]
     shop.give_catalog(model, items)
     loaded, good = embserve.load(model), [n for n in range(9000) if n % 7 and n % 1000 != 1]
     assert shop.keys_in(loaded.recommend({"boost": 0}, 9000)) == good[::-1]

@@ -28,7 +28,10 @@ ENDINGS = {
     "bias": (lambda own, h: functional.linear(h[:, -1], own.items.weight, own.bias), 0),
     "slice": (lambda own, h: torch.matmul(h[:, -1], own.items.weight[1:50].transpose(0, 1)), 1),
     "softmax": (lambda own, h: (h[:, -1] @ own.items.weight.T / 2 + own.bias).softmax(-1), 0),
-    "sliced log_softmax": (lambda own, h: (h.mean(1) @ own.items.weight.t())[:, 3:].log_softmax(1), 3),
+    "sliced log_softmax": (
+        lambda own, h: (h.mean(1) @ own.items.weight.t())[:, 3:].log_softmax(1),
+        3,
+    ),
     "every position": (lambda own, h: (h @ own.items.weight.T + own.bias)[:, -1, :], 0),
     "einsum": (lambda own, h: torch.einsum("bd,nd->bn", h[:, -1], own.items.weight).sigmoid(), 0),
     "arange": (lambda own, h: h[:, -1] @ own.items(torch.arange(1, 61)).T, 1),
@@ -130,7 +133,10 @@ def test_a_rounded_table_recommends_what_it_predicts(tmp_path, dtype):
 def test_a_push_changes_the_query_the_rows_and_the_biases_together(tmp_path):
     module = shop.Sequential(ENDINGS["softmax"][0])
     model = shop.save_sequential(tmp_path / "models" / "next", module)
-    publisher, optimizer = embserve.Publisher(module, model), torch.optim.SGD(module.parameters(), 3)
+    publisher, optimizer = (
+        embserve.Publisher(module, model),
+        torch.optim.SGD(module.parameters(), 3),
+    )
     with InProcess(model.parent) as server:
         for step in 1, 2:
             module(shop.ids(61, 4, 5))[:, 5].sum().backward()
@@ -165,7 +171,9 @@ def test_a_row_update_moves_an_item_to_another_partition(tmp_path):
     with InProcess(model.parent) as server:
 
         def found(**options):
-            return shop.keys_in(server.recommend("home", {"similar_to": ["m1"]} | options).json()["items"])
+            return shop.keys_in(
+                server.recommend("home", {"similar_to": ["m1"]} | options).json()["items"]
+            )
 
         first, away = found()[0], (-9 * module.items.weight[1]).tolist()
         server.put_keys("home", [first], [away], "items")

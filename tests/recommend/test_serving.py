@@ -74,7 +74,9 @@ def test_bad_requests_fail_alone(towers, server):
     def ask(number):
         context = {"user": shop.USERS[number % 20]}
         bad = [{"filter": {"yaer": 1}}, {"context": {"user": ["u1", "u2"]}}, {"timeout": 1}]
-        reply = server.recommend("home", {"context": context} | (bad[number % 3] if number % 8 == 0 else {}))
+        reply = server.recommend(
+            "home", {"context": context} | (bad[number % 3] if number % 8 == 0 else {})
+        )
         if number % 8:
             assert shop.keys_in(reply.json()["items"]) == towers.expected(context, FILMS)
         return reply.status
@@ -104,7 +106,9 @@ def test_inspect_prints_a_request_that_works(towers, server):
 
 def test_a_new_or_changed_item_goes_through_the_tower(towers, home):
     changes = [{"item": "m9", "price": 50.0}, {"item": "new", "year": 2026, "genres": ["War"]}]
-    items = [own | changes[0] if own["item"] == "m9" else own for own in FILMS if own["item"] != "m4"]
+    items = [
+        own | changes[0] if own["item"] == "m9" else own for own in FILMS if own["item"] != "m4"
+    ]
     with InProcess(home.parent) as server, InProcess(home.parent) as replica:
         server.post("home", {"items": changes}, route="items").assert_refused(401, "admin token")
         assert server.put_items("home", changes, ["m4"]).json() == {"name": "home", "update": 2}
@@ -146,7 +150,11 @@ def test_a_bad_update_stores_nothing(home, body, status, words):
 
 
 def test_a_timestamp_is_one_instant_however_it_is_written(home):
-    times = ["2030-01-02T03:04:05.25Z", "2030-01-02 08:34:05.250+05:30", "2030-01-01T22:04:05.25-05"]
+    times = [
+        "2030-01-02T03:04:05.25Z",
+        "2030-01-02 08:34:05.250+05:30",
+        "2030-01-01T22:04:05.25-05",
+    ]
     embserve.update_items(home, [{"item": f"t{n}", "added": own} for n, own in enumerate(times)])
     asked = {"filter": {"added": {"$gt": "2030-01-02"}}, "fields": ["added"]}
     items = embserve.load(home).recommend(CONTEXT, **asked)
@@ -230,7 +238,9 @@ def test_row_updates_reach_every_stage(towers, home, tmp_path):
         ("rank/user", ["u1", "newcomer"], rows[:, :4]),
     ]
     with InProcess(home.parent) as server:
-        server.put_rows("home", [1], [[0] * 4], "user").assert_refused(400, "'rank/user' or 'query/user'")
+        server.put_rows("home", [1], [[0] * 4], "user").assert_refused(
+            400, "'rank/user' or 'query/user'"
+        )
         replies = [server.recommend("home", asked).json()]
         for source, (table, keys, values) in zip(sources, updates, strict=True):
             assert server.put_keys("home", keys, values.tolist(), table).status == 200
@@ -248,7 +258,9 @@ def test_row_updates_reach_every_stage(towers, home, tmp_path):
 def test_swaps_and_updates_under_load_never_mix(towers, home, tmp_path):
     other = shop.save_user_tower(tmp_path / "user", shop.UserTower(seed=7))
     tower = shop.save_item_tower(tmp_path / "item", shop.ItemTower(seed=8))
-    shop.compose(other, tower, home, "--rank", shop.save_ranker(tmp_path / "ranker", shop.Ranker(seed=9)))
+    shop.compose(
+        other, tower, home, "--rank", shop.save_ranker(tmp_path / "ranker", shop.Ranker(seed=9))
+    )
     embserve.update_items(home, [{"item": key, "brand": "0"} for key in shop.keys(60)])
     answers = [embserve.load(home / version).recommend(CONTEXT) for version in "12"]
     seen, stop = set(), threading.Event()
@@ -299,7 +311,9 @@ def test_killing_the_server_and_the_compaction_loses_no_acknowledged_update(home
 
     compacting = [sys.executable, "-c", COMPACT_FOR_EVER, home]
     with (
-        subprocess.Popen(compacting, stdout=subprocess.PIPE, preexec_fn=die_with_parent) as compactor,
+        subprocess.Popen(
+            compacting, stdout=subprocess.PIPE, preexec_fn=die_with_parent
+        ) as compactor,
         Server(home.parent, "--admin-token", ADMIN_TOKEN) as server,
         ThreadPoolExecutor(3) as pool,
     ):
@@ -334,7 +348,9 @@ def test_killing_the_server_and_the_compaction_loses_no_acknowledged_update(home
 def test_stages_that_do_not_fit_are_refused(towers, home, flags, words):
     paths = {path.name: path for path in [*towers.paths, home]}
     with pytest.raises(ModelError, match=words):
-        command("compose", "--query", paths["user"], "--out", home, *(f.format(**paths) for f in flags))
+        command(
+            "compose", "--query", paths["user"], "--out", home, *(f.format(**paths) for f in flags)
+        )
     assert sorted(path.name for path in home.iterdir()) == ["1", "catalog"]
 
 

@@ -39,7 +39,9 @@ def saved(tmp_path_factory):
     example = {own["name"]: torch.arange(3) for own in features}
     names = {"user": ["ann", "bob", "cy"], "shop": list(range(10, 18))}
     path = tmp_path_factory.mktemp("keys") / "m"
-    return embserve.save(Lookups(), path, example, spec={"features": features}, vocabularies=names).parent
+    return embserve.save(
+        Lookups(), path, example, spec={"features": features}, vocabularies=names
+    ).parent
 
 
 @pytest.fixture
@@ -64,7 +66,12 @@ def test_a_new_key_is_served_at_once_by_every_replica(model):
         server.post("m", {"inputs": inputs}, ADMIN, "tables/tag/rows")
         replica.await_update(4)
         for own in server, replica:
-            assert [row_of(own, "u", user=key)[0] for key in ("ann", "bob", "zoë", "dee")] == [-1, 2, 3, 0]
+            assert [row_of(own, "u", user=key)[0] for key in ("ann", "bob", "zoë", "dee")] == [
+                -1,
+                2,
+                3,
+                0,
+            ]
             assert [row_of(own, "b", user=key) for key in ("ann", "zoë", "dee")] == [-1, 5, 4]
             assert [row_of(own, "s", shop=key)[0] for key in (99, "99.0", 10)] == [6, 6, 7]
             assert row_of(own, "t", tag="new") == [8, 8]

@@ -67,7 +67,11 @@ class Pipeline:
                     job.error = error.with_traceback(None)
                 return
             steps = [partial(self._go_on, job.asked.collect()) for job in jobs]
-            jobs = [job for job, step in zip(jobs, steps, strict=True) if _tried(job, step) and not job.is_answered]
+            jobs = [
+                job
+                for job, step in zip(jobs, steps, strict=True)
+                if _tried(job, step) and not job.is_answered
+            ]
 
     @staticmethod
     def _start(job: Job) -> None:

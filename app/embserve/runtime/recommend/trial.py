@@ -45,7 +45,11 @@ def try_catalog(version: Path, name: str, catalog: Catalog | None) -> Trial | No
             f"the ranker has no input {catalog.layout.key!r}, nor any other column of the "
             f"catalog, so all items would score alike; {suggest(catalog.layout.key, inputs)}"
         )
-    needed = [own.name for own in stages.tower.manifest.inputs if not own.optional] if stages.tower else []
+    needed = (
+        [own.name for own in stages.tower.manifest.inputs if not own.optional]
+        if stages.tower
+        else []
+    )
     defaulted = [name for name in needed if name not in names]
     unfit = corpus.native.unfit()
     lacking = corpus.native.without_vector() if corpus.retrieval else unfit[:0]
@@ -63,7 +67,9 @@ def try_catalog(version: Path, name: str, catalog: Catalog | None) -> Trial | No
     if stages.tower and retrieval:
         size += 4 * retrieval.source.vectors.dim * corpus.count
     partitions, recall = index.partitions if index else 0, retrieval.recall if retrieval else None
-    return Trial(corpus.count, bool(retrieval), partitions, recall, size, joined, defaulted, left_out)
+    return Trial(
+        corpus.count, bool(retrieval), partitions, recall, size, joined, defaulted, left_out
+    )
 
 
 def _key_of(catalog: Catalog, items: ItemNumbers) -> object:
