@@ -1,4 +1,4 @@
-"""Compares a whole `:recommend` request with the usual two-service stack, each on the same one core.
+"""Compares a whole `:recommend` request with the usual two-service stack, each on the same core.
 
 Run it with `python -m loadtest.recommend`.
 """
@@ -80,7 +80,7 @@ def write_stack(
 def agreement(
     shop: Shop, ask: Callable[[Visit], dict], visits: list[Visit], truth: list[np.ndarray]
 ) -> float:
-    """Checks every score and filter. Returns the share of PyTorch's exact top ten that came back."""
+    """Checks every score and filter. Returns the share of the exact top ten that came back."""
     shares = []
     for visit, retrieved in zip(visits, truth, strict=True):
         reply = ask(visit)["items"]

@@ -24,7 +24,6 @@ std::shared_ptr<Stages> make_stages(const Schema* query, const Schema* ranker, n
   stages->factor = field<float>(spec, "factor");
   stages->finish = choice<Stages::Finish>(field<Text>(spec, "finish"),
                                           {"", "sigmoid", "softmax", "log_softmax"});
-  std::tie(stages->first_row, stages->end_row) = field<std::pair<int64_t, int64_t>>(spec, "rows");
   return stages;
 }
 
@@ -41,7 +40,9 @@ nb::object plain_items(Recommendation& recommendation) {
   const auto chosen = recommendation.finish_plainly();
   if (!chosen) return nb::none();
   const CatalogColumn& keys = recommendation.corpus().catalog->keys();
-  const nb::str item_name("item"), score_name("score");
+  // The caller's own literals are interned too, so its lookups compare no text.
+  const nb::object item_name = nb::steal(PyUnicode_InternFromString("item"));
+  const nb::object score_name = nb::steal(PyUnicode_InternFromString("score"));
   nb::list items;
   for (const auto& [item, score] : *chosen) {
     const int64_t code = keys.codes()[item];

@@ -133,11 +133,10 @@ void bind_search(nb::module_& module) {
       .def(
           "__init__",
           [](Search* self, const Given<float>& query, const Given<uint64_t>& allowed, int64_t count,
-             bool exact, bool like_an_item) {
-            new (self) Search{copy_of(query), Bitmap(span_of(allowed)), count, exact, like_an_item};
+             bool exact) {
+            new (self) Search{copy_of(query), Bitmap(span_of(allowed)), count, exact};
           },
-          nb::arg("query"), nb::arg("allowed"), nb::arg("count"), nb::arg("exact") = false,
-          nb::arg("like_an_item") = false)
+          nb::arg("query"), nb::arg("allowed"), nb::arg("count"), nb::arg("exact") = false)
       .def_ro("count", &Search::count)
       .def_ro("searched", &Search::searched)
       .def_prop_ro(
@@ -181,17 +180,17 @@ void bind_search(nb::module_& module) {
             index.search(searches, threads);
           },
           WithoutGil())
-      .def("probes_to_reach",
+      .def("best_and_centers",
            [](const Index& index, const Given<float>& query, int64_t depth) {
              std::optional<nb::gil_scoped_release> released(std::in_place);
-             std::vector<int32_t> probes = index.probes_to_reach(copy_of(query), depth);
+             auto [best, centers] = index.best_and_centers(copy_of(query), depth);
              released.reset();
-             return to_array(std::move(probes));
+             return std::pair(to_array(std::move(best)), to_array(std::move(centers)));
            })
-      .def("set_needs",
-           [](Index& index, bool like_an_item, const std::map<double, double>& probes_by_depth) {
-             index.partitions.needs[like_an_item] = convert_all(
-                 probes_by_depth, [](auto own) { return Partitions::Need{own.first, own.second}; });
+      .def("set_gaps",
+           [](Index& index, const std::map<double, double>& by_depth) {
+             index.partitions.reaches = convert_all(
+                 by_depth, [](auto own) { return Partitions::Reach{own.first, own.second}; });
            })
       // Returns one bit for each item.
       .def("held", [](const Index& index) { return words_of(index.held()); })

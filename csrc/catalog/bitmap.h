@@ -32,9 +32,11 @@ class Bitmap {
     word = (word & ~(uint64_t{1} << item % 64)) | uint64_t{is_in} << item % 64;
   }
 
-  void keep(const Bitmap& other) {
-    words_.resize(std::min(words_.size(), other.words_.size()));
-    combine(other, Combine::kKeep);
+  // `keep` and `remove` return false if they are sure that the set has lost no item.
+  bool keep(const Bitmap& other) {
+    const bool is_cut = words_.size() > other.words_.size();
+    if (is_cut) words_.resize(other.words_.size());
+    return combine(other, Combine::kKeep) || is_cut;
   }
 
   void add(const Bitmap& other) {
@@ -42,7 +44,7 @@ class Bitmap {
     combine(other, Combine::kAdd);
   }
 
-  void remove(const Bitmap& other) { combine(other, Combine::kRemove); }
+  bool remove(const Bitmap& other) { return combine(other, Combine::kRemove); }
 
   int64_t count() const { return column_kernels().count_bits(words_.data(), std::ssize(words_)); }
 
@@ -58,9 +60,9 @@ class Bitmap {
   std::span<const uint64_t> words() const { return words_; }
 
  private:
-  void combine(const Bitmap& other, Combine how) {
+  bool combine(const Bitmap& other, Combine how) {
     const size_t count = std::min(words_.size(), other.words_.size());
-    column_kernels().combine(how, words_.data(), other.words_.data(), count);
+    return column_kernels().combine(how, words_.data(), other.words_.data(), count);
   }
 
   std::vector<uint64_t> words_;

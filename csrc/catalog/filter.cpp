@@ -24,7 +24,7 @@ Bitmap Filter::passing(const Catalog& catalog) const {
   Bitmap found = kind == kAny ? Bitmap() : catalog.live();
   for (const Filter& part : parts) {
     const Bitmap own = part.passing(catalog);
-    kind == kAll ? found.keep(own) : kind == kAny ? found.add(own) : found.remove(own);
+    kind == kAny ? found.add(own) : void(kind == kAll ? found.keep(own) : found.remove(own));
   }
   return found;
 }

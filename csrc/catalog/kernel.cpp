@@ -7,9 +7,8 @@ namespace {
 
 // Takes 64 bytes that are each 0 or -1.
 EMBSERVE_INLINE uint64_t packed(const int8_t* flags) {
-#if defined(EMBSERVE_ISA_AVX512)
-  return _mm512_movepi8_mask(_mm512_loadu_si512(flags));
-#elif defined(EMBSERVE_ISA_AVX2)
+#if defined(EMBSERVE_ISA_AVX2) || defined(EMBSERVE_ISA_AVX512)
+  // The compiler stores the flags 32 at a time, and a wider load would wait for those stores.
   const uint32_t low = _mm256_movemask_epi8(read_unaligned<__m256i>(flags));
   const uint32_t high = _mm256_movemask_epi8(read_unaligned<__m256i>(flags + 32));
   return uint64_t{high} << 32 | low;
@@ -67,13 +66,18 @@ void floats_of_codes(const int32_t* __restrict codes, int64_t count, float* __re
   }
 }
 
-void combine(Combine how, uint64_t* words, const uint64_t* others, int64_t count) {
+bool combine(Combine how, uint64_t* words, const uint64_t* others, int64_t count) {
+  uint64_t changed = 0;
   const auto each = [&](auto both) {
-    for (int64_t i = 0; i < count; ++i) words[i] = both(words[i], others[i]);
+    for (int64_t i = 0; i < count; ++i) {
+      const uint64_t before = words[i];
+      changed |= before ^ (words[i] = both(before, others[i]));
+    }
   };
   if (how == Combine::kKeep) each([](uint64_t own, uint64_t other) { return own & other; });
   if (how == Combine::kAdd) each([](uint64_t own, uint64_t other) { return own | other; });
   if (how == Combine::kRemove) each([](uint64_t own, uint64_t other) { return own & ~other; });
+  return changed;
 }
 
 }  // namespace

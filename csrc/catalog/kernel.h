@@ -19,7 +19,8 @@ struct ColumnKernels {
   void (*list_bits)(const uint64_t* words, int64_t count, int32_t* numbers);
   // Does what `float_of_code` does, to many codes.
   void (*floats_of_codes)(const int32_t* codes, int64_t count, float* floats);
-  void (*combine)(Combine how, uint64_t* words, const uint64_t* others, int64_t count);
+  // Returns whether any bit of `words` has changed.
+  bool (*combine)(Combine how, uint64_t* words, const uint64_t* others, int64_t count);
 };
 
 EMBSERVE_DECLARE_PER_ISA(extern const ColumnKernels kColumnKernels)

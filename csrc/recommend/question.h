@@ -16,11 +16,10 @@ struct Stages : std::enable_shared_from_this<Stages> {
   int query_output;
   int64_t retrieve;
   std::string rank_by;
-  // For a model that scores a table: what its inner products are multiplied by, what then turns
-  // them into its output, and the rows over which a softmax sums.
+  // For a model that scores a table: what its inner products are multiplied by, and what then
+  // turns them into its output.
   float factor = 1;
   Finish finish = kNothing;
-  int64_t first_row = 0, end_row = 0;
 
   const Schema& last() const { return ranker ? *ranker : *query; }
 };

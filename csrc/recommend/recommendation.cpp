@@ -142,8 +142,7 @@ void Recommendation::make_query() {
                        "the query vector is too large to search with: look for extreme values");
   }
   if (stages_->finish == Stages::kSoftmax || stages_->finish == Stages::kLogSoftmax) {
-    log_total_ = dynamic_cast<const TableVectors&>(vectors).log_sum_exp(
-        query_.data(), stages_->first_row, stages_->end_row);
+    log_total_ = dynamic_cast<const TableVectors&>(vectors).log_sum_exp(query_.data());
   }
   end_step("query", std::ssize(asked_.similar_to), 0);
 }
@@ -151,10 +150,13 @@ void Recommendation::make_query() {
 void Recommendation::apply_filter() {
   allowed_ = asked_.filter ? asked_.filter->passing(catalog_) : catalog_.live();
   if (asked_.filter) allowed_.keep(catalog_.live());
+  int64_t count = asked_.filter ? allowed_.count() : catalog_.count();
   for (const auto* barred : {&asked_.excluded, &asked_.similar_to}) {
-    for (const int32_t item : *barred) allowed_.set(item, false);
+    for (const int32_t item : *barred) {
+      count -= allowed_[item];
+      allowed_.set(item, false);
+    }
   }
-  int64_t count = allowed_.count();
   const auto count_left_out = [&] {
     const int64_t dropped = count - allowed_.count();
     count -= dropped;
@@ -162,8 +164,7 @@ void Recommendation::apply_filter() {
     return dropped;
   };
   for (size_t input = 0; input < asked_.in_context.size(); ++input) {
-    if (asked_.in_context[input] || corpus_->unfit[input].words().empty()) continue;
-    allowed_.remove(corpus_->unfit[input]);
+    if (asked_.in_context[input] || !allowed_.remove(corpus_->unfit[input])) continue;
     const InputSpec& spec = stages_->ranker->inputs[input];
     if (const int64_t dropped = count_left_out(); dropped && spec.table >= 0) {
       // No more of them than `top_k` could have been returned, however many the catalog holds.
@@ -177,9 +178,10 @@ void Recommendation::apply_filter() {
     for (const int32_t item : asked_.included) {
       if (stages_->ranker && allowed_[item]) spared.push_back(item);
     }
-    allowed_.keep(corpus_->searchable);
-    for (const int32_t item : spared) allowed_.set(item);
-    count_left_out();
+    if (allowed_.keep(corpus_->searchable)) {
+      for (const int32_t item : spared) allowed_.set(item);
+      count_left_out();
+    }
   }
   end_step("filter", catalog_.count(), count);
 }
@@ -188,7 +190,7 @@ void Recommendation::plan_searches() {
   searches_.clear();
   if (to_retrieve_ == 0) return;
   if (stages_->query) {
-    searches_.push_back({query_, allowed_, to_retrieve_, asked_.exact, !asked_.similar_to.empty()});
+    searches_.push_back({query_, allowed_, to_retrieve_, asked_.exact});
     if (!asked_.included.empty()) searches_.back().allowed.keep(corpus_->searchable);
     return;
   }

@@ -28,9 +28,10 @@ class Index : public std::enable_shared_from_this<Index> {
   // The searches that must read every code share one pass over them.
   void search(std::span<Search* const> searches, int threads) const;
 
-  // For each of the query's best `depth` items, returns how many partitions a search must visit to
-  // reach that item.
-  std::vector<int32_t> probes_to_reach(std::vector<float> query, int64_t depth) const;
+  // Returns the scores of the query's best `depth` items, and the scores of their partitions'
+  // centers. Both are for a query of length 1, as the gaps in `partitions.reaches` are.
+  std::pair<std::vector<float>, std::vector<float>> best_and_centers(std::vector<float> query,
+                                                                     int64_t depth) const;
 
   const Bitmap& held() const { return held_; }
   int64_t size() const { return size_; }
@@ -51,7 +52,7 @@ class Index : public std::enable_shared_from_this<Index> {
   void scan_all(std::span<Scanner> scanners, int threads) const;
   bool search_nearest(Scanner& scanner, int64_t allowed, int threads) const;
   void score_nearest(const Scanner& scanner, int64_t wanted) const;
-  bool scan_nearest(Scanner& scanner, int wanted, int64_t most_codes) const;
+  bool scan_nearest(Scanner& scanner, int64_t wanted, int64_t most) const;
   void finish(const Scanner& scanner, std::span<const int32_t> items, int threads) const;
   void score(const float* query, std::span<const int32_t> items, float* scores) const;
 

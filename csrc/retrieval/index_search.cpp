@@ -15,6 +15,8 @@ constexpr int64_t kFewItems = 2000;
 // Waking another thread pays only for about this many codes.
 constexpr int64_t kLeastCodesInATask = 1 << 16;
 constexpr size_t kVectorsScoredAtOnce = 16;
+// Most searches for a few items end within this many partitions.
+constexpr int kUsualProbes = 24;
 
 Kernel search_kernel(const char* name, const char* rows, const char* accumulator) {
   return {name, "cpu", name_of(default_isa()), "", rows, accumulator, "fp32"};
@@ -47,7 +49,11 @@ std::vector<Found> best_of(std::span<const int32_t> ids, std::span<const float> 
   return best;
 }
 
-std::vector<Found> best_partitions(std::span<const float> scores, int count) {
+int64_t count_at_least(std::span<const float> scores, float floor) {
+  return std::ranges::count_if(scores, [=](float score) { return score >= floor; });
+}
+
+std::vector<Found> best_partitions(std::span<const float> scores, int64_t count) {
   std::vector<int32_t> partitions(scores.size());
   std::iota(partitions.begin(), partitions.end(), 0);
   return best_of(partitions, scores, count);
@@ -70,10 +76,7 @@ class Index::Scanner {
                            4 * index.largest_bias_)) {}
 
   // Makes the bounds hold for most items, rather than for all, so that fewer items survive.
-  void approximate() {
-    margin_ = coded.likely_margin;
-    is_approximate_ = true;
-  }
+  void approximate() { margin_ = coded.likely_margin; }
 
   // Scans some blocks from `first` on, but none from `end` on. Returns the block to go on from.
   int64_t scan(int partition, int64_t first, int64_t end) {
@@ -98,17 +101,24 @@ class Index::Scanner {
       const float width = 2 * (list.scale(hits.positions[i]) * margin_ + slack_);
       survivors.add(list.item(hits.positions[i]), hits.bounds[i] - width, hits.bounds[i]);
     }
-    if (is_approximate_) bounds_.insert(bounds_.end(), hits.bounds, hits.bounds + hits.count);
+    hits_ += hits.count;
+    allowed_hits_ += count;
     survivors.prune_if_due();
     return end;
   }
 
-  // Estimates how many items, allowed or not, score at least as high as the last result.
-  double depth() {
-    survivors.prune();
-    const auto reaches = [floor = survivors.threshold()](float bound) { return bound >= floor; };
-    const double share = static_cast<double>(search.count) / std::max<int64_t>(survivors.size(), 1);
-    return std::ranges::count_if(bounds_, reaches) * share;
+  // A bias counts as one more dimension, in which every query is 1.
+  float length() const { return std::hypot(coded.length, index_.vectors_->biased ? 1.f : 0.f); }
+  std::vector<float> at_centers() const { return index_.partitions.scores(query.data(), coded); }
+
+  // Returns the lowest score of a center whose partition is worth a visit. `last` is the score of
+  // the last result so far, and `share` is the share of the items near the query that are allowed.
+  float lowest_center(float last, double share) const {
+    return static_cast<float>(last - length() * index_.partitions.gap_for(search.count / share));
+  }
+
+  float lowest_center() const {
+    return lowest_center(survivors.threshold(), (allowed_hits_ + 1.0) / (hits_ + 1));
   }
 
   Search& search;
@@ -129,10 +139,9 @@ class Index::Scanner {
   const Index& index_;
   float margin_;
   const float slack_;
-  bool is_approximate_ = false;
   int partition_ = -1;
   float at_center_ = 0;
-  std::vector<float> bounds_;  // Of every item that has reached the threshold of its time.
+  int64_t hits_ = 0, allowed_hits_ = 0;  // Items that have reached the threshold of their time.
 };
 
 void Index::search(std::span<Search* const> searches, int threads) const {
@@ -166,40 +175,36 @@ void Index::search(std::span<Search* const> searches, int threads) const {
 // Returns false if an exact search would cost little more.
 bool Index::search_nearest(Scanner& scanner, int64_t allowed, int threads) const {
   Search& search = scanner.search;
-  const double likely_depth = static_cast<double>(search.count) * size_ / allowed;
-  const int probes = partitions.probes_for(likely_depth, search.like_an_item);
-  if (probes == partitions.count()) return false;
-  const int64_t near = probes * allowed / partitions.count();
-  if (allowed + near * kCodesPerVector < probes * size_ / partitions.count()) {
+  const int64_t count = partitions.count();
+  // The results usually lie in partitions that hold two or three times as many allowed items.
+  const int64_t probes = kUsualProbes + 2 * search.count * count / allowed;
+  if (partitions.reaches.empty() || probes >= count) return false;
+  const int64_t near = probes * allowed / count;
+  if (allowed + near * kCodesPerVector < probes * size_ / count) {
     search.kernel = search_kernel("search_partitioned", "fp32", "fp32");
     score_nearest(scanner, near);
     return true;
   }
-  if (!scan_nearest(scanner, probes, std::min(allowed * kCodesPerVector, size_ / 2))) return false;
+  const int64_t most_codes = std::min(allowed * kCodesPerVector, size_ / 2);
+  if (!scan_nearest(scanner, probes, most_codes * count / size_)) return false;
   search.kernel = search_kernel("search_partitioned", "int8", "int32");
   finish(scanner, scanner.survivors.items(), threads);
   return true;
 }
 
 // Under a narrow filter, most codes in a partition are those of barred items. This therefore scores
-// the allowed items alone, those in the nearest partitions first. It doubles their number until the
-// further half of them has added little to the best.
+// the allowed items alone: the `wanted` ones in the nearest partitions, and then more as needed.
 void Index::score_nearest(const Scanner& scanner, int64_t wanted) const {
-  constexpr int64_t kLeastScored = 512, kLeastJudged = 64;
   Search& search = scanner.search;
-  const std::vector<float> at_centers = partitions.scores(scanner.coded);
-  const auto nearness_of = [&](int32_t item) { return at_centers[homes_[item]]; };
+  const std::vector<float> at_centers = scanner.at_centers();
   const std::vector<int32_t> items = search.allowed.items();
   std::vector<float> nearness(items.size()), scores;
-  std::ranges::transform(items, nearness.begin(), nearness_of);
-  const auto floor_of = [&](int64_t count) {
-    return search_kernels().floor_of_best(nearness.data(), std::ssize(items), count);
-  };
+  std::ranges::transform(items, nearness.begin(), [&](auto i) { return at_centers[homes_[i]]; });
 
   std::vector<int32_t> scored(items.size() + 1);
-  wanted = std::max({wanted, kLeastScored, 2 * search.count});
-  for (float ceiling = INFINITY;; wanted *= 2) {
-    const float floor = floor_of(wanted), middle = floor_of(wanted / 2);
+  for (float ceiling = INFINITY, lowest = -INFINITY; ceiling > lowest; wanted *= 2) {
+    const float floor =
+        std::max(lowest, search_kernels().floor_of_best(nearness.data(), std::ssize(items), wanted));
     const size_t first = scores.size();
     size_t end = first;
     for (size_t i = 0; i < items.size(); ++i) {
@@ -209,48 +214,37 @@ void Index::score_nearest(const Scanner& scanner, int64_t wanted) const {
     scores.resize(end);
     score(scanner.query.data(), std::span(scored).subspan(first, end - first),
           scores.data() + first);
-    search.found = best_of(scored, scores, std::max(search.count, kLeastJudged));
-    const auto is_far = [&](Found own) { return nearness_of(own.item) < middle; };
-    const auto is_near = [&](float own) { return own >= middle; };
-    // Where whole partitions are allowed, the further half may hold hardly any items.
-    const bool is_fair = 3 * std::ranges::count_if(nearness, is_near) <= 2 * std::ssize(scores);
-    if (end == items.size() ||
-        (is_fair && 8 * std::ranges::count_if(search.found, is_far) <= std::ssize(search.found))) {
-      break;
-    }
+    const double passed = static_cast<double>(count_at_least(at_centers, floor));
+    lowest = scanner.lowest_center(search_kernels().floor_of_best(scores.data(), end, search.count),
+                                   end / (passed * size_ / partitions.count()));
     ceiling = floor;
   }
-  search.found.resize(search.count);
+  search.found = best_of(scored, scores, search.count);
   search.searched += std::ssize(scores);
 }
 
-// Visits the partitions from the nearest on. A filter makes the last result lie deeper among all
-// the items, so the search measures that depth as it goes, and visits as many as the depth needs.
-// Returns false as soon as that would take `most_codes`.
-bool Index::scan_nearest(Scanner& scanner, int wanted, int64_t most_codes) const {
-  Search& search = scanner.search;
-  const auto is_worthwhile = [&](int probes) {
-    return probes < partitions.count() && probes * size_ < most_codes * partitions.count();
-  };
-  if (!is_worthwhile(wanted)) return false;
+// Visits the partitions from the nearest on, until the next center scores too far below the last
+// result. A filter lowers that result, so the search goes further by itself. It puts `wanted`
+// partitions in order at first, and returns false once it seems to need `most`.
+bool Index::scan_nearest(Scanner& scanner, int64_t wanted, int64_t most) const {
+  if (wanted >= most) return false;
   scanner.approximate();
-  const std::vector<float> scores = partitions.scores(scanner.coded);
-  for (int visited = 0; is_worthwhile(wanted);) {
-    const std::vector<Found> order = best_partitions(scores, wanted);
+  const std::vector<float> at_centers = scanner.at_centers();
+  for (int64_t visited = 0; wanted < most;) {
+    const std::vector<Found> order = best_partitions(at_centers, wanted);
     for (; visited < wanted; ++visited) {
+      const auto [partition, at_center] = order[visited];
+      if (at_center < scanner.lowest_center()) return true;
       if (visited + 1 < wanted) lists_[order[visited + 1].item].prefetch();
-      const CodeList& list = lists_[order[visited].item];
+      const CodeList& list = lists_[partition];
       for (int64_t block = 0; block < list.block_count();) {
-        block = scanner.scan(order[visited].item, block, list.block_count());
+        block = scanner.scan(partition, block, list.block_count());
       }
-      search.searched += list.size();
+      scanner.search.searched += list.size();
     }
-    // The depth is only an estimate, so a need that is barely higher isn't worth another round.
-    wanted =
-        scanner.survivors.size() < search.count
-            ? 2 * visited
-            : std::min(2 * visited, partitions.probes_for(scanner.depth(), search.like_an_item));
-    if (wanted <= visited + visited / 8) return true;
+    scanner.survivors.prune();
+    wanted = std::min(2 * visited, count_at_least(at_centers, scanner.lowest_center()));
+    if (wanted <= visited) return true;
   }
   return false;
 }
@@ -314,16 +308,19 @@ void Index::score(const float* query, std::span<const int32_t> items, float* sco
   }
 }
 
-std::vector<int32_t> Index::probes_to_reach(std::vector<float> query, int64_t depth) const {
+std::pair<std::vector<float>, std::vector<float>> Index::best_and_centers(std::vector<float> query,
+                                                                          int64_t depth) const {
   Search exact{std::move(query), held_, depth, /*exact=*/true};
   search(std::array{&exact}, 1);
-  std::vector<int32_t> ranks(partitions.count()), probes;
-  const std::vector<float> scores = partitions.scores(Scanner(*this, exact).coded);
-  for (int rank = 0; const Found own : best_partitions(scores, partitions.count())) {
-    ranks[own.item] = ++rank;
+  const Scanner scanner(*this, exact);
+  const std::vector<float> at_centers = scanner.at_centers();
+  const float length = scanner.length() > 0 ? scanner.length() : 1;
+  std::vector<float> best, centers;
+  for (const auto [item, score] : exact.found) {
+    best.push_back(score / length);
+    centers.push_back(at_centers[homes_[item]] / length);
   }
-  for (const Found own : exact.found) probes.push_back(ranks[homes_[own.item]]);
-  return probes;
+  return {best, centers};
 }
 
 }  // namespace embserve

@@ -31,15 +31,19 @@ Partitions::Partitions(std::vector<float> centers, int dim)
   }
 }
 
-std::vector<float> Partitions::scores(const CodedQuery& query) const {
+std::vector<float> Partitions::scores(const float* query, const CodedQuery& coded) const {
   const CodeList& list = for_queries_;
   std::vector<float> all;
   all.reserve(count_);
   CodeList::Hits hits;
   for (int64_t block = 0; block < list.block_count();) {
-    block = list.scan(search_kernels(), query, 0, -INFINITY, block, list.block_count(), hits);
+    block = list.scan(search_kernels(), coded, 0, -INFINITY, block, list.block_count(), hits);
     all.insert(all.end(), hits.bounds, hits.bounds + hits.count);
   }
+  const float* const mean = mean_.data();
+  float at_mean;
+  search_kernels().dots(query, &mean, 1, dim_, &at_mean);
+  for (float& score : all) score += at_mean;
   return all;
 }
 
@@ -63,19 +67,13 @@ int Partitions::nearest(const float* vector, float bias) const {
   return best;
 }
 
-int Partitions::probes_for(double depth, bool like_an_item) const {
-  const std::vector<Need>& known = needs[like_an_item];
-  if (known.empty()) return count_;
-  const auto above = std::ranges::lower_bound(known, depth, {}, &Need::depth);
-  double probes = known.front().probes;
-  if (above == known.end()) {
-    probes = known.back().probes * depth / known.back().depth;
-  } else if (above != known.begin()) {
-    const Need below = above[-1];
-    const double part = std::log(depth / below.depth) / std::log(above->depth / below.depth);
-    probes = below.probes * std::pow(above->probes / below.probes, part);
-  }
-  return static_cast<int>(std::clamp<double>(std::ceil(probes), 1, count_));
+double Partitions::gap_for(double depth) const {
+  const auto above = std::ranges::lower_bound(reaches, depth, {}, &Reach::depth);
+  if (above == reaches.begin()) return above->gap;
+  const Reach below = above[-1];
+  if (above == reaches.end()) return below.gap;
+  const double part = std::log(depth / below.depth) / std::log(above->depth / below.depth);
+  return std::lerp(below.gap, above->gap, part);
 }
 
 }  // namespace embserve

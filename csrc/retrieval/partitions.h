@@ -4,13 +4,14 @@
 
 namespace embserve {
 
-// The centers that divide an index's items, and how many partitions a search must visit.
+// The centers that divide an index's items, and how far from the query a search must look.
 class Partitions {
  public:
-  // To find enough of the best `depth` items, a search must visit `probes` partitions.
-  struct Need {
+  // Enough of the best `depth` items lie in the partitions whose centers score at most `gap` less
+  // than the last of those items, for a query of length 1.
+  struct Reach {
     double depth;
-    double probes;
+    double gap;
   };
 
   // Each center has `dim` numbers and then a bias, which counts as one more dimension.
@@ -21,12 +22,11 @@ class Partitions {
 
   // Returns the partition whose center is nearest to an item, up to the rounding of the codes.
   int nearest(const float* vector, float bias) const;
-  // Returns about what a query would score at each center, less a constant.
-  std::vector<float> scores(const CodedQuery& query) const;
+  // Returns about what a query would score at each center.
+  std::vector<float> scores(const float* query, const CodedQuery& coded) const;
 
-  int probes_for(double depth, bool like_an_item) const;
-  // By rising depth: for a model's queries, and for queries that are made of items.
-  std::vector<Need> needs[2];
+  double gap_for(double depth) const;
+  std::vector<Reach> reaches;  // By rising depth. While there are none, every search is exact.
 
  private:
   int dim_, count_;

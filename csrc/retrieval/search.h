@@ -18,7 +18,6 @@ struct Search {
   Bitmap allowed;  // Holds only items that have a vector.
   int64_t count;
   bool exact = false;
-  bool like_an_item = false;  // Whether the query is made of items' vectors, and not by a model.
 
   std::vector<Found> found = {};  // The best first. Among equal scores, the lowest item first.
   int64_t searched = 0;           // How many items' codes or vectors were read.

@@ -90,13 +90,10 @@ std::vector<int32_t> TableVectors::items_at(std::span<const int64_t> rows) const
   return items;
 }
 
-double TableVectors::log_sum_exp(const float* query, int64_t first_row, int64_t end_row) const {
-  std::vector<float> scores(end_row - first_row);
-  TableRows part = table_;
-  part.data += first_row * row_bytes_of(part.type, dim);
-  part.count = std::ssize(scores);
-  part.multiply(query, 1, 0, scores.data(), 0);
-  for (int64_t row = first_row; float& score : scores) score += bias_of_row(row++);
+double TableVectors::log_sum_exp(const float* query) const {
+  std::vector<float> scores(table_.count);
+  table_.multiply(query, 1, 0, scores.data(), 0);
+  for (int64_t row = 0; float& score : scores) score += bias_of_row(row++);
   const float highest = std::ranges::max(scores);
   double total = 0;
   for (const float score : scores) total += std::exp(score - highest);

@@ -55,8 +55,8 @@ class TableVectors final : public ItemVectors {
   void assign(int32_t item, int64_t row);
   Bitmap rows_of(const Bitmap& items) const;
   std::vector<int32_t> items_at(std::span<const int64_t> rows) const;
-  // Returns the logarithm of the sum of exp(score), over these rows of the table.
-  double log_sum_exp(const float* query, int64_t first_row, int64_t end_row) const;
+  // Returns the logarithm of the sum of exp(score), over every row of the table.
+  double log_sum_exp(const float* query) const;
   int64_t row_of(int32_t item) const { return item < rows_.size() ? rows_[item] : kAbsent; }
 
   bool has(int32_t item) const override;

@@ -35,6 +35,7 @@ def test_a_trace_tells_what_ran(server):
         {"input": "dense", "from": "FP64", "to": "FP32"},
         {"input": "user", "from": "BYTES", "to": "INT64"},
         {"input": "item", "from": "BYTES", "to": "INT64"},
+        {"input": "genres", "from": "BYTES", "to": "INT64"},  # The catalog has filled this input.
     ]
     assert trace["kernels"][0]["op"] == "vocabulary"
     assert trace["kernels"][1] == {

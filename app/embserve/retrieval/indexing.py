@@ -1,4 +1,4 @@
-"""Builds the native index: chooses its partitions, and measures how many a search must visit."""
+"""Builds the native index: chooses its partitions, and measures how far a search must look."""
 
 import logging
 from collections.abc import Callable
@@ -20,7 +20,7 @@ LEAST_PARTITIONED = 200_000
 _ITEMS_IN_A_PARTITION, _MOST_PARTITIONS = 128, 8192
 _SAMPLES_FOR_A_PARTITION, _ROUNDS_OF_K_MEANS = 24, 8
 # The manual promises 0.95. The rest is for the sampling error, and for the rounding of the codes.
-_RECALL_SOUGHT = 0.965
+_RECALL_SOUGHT = 0.96
 _DEPTHS = 10, 100, 1000, 10_000
 _QUERIES = 256
 _DEPTH_REPORTED = 100
@@ -62,15 +62,12 @@ def build_index(
     like_items = np.ascontiguousarray(random.permutation(sample(2 * _QUERIES))[:, :-1])
     made = np.unique(make_queries(2 * _QUERIES), axis=0)
     made = random.permutation(_searchable(made))
-    for_items, for_model = _needs(index, like_items[::2]), {}
-    if len(made) >= _QUERIES // 4:
-        for_model = _needs(index, made[::2])
-    index.set_needs(True, for_items)
-    # Made-up contexts may be easier than real ones, so no search visits fewer than items need.
-    index.set_needs(
-        False, {depth: max(n, for_model.get(depth, 0)) for depth, n in for_items.items()}
-    )
-    return index, _recall(index, (made if for_model else like_items)[1::2], threads)
+    kinds = [like_items, made] if len(made) >= _QUERIES // 4 else [like_items]
+    depths = [depth for depth in _DEPTHS if depth < index.size]
+    # Made-up contexts may be easier than real ones, and `similar_to` asks with items' vectors.
+    gaps = np.max([_gaps(index, queries[::2], depths) for queries in kinds], axis=0)
+    index.set_gaps(dict(zip(depths, gaps.tolist(), strict=True)))
+    return index, _recall(index, kinds[-1][1::2], threads)
 
 
 def _searchable(rows: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -104,12 +101,10 @@ def _k_means(points: NDArray[np.float32], count: int, threads: int) -> NDArray[n
     return centers
 
 
-def _needs(index: _native.Index, queries: Queries) -> dict[float, float]:
-    """Maps each depth to how many partitions hold enough of that many best items, on average."""
-    depths = [depth for depth in _DEPTHS if depth < index.size]
-    probes = np.stack([index.probes_to_reach(query, depths[-1]) for query in queries])
-    needs = [np.quantile(probes[:, :depth], _RECALL_SOUGHT, method="higher") for depth in depths]
-    return dict(zip(depths, np.maximum.accumulate(needs).tolist(), strict=True))
+def _gaps(index: _native.Index, queries: Queries, depths: list[int]) -> list[float]:
+    """For each depth: how far below the last best item the centers of enough of them score."""
+    best, centers = np.stack([index.best_and_centers(own, depths[-1]) for own in queries], axis=1)
+    return [float(np.quantile(best[:, [n - 1]] - centers[:, :n], _RECALL_SOUGHT)) for n in depths]
 
 
 def _recall(index: _native.Index, queries: Queries, threads: int) -> Recall:

@@ -48,6 +48,10 @@ class Batcher:
         """Returns the tickets of the requests that have ended."""
         return self._engine.executor.run(batch)
 
+    @property
+    def thread_count(self) -> int:
+        return len(self._threads)
+
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         for _ in range(self.workers):

@@ -84,7 +84,7 @@ def _add_version(scrape: Scrape, served: Served) -> None:
     own = {"model": served.name, "version": served.version}
     scrape.add_stats(engine.stats)
     scrape.add("queue_depth", served.batcher.depth + served.job_batcher.depth, **own)
-    scrape.add("workers", served.batcher.workers, **own)
+    scrape.add("workers", served.batcher.thread_count + served.job_batcher.thread_count, **own)
     scrape.add("model_age_seconds", time.time() - engine.manifest.imported_at, **own)
     scrape.add("model_ready", int(not engine.health.failure), **own)
     scrape.add("last_update", progress.last, **own)

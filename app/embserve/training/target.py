@@ -37,6 +37,11 @@ class Target:
     def __init__(self, version: Path) -> None:
         self.version, self._stamp = version, version_folder.stamp(version)
         self.manifest = version_folder.read_manifest(version)
+        if self.manifest.composition:
+            raise ModelError(
+                f"{version} is composed, so it takes no pushes: push to the models that it was "
+                "made of, and run `embserve compose` again"
+            )
         self.origins = read_origins(version, self.manifest)
         self.log = UpdateLog(version, self.manifest.id)
         # Stands after the last update that the publisher knows of. None if it must read the log.

@@ -80,7 +80,6 @@ class Stages:
             rank_by=(plan and plan.rank_by) or (ranker.manifest.outputs[0].name if ranker else ""),
             factor=own.factor if own else 1.0,
             finish=own.finish if own else "",
-            rows=(0, len(own.biases) if own else 0),
         )
         first, second = (own.decoder.schema if own else None for own in (query, ranker))
         self.native = _native.Stages(first, second, spec)
