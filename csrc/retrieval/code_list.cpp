@@ -109,6 +109,8 @@ void CodeList::erase(int64_t position) {
 int64_t CodeList::scan(const SearchKernels& kernels, const CodedQuery& query, float margin,
                        float threshold, int64_t first, int64_t end, Hits& hits) const {
   end = std::min({end, first + kMostBlocks, first < room_ ? room_ : end});
+  // The caller looks up the items of the hits next.
+  for (int64_t at = first; at < end; ++at) __builtin_prefetch(&items_[at * kBlockItems]);
   hits.count = kernels.scan({block(first), static_cast<int>(end - first), groups_, biased_,
                              query.codes.data(), query.total, query.step, margin, threshold,
                              hits.positions, hits.bounds});
@@ -122,8 +124,14 @@ void CodeList::prefetch() const {
   for (int64_t at = 0; at < std::min(kLeadBytes, room_ * block_bytes_); at += 64) {
     __builtin_prefetch(memory_ + at);
   }
-  for (int64_t at = 0; at < std::min<int64_t>(size(), 256); at += 16)
+  prefetched_items();
+}
+
+std::span<const int32_t> CodeList::prefetched_items() const {
+  for (int64_t at = 0; at < std::min<int64_t>(size(), 256); at += 16) {
     __builtin_prefetch(&items_[at]);
+  }
+  return items_;
 }
 
 }  // namespace embserve

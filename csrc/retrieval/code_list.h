@@ -55,6 +55,7 @@ class CodeList {
   int64_t scan(const SearchKernels& kernels, const CodedQuery& query, float margin, float threshold,
                int64_t first, int64_t end, Hits& hits) const;
   void prefetch() const;
+  std::span<const int32_t> prefetched_items() const;
 
  private:
   std::byte* block(int64_t index) const;

@@ -51,7 +51,7 @@ class Index : public std::enable_shared_from_this<Index> {
 
   void scan_all(std::span<Scanner> scanners, int threads) const;
   bool search_nearest(Scanner& scanner, int64_t allowed, int threads) const;
-  void score_nearest(const Scanner& scanner, int64_t wanted) const;
+  void score_nearest(const Scanner& scanner, int64_t wanted, int64_t allowed) const;
   bool scan_nearest(Scanner& scanner, int64_t wanted, int64_t most) const;
   void finish(const Scanner& scanner, std::span<const int32_t> items, int threads) const;
   void score(const float* query, std::span<const int32_t> items, float* scores) const;

@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kCodesPerVector = 16;
 // A filter that allows no more items than this always gets the exact result.
 constexpr int64_t kFewItems = 2000;
+// A filter is narrow if it allows at most one item in this many.
+constexpr int64_t kNarrowFilter = 8;
 // Waking another thread pays only for about this many codes.
 constexpr int64_t kLeastCodesInATask = 1 << 16;
 constexpr size_t kVectorsScoredAtOnce = 16;
@@ -179,48 +181,61 @@ bool Index::search_nearest(Scanner& scanner, int64_t allowed, int threads) const
   // The results usually lie in partitions that hold two or three times as many allowed items.
   const int64_t probes = kUsualProbes + 2 * search.count * count / allowed;
   if (partitions.reaches.empty() || probes >= count) return false;
-  const int64_t near = probes * allowed / count;
-  if (allowed + near * kCodesPerVector < probes * size_ / count) {
+  if (allowed * kNarrowFilter <= size_) {
     search.kernel = search_kernel("search_partitioned", "fp32", "fp32");
-    score_nearest(scanner, near);
+    score_nearest(scanner, probes, allowed);
     return true;
   }
-  const int64_t most_codes = std::min(allowed * kCodesPerVector, size_ / 2);
-  if (!scan_nearest(scanner, probes, most_codes * count / size_)) return false;
+  if (!scan_nearest(scanner, probes, count / 2)) return false;
   search.kernel = search_kernel("search_partitioned", "int8", "int32");
   finish(scanner, scanner.survivors.items(), threads);
   return true;
 }
 
 // Under a narrow filter, most codes in a partition are those of barred items. This therefore scores
-// the allowed items alone: the `wanted` ones in the nearest partitions, and then more as needed.
-void Index::score_nearest(const Scanner& scanner, int64_t wanted) const {
+// the allowed items' vectors alone: those in the `wanted` nearest partitions, then more as needed.
+void Index::score_nearest(const Scanner& scanner, int64_t wanted, int64_t allowed) const {
   Search& search = scanner.search;
+  const SearchKernels& kernels = search_kernels();
   const std::vector<float> at_centers = scanner.at_centers();
-  const std::vector<int32_t> items = search.allowed.items();
-  std::vector<float> nearness(items.size()), scores;
-  std::ranges::transform(items, nearness.begin(), [&](auto i) { return at_centers[homes_[i]]; });
+  // It goes through the allowed items, or else through the near partitions' items if they're fewer.
+  const bool is_listed = 3 * allowed < wanted * size_ / partitions.count();
+  const std::vector<int32_t> listed = is_listed ? search.allowed.items() : std::vector<int32_t>();
+  std::vector<int32_t> items;
+  std::vector<float> scores;
+  const auto take = [&](std::span<const int32_t> among, auto is_wanted) {
+    size_t end = items.size();
+    items.resize(end + among.size());
+    for (const int32_t item : among) {
+      items[end] = item;
+      end += is_wanted(item);
+    }
+    items.resize(end);
+  };
 
-  std::vector<int32_t> scored(items.size() + 1);
   for (float ceiling = INFINITY, lowest = -INFINITY; ceiling > lowest; wanted *= 2) {
     const float floor =
-        std::max(lowest, search_kernels().floor_of_best(nearness.data(), std::ssize(items), wanted));
-    const size_t first = scores.size();
-    size_t end = first;
-    for (size_t i = 0; i < items.size(); ++i) {
-      scored[end] = items[i];
-      end += (nearness[i] >= floor) & (nearness[i] < ceiling);
+        std::max(lowest, kernels.floor_of_best(at_centers.data(), partitions.count(), wanted));
+    const auto is_next = [&](int at) { return (at_centers[at] >= floor) & (at_centers[at] < ceiling); };
+    if (is_listed) {
+      take(listed, [&](int32_t item) { return is_next(homes_[item]); });
+    } else {
+      std::vector<std::span<const int32_t>> near;
+      for (int partition = 0; partition < partitions.count(); ++partition) {
+        if (is_next(partition)) near.push_back(lists_[partition].prefetched_items());
+      }
+      for (const auto among : near) take(among, [&](int32_t item) { return search.allowed[item]; });
     }
-    scores.resize(end);
-    score(scanner.query.data(), std::span(scored).subspan(first, end - first),
-          scores.data() + first);
-    const double passed = static_cast<double>(count_at_least(at_centers, floor));
-    lowest = scanner.lowest_center(search_kernels().floor_of_best(scores.data(), end, search.count),
-                                   end / (passed * size_ / partitions.count()));
+    const size_t first = scores.size();
+    scores.resize(items.size());
+    score(scanner.query.data(), std::span(items).subspan(first), scores.data() + first);
+    const double passed = 1.0 * count_at_least(at_centers, floor) * size_ / partitions.count();
+    const float last = kernels.floor_of_best(scores.data(), std::ssize(scores), search.count);
+    lowest = scanner.lowest_center(last, (items.size() + 1) / (passed + 1));
     ceiling = floor;
   }
-  search.found = best_of(scored, scores, search.count);
-  search.searched += std::ssize(scores);
+  search.found = best_of(items, scores, search.count);
+  search.searched += std::ssize(items);
 }
 
 // Visits the partitions from the nearest on, until the next center scores too far below the last
