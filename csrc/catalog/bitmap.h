@@ -19,7 +19,7 @@ class Bitmap {
   explicit Bitmap(int64_t room) : words_(ceil_div<int64_t>(room, 64)) {}
   explicit Bitmap(std::span<const uint64_t> words) : words_(words.begin(), words.end()) {}
 
-  bool operator[](int64_t item) const {
+  EMBSERVE_INLINE bool operator[](int64_t item) const {
     return static_cast<size_t>(item) / 64 < words_.size() && words_[item / 64] >> item % 64 & 1;
   }
 

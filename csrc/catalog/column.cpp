@@ -61,16 +61,23 @@ double CatalogColumn::number(int64_t code) const {
   }
 }
 
-void CatalogColumn::prefetch_cell(int32_t item) const {
-  if (item == kAbsent) return;
-  __builtin_prefetch((form.is_list ? starts_ : codes_).address(item));
-  if (form.is_list) __builtin_prefetch(lengths_.address(item));
-}
-
-void CatalogColumn::prefetch_values(int32_t item) const {
-  if (!present_[item]) return;
-  if (form.is_list) return __builtin_prefetch(codes_.address(starts_[item]));
-  if (form.kind == ValueKind::kText) __builtin_prefetch(dictionary[codes_[item]].data());
+// Each cell is a chain of cache misses, so each loop starts one link of every item's chain at once.
+void CatalogColumn::prefetch(std::span<const int32_t> items) const {
+  const auto each = [&](auto fetch) {
+    for (const int32_t item : items) {
+      if (present_[item]) fetch(item);
+    }
+  };
+  if (form.is_list && !even_length_) {
+    each([&](int32_t item) {
+      __builtin_prefetch(starts_.address(item));
+      __builtin_prefetch(lengths_.address(item));
+    });
+  }
+  each([&](int32_t item) { __builtin_prefetch(codes_.address(cell(item).first)); });
+  if (form.is_list || form.kind != ValueKind::kText) return;
+  each([&](int32_t item) { dictionary.prefetch_place(codes_[item]); });
+  each([&](int32_t item) { __builtin_prefetch(dictionary[codes_[item]].data()); });
 }
 
 int64_t CatalogColumn::bytes() const {

@@ -42,13 +42,12 @@ class CatalogColumn {
   }
   const Bitmap& present() const { return present_; }
   // A null cell has no codes.
-  Cell cell(int64_t item) const {
+  EMBSERVE_INLINE Cell cell(int64_t item) const {
     if (even_length_) return {item * even_length_, even_length_};
     return form.is_list ? Cell{starts_[item], lengths_[item]} : Cell{item, present_[item]};
   }
-  // To read many cells, call the first of these for every item, and then the second.
-  void prefetch_cell(int32_t item) const;
-  void prefetch_values(int32_t item) const;
+  // Call it before reading many cells. It skips kAbsent.
+  void prefetch(std::span<const int32_t> items) const;
   const PackedInts& codes() const { return codes_; }
   // Returns the number that a code stands for. A timestamp gives seconds. It must not be a text's.
   double number(int64_t code) const;

@@ -67,9 +67,11 @@ class Dictionary {
   int64_t bytes() const { return end_of(size() - 1) + ends_.bytes() + codes_.bytes(); }
 
   // The result is valid until the next `add`.
-  std::string_view operator[](int64_t code) const {
+  EMBSERVE_INLINE std::string_view operator[](int64_t code) const {
     return {text_.data<char>() + end_of(code - 1), text_.data<char>() + end_of(code)};
   }
+
+  void prefetch_place(int64_t code) const { __builtin_prefetch(ends_.address(code)); }
 
   int32_t find(std::string_view text) const { return codes_.find(text, texts()); }
   void reserve(size_t count) { codes_.reserve(count, texts()); }
@@ -86,7 +88,7 @@ class Dictionary {
   }
 
  private:
-  int64_t end_of(int64_t code) const { return code < 0 ? 0 : ends_[code]; }
+  EMBSERVE_INLINE int64_t end_of(int64_t code) const { return code < 0 ? 0 : ends_[code]; }
 
   Pages text_;
   PackedInts ends_;

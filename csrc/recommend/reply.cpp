@@ -74,8 +74,12 @@ void Recommendation::count_and_prefetch() const {
   counts.left_out += left_out_;
   counts.short_results += std::ssize(chosen_) < asked_.top_k;
 
-  for (const Candidate& own : chosen_) catalog_.keys().prefetch_cell(own.item);
-  for (const Candidate& own : chosen_) catalog_.keys().prefetch_values(own.item);
+  std::vector<int32_t> items(chosen_.size());
+  std::ranges::transform(chosen_, items.begin(), &Candidate::item);
+  catalog_.keys().prefetch(items);
+  for (const int field : asked_.fields.value_or(std::vector<int>())) {
+    catalog_.columns[field].prefetch(items);
+  }
 }
 
 std::optional<std::vector<std::pair<int32_t, double>>> Recommendation::finish_plainly() {

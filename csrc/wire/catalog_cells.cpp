@@ -92,4 +92,27 @@ void Column::read_cell(const Catalog& catalog, const CatalogColumn& cells, int32
   require_alike();
 }
 
+void Column::read_cells(const Catalog& catalog, const CatalogColumn& cells,
+                        std::span<const int32_t> items) {
+  cells.prefetch(items);
+  lengths_.reserve(lengths_.size() + items.size());
+  int64_t usual_count = -1;  // A cell with this many values has a shape that has been checked.
+  for (const int32_t item : items) {
+    const bool is_present = cells.present()[item];
+    const auto [first, count] = is_present ? cells.cell(item) : CatalogColumn::Cell{};
+    const size_t before = bytes_;
+    bool fits = is_present && count == usual_count;
+    for (int64_t at = first; fits && at < first + count; ++at) {
+      fits = !append_value(cells, cells.codes()[at]);
+    }
+    if (fits) {
+      lengths_.push_back(count);
+      continue;
+    }
+    bytes_ = before;
+    read_cell(catalog, cells, item);
+    if (is_present) usual_count = count;
+  }
+}
+
 }  // namespace embserve

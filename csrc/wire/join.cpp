@@ -60,10 +60,7 @@ void join_input(const InputSpec& spec, const Catalog& catalog, std::span<const i
                 Message& message, int64_t& room) {
   const CatalogColumn* const cells = column_for(spec, &catalog);
   Column values(spec.name, &spec, message, room);
-  // Each cell is a chain of cache misses, so these loops start every item's misses at once.
-  for (const int32_t item : items) cells->prefetch_cell(item);
-  for (const int32_t item : items) cells->prefetch_values(item);
-  for (const int32_t item : items) values.read_cell(catalog, *cells, item);
+  values.read_cells(catalog, *cells, items);
   std::move(values).finish();
 }
 
