@@ -216,7 +216,9 @@ void Index::score_nearest(const Scanner& scanner, int64_t wanted, int64_t allowe
   for (float ceiling = INFINITY, lowest = -INFINITY; ceiling > lowest; wanted *= 2) {
     const float floor =
         std::max(lowest, kernels.floor_of_best(at_centers.data(), partitions.count(), wanted));
-    const auto is_next = [&](int at) { return (at_centers[at] >= floor) & (at_centers[at] < ceiling); };
+    const auto is_next = [&](int at) {
+      return (at_centers[at] >= floor) & (at_centers[at] < ceiling);
+    };
     if (is_listed) {
       take(listed, [&](int32_t item) { return is_next(homes_[item]); });
     } else {

@@ -22,7 +22,8 @@ class Column {
   // These append an item's cell, or the default if it is null or the item is kAbsent. If the input
   // can't take the cell, `read_cell` throws, while `try_cell` appends nothing and returns why.
   void read_cell(const Catalog& catalog, const CatalogColumn& cells, int32_t item);
-  void read_cells(const Catalog& catalog, const CatalogColumn& cells, std::span<const int32_t> items);
+  void read_cells(const Catalog& catalog, const CatalogColumn& cells,
+                  std::span<const int32_t> items);
   const char* try_cell(const CatalogColumn& cells, int32_t item);
 
   // Pads a column of weights to `rows` rows, with a weight of 1 for each element of `values`.

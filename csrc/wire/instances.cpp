@@ -65,7 +65,8 @@ class InstancesReader {
         join_input(spec, *catalog_, items, message_, spec.holds_ids ? ids_left_ : numbers_left_);
       } else if (!spec.optional && spec.default_json.empty()) {
         bad_input("feature ", quote(spec.name), " is missing, and has no default: send it in ",
-                  catalog_ ? "'context', or give the catalog such a column" : "'context'");
+                  catalog_ ? "'context', or, if it describes an item, add it to the catalog"
+                           : "'context'");
       }
     }
     message_.rows = catalog_ ? std::ssize(items) : 1;

@@ -51,9 +51,17 @@ def test_the_demo_prints_a_curl_line_that_works_and_so_does_the_readmes():
         readme = (ROOT / "README.md").read_text()
         documented = "curl" + readme.partition("\ncurl")[2].partition("```")[0]
         tool("curl")
-        for line in printed, documented.replace("127.0.0.1:8000", server.address):
-            reply = subprocess.check_output(line, shell=True, env=os.environ | {"no_proxy": "*"})
-            assert 0 < json.loads(reply)["predictions"][0]["probability"] < 1
+        predicted, recommended = (
+            json.loads(
+                subprocess.check_output(line, shell=True, env=os.environ | {"no_proxy": "*"})
+            )
+            for line in (printed, documented.replace("127.0.0.1:8000", server.address))
+        )
+    assert 0 < predicted["predictions"][0]["probability"] < 1
+    shown = json.loads(readme.partition("```json")[2].partition("```")[0])["items"]
+    assert recommended["items"] == [
+        own | {"score": pytest.approx(own["score"], abs=1e-3)} for own in shown
+    ]
 
 
 @pytest.mark.parametrize(

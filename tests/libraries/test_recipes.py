@@ -101,6 +101,8 @@ def test_a_sasrec_that_recbole_trained_is_served_with_its_scores(tmp_path):
     # In the dataset, each item follows the one before it. An untrained model wouldn't know that.
     assert names["scores"][0] > names["scores"][1] + 1
 
+    assert names["best"][0]["item"] == "i6"
+
     model, dataset = names["model"].eval(), names["dataset"]
     # The training rows have histories of every length, while the test rows' are all full.
     rows = dataset[torch.randperm(len(dataset))[:40]]
@@ -122,6 +124,9 @@ def test_a_sasrec_that_recbole_trained_is_served_with_its_scores(tmp_path):
             return reply.json()["predictions"]
 
         assert_close(served("ranker", instances=pairs), model.predict(rows))
-        assert_close(served("catalog", instances=histories), catalog)
+        assert_close(served("next", instances=histories), catalog)
+        found = server.recommend("next", {"context": histories[0], "top_k": 3}).json()["items"]
+        best = catalog[0, 1:].topk(3).indices + 1
+        assert [own["item"] for own in found] == dataset.id2token("item_id", best).tolist()
         ranked = served("ranker", context=histories[0], instances=candidates)
         assert_close(ranked, catalog[0, rows["item_id"]])

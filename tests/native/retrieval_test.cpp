@@ -124,6 +124,26 @@ TEST(kernel_ranges_mark_what_a_scalar_loop_marks) {
   }
 }
 
+TEST(kernel_floors_and_sorts_agree_with_the_standard_library) {
+  std::mt19937 random(0);
+  for (const SearchKernels& kernels : every_search_kernel()) {
+    for (const int size : {1, 7, 64, kMostSortedByRank}) {
+      std::vector<int64_t> keys(size);
+      std::iota(keys.begin(), keys.end(), -size / 2);
+      const std::vector<int64_t> sorted = keys;
+      std::ranges::shuffle(keys, random);
+      const std::vector<float> values(keys.begin(), keys.end());
+      for (const int count : {1, 5, 50}) {
+        const float floor = kernels.floor_of_best(values.data(), size, count);
+        const int64_t reaching = std::ranges::count_if(values, [=](float x) { return x >= floor; });
+        CHECK(std::min(count, size) <= reaching && reaching <= count + count / 16);
+      }
+      kernels.sort_few(keys.data(), size);
+      CHECK(keys == sorted);
+    }
+  }
+}
+
 TEST(kernel_searches_stay_exact_through_changes_alone_and_in_a_shared_pass) {
   for (const int partitions : {1, 7}) {
     Stock stock(1500, 19, partitions);

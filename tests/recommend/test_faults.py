@@ -54,7 +54,8 @@ def large(tmp_path_factory, echo):
     columns = {
         "item": np.arange(len(vectors)),
         "vector": as_lists(vectors),
-        "lot": np.arange(len(vectors)) % 10,
+        "lot": np.arange(len(vectors)) % 100,
+        "side": vectors[:, 0],  # A filter on this column allows or bars whole clusters.
     }
     model, printed = stocked(
         tmp_path_factory.mktemp("large"), echo, columns, "--index", "partitioned"
@@ -76,18 +77,31 @@ def test_no_filter_starves_a_partitioned_search(large, retrieve):
         assert len(rest) == 10 and set(rest) <= set(order[barred:][:100].tolist())
 
 
-@pytest.mark.parametrize("condition", [None, {"lot": {"$lt": 5}}, {"lot": 3}])
-def test_a_partitioned_search_keeps_its_recall_under_a_filter(large, condition):
+@pytest.mark.parametrize("is_usual", [True, False], ids=["near the items", "from anywhere"])
+@pytest.mark.parametrize(
+    "condition",
+    [
+        {},
+        *({"lot": {"$lt": n}} for n in (50, 10, 3)),
+        *({"side": {"$gt": x}} for x in (0, 1.4, 1.9)),
+    ],
+    ids=str,
+)
+def test_a_partitioned_search_keeps_its_recall_under_a_filter(large, condition, is_usual):
     model, vectors, printed = large
     assert float(printed.partition("best 100 is ")[2][:5]) >= 0.95
-    queries, hits = vectors[:100] + vectors[100:200] / 4, 0
+    random = np.random.default_rng(0)
+    queries = vectors[:100] + vectors[100:200] / 4 if is_usual else random.normal(size=(100, 16))
+    hits = 0
     for query in queries:
         near, exact = (
-            model.recommend({"vector": query}, 100, filter=condition, exact=own)
+            model.recommend(
+                {"vector": query}, 100, filter=condition, exact=own, fields=[*condition]
+            )
             for own in (False, True)
         )
         hits += len(set(shop.keys_in(near)) & set(shop.keys_in(exact)))
-        assert all(shop.passes({"lot": key % 10}, condition or {}) for key in shop.keys_in(near))
+        assert len(near) == 100 and all(shop.passes(own["fields"], condition) for own in near)
     assert 0.94 <= hits / 100**2 < (1.01 if condition else 1)
 
 

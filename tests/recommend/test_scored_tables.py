@@ -163,6 +163,16 @@ def test_a_new_key_becomes_an_item(tmp_path, has_catalog):
     assert embserve.load(model).recommend(**asked) == after
 
 
+def test_a_softmax_includes_a_new_key(tmp_path):
+    module = shop.Sequential(lambda own, h: (h[:, -1] @ own.items.weight.T).softmax(1))
+    model = shop.save_sequential(tmp_path / "next", module)
+    row = 3 * module.items.weight[[int(max(s := scores_of(module, HISTORY), key=s.get)[1:])]]
+    embserve.update_rows(model, "items", keys=["new"], rows=row.detach())
+    module.items = nn.Embedding.from_pretrained(torch.cat([module.items.weight, row]))
+    scores = scores_of(module, HISTORY, names=[*KEYS, "new"])
+    assert_recommends(embserve.load(model).recommend({"history": HISTORY}), scores, 10)
+
+
 def test_a_row_update_moves_an_item_to_another_partition(tmp_path):
     module = shop.Sequential(items=20_000)
     source = shop.save_sequential(tmp_path / "next", module)

@@ -354,6 +354,29 @@ def test_stages_that_do_not_fit_are_refused(towers, home, flags, words):
     assert sorted(path.name for path in home.iterdir()) == ["1", "catalog"]
 
 
+def test_inspect_places_the_tables_of_every_stage(home):
+    def places(*flags):
+        lines = [line.split() for line in command("inspect", home, *flags).splitlines()]
+        return {own[0]: " ".join(own[6:]) for own in lines if own[3:4] == ["fp32"]}
+
+    # The budget fits the ranker's 1,312 bytes, and then the query model's smaller table.
+    on_gpu = [name for name, own in places("--gpu-table-bytes", 2500).items() if own == "cuda"]
+    assert sorted(on_gpu) == ["item", "query/user", "user"]
+    sharded = places("--shards", 2, "--shard-min-bytes", 1)
+    assert "shard" in sharded["query/seen"] and sharded["items/item"] == "cpu"
+
+
+def test_a_publisher_is_sent_to_the_sources(home):
+    with pytest.raises(ModelError, match="push to the models that it was made of"):
+        embserve.Publisher(shop.Ranker(), home).push()
+
+
+def test_python_gets_what_the_route_gives(towers, server):
+    for options in {}, {"rank_by": {"ctr": 1, "year": 0.5}}, {"outputs": ["cvr"]}:
+        served = server.recommend("home", ASKED | options).json()["items"]
+        assert embserve.load(towers.folder / "home").recommend(CONTEXT, **options) == served
+
+
 def test_a_damaged_stage_refuses_its_version(home):
     flip_last_byte(home / "1" / "items" / "tables.safetensors")
     with pytest.raises(ModelError, match="checksum"):

@@ -214,6 +214,29 @@ def test_what_each_format_stored_opens_whole_and_takes_updates(tmp_path, fixture
     assert embserve.load(model).infer(inputs)["item"][:, 0].tolist() == [0, 2, 3, 4]
 
 
+def test_stored_stages_catalogs_and_added_keys_open_whole(tmp_path):
+    """`home` retrieves by `user . (item + price)`, and ranks by `appeal + price`."""
+    models = shutil.copytree(FIXTURES / "format_3", tmp_path / "models")
+
+    def scores(model, context, **options):
+        found = embserve.load(models / model).recommend(context, **options)
+        return [(own["item"], own["score"]) for own in found]
+
+    cells = {"tags": ["x", "é"], "year": 1999, "new": True, "since": "2024-05-17T00:00:00Z"}
+    for _ in "as stored", "compacted":
+        assert scores("next", {"last": "a"}) == [("d", 3), ("c", 2), ("a", 1), ("b", 0)]
+        assert scores("home", {"user": "ann"}) == [("c", 33), ("a", 11), ("d", 9)]
+        assert scores("home", {"user": "ann"}, top_k=1, retrieve=1) == [("d", 9)]
+        assert scores("home", {"user": "bob"}, top_k=1, retrieve=1) == [("a", 11)]
+        found = embserve.load(models / "home").recommend({"user": "ann"}, fields=[*cells])
+        assert [own["fields"] for own in found[1:]] == [
+            cells,
+            dict.fromkeys(cells) | {"tags": ["z"]},
+        ]
+        for model in models.iterdir():
+            command("compact", model)
+
+
 def test_a_refused_load_keeps_no_table(tmp_path, monkeypatch):
     version, tables, engine = publish(tmp_path / "m", 1), [], loader.build_engine
 

@@ -60,6 +60,8 @@ def catalog(
 def print_trial(trial: "Trial") -> None:
     if trial.joined:
         print(f"The ranker takes these inputs from the catalog: {', '.join(trial.joined)}")
+    if trial.unjoined:
+        print(f"It takes these from each request's context: {', '.join(trial.unjoined)}")
     if trial.defaulted:
         names = ", ".join(trial.defaulted)
         print(f"Lacking such columns, the item tower takes its default for: {names}")

@@ -35,6 +35,7 @@ def inspect(
     from embserve.catalog.store import read_catalog
     from embserve.cli import inspect_items, shard_plan
     from embserve.cluster.plan import plan_shards
+    from embserve.model.manifest import TOWER
     from embserve.model.parts import Parts
     from embserve.protocol import metadata, signature
     from embserve.runtime import memory
@@ -52,11 +53,13 @@ def inspect(
         budget = _bytes(gpu_table_bytes)
     elif (chosen := placement.choose_device(device)).type == "cuda":
         budget = placement.free_table_bytes(chosen)
-    on_gpu = placement.tables_on_gpu(manifest, budget)
+    chosen_by_stage = placement.stages_on_gpu(manifest, budget) if budget else {}
+    on_gpu = {stage + name for stage, names in chosen_by_stage.items() for name in names}
     if shards and on_gpu:
         raise typer.BadParameter("with --shards, models run on the CPU alone")
     least = _bytes(shard_min_bytes or str(Settings.model_fields["shard_min_bytes"].default))
-    plan = plan_shards(manifest, shards, least) if shards else []
+    sharded = {stage: own for stage, own in manifest.stages.items() if stage != TOWER}
+    plans = {stage: plan_shards(own, shards, least) for stage, own in sharded.items() if shards}
 
     name = version.parent.name
     known = ", ".join(map(str, version_folder.versions(version.parent)))
@@ -85,7 +88,9 @@ def inspect(
             for f in manifest.features
         ),
     )
-    places = dict.fromkeys(on_gpu, "cuda") | shard_plan.places(plan)
+    places = dict.fromkeys(on_gpu, "cuda")
+    for stage, plan in plans.items():
+        places |= {stage + table: own for table, own in shard_plan.places(plan).items()}
     _print_table(
         ["Table", "Rows", "Width", "Type", "Size", "Placement"],
         (
@@ -93,8 +98,8 @@ def inspect(
             for t in manifest.all_tables
         ),
     )
-    if shards:
-        _print_table(shard_plan.HEADER, shard_plan.lines(manifest, plan))
+    for stage, plan in plans.items():
+        _print_table(shard_plan.HEADER, shard_plan.lines(sharded[stage], plan, stage))
     if catalog := read_catalog(version.parent):
         _print_table(inspect_items.HEADER, inspect_items.column_lines(manifest, catalog))
     scored_tables = [table for table in manifest.tables if table.name == manifest.scored_table]
@@ -107,15 +112,14 @@ def inspect(
         print(f"Graph: {operations} operations, {weights:,} weights. {in_torch}")
     if updates := UpdateLog(version).numbers():
         print(f"Updates: up to {updates[-1]}, in {len(updates):,} files")
+    items = inspect_items.item_bytes(manifest, catalog)
     copied, mapped = (
-        size_text(
-            sum(memory.load_bytes(version / s, own, names) for s, own in manifest.stages.items())
-        )
-        for names in (places, [t.name for own in manifest.stages.values() for t in own.tables])
+        size_text(items + memory.stages_load_bytes(version, manifest, names))
+        for names in (places, [table.name for table in manifest.all_tables])
     )
     print(f"A swap to this version needs {copied} of free memory, or {mapped} with mapped tables")
     if on_gpu:
-        moved = sum(table.bytes for table in manifest.tables if table.name in on_gpu)
+        moved = sum(table.bytes for table in manifest.all_tables if table.name in on_gpu)
         print(f"It also needs {size_text(moved)} free on the GPU, for tables")
     for line in inspect_items.stage_lines(manifest):
         print(line)

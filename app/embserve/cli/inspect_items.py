@@ -8,6 +8,7 @@ from typing import Any
 from embserve.catalog.files import Catalog, log_of
 from embserve.model.manifest import Manifest
 from embserve.protocol.metadata import example_context
+from embserve.runtime.memory import index_bytes
 
 HEADER = ["Column", "Type", ""]
 
@@ -32,6 +33,16 @@ def catalog_line(model: Path, catalog: Catalog) -> str:
     numbers = log_of(model).numbers()
     files = f"updates up to {numbers[-1]}, in {len(numbers):,} files"
     return f"Catalog: {catalog.native.count:,} items; {files}"
+
+
+def item_bytes(manifest: Manifest, catalog: Catalog | None) -> int:
+    """Estimates the memory of the catalog and its index, which each loaded version has."""
+    plan, stored = manifest.composition, catalog.native.bytes if catalog else 0
+    tables = manifest.stages[manifest.query_stage or ""].tables
+    table = next((own for own in tables if own.name == manifest.searched_table), None)
+    count = catalog.native.count if catalog else table.rows if table else 0
+    width = plan.width if plan else table.dim if table else 0
+    return stored + index_bytes(count, width, holds_vectors=bool(plan and plan.tower))
 
 
 def column_lines(manifest: Manifest, catalog: Catalog) -> Iterator[list[str]]:

@@ -18,7 +18,7 @@ def places(plan: Plan) -> dict[str, str]:
     return {name: ", ".join(own) for name, own in shards.items()}
 
 
-def lines(manifest: Manifest, plan: Plan) -> Iterator[list[object]]:
+def lines(manifest: Manifest, plan: Plan, stage: str) -> Iterator[list[object]]:
     """Yields the totals of the front end and of each shard, with a shard's slices under it."""
     lookups, placed = expected_lookups(manifest), places(plan)
     kept = [table for table in manifest.tables if table.name not in placed]
@@ -29,4 +29,4 @@ def lines(manifest: Manifest, plan: Plan) -> Iterator[list[object]]:
         yield [f"shard {shard}", "", "", size_text(bytes_of(slices)), f"{sum(shares):.1f}"]
         for each, share in zip(slices, shares, strict=True):
             rows = f"{each.rows.start} to {each.rows.stop - 1}"
-            yield ["", each.table.name, rows, size_text(each.bytes), f"{share:.1f}"]
+            yield ["", stage + each.table.name, rows, size_text(each.bytes), f"{share:.1f}"]

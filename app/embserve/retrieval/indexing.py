@@ -19,8 +19,8 @@ _log = logging.getLogger("embserve.retrieval")
 LEAST_PARTITIONED = 200_000
 _ITEMS_IN_A_PARTITION, _MOST_PARTITIONS = 128, 8192
 _SAMPLES_FOR_A_PARTITION, _ROUNDS_OF_K_MEANS = 24, 8
-# The manual promises 0.95. The rest is for the sampling error, and for the rounding of the codes.
-_RECALL_SOUGHT = 0.96
+# A search finds somewhat more, since it judges by a lower bound on its last result.
+_RECALL_SOUGHT = 0.95
 _DEPTHS = 10, 100, 1000, 10_000
 _QUERIES = 256
 _DEPTH_REPORTED = 100

@@ -114,12 +114,15 @@ class Loader:
 
     def _engines(self, path: Path, name: str) -> dict[str, Engine]:
         whole = version_folder.read_manifest(path)
-        engines = {stage: self._engine(path, whole, stage, name) for stage in whole.stages}
+        on_gpu = self._tables_on_gpu(whole)
+        engines = {own: self._engine(path, whole, own, name, on_gpu[own]) for own in whole.stages}
         if query := engines.get(QUERY):
             query.decoder.count_in(engines[""].stats, QUERY, query.parts)
         return engines
 
-    def _engine(self, version: Path, whole: Manifest, stage: str, name: str) -> Engine:
+    def _engine(
+        self, version: Path, whole: Manifest, stage: str, name: str, on_gpu: frozenset[str]
+    ) -> Engine:
         path, manifest = version / stage, whole.stages[stage]
         if stage and version_folder.read_manifest(confine(path, version)) != manifest:
             raise ModelError(f"{stage} doesn't hold the model that was composed: compose it again")
@@ -127,7 +130,6 @@ class Loader:
         checksums.require_present(path, manifest.files)
         # The item tower runs only while items are indexed, so it stays on this host's CPUs.
         is_tower = stage == TOWER
-        on_gpu = frozenset() if is_tower else self._tables_on_gpu(manifest)
         remote = (
             self.distribute(version, whole, stage) if self.distribute and not is_tower else None
         )
@@ -152,13 +154,12 @@ class Loader:
         number = version.name if version.name.isdecimal() else "0"  # A draft has no number yet.
         return build_engine(parts, name, number, compute, limits, on_gpu, check)
 
-    def _tables_on_gpu(self, manifest: Manifest) -> frozenset[str]:
+    def _tables_on_gpu(self, whole: Manifest) -> dict[str, frozenset[str]]:
         device, budget = self.compute.device, self.gpu_table_bytes
         if device.type != "cuda":
-            return frozenset()
+            return dict.fromkeys(whole.stages, frozenset())
         free = placement.free_table_bytes(device) if budget is None else budget
-        # The dense stage reads a scored table, so that table must be where the dense stage runs.
-        return placement.tables_on_gpu(manifest, free) | {*filter(None, [manifest.scored_table])}
+        return placement.stages_on_gpu(whole, free)
 
 
 def _refusing(path: Path, name: str, work: Callable[[], T]) -> T:

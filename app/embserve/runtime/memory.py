@@ -24,11 +24,25 @@ _PIECES_OF_AN_UPDATE = 8
 # The file's contents, and the native copy with its hash index.
 _COPIES_OF_A_VOCABULARY = 3
 # Covers rounding up to huge pages, the warm-up's buffers, and the workers' stacks.
+_INDEX_BYTES_AN_ITEM = 32
 _FIXED_BYTES = 32 << 20
 
 
 class TooLargeError(ModelError):
     """The version doesn't fit in memory. A retry may succeed without any change to its files."""
+
+
+def stages_load_bytes(version: Path, whole: Manifest, mapped: Collection[str]) -> int:
+    """Sums `load_bytes` over the stages. The names in `mapped` have their stage's prefix."""
+    return sum(
+        load_bytes(version / stage, own, [t.name for t in own.tables if stage + t.name in mapped])
+        for stage, own in whole.stages.items()
+    )
+
+
+def index_bytes(items: int, width: int, holds_vectors: bool) -> int:
+    """Estimates the memory of an index, with the fp32 vectors that an item tower has made."""
+    return items * (width * (5 if holds_vectors else 1) + _INDEX_BYTES_AN_ITEM)
 
 
 def load_bytes(version: Path, manifest: Manifest, mapped: Collection[str]) -> int:

@@ -125,8 +125,8 @@ class Stages:
         live, cosine = catalog.native.live(), plan.metric == "cosine"
         remote = self.model.parts.remote
         on_shards = bool(table and remote and table.name in remote.names)
-        vector_bytes = 0 if on_shards else plan.width * (5 if self.tower else 1)
-        memory.require_room(len(live) * (vector_bytes + 32))
+        width = 0 if on_shards else plan.width
+        memory.require_room(memory.index_bytes(len(live), width, bool(self.tower)))
         source: Source
         if table:
             source = TableSource(catalog, table)

@@ -27,6 +27,7 @@ class Trial:
     recall: Recall | None
     bytes: int  # The memory of the catalog and the index, and of vectors that a tower has made.
     joined: list[str]  # The ranker's inputs that columns fill.
+    unjoined: list[str]  # The ranker's other inputs, which come from requests or defaults.
     defaulted: list[str]  # The item tower's inputs that no column fills.
     left_out: list[str]  # For each reason why items can't be returned: how many, and an example.
 
@@ -40,6 +41,7 @@ def try_catalog(version: Path, name: str, catalog: Catalog | None) -> Trial | No
     corpus, names = stages.corpus_of(catalog), [column.name for column in catalog.layout.columns]
     inputs = [own.name for own in stages.ranker.manifest.inputs] if stages.ranker else []
     joined = [name for name in inputs if name in names]
+    unjoined = [name for name in inputs if name not in names]
     if stages.ranker and not joined:
         raise ModelError(
             f"the ranker has no input {catalog.layout.key!r}, nor any other column of the "
@@ -68,7 +70,15 @@ def try_catalog(version: Path, name: str, catalog: Catalog | None) -> Trial | No
         size += 4 * retrieval.source.vectors.dim * corpus.count
     partitions, recall = index.partitions if index else 0, retrieval.recall if retrieval else None
     return Trial(
-        corpus.count, bool(retrieval), partitions, recall, size, joined, defaulted, left_out
+        corpus.count,
+        bool(retrieval),
+        partitions,
+        recall,
+        size,
+        joined,
+        unjoined,
+        defaulted,
+        left_out,
     )
 
 

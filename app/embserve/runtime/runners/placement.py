@@ -7,7 +7,7 @@ import torch
 from embserve.compiler.index_origins import indices_of
 from embserve.errors import ModelError
 from embserve.model.graph import Stage
-from embserve.model.manifest import Manifest
+from embserve.model.manifest import TOWER, Manifest
 from embserve.tables import cuda
 
 _log = logging.getLogger("embserve.model")
@@ -37,6 +37,17 @@ def free_table_bytes(device: torch.device) -> int:
     free, _ = torch.cuda.mem_get_info(device)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return max(0, free + cached - _RESERVED_BYTES)
+
+
+def stages_on_gpu(whole: Manifest, budget: int) -> dict[str, frozenset[str]]:
+    """Shares the budget among a version's stages. The item tower stays on the host."""
+    chosen: dict[str, frozenset[str]] = dict.fromkeys(whole.stages, frozenset())
+    for stage, own in whole.stages.items():
+        if stage != TOWER:
+            # The dense stage reads a scored table, so that table must be where that stage runs.
+            chosen[stage] = tables_on_gpu(own, budget) | {*filter(None, [own.scored_table])}
+            budget -= sum(table.bytes for table in own.tables if table.name in chosen[stage])
+    return chosen
 
 
 def tables_on_gpu(manifest: Manifest, budget: int) -> frozenset[str]:
