@@ -14,6 +14,7 @@ typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
 EMBSERVE_INLINE void sum_block(const std::byte* block, const ScanCall& call, int32_t* sums) {
   __m256i halves[2] = {};
   for (int group = 0; group < call.groups; ++group, block += kGroupBytes) {
+    __builtin_prefetch(block + kScanLeadBytes);
     const __m256i query = _mm256_set1_epi32(read_unaligned<int>(call.query + group * kGroupDims));
     const __m256i magnitudes = _mm256_abs_epi8(query);
     for (int half = 0; half < 2; ++half) {

@@ -18,6 +18,7 @@ namespace embserve {
 constexpr int kBlockItems = 16;
 constexpr int kGroupDims = 4;
 constexpr int kGroupBytes = kBlockItems * kGroupDims;
+constexpr int kScanLeadBytes = 4096;  // How far ahead of its loads a scan prefetches.
 constexpr int kMostSortedByRank = 192;
 
 // An item's bound is `scale * (step * sum + margin) + bias`, where `sum` is the exact integer

@@ -17,6 +17,7 @@ int scan_with_vnni(const ScanCall& given) {
     __m512i sums[2] = {excess, _mm512_setzero_si512()};
     for (int group = 0; group < call.groups; group += 2) {
       for (int i = 0; i < 2; ++i, next += kGroupBytes) {
+        __builtin_prefetch(next + kScanLeadBytes);
         const int query = read_unaligned<int>(call.query + (group + i) * kGroupDims);
         const __m512i codes = _mm512_xor_si512(_mm512_loadu_si512(next), flip);
         sums[i] = _mm512_dpbusd_epi32(sums[i], codes, _mm512_set1_epi32(query));

@@ -130,7 +130,10 @@ def become_client() -> None:
 
 def _become_server() -> None:
     _pin(0)
-    # Stop the server even if the benchmark's process is killed.
+    stop_with_parent()  # Even if the benchmark's process is killed.
+
+
+def stop_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 

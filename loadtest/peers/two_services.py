@@ -18,6 +18,8 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 
+from loadtest.harness.wrk import stop_with_parent
+
 
 class Asked(BaseModel):
     user: str
@@ -45,6 +47,7 @@ def serve(app: FastAPI, **address: object) -> None:
 
 
 def ranking_service(folder: Path, port: int, history_length: int) -> None:
+    stop_with_parent()
     ranker, app = session_of(folder / "ranker.onnx"), FastAPI()
 
     @app.post("/rank")
