@@ -26,6 +26,14 @@ int64_t pairs_touched(const Segment& segment) {
   return ceil_div<int64_t>(segment.first % 2 + segment.count, 2);
 }
 
+// Some processors with AVX-512 lack its bf16 instructions. The AVX2 kernels emulate them.
+const DenseKernels* kernels_for(Isa isa, Precision precision) {
+  if (precision == Precision::kBf16 && isa == Isa::kAvx512 && !has_bf16_instructions(isa)) {
+    isa = Isa::kAvx2;
+  }
+  return &EMBSERVE_FOR_ISA(isa, kDenseKernels);
+}
+
 }  // namespace
 
 int64_t panel_width(const DenseKernels& kernels, int64_t outputs) {
@@ -34,7 +42,7 @@ int64_t panel_width(const DenseKernels& kernels, int64_t outputs) {
 }
 
 Layer::Layer(Isa isa, Precision precision, const float* weight, int64_t inputs, int64_t outputs)
-    : kernels_(&EMBSERVE_FOR_ISA(isa, kDenseKernels)), precision_(precision) {
+    : kernels_(kernels_for(isa, precision)), precision_(precision) {
   const int64_t width = panel_width(*kernels_, outputs), padded = round_up(outputs, width);
   const int64_t depth = precision == Precision::kBf16 ? ceil_div<int64_t>(inputs, 2) : inputs;
   // Padding each panel by one input keeps panels that are read together in different cache sets.
