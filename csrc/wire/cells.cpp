@@ -23,7 +23,9 @@ long double exact_value(const JsonNumber& number, bool as_double) {
   const auto magnitude = static_cast<long double>(number.magnitude);
   if (number.plain) return number.negative ? -magnitude : magnitude;
   long double value = number.to_float<double>();
-  if (!as_double) std::from_chars(number.token.begin(), number.token.end(), value);
+  // For NaN as a long double, libstdc++'s `from_chars` reads past the end of its text.
+  if (as_double || !std::isfinite(value)) return value;
+  std::from_chars(number.token.begin(), number.token.end(), value);
   return value;
 }
 
