@@ -196,6 +196,7 @@ void bind_search(nb::module_& module) {
       .def("held", [](const Index& index) { return words_of(index.held()); })
       .def_prop_ro("partitions", [](const Index& index) { return index.partitions.count(); })
       .def_prop_ro("size", &Index::size)
+      .def_prop_ro("strays", &Index::strays)
       .def_prop_ro("bytes", &Index::bytes);
 }
 

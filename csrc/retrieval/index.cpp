@@ -2,6 +2,7 @@
 #include "retrieval/index.h"
 
 #include <cfloat>
+#include <numeric>
 
 #include "base/thread_pool.h"
 
@@ -9,6 +10,8 @@ namespace embserve {
 namespace {
 
 constexpr int64_t kItemsInATask = 4096;
+// An item strays if it is further from its center than this share of the first items were.
+constexpr double kUsualShare = 0.95;
 
 }  // namespace
 
@@ -41,15 +44,22 @@ void Index::read_all(std::span<const int32_t> items, int threads, Use use) {
 Index::Index(std::shared_ptr<const ItemVectors> vectors, bool cosine, std::vector<float> centers,
              std::span<const int32_t> items, int threads)
     : partitions(std::move(centers), vectors->dim), vectors_(std::move(vectors)), cosine_(cosine) {
-  const std::vector<int32_t> homes = choose_partitions(items, threads);
-  std::vector<int64_t> sizes(partitions.count());
+  std::vector<float> distances;
+  const std::vector<int32_t> homes = choose_partitions(items, threads, distances);
+  std::erase_if(distances, [](float own) { return std::isnan(own); });
+  if (!distances.empty()) {
+    const auto usual = distances.begin() + static_cast<int64_t>(kUsualShare * distances.size());
+    std::ranges::nth_element(distances, usual);
+    farthest_ = *usual;
+  }
+  std::vector<int64_t> sizes(partitions.count() + 1);
   for (const int32_t home : homes) {
     if (home != kAbsent) ++sizes[home];
   }
   const int64_t block_bytes = CodeList::block_bytes(dim(), vectors_->biased);
   memory_.reserve((std::ssize(items) / kBlockItems + partitions.count()) * block_bytes);
   std::byte* next = memory_.data();
-  for (int partition = 0; partition < partitions.count(); ++partition) {
+  for (int partition = 0; partition <= partitions.strays(); ++partition) {
     const int64_t room = ceil_div<int64_t>(sizes[partition], kBlockItems);
     lists_.emplace_back(dim(), vectors_->biased, std::exchange(next, next + room * block_bytes),
                         room);
@@ -59,15 +69,24 @@ Index::Index(std::shared_ptr<const ItemVectors> vectors, bool cosine, std::vecto
   insert(items, homes, threads);
 }
 
-// Returns kAbsent for an item that has no vector.
-std::vector<int32_t> Index::choose_partitions(std::span<const int32_t> items, int threads) {
+// Returns kAbsent for an item that has no vector. Sets each item's squared distance from its
+// center, or NaN if it has no vector or there is only one partition.
+std::vector<int32_t> Index::choose_partitions(std::span<const int32_t> items, int threads,
+                                              std::vector<float>& distances) {
   const size_t end = items.empty() ? 0 : std::ranges::max(items) + size_t{1};
   homes_.resize(std::max(homes_.size(), end));
   positions_.resize(homes_.size());
   if (cosine_) inverse_lengths_.resize(homes_.size());
   std::vector<int32_t> homes(items.size(), kAbsent);
+  distances.assign(items.size(), NAN);
   read_all(items, threads, [&](int64_t i, const float* vector) {
-    homes[i] = partitions.nearest(vector, vectors_->bias(items[i]));
+    const float bias = vectors_->bias(items[i]);
+    homes[i] = partitions.nearest(vector, bias);
+    if (partitions.count() == 1) return;
+    const float* const center = partitions.center(homes[i]);
+    const auto squared = [](float a, float b) { return (a - b) * (a - b); };
+    distances[i] = std::transform_reduce(vector, vector + dim(), center,
+                                         squared(bias, center[dim()]), std::plus(), squared);
   });
   return homes;
 }
@@ -95,7 +114,12 @@ void Index::insert(std::span<const int32_t> items, std::span<const int32_t> home
 
 void Index::put(std::span<const int32_t> items, int threads) {
   erase(items);
-  insert(items, choose_partitions(items, threads), threads);
+  std::vector<float> distances;
+  std::vector<int32_t> homes = choose_partitions(items, threads, distances);
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (distances[i] > farthest_) homes[i] = partitions.strays();
+  }
+  insert(items, homes, threads);
 }
 
 void Index::erase(std::span<const int32_t> items) {

@@ -11,6 +11,9 @@ namespace embserve {
 // its partition's center, and then scores in full precision every item that the codes can't rule
 // out. An index with one partition answers every search exactly.
 //
+// An item that comes later, and is unusually far from every center, is a stray. A center's score
+// says little about its score, so every search reads it.
+//
 // Any number of threads may search at once, but none while the index or its vectors change.
 class Index : public std::enable_shared_from_this<Index> {
  public:
@@ -35,6 +38,7 @@ class Index : public std::enable_shared_from_this<Index> {
 
   const Bitmap& held() const { return held_; }
   int64_t size() const { return size_; }
+  int64_t strays() const { return lists_[partitions.strays()].size(); }
   int dim() const { return vectors_->dim; }
   int64_t bytes() const;
 
@@ -46,7 +50,8 @@ class Index : public std::enable_shared_from_this<Index> {
   // Reads the vectors as they are searched, and calls `use(i, vector)` for each item that has one.
   template <class Use>
   void read_all(std::span<const int32_t> items, int threads, Use use);
-  std::vector<int32_t> choose_partitions(std::span<const int32_t> items, int threads);
+  std::vector<int32_t> choose_partitions(std::span<const int32_t> items, int threads,
+                                         std::vector<float>& distances);
   void insert(std::span<const int32_t> items, std::span<const int32_t> homes, int threads);
 
   void scan_all(std::span<Scanner> scanners, int threads) const;
@@ -59,10 +64,11 @@ class Index : public std::enable_shared_from_this<Index> {
   const std::shared_ptr<const ItemVectors> vectors_;
   const bool cosine_;
   Pages memory_;
-  std::vector<CodeList> lists_;  // One for each partition.
+  std::vector<CodeList> lists_;  // One for each partition, and then the strays.
   Bitmap held_;
   int64_t size_ = 0;
   float longest_center_ = 0, largest_bias_ = 0;
+  float farthest_ = INFINITY;  // The squared distance from a center beyond which an item strays.
   // By item.
   std::vector<uint16_t> homes_;
   std::vector<int32_t> positions_;

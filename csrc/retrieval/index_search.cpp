@@ -197,7 +197,8 @@ bool Index::search_nearest(Scanner& scanner, int64_t allowed, int threads) const
 void Index::score_nearest(const Scanner& scanner, int64_t wanted, int64_t allowed) const {
   Search& search = scanner.search;
   const SearchKernels& kernels = search_kernels();
-  const std::vector<float> at_centers = scanner.at_centers();
+  std::vector<float> at_centers = scanner.at_centers();
+  at_centers.push_back(NAN);  // The strays are taken first, and so in no later round.
   // It goes through the allowed items, or else through the near partitions' items if they're fewer.
   const bool is_listed = 3 * allowed < wanted * size_ / partitions.count();
   const std::vector<int32_t> listed = is_listed ? search.allowed.items() : std::vector<int32_t>();
@@ -213,6 +214,9 @@ void Index::score_nearest(const Scanner& scanner, int64_t wanted, int64_t allowe
     items.resize(end);
   };
 
+  const auto is_allowed = [&](int32_t item) { return search.allowed[item]; };
+  take(lists_[partitions.strays()].prefetched_items(), is_allowed);
+  const size_t strays_taken = items.size();
   for (float ceiling = INFINITY, lowest = -INFINITY; ceiling > lowest; wanted *= 2) {
     const float floor =
         std::max(lowest, kernels.floor_of_best(at_centers.data(), partitions.count(), wanted));
@@ -226,14 +230,14 @@ void Index::score_nearest(const Scanner& scanner, int64_t wanted, int64_t allowe
       for (int partition = 0; partition < partitions.count(); ++partition) {
         if (is_next(partition)) near.push_back(lists_[partition].prefetched_items());
       }
-      for (const auto among : near) take(among, [&](int32_t item) { return search.allowed[item]; });
+      for (const auto among : near) take(among, is_allowed);
     }
     const size_t first = scores.size();
     scores.resize(items.size());
     score(scanner.query.data(), std::span(items).subspan(first), scores.data() + first);
     const double passed = 1.0 * count_at_least(at_centers, floor) * size_ / partitions.count();
     const float last = kernels.floor_of_best(scores.data(), std::ssize(scores), search.count);
-    lowest = scanner.lowest_center(last, (items.size() + 1) / (passed + 1));
+    lowest = scanner.lowest_center(last, (items.size() - strays_taken + 1) / (passed + 1));
     ceiling = floor;
   }
   search.found = best_of(items, scores, search.count);
@@ -247,17 +251,21 @@ bool Index::scan_nearest(Scanner& scanner, int64_t wanted, int64_t most) const {
   if (wanted >= most) return false;
   scanner.approximate();
   const std::vector<float> at_centers = scanner.at_centers();
+  const auto scan_whole = [&](int partition) {
+    const CodeList& list = lists_[partition];
+    for (int64_t block = 0; block < list.block_count();) {
+      block = scanner.scan(partition, block, list.block_count());
+    }
+    scanner.search.searched += list.size();
+  };
+  scan_whole(partitions.strays());
   for (int64_t visited = 0; wanted < most;) {
     const std::vector<Found> order = best_partitions(at_centers, wanted);
     for (; visited < wanted; ++visited) {
       const auto [partition, at_center] = order[visited];
       if (at_center < scanner.lowest_center()) return true;
       if (visited + 1 < wanted) lists_[order[visited + 1].item].prefetch();
-      const CodeList& list = lists_[partition];
-      for (int64_t block = 0; block < list.block_count();) {
-        block = scanner.scan(partition, block, list.block_count());
-      }
-      scanner.search.searched += list.size();
+      scan_whole(partition);
     }
     scanner.survivors.prune();
     wanted = std::min(2 * visited, count_at_least(at_centers, scanner.lowest_center()));
@@ -335,7 +343,7 @@ std::pair<std::vector<float>, std::vector<float>> Index::best_and_centers(std::v
   std::vector<float> best, centers;
   for (const auto [item, score] : exact.found) {
     best.push_back(score / length);
-    centers.push_back(at_centers[homes_[item]] / length);
+    centers.push_back(at_centers.at(homes_[item]) / length);
   }
   return {best, centers};
 }

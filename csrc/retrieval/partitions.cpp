@@ -15,10 +15,11 @@ Partitions::Partitions(std::vector<float> centers, int dim)
       mean_(dim + 1),
       for_queries_(dim, true),
       for_items_(dim + 1, true) {
-  if (count_ == 0 || count_ > UINT16_MAX || !can_be_searched(centers_)) {
-    throw std::invalid_argument("an index needs 1 to 65535 finite centers");
+  if (count_ == 0 || count_ >= UINT16_MAX || !can_be_searched(centers_)) {
+    throw std::invalid_argument("an index needs 1 to 65534 finite centers");
   }
   for (size_t i = 0; i < centers_.size(); ++i) mean_[i % mean_.size()] += centers_[i] / count_;
+  centers_.insert(centers_.end(), mean_.begin(), mean_.end());
   for_queries_.resize(count_);
   for_items_.resize(count_);
   for (int partition = 0; partition < count_; ++partition) {
@@ -34,7 +35,7 @@ Partitions::Partitions(std::vector<float> centers, int dim)
 std::vector<float> Partitions::scores(const float* query, const CodedQuery& coded) const {
   const CodeList& list = for_queries_;
   std::vector<float> all;
-  all.reserve(count_);
+  all.reserve(count_ + 1);  // A caller may add a score for the strays.
   CodeList::Hits hits;
   for (int64_t block = 0; block < list.block_count();) {
     block = list.scan(search_kernels(), coded, 0, -INFINITY, block, list.block_count(), hits);

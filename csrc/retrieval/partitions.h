@@ -18,6 +18,8 @@ class Partitions {
   Partitions(std::vector<float> centers, int dim);
 
   int count() const { return count_; }
+  // The number of one more partition, which every search reads. Its center is the others' mean.
+  int strays() const { return count_; }
   const float* center(int partition) const { return &centers_[partition * (dim_ + size_t{1})]; }
 
   // Returns the partition whose center is nearest to an item, up to the rounding of the codes.
