@@ -83,6 +83,11 @@ class RequestError(EmbserveError, ValueError):
     def is_servers_fault(self) -> bool:
         return self.status >= 500
 
+    @property
+    def may_be_inputs_fault(self) -> bool:
+        """A model may also raise for one row's values, as when it divides by zero."""
+        return not self.is_servers_fault or self.kind is ErrorKind.INTERNAL
+
 
 class BadIndexError(IndexError):
     """A node of a model's graph met an index that is out of range."""
@@ -114,7 +119,7 @@ def only_model_errors(failure: str) -> Iterator[None]:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns a hint, such as "did you mean ...?", for a name that isn't in `known`."""
-    choices = list(known)
+    choices = list(dict.fromkeys(known))
     if nearest := get_close_matches(name, choices, n=1):
         return f"did you mean {nearest[0]!r}?"
     listed = ", ".join(choices[:12]) + (", ..." if len(choices) > 12 else "")
@@ -139,6 +144,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def overloaded(problem: str) -> RequestError:
     return RequestError(f"{problem}: try again shortly", ErrorKind.OVERLOADED)
+
+
+def timed_out() -> RequestError:
+    return RequestError("the request's timeout passed before it was answered", ErrorKind.TIMEOUT)
 
 
 def failure_of(error: BaseException, message: str) -> RequestError:

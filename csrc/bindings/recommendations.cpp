@@ -93,6 +93,8 @@ void bind_recommendations(nb::module_& module) {
       });
 
   module.def("why_unfit", why_unfit);
+  module.def("items_tolerated", items_tolerated);
+  module.def("values_joined", values_joined);
   // Makes a call that runs a model on the items' columns alone, as an item tower is run.
   module.def(
       "call_for_items",
@@ -117,6 +119,10 @@ void bind_recommendations(nb::module_& module) {
       .def("resume", &Recommendation::resume)
       .def("rank_call", &Recommendation::rank_call, WithoutGil())
       .def("take_ranks", &Recommendation::take_ranks, WithoutGil())
+      .def("sample_items", &Recommendation::sample_items, WithoutGil())
+      .def("call_for", [](const Recommendation& own,
+                          const std::vector<int32_t>& items) { return own.call_for(items); })
+      .def("has_score", &Recommendation::has_score)
       .def("leave_out", &Recommendation::leave_out)
       .def("select", &Recommendation::select, WithoutGil())
       .def("finish",

@@ -99,6 +99,18 @@ void bind_requests(nb::module_& module) {
     mapping.apply(message.tensors[0], at<int64_t>(ids));
   });
 
+  // For a body that has to wait before it is decoded.
+  module.def(
+      "seconds_left",
+      [](const Schema& schema, const ContextGuard& guard, const nb::bytes& body,
+         std::optional<size_t> json_bytes) {
+        const std::string_view json = view(body).substr(0, json_bytes.value_or(SIZE_MAX));
+        std::optional<nb::gil_scoped_release> released;
+        if (json.size() >= kLeastBytesWithoutGil) released.emplace();
+        return seconds_until(deadline_in(json, schema.limits.json_depth, guard.context()->opened));
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+
   nb::class_<Call>(module, "Call")
       .def("__init__", decode, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def(

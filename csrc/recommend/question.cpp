@@ -13,6 +13,10 @@ namespace {
 
 constexpr std::string_view kSearchScore = "score";
 
+bool can_rank_by(const CatalogColumn& column) {
+  return !column.form.is_list && (column.is_number() || column.form.kind == ValueKind::kBoolean);
+}
+
 class QuestionReader {
  public:
   QuestionReader(std::string_view body, const Stages& stages, const Catalog& catalog)
@@ -24,8 +28,7 @@ class QuestionReader {
     uint32_t seen = 0;
     json_.object([&](std::string_view key) {
       const auto known = std::ranges::find(kKeys, key);
-      if (known == std::end(kKeys))
-        bad_input("unknown key ", quote(key), "; ", suggest(key, kKeys));
+      if (known == std::end(kKeys)) refuse_key(key);
       const uint32_t bit = 1 << (known - kKeys);
       if (std::exchange(seen, seen | bit) & bit) bad_input(quote(key), " appears twice");
       if (!json_.literal("null")) read_value(key);
@@ -42,6 +45,14 @@ class QuestionReader {
   static constexpr std::string_view kKeys[] = {
       "context",   "top_k",  "filter",  "exclude", "include", "retrieve", "similar_to", "rank_by",
       "limit_per", "fields", "outputs", "exact",   "timeout", "trace",    "id"};
+
+  [[noreturn]] void refuse_key(std::string_view key) const {
+    for (const Schema* stage : {stages_.query.get(), stages_.ranker.get()}) {
+      if (!stage || input_in_context(*stage, key) < 0) continue;
+      bad_input(quote(key), " is a feature: send it in 'context'");
+    }
+    bad_input("unknown key ", quote(key), "; ", suggest(key == "limit" ? "top_k" : key, kKeys));
+  }
 
   void read_value(std::string_view key) {
     if (key == "context") return read_context();
@@ -169,15 +180,14 @@ class QuestionReader {
         bad_input("output ", quote(name), " has no single value to rank by: name one in 'rank_by'");
       }
     } else if (column && (stages_.ranker || name != kSearchScore)) {
-      if (column->form.is_list ||
-          !(column->is_number() || column->form.kind == ValueKind::kBoolean)) {
+      if (!can_rank_by(*column)) {
         bad_input("'rank_by' names column ", quote(name), ", which doesn't hold single numbers");
       }
       term = {Question::Term::kColumn, catalog_.column_index(name, ""), weight};
     } else if (stages_.ranker || name != kSearchScore) {
       if (!stages_.ranker) names.push_back(kSearchScore);
       for (const CatalogColumn& own : catalog_.columns) {
-        if (own.is_number()) names.push_back(own.form.name);
+        if (can_rank_by(own)) names.push_back(own.form.name);
       }
       bad_input("'rank_by' names ", quote(name), ", which is no output or column; ",
                 suggest(name, names));

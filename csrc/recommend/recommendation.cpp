@@ -1,6 +1,7 @@
 #include "recommend/recommendation.h"
 
 #include <cmath>
+#include <random>
 
 #include "wire/instances.h"
 
@@ -10,6 +11,7 @@ namespace {
 // Without a ranker, a search for `limit_per` starts with this many times as many items as are
 // wanted.
 constexpr int64_t kSurplusForLimits = 4;
+constexpr int64_t kSampledItems = 16;
 
 std::shared_ptr<Context> context_of_a_part() {
   auto context = std::make_shared<Context>();
@@ -107,6 +109,7 @@ void Recommendation::start() {
   for (const int32_t item : asked_.included) included.set(item, allowed_[item]);
   const int64_t count = included.count();
   if (count == 0) return;
+  only_included_ = included;
   if (stages_->ranker) {
     for (const int32_t item : included.items()) add_candidate({item, 0});
   } else {
@@ -209,6 +212,9 @@ void Recommendation::add_candidate(Found found) {
 
 int64_t Recommendation::collect() {
   int64_t searched = 0, found = 0;
+  if (!asked_.included.empty() && !searches_.empty()) {
+    for (const Found own : searches_[0].found) only_included_.set(own.item, false);
+  }
   for (const Search& search : searches_) {
     searched += search.searched;
     found += std::ssize(search.found);
@@ -222,16 +228,28 @@ int64_t Recommendation::collect() {
   return std::ssize(unranked_);
 }
 
-std::unique_ptr<Call> Recommendation::rank_call(int64_t begin, int64_t end) {
+std::unique_ptr<Call> Recommendation::call_for(std::span<const int32_t> items) const {
   if (context_->abandoned || monotonic_now() >= deadline) {
     throw RequestError(ErrorKind::kTimeout, "the request's timeout passed before it was answered");
   }
-  const std::span<const int32_t> items(&unranked_.at(begin), end - begin);
-  auto call =
-      std::make_unique<Call>(stages_->ranker, context_of_a_part(),
-                             read_context(asked_.context, *stages_->ranker, catalog_, items));
+  return std::make_unique<Call>(stages_->ranker, context_of_a_part(),
+                                read_context(asked_.context, *stages_->ranker, catalog_, items));
+}
+
+std::unique_ptr<Call> Recommendation::rank_call(int64_t begin, int64_t end) {
+  auto call = call_for(std::span(unranked_).subspan(begin, end - begin));
   end_step("join", end - begin, end - begin);
   return call;
+}
+
+std::vector<int32_t> Recommendation::sample_items() const {
+  Bitmap fit = catalog_.live();
+  for (size_t input = 0; input < asked_.in_context.size(); ++input) {
+    if (!asked_.in_context[input]) fit.remove(corpus_->unfit[input]);
+  }
+  std::vector<int32_t> sample;
+  std::ranges::sample(fit.items(), std::back_inserter(sample), kSampledItems, std::mt19937());
+  return sample;
 }
 
 double Recommendation::finished(float product) const {
@@ -261,9 +279,8 @@ double Recommendation::sum_of_terms(int32_t item, double searched,
   return sum;
 }
 
-void Recommendation::take_ranks(Call& call, int64_t begin) {
-  context_->take_over(*call.context());
-  std::vector<OwnedTensor> outputs = call.take_outputs();
+std::vector<double> Recommendation::scores_of(std::span<const int32_t> items,
+                                              std::vector<OwnedTensor>& outputs) const {
   const Schema& ranker = *stages_->ranker;
   std::vector<std::vector<double>> values(outputs.size());
   std::vector<int> used = asked_.outputs.value_or(std::vector<int>());
@@ -276,26 +293,53 @@ void Recommendation::take_ranks(Call& call, int64_t begin) {
     if (std::ranges::count(used, i) == 0) outputs[i] = OwnedTensor(outputs[i].dtype, Shape{0});
   }
   const bool may_be_masked = std::ranges::any_of(ranker.outputs, &OutputSpec::masked);
-  const int64_t before = std::ssize(candidates_);
-  for (int32_t row = 0; row < call.rows(); ++row) {
-    const int32_t item = unranked_.at(begin + row);
-    const double score = sum_of_terms(item, 0, values, row);
+  std::vector<double> scores(items.size());
+  for (int64_t row = 0; row < std::ssize(items); ++row) {
+    const double score = sum_of_terms(items[row], 0, values, row);
     const auto is_valid = [&](int i) {
       return is_usable(outputs[i], row, ranker.outputs[i].masked);
     };
-    (std::isfinite(score) || (may_be_masked && score < 0)) && std::ranges::all_of(used, is_valid)
-        ? candidates_.push_back({item, places_ + row, score, 0})
-        : leave_out();
+    const bool counts = std::isfinite(score) || (may_be_masked && score < 0);
+    scores[row] = counts && std::ranges::all_of(used, is_valid) ? score : NAN;
+  }
+  return scores;
+}
+
+bool Recommendation::has_score(Call& call, int32_t item) const {
+  std::vector<OwnedTensor> outputs = call.take_outputs();
+  return !std::isnan(scores_of({&item, 1}, outputs)[0]);
+}
+
+int64_t Recommendation::take_ranks(Call& call, int64_t begin) {
+  context_->take_over(*call.context());
+  std::vector<OwnedTensor> outputs = call.take_outputs();
+  const auto items = std::span(unranked_).subspan(begin, call.rows());
+  const std::vector<double> scores = scores_of(items, outputs);
+  const int64_t before = std::ssize(candidates_);
+  for (int32_t row = 0; row < call.rows(); ++row) {
+    std::isnan(scores[row]) ? leave_out()
+                            : candidates_.push_back({items[row], places_ + row, scores[row], 0});
   }
   ranked_.push_back({std::exchange(places_, places_ + call.rows()), std::move(outputs)});
-  end_step("rank", call.rows(), std::ssize(candidates_) - before);
+  const int64_t scored = std::ssize(candidates_) - before;
+  end_step("rank", call.rows(), scored);
+  return scored;
+}
+
+Selection Recommendation::select_retrieved() const {
+  std::vector<Candidate> retrieved = candidates_;
+  std::erase_if(retrieved, [&](const Candidate& own) { return only_included_[own.item]; });
+  return select_best(retrieved, asked_, catalog_);
 }
 
 bool Recommendation::select() {
   unranked_.clear();
   Selection selection = select_best(candidates_, asked_, catalog_);
-  chosen_ = std::move(selection.chosen);
-  bool is_done = std::ssize(chosen_) == asked_.top_k || to_retrieve_ == 0 || !stages_->query;
+  chosen_ = selection.chosen;
+  const auto is_full = [&] { return std::ssize(selection.chosen) == asked_.top_k; };
+  // An included item must not fill a place that a further search would find a better item for.
+  if (is_full() && only_included_.count() > 0) selection = select_retrieved();
+  bool is_done = is_full() || to_retrieve_ == 0 || !stages_->query;
   if (!is_done) {
     to_retrieve_ *= 2;
     plan_searches();

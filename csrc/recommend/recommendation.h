@@ -34,9 +34,13 @@ class Recommendation {
   int64_t collect();
   // Counts the time since the last step as waiting, since other requests have had their turn.
   void resume();
-  // An empty range makes a call that only checks the context.
   std::unique_ptr<Call> rank_call(int64_t begin, int64_t end);
-  void take_ranks(Call& call, int64_t begin);
+  // Returns how many of the call's items got a score. The others are left out.
+  int64_t take_ranks(Call& call, int64_t begin);
+  // These tell a bad context from bad candidates, by ranking items from all over the catalog.
+  std::vector<int32_t> sample_items() const;
+  std::unique_ptr<Call> call_for(std::span<const int32_t> items) const;
+  bool has_score(Call& call, int32_t item) const;
   // Gives up on an unranked item that the ranker refuses.
   void leave_out() { ++left_out_; }
   // Returns whether the answer is complete. If it isn't, there are new searches.
@@ -67,6 +71,10 @@ class Recommendation {
   double finished(float product) const;
   double sum_of_terms(int32_t item, double searched, std::span<const std::vector<double>> outputs,
                       int64_t row) const;
+  // Returns each item's score, or NaN if it has none, and frees the outputs that no one will read.
+  std::vector<double> scores_of(std::span<const int32_t> items,
+                                std::vector<OwnedTensor>& outputs) const;
+  Selection select_retrieved() const;
   std::pair<const Ranked&, int64_t> outputs_of(const Candidate& candidate) const;
   void count_and_prefetch() const;
   bool scores_are_float32() const;
@@ -86,6 +94,7 @@ class Recommendation {
   std::vector<float> query_;
   double log_total_ = 0;  // The logarithm of a softmax's denominator.
   Bitmap allowed_;        // The items that may be returned, and that aren't candidates yet.
+  Bitmap only_included_;  // The candidates that `include` names, and that no search has found.
   int64_t to_retrieve_ = 0;
   std::vector<Search> searches_;
   std::vector<int32_t> unranked_;

@@ -104,13 +104,18 @@ int64_t hash_bucket(const IdMapping& mapping, std::string_view value) {
   }
 }
 
+std::string_view without_hex_prefix(std::string_view value) {
+  const bool has_prefix = value.size() > 2 && (value.starts_with("0x") || value.starts_with("0X"));
+  return value.substr(has_prefix ? 2 : 0);
+}
+
 // Reads any number of digits. Empty text counts as 0, as a missing value does in Criteo's logs.
 int64_t hex_remainder(std::string_view input, std::string_view value, int64_t divisor) {
   constexpr size_t kDigitsInAWord = 16;
-  const bool has_prefix = value.size() > 2 && (value.starts_with("0x") || value.starts_with("0X"));
+  const std::string_view all = without_hex_prefix(value);
   uint64_t rest = 0;
-  for (size_t at = has_prefix ? 2 : 0; at < value.size(); at += kDigitsInAWord) {
-    const std::string_view digits = value.substr(at, kDigitsInAWord);
+  for (size_t at = 0; at < all.size(); at += kDigitsInAWord) {
+    const std::string_view digits = all.substr(at, kDigitsInAWord);
     uint64_t word = 0;
     if (std::from_chars(digits.begin(), digits.end(), word, 16).ptr != digits.end()) {
       bad_input("input ", quote(input), " takes hexadecimal numbers, not ", quote(value));
@@ -145,6 +150,11 @@ void IdMapping::apply(const TensorView& values, int64_t* ids) const {
       });
     }
   }
+}
+
+bool IdMapping::refuses_as_hex(std::string_view value) const {
+  return kind == kHexModulus &&
+         without_hex_prefix(value).find_first_not_of("0123456789abcdefABCDEF") != value.npos;
 }
 
 std::string IdMapping::why_unknown(const TensorView& values, int64_t index) const {

@@ -23,6 +23,9 @@ struct IdMapping {
   // Returns the id for the unknown value at `index`. The mapping must have `defaults`.
   int64_t default_for(const TensorView& values, int64_t index) const;
 
+  // Whether `apply` would throw for this text, since it must be a hexadecimal number and isn't.
+  bool refuses_as_hex(std::string_view value) const;
+
   const char* name() const;
   bool takes_text() const { return kind != kRange && kind != kBuckets; }
 

@@ -9,6 +9,8 @@
 namespace embserve {
 namespace {
 
+constexpr char kNotHex[] = "is no hexadecimal number";
+
 std::optional<WholeNumber> whole_value(const CatalogColumn& cells, int64_t code) {
   const ValueKind kind = cells.form.kind;
   if (kind == ValueKind::kText) return WholeNumber::parse(cells.dictionary[code]);
@@ -42,6 +44,7 @@ const char* Column::append_value(const CatalogColumn& cells, int64_t code) {
     return nullptr;
   }
   if (dtype_ == DType::kBytes && is_text && spec_->mapping->kind != IdMapping::kModulus) {
+    if (spec_->mapping->refuses_as_hex(cells.dictionary[code])) return kNotHex;
     append(cells.dictionary[code]);
     return nullptr;
   }
@@ -49,6 +52,7 @@ const char* Column::append_value(const CatalogColumn& cells, int64_t code) {
   if (!number || (dtype_ == DType::kInt64 && !number->fits_int64())) return "is no whole number";
   if (dtype_ == DType::kBool && number->bits() > 1) return "is neither true nor false";
   WholeNumber::Digits digits;
+  if (number->negative && spec_->mapping && spec_->mapping->refuses_as_hex("-")) return kNotHex;
   dtype_ == DType::kBytes   ? append(message_.keep_text(number->write(digits)))
   : dtype_ == DType::kInt64 ? append(number->bits())
                             : append(number->bits() == 1);
@@ -69,7 +73,7 @@ const char* Column::try_cell(const CatalogColumn& cells, int32_t item) {
     const auto has_fill = [](const Scaling& own) { return own.fill.has_value(); };
     const bool fills = !spec_->scaling.empty() && std::ranges::all_of(spec_->scaling, has_fill);
     if (item == kAbsent || !(fills || (is_ragged() && cells.form.is_list))) {
-      return "is missing, and the input has no default";
+      return "is missing, and the input has no default in the spec";
     }
     count = fills ? std::max<int64_t>(spec_->row_shape.value_or(Shape{}).count(), 0) : 0;
     for (int64_t i = 0; i < count; ++i) append(double{NAN});

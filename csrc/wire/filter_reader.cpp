@@ -73,9 +73,10 @@ class FilterReader {
         if (json_.peek() == '{') return negation_of(read_tests(column, depth + 1));
         bad_input("'$not' of column ", quote(name), " takes tests, such as {\"$gt\": 0}");
       }
-      constexpr std::string_view kTests[] = {"$eq",  "$ne", "$in",  "$nin",    "$gt",
-                                             "$gte", "$lt", "$lte", "$exists", "$not"};
-      bad_input("the filter has no test ", quote(test), "; ", suggest(test, kTests));
+      // The nearest name may mean the opposite, so this lists them all.
+      bad_input("the filter has no test ", quote(test),
+                "; the tests are $eq, $ne, $in, $nin, $gt, $gte, $lt, $lte, $exists and $not, and "
+                "on a list column each one looks at the elements");
     });
     if (!has_test) bad_input("the filter gives column ", quote(name), " no test");
     return tests;

@@ -50,6 +50,38 @@ std::optional<IdMapping> strict_mapping(const Schema& schema, int input) {
   return range;
 }
 
+struct Checked {
+  std::vector<int32_t> unfit;    // The input can't read these items' cells.
+  std::vector<int32_t> unknown;  // The mapping lacks one of these items' values.
+};
+
+Checked check_cells(const InputSpec& spec, const std::optional<IdMapping>& mapping,
+                    const Catalog& catalog, std::span<const int32_t> items) {
+  const CatalogColumn* const cells = column_for(spec, &catalog);
+  std::vector<int32_t> unfit, unknown, fit;
+  for (size_t first = 0; cells && first < items.size(); first += kItemsCheckedAtOnce) {
+    Message message;
+    int64_t room = INT64_MAX;
+    Column values(spec.name, &spec, message, room);
+    fit.clear();
+    for (const int32_t item :
+         items.subspan(first, std::min(kItemsCheckedAtOnce, items.size() - first))) {
+      (values.try_cell(*cells, item) ? unfit : fit).push_back(item);
+    }
+    if (!mapping) continue;
+    const std::vector<int64_t> lengths = values.lengths();
+    std::move(values).finish_flat();
+    std::vector<int64_t> ids(message.tensors[0].count());
+    mapping->apply(message.tensors[0], ids.data());
+    auto end = ids.begin();
+    for (size_t row = 0; row < fit.size(); ++row) {
+      const auto begin = std::exchange(end, end + lengths[row]);
+      if (std::find(begin, end, IdMapping::kUnknown) != end) unknown.push_back(fit[row]);
+    }
+  }
+  return {unfit, unknown};
+}
+
 }  // namespace
 
 const CatalogColumn* column_for(const InputSpec& spec, const Catalog* catalog) {
@@ -86,37 +118,35 @@ void join_by_keys(const Schema& schema, const Catalog& catalog, Message& message
   const std::vector<int32_t> items = items_with(*keys, catalog);
   if (!is_input) message.tensors.erase(message.tensors.begin() + (keys - message.tensors.data()));
   schema.stats->items.unknown_keys += std::ranges::count(items, kAbsent);
-  int64_t room = schema.limits.ids + schema.limits.lookup_bytes / 8;
+  int64_t room = schema.limits.ids;
   for (const InputSpec* spec : missing) join_input(*spec, catalog, items, message, room);
+}
+
+double values_joined(const Schema& schema, const Catalog& catalog) {
+  double values = 0;
+  for (const InputSpec& spec : schema.inputs) {
+    if (const CatalogColumn* cells = column_for(spec, &catalog)) values += cells->codes().size();
+  }
+  return values / std::max<int64_t>(catalog.size(), 1);
 }
 
 std::vector<int32_t> items_unfit_for(const Schema& schema, int input, const Catalog& catalog,
                                      std::span<const int32_t> items) {
-  const InputSpec& spec = schema.inputs[input];
-  const CatalogColumn* const cells = column_for(spec, &catalog);
-  const std::optional<IdMapping> mapping = strict_mapping(schema, input);
-  std::vector<int32_t> unfit, fit;
-  for (size_t first = 0; cells && first < items.size(); first += kItemsCheckedAtOnce) {
-    Message message;
-    int64_t room = INT64_MAX;
-    Column values(spec.name, &spec, message, room);
-    fit.clear();
-    for (const int32_t item :
-         items.subspan(first, std::min(kItemsCheckedAtOnce, items.size() - first))) {
-      (values.try_cell(*cells, item) ? unfit : fit).push_back(item);
-    }
-    if (!mapping) continue;
-    const std::vector<int64_t> lengths = values.lengths();
-    std::move(values).finish_flat();
-    std::vector<int64_t> ids(message.tensors[0].count());
-    mapping->apply(message.tensors[0], ids.data());
-    auto end = ids.begin();
-    for (size_t row = 0; row < fit.size(); ++row) {
-      const auto begin = std::exchange(end, end + lengths[row]);
-      if (std::find(begin, end, IdMapping::kUnknown) != end) unfit.push_back(fit[row]);
-    }
-  }
+  auto [unfit, unknown] =
+      check_cells(schema.inputs[input], strict_mapping(schema, input), catalog, items);
+  unfit.insert(unfit.end(), unknown.begin(), unknown.end());
   return unfit;
+}
+
+std::vector<std::pair<std::string, std::vector<int32_t>>> items_tolerated(const Schema& schema,
+                                                                          const Catalog& catalog) {
+  std::vector<std::pair<std::string, std::vector<int32_t>>> all;
+  for (const InputSpec& spec : schema.inputs) {
+    if (!spec.mapping || !spec.mapping->vocabulary || spec.unknown == UnknownIds::kError) continue;
+    all.emplace_back(spec.name,
+                     check_cells(spec, spec.mapping, catalog, catalog.live().items()).unknown);
+  }
+  return all;
 }
 
 std::string why_unfit(const Schema& schema, const Catalog& catalog, int32_t item) {

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from math import inf, nan
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -290,6 +291,11 @@ def test_keys(read, content, kind, keys):
 def test_the_index_of_pandas_may_be_the_key(read):
     name = "__index_level_0__"
     assert read({name: [5]}, key=name) == {name: ("whole", [5])}
+
+
+def test_an_evenly_spaced_index_may_be_the_key(tmp_path):
+    pd.DataFrame({"n": [1, 2]}, pd.RangeIndex(5, 11, 3, name="sku")).to_parquet(tmp_path / "items")
+    assert as_python(read_items(tmp_path / "items", "sku"))["sku"] == ("whole", [5, 8])
 
 
 def test_a_folder_of_parts_is_one_table(tmp_path):

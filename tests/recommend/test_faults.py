@@ -170,7 +170,7 @@ def nested(depth):
         ({"filter": {"year": None}}, 400, "$exists"),
         ({"filter": {"year": [1]}}, 400, "$in"),
         ({"filter": {"year": {}}}, 400, "no test"),
-        ({"filter": {"year": {"$gtee": 1}}}, 400, "did you mean '$gte'"),
+        ({"filter": {"year": {"$gtee": 1}}}, 400, "the tests are $eq"),
         ({"filter": {"year": {"$in": 1}}}, 400, "list"),
         ({"filter": []}, 400, "object"),
         ({"filter": nested(13)}, 400, "12 levels"),
@@ -322,3 +322,31 @@ def test_any_width_and_any_scale_give_the_true_top(tmp_path, echo, width):
         assert found == model.recommend({"vector": query}, 3000)[:20]
         expected = np.sort(vectors.astype(np.float64) @ query)[::-1][:20]
         assert [own["score"] for own in found] == pytest.approx(expected, rel=1e-4, abs=1e-2)
+
+
+@pytest.mark.parametrize("condition", [None, {"lot": {"$lt": 8}}])
+def test_recall_holds_for_new_items_far_from_every_partition(tmp_path, echo, condition):
+    columns = {"item": np.arange(40_000), "vector": as_lists(clustered(40_000))}
+    columns["lot"] = columns["item"] % 100
+    model, _ = stocked(tmp_path, echo, columns, "--index", "partitioned")
+    random = np.random.default_rng(1)
+    with InProcess(model.parent) as server:
+
+        def found(query, exact):
+            asked = {"context": {"vector": query}, "filter": condition, "exact": exact}
+            return set(shop.keys_in(server.recommend("shop", asked).json()["items"]))
+
+        new = enumerate(random.normal(scale=1.5, size=(500, 16)).tolist(), 50_000)
+        server.put_items("shop", [{"item": n, "vector": own, "lot": n % 20} for n, own in new])
+        queries = random.normal(size=(40, 16)).tolist()
+        assert np.mean([len(found(own, False) & found(own, True)) for own in queries]) >= 9.4
+        asked = {"context": {"vector": queries[0]}, "filter": condition, "trace": True}
+        assert "search_partitioned" in server.recommend("shop", asked).body.decode()
+
+
+def test_an_included_item_takes_no_place_that_a_better_one_could_fill(tmp_path, echo):
+    scores = {f"a{n}": 100.0 - n for n in range(20)} | {"b": 50.0, "worst": -9.0}
+    vectors = [[score, 0] for score in scores.values()]
+    columns = {"item": [*scores], "vector": vectors, "brand": [key[0] for key in scores]}
+    model = embserve.load(stocked(tmp_path, echo, columns)[0])
+    assert letters(model, top_k=2, limit_per={"brand": 1}, include=["worst"]) == "a0b"

@@ -113,5 +113,27 @@ def test_items_that_fail_only_when_they_run_fail_no_request(tmp_path):
     assert loaded.infer({"item": [4, 9], "boost": [1.0]})["output_0"].tolist() == [3, 4]
     with pytest.raises(RequestError, match="out of range"):
         loaded.recommend({"boost": 0, "shelf": 99})
+    with pytest.raises(RequestError, match="not finite for any item"):
+        loaded.recommend({"boost": 0, "size": -1}, filter={"shelf": 5})
     with pytest.raises(RequestError, match="the catalog lacks the item"):
         loaded.infer({"item": [-4], "boost": [1.0]})
+
+
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.item = nn.Embedding(2, 1)
+
+    def forward(self, item, vector):
+        return self.item(item)[:, 0] + vector.sum(1)
+
+
+def test_joined_cells_count_against_the_limit_on_every_route(tmp_path):
+    embserve.save(
+        Wide(), tmp_path / "wide", {"item": torch.arange(2), "vector": torch.rand(2, 2000)}
+    )
+    shop.give_catalog(tmp_path / "wide", {"item": [1], "vector": [[0.5] * 2000]})
+    with InProcess(tmp_path) as server:
+        assert server.infer("wide", {"item": [1] * 500}).status == 200
+        server.infer("wide", {"item": [1] * 3000}).assert_refused(413, "split it")
+        server.predict("wide", {"instances": [{"item": 1}] * 3000}).assert_refused(413, "split it")

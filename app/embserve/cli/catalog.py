@@ -58,10 +58,17 @@ def catalog(
 
 
 def print_trial(trial: "Trial") -> None:
+    from embserve.runtime.recommend.trial import CANNOT_RECOMMEND
+
     if trial.joined:
         print(f"The ranker takes these inputs from the catalog: {', '.join(trial.joined)}")
     if trial.unjoined:
         print(f"It takes these from each request's context: {', '.join(trial.unjoined)}")
+    for name in trial.shadowed:
+        print(
+            f"The query model takes {name!r} too, so the ranker gets the request's value, and not "
+            "the item's. If it needs the item's, rename the query model's input"
+        )
     if trial.defaulted:
         names = ", ".join(trial.defaulted)
         print(f"Lacking such columns, the item tower takes its default for: {names}")
@@ -72,9 +79,13 @@ def print_trial(trial: "Trial") -> None:
         )
     elif trial.searched:
         print("Every search is exact, so its recall is 1.000")
-    else:
+    elif trial.can_rank:
         print("A request ranks every item that it allows")
+    else:
+        print(f"The catalog fills in the model's inputs, but {CANNOT_RECOMMEND}")
     size = ByteSize(trial.bytes).human_readable(separator=" ")
     print(f"The {trial.items:,} items take {size} of memory")
     for reason in trial.left_out:
         print(f"Left out: {reason}")
+    for finding in trial.unknown:
+        print(f"Unknown values: {finding}")

@@ -59,6 +59,9 @@ def compose(order: Order) -> Composed:
     tower = None if named else _opened(Path(order.items))
     catalog = read_catalog(order.out)
     plan = _plan(order, named, query, tower, ranker)
+    if ranker and catalog:
+        inputs, columns = ranker.engine.manifest.inputs, {c.name for c in catalog.layout.columns}
+        plan = replace(plan, joined=tuple(own.name for own in inputs if own.name in columns))
     others = {QUERY: query if ranker else None, TOWER: tower}
     stages = {"query": query, "items": tower, "rank": ranker}
     size = sum(t.bytes for own in stages.values() if own for t in own.engine.manifest.tables)
@@ -141,7 +144,7 @@ def _width_of(output: Output) -> int:
 
 
 def _check_rank_by(ranker: Manifest, name: str | None) -> None:
-    single = [own.name for own in ranker.outputs if own.shape is not None and set(own.shape) <= {1}]
+    single = [own.name for own in ranker.outputs if own.is_single]
     if (name := name or ranker.outputs[0].name) not in single:
         raise ModelError(
             f"the ranker has no output {name!r} with one value for each item, to rank by: pass "

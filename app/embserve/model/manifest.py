@@ -159,6 +159,11 @@ class Output(Strict):
     datatype: Datatype = "FP32"
     shape: RowShape | None = None
 
+    @property
+    def is_single(self) -> bool:
+        """Whether it has one value for each row."""
+        return self.shape is not None and set(self.shape) <= {1}
+
 
 @dataclass(frozen=True)
 class Score(Strict):
@@ -191,6 +196,7 @@ class Composition(Strict):
     metric: Literal["dot", "cosine"] = "dot"
     index: Literal["auto", "exact", "partitioned"] = "auto"
     retrieve: int = 500
+    joined: tuple[str, ...] = ()  # The ranker's inputs that columns filled when it was composed.
 
     def __post_init__(self) -> None:
         if [self.tower, self.table, self.column].count(None) != 2:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain
 from math import inf
 
-from embserve.model.manifest import Input, Manifest
+from embserve.model.manifest import QUERY, Input, Manifest
 from embserve.model.preprocessing import Buckets, Hash, Vocabulary
 from embserve.protocol import signature
 from embserve.protocol.signature import TensorForm
@@ -12,27 +12,41 @@ from embserve.protocol.signature import TensorForm
 
 def breaks(old: Manifest, new: Manifest) -> str | None:
     """Returns the first change that would break existing callers, or None."""
+    if old.query_stage is not None and new.query_stage is None:
+        return "it can't search for items, because it isn't composed and scores no table"
     if old.composition and new.composition:
         if why := next(_changes_of_context(old, new), None):
             return why
-        if not (old.composition.query and new.composition.query):
+        if not old.composition.query:
             return None  # Without a ranker, the version's own model is the query model.
+        if not new.composition.query:
+            return f"it has no ranker, so the output {old.outputs[0].name!r} is gone"
     # Format 1 versions were deployed without the check of meanings, so they are exempt from it.
     meanings = _changes_of_meaning(old, new) if new.format_version > 1 else ()
     return next(chain(_changes_of_form(old, new), meanings), None)
 
 
+def _joined(manifest: Manifest) -> tuple[str, ...]:
+    return manifest.composition.joined if manifest.composition else ()
+
+
+def _context_of(manifest: Manifest) -> list[Input]:
+    """Returns the inputs that a `:recommend` request fills. Two stages may share a name."""
+    own = [spec for spec in manifest.inputs if spec.name not in _joined(manifest)]
+    return [*own, *manifest.stages[QUERY].inputs] if manifest.query_stage else own
+
+
 def _changes_of_context(old: Manifest, new: Manifest) -> Iterator[str]:
-    """Compares two compositions' query models. A ranker's inputs may come from columns."""
-    was, now = (own.stages[own.query_stage or ""] for own in (old, new))
-    sent = {spec.name: spec for spec in (*old.inputs, *was.inputs)}
-    taken = {spec.name: spec for spec in (*new.inputs, *now.inputs)}
-    yield from (f"the input {own.name!r} is gone" for own in was.inputs if own.name not in taken)
-    for spec in now.inputs:
+    # Where two stages share an input, callers have to satisfy the stricter one.
+    sent = {spec.name: spec for spec in sorted(_context_of(old), key=_is_required)}
+    taken = {spec.name for spec in (*new.inputs, *_context_of(new))}
+    meanings = {(spec.name, _meaning(spec)) for spec in _context_of(old)}
+    yield from (f"the input {name!r} is gone" for name in sent if name not in taken)
+    for spec in _context_of(new):
         before = sent.get(spec.name)
         if _is_required(spec) and not (before and _is_required(before)):
             yield f"the input {spec.name!r} is now required"
-        elif before and _meaning(before) != _meaning(spec):
+        elif before and (spec.name, _meaning(spec)) not in meanings:
             yield f"the input {spec.name!r} now takes {_meaning(spec)}, not {_meaning(before)}"
 
 
@@ -51,7 +65,8 @@ def _changes_of_form(old: Manifest, new: Manifest) -> Iterator[str]:
         elif not (_fits(sent, wanted) and (name in any_type or _kind(sent) == _kind(wanted))):
             yield f"the input {name!r} is now {_form(wanted)}, not {_form(sent)}"
     for name, wanted in after.items():
-        if not wanted.optional and (name not in before or before[name].optional):
+        is_needed = not wanted.optional and name not in _joined(new)
+        if is_needed and (name not in before or before[name].optional):
             yield f"the input {name!r} is now required"
     if _sparse_order(old, new) != _sparse_order(new, old):
         yield "the features are in another order, which changes the meaning of 'sparse.values'"

@@ -14,6 +14,7 @@ from embserve.model.tensors import Strings, describe
 from embserve.retrieval.naming import naming_inputs
 from embserve.runtime.decode.native_schema import mapping_of
 from embserve.runtime.decode.plain_values import WHOLE_NUMBER
+from embserve.runtime.growth import growing_tables
 from embserve.storage.vocabulary_file import LONGEST_ENTRY_BYTES
 from embserve.updates.added import Added, Entries, check_added
 from embserve.updates.file_format import Update
@@ -53,12 +54,14 @@ def keyed_update(
     if not len(places):
         return Update([checked_rows(manifest, table, ids, rows)])
 
-    names = _growing_tables(parts, own_name, spec.raw, keys[places[0]])
+    names = growing_tables(parts, own_name, spec.raw, keys[places[0]])
     tables = tuple(prefix + name for name in names)
     first = max(own.rows for own in manifest.all_tables if own.name in tables)
     next_id, entries = max(first, max(earlier.values(), default=-1) + 1), {}
+    is_searched = prefix == manifest.query_stage and manifest.searched_table in names
     for place in places.tolist():
-        key = _as_entry(keys[place], spec.raw)
+        # The keys of a searched table name items, and a catalog's whole numbers are signed.
+        key = _as_entry(keys[place], spec.raw, 63 if is_searched else 64)
         if key not in entries:
             entries[key] = earlier.get(key, next_id)
             next_id += key not in earlier
@@ -88,31 +91,12 @@ def _known_ids(parts: Parts, table: str, keys: list[str]) -> tuple[Input, np.nda
     return next(iter(specs.values())), ids
 
 
-def _growing_tables(parts: Parts, table: str, raw: Vocabulary, key: str) -> list[str]:
-    """Returns the tables that read this vocabulary's ids, since each needs a row for a new one."""
-
-    def refusal(why: str) -> RequestError:
-        return RequestError(f"the key {key[:100]!r} is new, but table {table!r} can't grow: {why}")
-
-    if raw.is_managed:
-        raise refusal("its keys are those of a managed-collision map, which a Publisher pushes")
-    names = []
-    for info in parts.manifest.tables:
-        raws = {own.raw for own in naming_inputs(parts, info.name) if own.raw}
-        if raw in raws and (len(raws) > 1 or info.copied_in_graph):
-            problem = (
-                "is copied in the graph" if info.copied_in_graph else "has other vocabularies too"
-            )
-            raise refusal(f"table {info.name!r} {problem}; import a new version")
-        names += [info.name] * (raw in raws)
-    return names
-
-
-def _as_entry(key: str, raw: Vocabulary) -> str:
+def _as_entry(key: str, raw: Vocabulary, bits: int) -> str:
     if not 0 < len(key.encode(errors="replace")) <= LONGEST_ENTRY_BYTES:
         raise RequestError(f"a key must have 1 to {LONGEST_ENTRY_BYTES} bytes")
     if not raw.whole_numbers:
         return key.encode(errors="replace").decode()
-    if not (found := WHOLE_NUMBER.fullmatch(key)) or not -(2**63) <= int(found[1]) < 2**64:
-        raise RequestError(f"the vocabulary's keys are whole numbers, not {key[:100]!r}")
+    if not (found := WHOLE_NUMBER.fullmatch(key)) or not -(2**63) <= int(found[1]) < 2**bits:
+        wanted = f"whole numbers below 2^{bits}"
+        raise RequestError(f"the vocabulary's keys are {wanted}, not {key[:100]!r}")
     return str(int(found[1]))

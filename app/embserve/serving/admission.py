@@ -8,6 +8,7 @@ Use this module only on the event loop's thread.
 """
 
 import asyncio
+from functools import partial
 
 from embserve import _native
 from embserve.errors import ErrorKind, RequestError, overloaded
@@ -49,13 +50,13 @@ class Lease(Reservation):
         gate.inside += 1
         try:
             if gate.is_shut:
-                await gate.wait()
-            decode = served.engine.decoder.decode
-            if len(body) <= _LARGEST_BODY_ON_LOOP:
-                call = decode(guard, body, json_bytes)
+                await self._wait_at_gate(guard, body, json_bytes)
+            decoder = served.engine.decoder
+            if len(body) * decoder.growth <= _LARGEST_BODY_ON_LOOP:
+                call = decoder.decode(guard, body, json_bytes)
             else:
                 run_in = asyncio.get_running_loop().run_in_executor
-                call = await run_in(served.codec, decode, guard, body, json_bytes)
+                call = await run_in(served.codec, decoder.decode, guard, body, json_bytes)
             # A tiny request can ask for a large reply, so the reply's bytes are reserved up front.
             self.grow(call.expected_bytes)
             if call.rows:
@@ -77,7 +78,9 @@ class Lease(Reservation):
     async def recommend(self, guard: _native.ContextGuard, body: bytes) -> bytes:
         """Decodes a `:recommend` body, and waits for a worker to search, rank and encode."""
         served = self._served
-        async with served.gate.passed():
+        with served.gate.counted():
+            if served.gate.is_shut:
+                await self._wait_at_gate(guard, body, None)
             if len(body) <= _LARGEST_QUESTION_ON_LOOP:
                 job = served.recommender.decode(guard, body)
             else:
@@ -86,6 +89,18 @@ class Lease(Reservation):
             self.grow(job.asked.expected_bytes)
             await served.job_batcher.run(job, self._caller)
         return job.result()
+
+    async def _wait_at_gate(
+        self, guard: _native.ContextGuard, body: bytes, json_bytes: int | None
+    ) -> None:
+        """The request can't be decoded until the gate opens, so its timeout is read ahead."""
+        served = self._served
+        read = partial(_native.seconds_left, served.engine.decoder.schema, guard, body, json_bytes)
+        if len(body) <= _LARGEST_BODY_ON_LOOP:
+            seconds = read()
+        else:
+            seconds = await asyncio.get_running_loop().run_in_executor(served.codec, read)
+        await served.gate.wait(seconds)
 
 
 class Admission:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from embserve import _native
-from embserve.errors import ErrorKind, RequestError, failure_of, overloaded
+from embserve.errors import RequestError, failure_of, overloaded, timed_out
 from embserve.runtime.engine import Engine
 from embserve.runtime.recommend.pipeline import Job
 from embserve.runtime.recommend.recommender import Recommender
@@ -122,8 +122,7 @@ class Batcher:
         now, earliest = time.monotonic(), math.inf
         for ticket, deadline in self._deadlines.items():
             if deadline <= now:
-                message = "the request's timeout passed before it was answered"
-                _fail(self._waiting[ticket], RequestError(message, ErrorKind.TIMEOUT))
+                _fail(self._waiting[ticket], timed_out())
             else:
                 earliest = min(earliest, deadline)
         if earliest < math.inf:

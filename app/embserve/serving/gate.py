@@ -6,8 +6,11 @@ old weights meet the new rows, and would let a decode read a catalog while it ch
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from embserve.errors import timed_out
 
 _POLL_SECONDS = 0.0005
 
@@ -22,27 +25,30 @@ class Gate:
         self.inside = 0
         self.is_shut = False
         self._stopping = stopping
-        self._opened = asyncio.Event()
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self._opened: asyncio.Future[None] = self._loop.create_future()
 
-    async def wait(self) -> None:
-        """Waits outside until the gate is open. The caller is counted in `inside`."""
+    async def wait(self, seconds: float | None = None) -> None:
+        """Waits outside until the gate is open, or raises. The caller is counted in `inside`."""
+        started = time.monotonic()
         while self.is_shut:
-            self._opened.clear()
+            left = None if seconds is None else started + seconds - time.monotonic()
+            if left is not None and left <= 0:
+                raise timed_out()
             self.inside -= 1
             try:
-                await self._opened.wait()
+                # A request may run without a task, which `asyncio.timeout` would need.
+                await asyncio.wait([self._opened], timeout=left)
             finally:
                 self.inside += 1
 
-    @asynccontextmanager
-    async def passed(self) -> AsyncIterator[None]:
+    @contextmanager
+    def counted(self) -> Iterator[None]:
         """Counts the block as inside. Inference does the same by hand, which is quicker."""
         self.inside += 1
         try:
-            await self.wait()
             yield
         finally:
             self.inside -= 1
@@ -57,4 +63,8 @@ class Gate:
             yield
         finally:
             self.is_shut = False
-            self._loop.call_soon_threadsafe(self._opened.set)
+            self._loop.call_soon_threadsafe(self._wake_waiters)
+
+    def _wake_waiters(self) -> None:
+        self._opened.set_result(None)
+        self._opened = self._loop.create_future()

@@ -29,7 +29,18 @@ def read_parquet(source: Path | bytes) -> Table:
         raise ValueError(
             f"it can't be read as Parquet, so export it again: {first_line(error)}"
         ) from error
+    table = _with_range_index(table)
     return Table(by_name(table.column_names, table.columns), lambda row: f"row {row + 1}")
+
+
+def _with_range_index(table: pa.Table) -> pa.Table:
+    """pandas stores an evenly spaced index as three numbers in the metadata, not as a column."""
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] not in (None, *table.column_names):
+            values = range(index["start"], index["stop"], index["step"])
+            if len(values) == len(table):  # The metadata outlives a later filter of the rows.
+                table = table.append_column(str(index["name"]), pa.array(values, pa.int64()))
+    return table
 
 
 def _read_parts(folder: Path) -> Table:

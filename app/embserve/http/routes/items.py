@@ -37,7 +37,8 @@ async def update_items(
 async def stored_item(name: str, key: str, service: TheService) -> Response:
     """Returns every column of one item."""
     served = service.repository.find(name)
-    async with served.gate.passed():
+    with served.gate.counted():
+        await served.gate.wait()
         if not (catalog := served.recommender.catalog):
             raise no_catalog(name)
         if (item := catalog.native.find(key.encode(errors="replace").decode())) < 0:

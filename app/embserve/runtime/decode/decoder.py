@@ -22,8 +22,15 @@ class Decoder:
         self.stats = _native.ModelStats(name, version, [t.name for t in parts.manifest.all_tables])
         # It fills in the inputs that a request leaves out. It must not change during a decode.
         self.catalog: _native.Catalog | None = None
+        self.growth = 1.0  # About how many times larger the catalog's cells can make a body.
         self._limits, self._first_table = limits, 0
         self._prepare(parts)
+
+    def join(self, catalog: _native.Catalog | None) -> None:
+        """Call it again when the catalog's items have changed."""
+        self.catalog = catalog
+        # A key takes at least two bytes of a body.
+        self.growth = 1 + _native.values_joined(self.schema, catalog) / 2 if catalog else 1.0
 
     def count_in(self, stats: _native.ModelStats, stage: str, parts: Parts) -> None:
         """Makes the decoder of a composition's stage count into the statistics of the whole."""

@@ -12,7 +12,7 @@ from embserve.compiler.dense.standalone import CompiledStage
 from embserve.compiler.dry_run import SAMPLE_SIZES, sample_ids_stage, sample_inputs
 from embserve.compiler.id_recipes import Folded, cast_inputs, fold_ids
 from embserve.compiler.interpreter import Interpreter, Kernel, Values
-from embserve.errors import BadIndexError, ErrorKind, RequestError, first_line
+from embserve.errors import BadIndexError, ErrorKind, RequestError, failure_of, first_line
 from embserve.model.graph import ROWS, Ref, Stage
 from embserve.model.manifest import TORCH_TYPES
 from embserve.model.parts import Parts
@@ -77,6 +77,8 @@ class IdsStage:
                 self._bind_in_parts(call, max_ids)
         except BadIndexError as error:
             raise self._refusal(error) from error
+        except RuntimeError as error:
+            raise failure_of(error, f"computing ids failed: {first_line(error)}") from error
 
     def _bind_in_parts(self, call: _native.Call, max_ids: int) -> None:
         given, shared = {}, set()

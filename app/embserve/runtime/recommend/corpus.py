@@ -11,6 +11,7 @@ from embserve.runtime.recommend.sources import Source
 
 _LEAST_CHANGES_TO_REBUILD = 10_000
 _LEAST_SECONDS_TO_REBUILD = 60
+_MOST_STRAYS = 0.1  # As a share of the items. Every search reads them all.
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,17 @@ class Corpus:
         if retrieval:
             self.native.note_vectors(catalog.native.live())
         self.count = catalog.native.count  # Any thread may read this copy.
+        self._strays = 0
+        self.is_torn = False  # Set if it has followed only a part of a row update.
         self._changes, self._size, self._built_at = 0, self.count, time.monotonic()
 
     @property
     def is_worn(self) -> bool:
-        """Whether so much has changed that removed items waste memory, or partitions fit badly."""
-        is_old = time.monotonic() - self._built_at > _LEAST_SECONDS_TO_REBUILD
-        return is_old and self._changes > max(self._size, _LEAST_CHANGES_TO_REBUILD)
+        """Whether it is torn, removed items waste much memory, or the partitions fit badly."""
+        if time.monotonic() - self._built_at < _LEAST_SECONDS_TO_REBUILD:
+            return False
+        is_changed = self._changes > max(self._size, _LEAST_CHANGES_TO_REBUILD)
+        return self.is_torn or is_changed or self._strays > self.count * _MOST_STRAYS
 
     def put_off_rebuilding(self) -> None:
         self._built_at = time.monotonic()
@@ -53,4 +58,5 @@ class Corpus:
         assert self.retrieval
         self.retrieval.searcher.put(items, self._threads)
         self.native.note_vectors(items)
+        self._strays = self.index.strays if self.index else 0
         self._changes += len(items) if self.retrieval.recall else 0

@@ -1,9 +1,13 @@
 """Follows a model's catalog, so that a request sees all of an item update or none of it."""
 
 import logging
+import math
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from embserve import _native
@@ -14,11 +18,14 @@ from embserve.errors import ModelError, RequestError, first_line
 from embserve.model.manifest import Composition
 from embserve.runtime.memory import require_room
 from embserve.runtime.recommend.recommender import Recommender, no_catalog
-from embserve.runtime.updater import Progress, not_stored
+from embserve.runtime.updater import Pause, Progress, not_stored
 from embserve.updates.log import OvertakenError, StalledError
 from embserve.updates.reader import RewrittenError
 
 _log = logging.getLogger("embserve.updates")
+_LARGEST_READ_IN_A_PAUSE = 16 << 10
+_LEAST_SECONDS_IN_A_PAUSE = 0.005
+_SECONDS_BETWEEN_TURNS = 0.005  # Waiting requests and row updates get in meanwhile.
 
 
 class ItemUpdater:
@@ -45,18 +52,22 @@ class ItemUpdater:
         return lambda: log.newest() != refused_at
 
     def catch_up(self) -> None:
-        if self._reader.last or has_catalog(self._log):
+        while True:
             with self._recommender.changing:
-                self._catch_up()
+                if not self._take_a_turn():
+                    return
+            time.sleep(_SECONDS_BETWEEN_TURNS)
 
     def tidy(self) -> None:
         """Rebuilds the corpus if it has changed beyond recognition. That may take seconds."""
-        if (corpus := self._recommender.corpus) and corpus.is_worn:
-            with self._recommender.changing:
+        recommender = self._recommender
+        if (corpus := recommender.corpus) and corpus.is_worn:
+            with recommender.changing:
                 try:
-                    if corpus is self._recommender.corpus:
-                        self._recommender.replace_catalog(corpus.catalog.compacted())
-                except (ModelError, RequestError, MemoryError) as error:
+                    if corpus is recommender.corpus:
+                        stored = recommender.catalog
+                        recommender.replace_catalog(stored and stored.compacted())
+                except Exception as error:
                     corpus.put_off_rebuilding()
                     _log.error(
                         f"the index can't be rebuilt: {first_line(error)}", extra=self._about
@@ -64,6 +75,7 @@ class ItemUpdater:
 
     def write(self, body: bytes) -> int:
         """Stores and applies an update, and returns its number. If it raises, none was stored."""
+        self.catch_up()
         with self._recommender.changing:
             while True:
                 self._catch_up()
@@ -105,22 +117,40 @@ class ItemUpdater:
         self.progress = Progress(reader.last, reader.written_at or 0, self.progress.rows, rejected)
 
     def _catch_up(self) -> None:
-        if self._refused_at and not self.change_check()():
-            return
-        stalled = ""
+        while self._take_a_turn():
+            pass
+
+    def _take_a_turn(self) -> bool:
+        """Applies some updates, and records why if it can't. Returns whether more are waiting."""
+        stalled, has_more = "", False
         try:
-            try:
-                while self._reader.advance(self._apply):
-                    pass
-            except (RewrittenError, _ReplacedError):
-                self._load()
+            if self._refused_at and not self.change_check()():
+                return False
+            if self._reader.last or has_catalog(self._log):
+                try:
+                    has_more = self._apply_in_one_pause()
+                except (RewrittenError, _ReplacedError):
+                    self._load()
         except Exception as error:
             stalled = first_line(error)
             if stalled != self.progress.stalled:
                 _log.error(f"item updates have stopped: {stalled}", extra=self._about)
         self.progress = replace(self.progress, stalled=stalled)
+        return has_more
 
-    def _apply(self, entry: CatalogEntry) -> None:
+    def _apply_in_one_pause(self) -> bool:
+        """A pause first waits for every running request, so small updates share one."""
+        with _SharedPause(self._recommender.pause) as pause:
+            while self._reader.advance(partial(self._apply, pause)):
+                try:
+                    size = self._log.path(self._reader.last + 1).stat().st_size
+                except FileNotFoundError:
+                    return False
+                if size > _LARGEST_READ_IN_A_PAUSE or pause.is_overdue:
+                    return True
+        return False
+
+    def _apply(self, pause: "_SharedPause", entry: CatalogEntry) -> None:
         recommender, before = self._recommender, self.progress
         if entry.layout or not recommender.catalog:
             raise _ReplacedError
@@ -133,14 +163,34 @@ class ItemUpdater:
             )
             return
         commit = recommender.prepare_items(changes)
-        with recommender.pause(True):
-            try:
-                commit()
-            except BaseException:
-                self._reader.move_to(0)  # Part of it may have been applied, so start afresh.
-                raise
+        pause.begin()
+        try:
+            commit()
+        except BaseException:
+            self._reader.move_to(0)  # Part of it may have been applied, so start afresh.
+            raise
         rows = before.rows + changes.items.size
         self.progress = Progress(entry.number, entry.written_at, rows, before.rejected)
+
+
+class _SharedPause(ExitStack):
+    """A pause that lasts from the first `begin` to the end of the `with` block."""
+
+    def __init__(self, pause: Pause) -> None:
+        super().__init__()
+        self._pause, self._due = pause, math.inf
+
+    def begin(self) -> None:
+        if self._due == math.inf:
+            asked_at = time.monotonic()
+            self.enter_context(self._pause(True))
+            now = time.monotonic()
+            # It may last as long as it took to begin, so updates keep up beside slow requests.
+            self._due = now + max(now - asked_at, _LEAST_SECONDS_IN_A_PAUSE)
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() > self._due
 
 
 class _ReplacedError(Exception):

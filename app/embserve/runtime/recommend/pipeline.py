@@ -8,14 +8,12 @@ from typing import Any
 from pydantic_core import from_json
 
 from embserve import _native
-from embserve.errors import RequestError
+from embserve.errors import ErrorKind, RequestError
 from embserve.retrieval.searcher import Searcher
 from embserve.runtime.engine import Engine
 
 # This bounds a ranking's memory, and how long it may run past its timeout.
 _MOST_ROWS_IN_A_CALL = 4096
-# If the ranker refuses this many items in a row, the request is at fault, and not the items.
-_MOST_REFUSALS = 32
 
 
 @dataclass(eq=False)
@@ -81,45 +79,64 @@ class Pipeline:
         asked = job.asked
         asked.resume()
         if count and self.ranker:
-            _Ranking(asked, self.ranker, count).run()
+            _Ranking(asked, self.ranker).run(count)
         job.is_answered = asked.select()
         if job.is_answered and job.needs_json:
             job.reply = asked.finish()
 
 
 class _Ranking:
-    """Ranks a request's candidates. If the ranker refuses some, it finds them by halving."""
+    """Ranks a request's candidates. If the ranker refuses some, it finds them by halving.
 
-    def __init__(self, asked: _native.Recommendation, ranker: Engine, count: int) -> None:
+    The items are at fault if any item gets a score with this context. Otherwise the request is.
+    """
+
+    def __init__(self, asked: _native.Recommendation, ranker: Engine) -> None:
         self._asked, self._ranker = asked, ranker
-        self._is_context_checked = False
-        self._count, self._refusals = count, 0
+        self._is_context_sound = False
 
-    def run(self) -> None:
-        count, step = self._count, min(_MOST_ROWS_IN_A_CALL, self._ranker.executor.limits.max_rows)
+    def run(self, count: int) -> None:
+        step = min(_MOST_ROWS_IN_A_CALL, self._ranker.executor.limits.max_rows)
         for begin in range(0, count, step):
             self._rank(begin, min(begin + step, count))
+        if not self._scores_some_item():
+            raise RequestError(
+                "the ranker's score is not finite for any item: look for extreme values in "
+                "'context', or a sequence that is all padding",
+                ErrorKind.NON_FINITE_OUTPUT,
+            )
 
     def _rank(self, begin: int, end: int) -> None:
-        asked, ranker = self._asked, self._ranker
+        asked = self._asked
         try:
-            call = ranker.decoder.bind(asked.rank_call(begin, end))
-            ranker.executor.run_alone(call)
-            asked.take_ranks(call, begin)
-            self._refusals = 0
+            call = self._ran(asked.rank_call(begin, end))
+            self._is_context_sound |= asked.take_ranks(call, begin) > 0
             return
         except RequestError as error:
-            self._refusals += end - begin == 1
-            if error.is_servers_fault or self._refusals in (_MOST_REFUSALS, max(self._count, 2)):
+            if not (error.may_be_inputs_fault and self._scores_some_item()):
                 raise
-        if not self._is_context_checked:
-            ranker.decoder.bind(asked.rank_call(begin, begin))
-            self._is_context_checked = True
         if end - begin == 1:
             asked.leave_out()
             return
         self._rank(begin, middle := (begin + end) // 2)
         self._rank(middle, end)
+
+    def _scores_some_item(self) -> bool:
+        if not self._is_context_sound:
+            self._is_context_sound = any(map(self._scores, self._asked.sample_items()))
+        return self._is_context_sound
+
+    def _scores(self, item: int) -> bool:
+        try:
+            return self._asked.has_score(self._ran(self._asked.call_for([item])), item)
+        except RequestError as error:
+            if not error.may_be_inputs_fault:
+                raise
+            return False
+
+    def _ran(self, call: _native.Call) -> _native.Call:
+        self._ranker.executor.run_alone(self._ranker.decoder.bind(call))
+        return call
 
 
 def _tried(job: Job, step: Callable[[Job], None]) -> bool:

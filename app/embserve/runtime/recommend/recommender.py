@@ -16,6 +16,7 @@ from embserve.model.manifest import TOWER, Manifest
 from embserve.runtime.build import Compute
 from embserve.runtime.engine import Engine
 from embserve.runtime.recommend.corpus import Corpus
+from embserve.runtime.recommend.left_out import explain_left_out
 from embserve.runtime.recommend.pipeline import Job, Pipeline
 from embserve.runtime.recommend.sources import TableSource, TowerSource
 from embserve.runtime.recommend.stages import Stages
@@ -64,6 +65,8 @@ class Recommender:
         if not (catalog := catalog or self.stages.own_catalog()):
             return
         corpus, old = self.stages.corpus_of(catalog), self.corpus
+        if corpus.retrieval:  # A ranker alone still answers callers who send every input.
+            explain_left_out(self.stages, corpus)
         with self.pause(True):
             self._use(corpus)
         del old  # It is freed only now, so that requests don't wait for that.
@@ -85,6 +88,7 @@ class Recommender:
                 corpus.note_vectors(new_vectors(changed))
             if ranker:
                 corpus.native.check_inputs(ranker.decoder.schema, changed)
+            self._main.decoder.join(self._main.decoder.catalog)
 
         return commit
 
@@ -104,14 +108,18 @@ class Recommender:
                 stages.switch_to(side)
             if change.renewed:
                 stages.bind()
-            if corpus and stages.ranker and "" in change.renewed:
+            if not corpus:
+                return
+            was_torn, corpus.is_torn = corpus.is_torn, True
+            if stages.ranker and "" in change.renewed:
                 is_remapped = stages.ranker.parts.vocabularies != old_maps
                 items = corpus.catalog.native.live() if is_remapped else corpus.native.unfit()
                 corpus.native.check_inputs(stages.ranker.decoder.schema, items)
-            if corpus and from_tower:
+            if from_tower:
                 corpus.note_vectors(from_tower())
-            if corpus and isinstance(source, TableSource):
+            if isinstance(source, TableSource):
                 self._follow_table(corpus, source, change)
+            corpus.is_torn = was_torn
 
         return commit
 
@@ -146,7 +154,7 @@ class Recommender:
         stages, searcher = self.stages, corpus.retrieval.searcher if corpus.retrieval else None
         self._pipeline = Pipeline(stages.query, searcher, stages.ranker, stages.compute.threads)
         self.corpus = corpus
-        self._main.decoder.catalog = corpus.catalog.native if corpus.catalog.is_stored else None
+        self._main.decoder.join(corpus.catalog.native if corpus.catalog.is_stored else None)
 
 
 def no_catalog(model: object) -> RequestError:

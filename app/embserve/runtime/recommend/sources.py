@@ -147,7 +147,7 @@ class TowerSource:
             if len(places):
                 values[places] = self._run(catalog, items[places])
         except RequestError as error:
-            if error.is_servers_fault:
+            if not error.may_be_inputs_fault:
                 raise
             for half in np.array_split(places, 2) if len(places) > 1 else ():
                 self._fill(values, catalog, items, half)

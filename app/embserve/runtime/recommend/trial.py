@@ -1,22 +1,25 @@
 """Tries a catalog with a version before it is published, as a server would use the two."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from embserve import _native
 from embserve.catalog.files import Catalog
 from embserve.errors import ModelError, suggest
 from embserve.machine import usable_cpus
 from embserve.retrieval.indexing import Recall
-from embserve.retrieval.searcher import ItemNumbers
 from embserve.runtime.build import Compute
+from embserve.runtime.engine import Engine
 from embserve.runtime.loader import Loader
-from embserve.runtime.recommend.corpus import Corpus
-from embserve.runtime.recommend.sources import TableSource, TowerSource
-from embserve.runtime.recommend.stages import Stages
+from embserve.runtime.recommend.left_out import explain_left_out
+
+CANNOT_RECOMMEND = (
+    "it can't recommend, because it neither ends in a product with an nn.Embedding's weight nor "
+    "gives one value for each row: save a method that returns its query vector, and pass that to "
+    "`embserve compose`"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Trial:
     unjoined: list[str]  # The ranker's other inputs, which come from requests or defaults.
     defaulted: list[str]  # The item tower's inputs that no column fills.
     left_out: list[str]  # For each reason why items can't be returned: how many, and an example.
+    shadowed: list[str]  # The ranker's inputs that are both columns and the query model's inputs.
+    unknown: list[str]  # For each vocabulary that lacks some items' values: how many, and one.
+    can_rank: bool
 
 
 def try_catalog(version: Path, name: str, catalog: Catalog | None) -> Trial | None:
@@ -40,8 +46,13 @@ def try_catalog(version: Path, name: str, catalog: Catalog | None) -> Trial | No
         return None
     corpus, names = stages.corpus_of(catalog), [column.name for column in catalog.layout.columns]
     inputs = [own.name for own in stages.ranker.manifest.inputs] if stages.ranker else []
-    joined = [name for name in inputs if name in names]
-    unjoined = [name for name in inputs if name not in names]
+    asked = {own.name for own in stages.model.manifest.inputs} if stages.model else set()
+    shadowed = [name for name in inputs if name in names and name in asked - {catalog.layout.key}]
+    joined = [name for name in inputs if name in names and name not in shadowed]
+    unjoined = [name for name in inputs if name not in joined]
+    can_rank = not stages.ranker or any(own.is_single for own in stages.ranker.manifest.outputs)
+    if not (can_rank or joined):
+        raise ModelError(f"no column fills an input of the model, and {CANNOT_RECOMMEND}")
     if stages.ranker and not joined:
         raise ModelError(
             f"the ranker has no input {catalog.layout.key!r}, nor any other column of the "
@@ -53,17 +64,9 @@ def try_catalog(version: Path, name: str, catalog: Catalog | None) -> Trial | No
         else []
     )
     defaulted = [name for name in needed if name not in names]
-    unfit = corpus.native.unfit()
-    lacking = corpus.native.without_vector() if corpus.retrieval else unfit[:0]
-    reasons = [(lacking, _why_no_vector), (unfit, _why_unfit)]
-    left_out = [
-        f"{len(items):,} of the items, such as {_key_of(catalog, items)!r}: "
-        + why(stages, corpus, items)
-        for items, why in reasons
-        if len(items)
-    ]
-    if corpus.count and len(np.union1d(lacking, unfit)) == corpus.count:
-        raise ModelError(f"no item could be recommended, because of {left_out[0]}")
+    left_out = explain_left_out(stages, corpus)
+    unknown = [*_unknown_values("item tower", stages.tower, catalog)]
+    unknown += _unknown_values("ranker", stages.ranker, catalog)
     index, retrieval = corpus.index, corpus.retrieval
     size = catalog.native.bytes + (index.bytes if index else 0)
     if stages.tower and retrieval:
@@ -79,27 +82,22 @@ def try_catalog(version: Path, name: str, catalog: Catalog | None) -> Trial | No
         unjoined,
         defaulted,
         left_out,
+        shadowed,
+        unknown,
+        can_rank,
     )
 
 
-def _key_of(catalog: Catalog, items: ItemNumbers) -> object:
-    return json.loads(catalog.native.json_of(int(items[0])))[catalog.layout.key]
-
-
-def _why_no_vector(stages: Stages, corpus: Corpus, items: ItemNumbers) -> str:
-    assert corpus.retrieval and stages.plan
-    source = corpus.retrieval.source
-    if isinstance(source, TowerSource):
-        return source.refusal_of(int(items[0]))
-    if not isinstance(source, TableSource):
-        return (
-            f"its {stages.plan.column!r} is not {stages.plan.width} finite numbers, as the query is"
-        )
-    how = "the vocabulary lacks it" if source.table.vocabulary else "keys must be numbers of rows"
-    return f"it has no row of its own in table {source.table.name!r} ({how}, or it is padding)"
-
-
-def _why_unfit(stages: Stages, corpus: Corpus, items: ItemNumbers) -> str:
-    assert stages.ranker
-    reason = _native.why_unfit(stages.ranker.decoder.schema, corpus.catalog.native, int(items[0]))
-    return f"the ranker refuses it, since {reason}"
+def _unknown_values(role: str, stage: Engine | None, catalog: Catalog) -> Iterator[str]:
+    if not stage:
+        return
+    unsplit = {own.name for own in catalog.layout.columns if own.kind == "text" and not own.is_list}
+    unsplit &= {own.name for own in stage.manifest.inputs if own.kind == "bag" or own.length}
+    for name, items in _native.items_tolerated(stage.decoder.schema, catalog.native):
+        if items:
+            value = json.loads(catalog.native.json_of(items[0]))[name]
+            hint = f"; if its cells are lists, pass --list {name}=SEPARATOR" * (name in unsplit)
+            yield (
+                f"the {role}'s vocabulary lacks a value of {name!r} for {len(items):,} of the "
+                f"items, as in {value!r:.100}{hint}"
+            )
