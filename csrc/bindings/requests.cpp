@@ -99,7 +99,7 @@ void bind_requests(nb::module_& module) {
     mapping.apply(message.tensors[0], at<int64_t>(ids));
   });
 
-  // For a body that has to wait before it is decoded.
+  // Reads the timeout of a request that has to wait before it is decoded.
   module.def(
       "seconds_left",
       [](const Schema& schema, const ContextGuard& guard, const nb::bytes& body,

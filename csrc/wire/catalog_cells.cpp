@@ -9,8 +9,6 @@
 namespace embserve {
 namespace {
 
-constexpr char kNotHex[] = "is no hexadecimal number";
-
 std::optional<WholeNumber> whole_value(const CatalogColumn& cells, int64_t code) {
   const ValueKind kind = cells.form.kind;
   if (kind == ValueKind::kText) return WholeNumber::parse(cells.dictionary[code]);
@@ -43,19 +41,20 @@ const char* Column::append_value(const CatalogColumn& cells, int64_t code) {
     append(number);
     return nullptr;
   }
-  if (dtype_ == DType::kBytes && is_text && spec_->mapping->kind != IdMapping::kModulus) {
-    if (spec_->mapping->refuses_as_hex(cells.dictionary[code])) return kNotHex;
-    append(cells.dictionary[code]);
+  const auto append_text = [&](std::string_view value) -> const char* {
+    if (spec_->mapping->refuses_as_hex(value)) return "is no hexadecimal number";
+    append(value);
     return nullptr;
+  };
+  if (dtype_ == DType::kBytes && is_text && spec_->mapping->kind != IdMapping::kModulus) {
+    return append_text(cells.dictionary[code]);
   }
   const std::optional<WholeNumber> number = whole_value(cells, code);
   if (!number || (dtype_ == DType::kInt64 && !number->fits_int64())) return "is no whole number";
   if (dtype_ == DType::kBool && number->bits() > 1) return "is neither true nor false";
   WholeNumber::Digits digits;
-  if (number->negative && spec_->mapping && spec_->mapping->refuses_as_hex("-")) return kNotHex;
-  dtype_ == DType::kBytes   ? append(message_.keep_text(number->write(digits)))
-  : dtype_ == DType::kInt64 ? append(number->bits())
-                            : append(number->bits() == 1);
+  if (dtype_ == DType::kBytes) return append_text(message_.keep_text(number->write(digits)));
+  dtype_ == DType::kInt64 ? append(number->bits()) : append(number->bits() == 1);
   return nullptr;
 }
 

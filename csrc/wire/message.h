@@ -39,7 +39,7 @@ int64_t read_count(JsonReader& json, std::string_view what, int64_t lowest);
 // Reads the value of a request parameter. For an unknown `name`, reads nothing and returns false.
 bool read_parameter(JsonReader& json, std::string_view name, RequestOptions& options);
 void read_parameters(JsonReader& json, RequestOptions& options);
-// Reads only the timeout of any request's JSON. If that fails, there is no deadline.
+// Reads only the timeout of any request's JSON. It stops at the first error, and throws nothing.
 Nanos deadline_in(std::string_view body, int json_depth, Nanos opened);
 
 // A parsed request. Its tensors point into the message's own buffers, or into the body.

@@ -33,7 +33,7 @@ class Corpus:
         if retrieval:
             self.native.note_vectors(catalog.native.live())
         self.count = catalog.native.count  # Any thread may read this copy.
-        self._strays = 0
+        self._strays = 0  # `is_worn` reads this copy, since the index may be changing.
         self.is_torn = False  # Set if it has followed only a part of a row update.
         self._changes, self._size, self._built_at = 0, self.count, time.monotonic()
 

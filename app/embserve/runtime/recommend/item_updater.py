@@ -75,10 +75,9 @@ class ItemUpdater:
 
     def write(self, body: bytes) -> int:
         """Stores and applies an update, and returns its number. If it raises, none was stored."""
-        self.catch_up()
-        with self._recommender.changing:
-            while True:
-                self._catch_up()
+        while True:
+            self.catch_up()
+            with self._recommender.changing:
                 if self.progress.stalled:
                     raise not_stored(self.progress.stalled)
                 if not (catalog := self._recommender.catalog):
@@ -91,8 +90,8 @@ class ItemUpdater:
                     continue
                 except StalledError as error:
                     raise not_stored(str(error)) from error
-                self._catch_up()
-                return number
+            self.catch_up()
+            return number
 
     @property
     def _about(self) -> dict[str, str]:
@@ -115,10 +114,6 @@ class ItemUpdater:
         self._reader = reader
         rejected = self.progress.rejected + len(replay.left_out)
         self.progress = Progress(reader.last, reader.written_at or 0, self.progress.rows, rejected)
-
-    def _catch_up(self) -> None:
-        while self._take_a_turn():
-            pass
 
     def _take_a_turn(self) -> bool:
         """Applies some updates, and records why if it can't. Returns whether more are waiting."""

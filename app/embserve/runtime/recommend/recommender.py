@@ -103,14 +103,7 @@ class Recommender:
             from_tower = source.prepare_for_new_rows()
         old_maps = stages.ranker and stages.ranker.parts.vocabularies
 
-        def commit() -> None:
-            if side:
-                stages.switch_to(side)
-            if change.renewed:
-                stages.bind()
-            if not corpus:
-                return
-            was_torn, corpus.is_torn = corpus.is_torn, True
+        def follow(corpus: Corpus) -> None:
             if stages.ranker and "" in change.renewed:
                 is_remapped = stages.ranker.parts.vocabularies != old_maps
                 items = corpus.catalog.native.live() if is_remapped else corpus.native.unfit()
@@ -119,7 +112,18 @@ class Recommender:
                 corpus.note_vectors(from_tower())
             if isinstance(source, TableSource):
                 self._follow_table(corpus, source, change)
-            corpus.is_torn = was_torn
+
+        def commit() -> None:
+            if side:
+                stages.switch_to(side)
+            if change.renewed:
+                stages.bind()
+            if corpus:
+                try:
+                    follow(corpus)
+                except BaseException:
+                    corpus.is_torn = True
+                    raise
 
         return commit
 
