@@ -78,4 +78,8 @@ template <class... Parts>
   throw RequestError(ErrorKind::kTooLarge, text(parts...));
 }
 
+[[noreturn]] inline void time_out() {
+  throw RequestError(ErrorKind::kTimeout, "the request's timeout passed before it was answered");
+}
+
 }  // namespace embserve

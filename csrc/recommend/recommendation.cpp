@@ -229,9 +229,7 @@ int64_t Recommendation::collect() {
 }
 
 std::unique_ptr<Call> Recommendation::call_for(std::span<const int32_t> items) const {
-  if (context_->abandoned || monotonic_now() >= deadline) {
-    throw RequestError(ErrorKind::kTimeout, "the request's timeout passed before it was answered");
-  }
+  if (context_->abandoned || monotonic_now() >= deadline) time_out();
   return std::make_unique<Call>(stages_->ranker, context_of_a_part(),
                                 read_context(asked_.context, *stages_->ranker, catalog_, items));
 }

@@ -4,13 +4,14 @@ The log is a version's kind of log, in the folder `catalog` of the model. Its fi
 whole catalog, and each later one holds the body of one item update.
 """
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -53,6 +54,10 @@ class Catalog:
 
     def compacted(self) -> "Catalog":
         return replace(self, native=self.native.compacted())
+
+    def cells_of(self, item: int) -> dict[str, Any]:
+        """Returns one item's value in each column, as a reply would show it."""
+        return dict(json.loads(self.native.json_of(item)))
 
     def items(self) -> Items:
         native = self.native.compacted()

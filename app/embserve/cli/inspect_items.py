@@ -1,6 +1,5 @@
 """The part of `embserve inspect` that describes how a version recommends, and from which items."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -64,7 +63,7 @@ def example_request(manifest: Manifest, catalog: Catalog | None) -> dict[str, An
     columns = catalog.layout.columns if catalog else ()
     body = {"context": example_context(manifest, [own.name for own in columns], True), "top_k": 10}
     if catalog and catalog.native.count:
-        first = json.loads(catalog.native.json_of(int(catalog.native.live()[0])))
+        first = catalog.cells_of(int(catalog.native.live()[0]))
         shown = [own.name for own in columns if not own.is_list and first[own.name] is not None]
         if fields := [name for name in shown if name != catalog.layout.key][:3]:
             body["fields"] = fields

@@ -1,7 +1,5 @@
 """Explains why a version can't return some of a catalog's items."""
 
-import json
-
 import numpy as np
 
 from embserve import _native
@@ -28,7 +26,7 @@ def explain_left_out(stages: Stages, corpus: Corpus) -> list[str]:
 
 
 def _key_of(corpus: Corpus, items: ItemNumbers) -> object:
-    return json.loads(corpus.catalog.native.json_of(int(items[0])))[corpus.catalog.layout.key]
+    return corpus.catalog.cells_of(int(items[0]))[corpus.catalog.layout.key]
 
 
 def _why_no_vector(stages: Stages, corpus: Corpus, items: ItemNumbers) -> str:

@@ -1,6 +1,5 @@
 """Tries a catalog with a version before it is published, as a server would use the two."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,7 +94,7 @@ def _unknown_values(role: str, stage: Engine | None, catalog: Catalog) -> Iterat
     unsplit &= {own.name for own in stage.manifest.inputs if own.kind == "bag" or own.length}
     for name, items in _native.items_tolerated(stage.decoder.schema, catalog.native):
         if items:
-            value = json.loads(catalog.native.json_of(items[0]))[name]
+            value = catalog.cells_of(items[0])[name]
             hint = f"; if its cells are lists, pass --list {name}=SEPARATOR" * (name in unsplit)
             yield (
                 f"the {role}'s vocabulary lacks a value of {name!r} for {len(items):,} of the "
