@@ -64,7 +64,7 @@ def bookkeeping_microseconds(scratch: Path, batch: int) -> float:
             calls = [engine.decoder.decode(guard, body, json_bytes) for guard in guards]
             for call in calls:
                 queue.push(call, 0)
-            engine.executor.run(queue.take(False))
+            engine.executor.run(queue.take())
             for guard, call in zip(guards, calls, strict=True):
                 call.reply()
                 count_labels(quality, call)

@@ -10,6 +10,9 @@ from typing import Any
 from embserve.torch_errors import is_failed_allocation
 
 
+_SEE_THE_LOG = "the server failed; its log tells why, by X-Request-Id"
+
+
 class EmbserveError(Exception):
     """The base of embserve's own errors."""
 
@@ -142,15 +145,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or has_no_stack or is_failed_allocation(error)
 
 
-def overloaded(problem: str) -> RequestError:
-    return RequestError(f"{problem}: try again shortly", ErrorKind.OVERLOADED)
-
-
-def timed_out() -> RequestError:
-    return RequestError("the request's timeout passed before it was answered", ErrorKind.TIMEOUT)
-
-
-def failure_of(error: BaseException, message: str) -> RequestError:
+def failure_of(error: BaseException, message: str = _SEE_THE_LOG) -> RequestError:
     """Converts an unexpected exception into the error that the client receives."""
     if is_out_of_memory(error):
         return RequestError("memory ran out: try again shortly", ErrorKind.OUT_OF_MEMORY)

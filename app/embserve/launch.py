@@ -4,8 +4,10 @@ This is the one place that wires the parts together. `Settings` goes no further:
 only the values that it needs.
 """
 
+import asyncio
 import ipaddress
 import logging
+import math
 import shutil
 import socket
 from collections.abc import Callable, Iterator
@@ -18,82 +20,118 @@ from secrets import token_urlsafe
 from tempfile import TemporaryDirectory
 
 import torch
+import uvloop
 from pydantic import SecretStr
 
 from embserve import _native
 from embserve.cluster.fleet import Fleet
 from embserve.cluster.shard import Shard
-from embserve.errors import EmbserveError, ModelError
+from embserve.errors import EmbserveError, ModelError, missing_extra
+from embserve.front import lifecycle
+from embserve.front.local import LocalFront
+from embserve.front.pool import WorkerPool
+from embserve.front.transports import Options, settle_heap
 from embserve.http.access import Access
-from embserve.http.app import App
+from embserve.http.api import Api
 from embserve.http.routes.router import BodyLimits
-from embserve.http.shard_app import ShardApp
-from embserve.http.transport import server
-from embserve.machine import usable_cpus
+from embserve.http.shard_app import ANY_SIZE, ShardApp
+from embserve.http.transport.listening import Tls, address_of, listen, reserve
+from embserve.http.transport.server import ConnectionLimits, HttpServer
+from embserve.machine import total_memory, usable_cpus
 from embserve.model.remote import Distribute
 from embserve.runtime import memory
 from embserve.runtime.build import Compute
 from embserve.runtime.loader import Loader
 from embserve.runtime.runners.placement import choose_device
-from embserve.serving.admission import Admission
-from embserve.serving.budget import ByteBudget
 from embserve.serving.holding import Policy
 from embserve.serving.repository import Repository
 from embserve.serving.scoreboard import Scoreboard
-from embserve.serving.served import Served
+from embserve.serving.served import Served, Terms
 from embserve.serving.service import Service
+from embserve.serving.workers import Workers
 from embserve.settings import Settings
 from embserve.storage.survey import find_models
 from embserve.telemetry.quality import QualityMetrics
 
 _log = logging.getLogger("embserve.http")
 
-# More workers would only contend for the GIL. Large batches still use the native thread pool.
-_MOST_WORKERS = 4
-# One worker prepares a batch while the GPU runs another worker's.
-_LEAST_GPU_WORKERS = 2
+# One worker prepares a batch while the GPU runs another's. Each has buffers and graphs of its own.
+_LEAST_GPU_WORKERS, _MOST_GPU_WORKERS = 2, 4
+# Speaking HTTP is about this share of a small request's work.
+_HTTP_SHARE = 0.4
+_MOST_CORES_FOR_ONE_PROCESS = 4
+_MOST_HTTP_WORKERS = 32
+# A container may see many cores and have little memory. HTTP workers get a tenth of it at most.
+_MEMORY_FOR_AN_HTTP_WORKER = 10 * (80 << 20)
+
+# Takes the URL, the address of gRPC if that is served, and the service.
+OnReady = Callable[[str, str | None, Service], None]
 
 
-def serve(settings: Settings, on_ready: Callable[[str, Service], None]) -> None:
-    """Serves until SIGTERM or SIGINT. `on_ready` gets the URL once the models have loaded."""
-    tls = _tls(settings)
+def serve(settings: Settings, on_ready: OnReady) -> None:
+    """Serves until SIGTERM or SIGINT. It calls `on_ready` once the models have loaded."""
+    tls, check_address = _tls(settings), partial(_require_key, settings)
     with (
-        # Binds the port first, so that no other process can take it while the models load.
-        server.listen(settings.host, settings.port, partial(_require_key, settings)) as listener,
+        # Binds the ports first, so that no other process can take them while the models load.
+        listen(settings.host, settings.port, check_address) as listener,
+        _grpc_address(settings, check_address) as grpc_address,
         _fleet(settings) as fleet,
         build_service(settings, fleet.distribute if fleet else None) as service,
     ):
         if fleet:
             service.metrics.register(fleet)
-        host, port = listener.getsockname()[:2]
-        url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        url = f"{'https' if tls else 'http'}://{address_of(listener)}"
+        count = settings.http_workers or default_http_workers(usable_cpus(), total_memory())
+        limits = _connection_limits(settings)
+        options = Options(build_access(settings), limits, tls, grpc_address, settings.drain_seconds)
 
         def announce() -> None:
-            _log.info("listening", extra={"url": url})
-            on_ready(url, service)
+            about = {"url": url, "http_workers": count}
+            _log.info("listening", extra=about | ({"grpc": grpc_address} if grpc_address else {}))
+            on_ready(url, grpc_address, service)
 
-        server.run(build_app(settings, service), listener, _timeouts(settings), tls, announce)
+        async def run() -> None:
+            parts = service, build_api(settings, service), options, listener
+            front = WorkerPool(*parts, count) if count > 1 else LocalFront(*parts)
+            await lifecycle.run(service, front, settings.drain_seconds, announce)
+
+        uvloop.run(run())
         _log.info("stopped")
+
+
+def default_http_workers(cores: int, memory: int) -> int:
+    if cores <= _MOST_CORES_FOR_ONE_PROCESS:
+        return 1
+    affordable = max(1, memory // _MEMORY_FOR_AN_HTTP_WORKER)
+    return min(math.ceil(cores * _HTTP_SHARE), affordable, _MOST_HTTP_WORKERS)
 
 
 def serve_shard(secret: SecretStr, shard: Shard, listener: socket.socket) -> None:
     """Runs in a shard's process, and serves lookups to the front end that knows `secret`."""
-    app = ShardApp(shard, Access(api_key=secret))
-    server.run(app, listener, _timeouts(Settings.model_construct()))
+    usual = Settings.model_construct()
+    limits = ConnectionLimits(ANY_SIZE, usual.idle_seconds, usual.transfer_seconds)
+
+    async def run() -> None:
+        HttpServer(ShardApp(shard, Access(api_key=secret)), listener, limits).start()
+        await asyncio.Future()
+
+    settle_heap()
+    uvloop.run(run())
 
 
-def build_app(settings: Settings, service: Service) -> App:
-    access = Access(settings.api_key, settings.admin_token, settings.serves_only_demo)
+def build_access(settings: Settings) -> Access:
+    return Access(settings.api_key, settings.admin_token, settings.serves_only_demo)
+
+
+def build_api(settings: Settings, service: Service) -> Api:
     limits = BodyLimits(settings.max_body_bytes, settings.max_rows, settings.max_json_depth)
-    return App(service, access, limits, settings.access_log)
+    return Api(service, build_access(settings), limits, settings.access_log)
 
 
 @contextmanager
 def build_service(settings: Settings, distribute: Distribute | None = None) -> Iterator[Service]:
     """Yields a service that isn't started yet. Stop the service before leaving the block."""
     _require_models(settings)
-    load = _version_loader(settings, distribute)
-    policy = Policy(load, all_versions=settings.versions == "all", watches=settings.watch)
     stores = _native.Stores(
         traces=settings.trace_count,
         trace_seconds=settings.trace_seconds,
@@ -103,36 +141,47 @@ def build_service(settings: Settings, distribute: Distribute | None = None) -> I
         access_log=settings.access_log,
     )
     scoreboard = Scoreboard(stores, settings.feedback_seconds)
-    budget = ByteBudget(settings.max_inflight_bytes)
-    admission = Admission(budget, settings.max_open_requests, settings.max_queue_seconds)
+    compute = _compute(settings)
+    workers = Workers(stores, int(settings.max_inflight_bytes), max(compute.threads, compute.workers))
+    load = _version_loader(settings, compute, workers, distribute)
+    policy = Policy(load, all_versions=settings.versions == "all", watches=settings.watch)
     with ExitStack() as scratch:
         built_in = {"demo": _demo_folder(settings, scratch)} if settings.demo else {}
         repository = Repository(
-            settings.repository, built_in, policy, scoreboard, settings.watch_seconds
+            settings.repository, built_in, policy, scoreboard, settings.watch_seconds, settings.require
         )
-        yield Service(repository, admission, scoreboard, stores)
+        yield Service(repository, workers, scoreboard, stores)
+
+
+def _compute(settings: Settings) -> Compute:
+    device, threads = choose_device(settings.device), settings.threads or usable_cpus()
+    torch.set_num_threads(threads)
+    on_gpu = min(max(threads, _LEAST_GPU_WORKERS), _MOST_GPU_WORKERS)
+    workers = on_gpu if device.type == "cuda" else threads
+    return Compute(device, threads, workers, settings.dense_dtype)
 
 
 def _version_loader(
-    settings: Settings, distribute: Distribute | None
+    settings: Settings, compute: Compute, workers: Workers, distribute: Distribute | None
 ) -> Callable[[str, Path], Served]:
-    device, threads = choose_device(settings.device), settings.threads or usable_cpus()
-    torch.set_num_threads(threads)
-    least_workers = _LEAST_GPU_WORKERS if device.type == "cuda" else 1
-    workers = min(max(threads, least_workers), _MOST_WORKERS)
     maps = settings.table_memory == "mmap"
-    compute = Compute(device, threads, workers, settings.dense_dtype)
     loader = Loader(compute, settings.limits(), maps, settings.gpu_table_bytes, distribute)
-    # On one CPU, handing a small batch to a worker would only add two thread switches. With mapped
-    # tables, though, even a small batch could block the event loop on a disk read.
-    runs_on_loop = usable_cpus() == 1 and not maps
+    terms = Terms(
+        workers.commons,
+        compute.workers,
+        settings.max_open_requests,
+        settings.max_queue_seconds,
+        # On one CPU, handing a small batch to a worker would only add two thread switches. With
+        # mapped tables, though, even a small batch could block the event loop on a disk read.
+        runs_on_port=usable_cpus() == 1 and not maps,
+    )
 
     def load(name: str, path: Path) -> Served:
         opened = loader.open(path, name)
         if maps:
             memory.preload(opened.engine.parts.tables.values())
         quality = QualityMetrics(settings.quality_window_seconds)
-        return Served(opened, quality, workers, runs_on_loop)
+        return Served(opened, quality, terms)
 
     return load
 
@@ -178,13 +227,30 @@ def _demo_folder(settings: Settings, scratch: ExitStack) -> Path:
     return installed
 
 
-def _timeouts(settings: Settings) -> server.Timeouts:
-    return server.Timeouts(settings.idle_seconds, settings.transfer_seconds, settings.drain_seconds)
+@contextmanager
+def _grpc_address(settings: Settings, check: Callable[[str], None]) -> Iterator[str | None]:
+    """Keeps gRPC's port until the block ends, if the settings name one."""
+    if settings.grpc_port is None:
+        yield None
+        return
+    if not (find_spec("grpc") and find_spec("google") and find_spec("google.protobuf")):
+        raise EmbserveError(missing_extra("--grpc-port", "grpc"))
+    with reserve(settings.host, settings.grpc_port, check, "--grpc-port") as reserved:
+        yield address_of(reserved)
 
 
-def _tls(settings: Settings) -> server.Tls | None:
+def _connection_limits(settings: Settings) -> ConnectionLimits:
+    return ConnectionLimits(
+        int(settings.max_body_bytes),
+        settings.idle_seconds,
+        settings.transfer_seconds,
+        settings.max_connection_seconds or math.inf,
+    )
+
+
+def _tls(settings: Settings) -> Tls | None:
     if settings.tls_cert and settings.tls_key:
-        return server.Tls(settings.tls_cert, settings.tls_key)
+        return Tls.read(settings.tls_cert, settings.tls_key)
     if settings.tls_cert or settings.tls_key:
         raise EmbserveError("--tls-cert and --tls-key go together: pass both")
     return None

@@ -1,11 +1,12 @@
 """The server's settings. Each is a flag of `embserve serve`, and an `EMBSERVE_*` variable."""
 
+from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field, SecretStr
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import ByteSize, Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from embserve.limits import Limits
 
@@ -23,6 +24,10 @@ class Settings(BaseSettings):
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
+    grpc_port: int | None = Field(None, ge=0, le=65535)
+    """Also serve gRPC, on this port; 0 takes a free one. Needs the extra `grpc`."""
+    http_workers: int | None = Field(None, ge=1, le=256)
+    """Processes that speak HTTP and gRPC. By default 1 on up to four cores, and more on more."""
 
     versions: Literal["one", "all"] = "one"
     """Load only each model's pinned or highest version, or all of them."""
@@ -30,6 +35,8 @@ class Settings(BaseSettings):
     """Follow new models, new versions and pins as they appear in the repository."""
     watch_seconds: float = Field(1, gt=0)
     """How often --watch checks the repository."""
+    require: Annotated[tuple[str, ...], NoDecode] = ()
+    """Let only this model decide readiness. Repeat the flag, or separate names with commas."""
     drain_seconds: float = Field(0, ge=0)
     """How long to keep answering after SIGTERM, while readiness fails."""
 
@@ -91,13 +98,15 @@ class Settings(BaseSettings):
     max_queue_ids: int = Field(Limits.max_queue_ids, ge=1, le=1 << 40)
     """The most ids that wait for each model."""
     max_queue_seconds: float = Field(1, gt=0)
-    """A model refuses new requests while one has waited this long for a worker."""
+    """The longest that a request should wait for a worker. Requests beyond that are refused."""
     max_open_requests: int = Field(4096, ge=1)
     """The most requests under way for each model."""
     transfer_seconds: float = Field(30, gt=0)
     """How long a request may take to arrive, and a reply to be read."""
     idle_seconds: float = Field(75, gt=0)
     """How long a connection may stay open between requests."""
+    max_connection_seconds: float = Field(600, ge=0, allow_inf_nan=False)
+    """Ask callers to reconnect after this long, so that they reach new replicas; 0 never does."""
 
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
     """The lowest severity to log."""
@@ -117,6 +126,12 @@ class Settings(BaseSettings):
     """How long a prediction waits for feedback."""
     quality_window_seconds: float = Field(3600, gt=0)
     """The length of the sliding window of live quality."""
+
+    @field_validator("require", mode="before")
+    @classmethod
+    def _split_names(cls, given: str | Iterable[str]) -> list[str]:
+        joined = given if isinstance(given, str) else ",".join(given)
+        return [name for part in joined.split(",") if (name := part.strip())]
 
     @property
     def serves_only_demo(self) -> bool:

@@ -8,6 +8,7 @@
 namespace embserve {
 
 using Nanos = int64_t;
+constexpr Nanos kNever = INT64_MAX;
 
 inline Nanos read_clock(clockid_t clock) {
   timespec time;

@@ -18,6 +18,7 @@ enum class ErrorKind {
   kNonFiniteOutput,
   // The kinds from here on are not the fault of the request's caller.
   kTimeout,
+  kOverloaded,
   kShardUnavailable,
   kOutOfMemory,
   kInternal,
@@ -25,8 +26,9 @@ enum class ErrorKind {
 
 // The value of each kind in Python's `ErrorKind`, which is also the `cause` in traces and logs.
 inline constexpr std::string_view kErrorKindNames[] = {
-    "bad_input",         "malformed", "unknown_id",        "too_large",     "not_found",
-    "non_finite_output", "timeout",   "shard_unavailable", "out_of_memory", "internal"};
+    "bad_input",         "malformed",         "unknown_id", "too_large",
+    "not_found",         "non_finite_output", "timeout",    "overloaded",
+    "shard_unavailable", "out_of_memory",     "internal"};
 
 inline std::string_view name_of(ErrorKind kind) { return kErrorKindNames[static_cast<int>(kind)]; }
 
@@ -78,8 +80,12 @@ template <class... Parts>
   throw RequestError(ErrorKind::kTooLarge, text(parts...));
 }
 
-[[noreturn]] inline void time_out() {
-  throw RequestError(ErrorKind::kTimeout, "the request's timeout passed before it was answered");
+inline RequestError timed_out() {
+  return {ErrorKind::kTimeout, "the request's timeout passed before it was answered"};
+}
+
+inline RequestError overloaded(std::string_view problem) {
+  return {ErrorKind::kOverloaded, text(problem, ": try again shortly")};
 }
 
 }  // namespace embserve

@@ -5,6 +5,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/clock.h"
+
 namespace embserve {
 
 // A value that can be reached only while its mutex is held. A callback must not keep a pointer into
@@ -35,6 +37,18 @@ class Synchronized {
     refuse_escape<std::invoke_result_t<Use, T&>>();
     std::unique_lock lock(mutex_);
     changed.wait(lock, [&] { return ready(std::as_const(value_)); });
+    return use(value_);
+  }
+
+  // Waits on `changed` until the monotonic clock reaches `time(value)`, then calls `use(value)`.
+  template <class Time, class Use>
+  auto at(std::condition_variable& changed, Time&& time, Use&& use) {
+    refuse_escape<std::invoke_result_t<Use, T&>>();
+    constexpr Nanos kLongestWait = 3'600'000'000'000;  // A much longer one would overflow.
+    std::unique_lock lock(mutex_);
+    for (Nanos left; (left = time(std::as_const(value_)) - monotonic_now()) > 0;) {
+      changed.wait_for(lock, std::chrono::nanoseconds(std::min(left, kLongestWait)));
+    }
     return use(value_);
   }
 

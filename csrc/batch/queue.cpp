@@ -47,7 +47,7 @@ bool Queue::push(std::shared_ptr<Request> request, int64_t ticket) {
       state.waiting.pop_front();
       tell_writer(state);
     }
-    if (state.closed || full()) return false;
+    if (full()) return false;
     state.waiting.push_back({std::move(request), ticket, now, 0, work});
     state.held = {state.held.rows + work.rows, state.held.ids + work.ids};
     return true;
@@ -84,7 +84,10 @@ std::vector<Piece> Queue::fill_batch(State& state) const {
       const bool whole = fits(next.left, room);
       const int64_t end = whole ? request.rows : end_of_piece(request, next.next_row, room);
       const Work taken = whole ? next.left : request.work(next.next_row, end);
-      if (next.next_row == 0) request.context->spent(kQueue, next.since);
+      if (next.next_row == 0) {
+        request.context->spent(kQueue, next.since);
+        request.context->has_begun = true;
+      }
       pieces.push_back({next.request, next.ticket, std::exchange(next.next_row, end), end});
       release(state, next, taken);
       room = minus(room, taken);
@@ -99,30 +102,19 @@ std::vector<Piece> Queue::fill_batch(State& state) const {
   return pieces;
 }
 
-std::vector<Piece> Queue::take(bool wait) {
-  std::vector<Piece> pieces;
-  for (bool over = false, more = false; pieces.empty() && !over;) {
-    state_.when(
-        changed_, [&](const State& state) { return !wait || state.has_work() || state.drained(); },
-        [&](State& state) {
-          pieces = fill_batch(state);
-          more = state.has_work();
-          over = state.drained() || !wait;
-          tell_writer(state);
-        });
-    if (more) wake();
-  }
-  return pieces;
+std::vector<Piece> Queue::take() {
+  return state_.with([&](State& state) {
+    std::vector<Piece> pieces = fill_batch(state);
+    tell_writer(state);
+    return pieces;
+  });
 }
 
 std::vector<Piece> Queue::take_if_within(Work most) {
-  std::vector<Piece> pieces;
-  const bool more = state_.with([&](State& state) {
-    if (state.running == 0 && !state.paused && fits(state.held, most)) pieces = fill_batch(state);
-    return state.has_work();
+  return state_.with([&](State& state) {
+    const bool may_take = state.running == 0 && !state.paused && fits(state.held, most);
+    return may_take ? fill_batch(state) : std::vector<Piece>();
   });
-  if (more) wake();
-  return pieces;
 }
 
 void Queue::done() {
@@ -141,30 +133,15 @@ void Queue::pause() {
 }
 
 void Queue::resume() {
-  const bool awaited = state_.with([](State& state) {
-    state.paused = false;
-    return state.has_work() || state.closed;
-  });
-  if (awaited) changed_.notify_all();
+  state_.with([](State& state) { state.paused = false; });
 }
 
-void Queue::close() {
-  state_.with([](State& state) { state.closed = true; });
-  changed_.notify_all();
+bool Queue::has_work() const {
+  return state_.with([](const State& state) { return state.has_work(); });
 }
 
 size_t Queue::depth() const {
   return state_.with([](const State& state) { return state.waiting.size(); });
-}
-
-Nanos Queue::longest_wait() const {
-  const Nanos now = monotonic_now();
-  return state_.with([&](const State& state) {
-    for (const Waiting& waiting : state.waiting) {
-      if (waiting.next_row == 0 && !unwanted(waiting, now)) return now - waiting.since;
-    }
-    return Nanos{0};
-  });
 }
 
 }  // namespace embserve

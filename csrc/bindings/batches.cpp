@@ -21,16 +21,6 @@ Sizes finish(Batch& batch, const std::vector<DescribedRows>& described) {
   return batch.finish(outputs);
 }
 
-std::optional<Batch> batch_of(std::vector<Piece> pieces, Queue& taken_from) {
-  if (pieces.empty()) return std::nullopt;
-  try {
-    return Batch(std::move(pieces));
-  } catch (...) {
-    taken_from.done();
-    throw;
-  }
-}
-
 Pipeline::Program shared(const DenseProgram* program) {
   return program ? program->shared_from_this() : nullptr;
 }
@@ -120,26 +110,17 @@ void bind_batches(nb::module_& module) {
   bind_batch(module);
 
   nb::class_<Queue>(module, "Queue")
-      .def("__init__",
-           [](Queue* self, int64_t batch_rows, int64_t batch_ids, int64_t rows, int64_t ids,
-              bool repeats_shared) {
-             new (self) Queue({batch_rows, batch_ids}, {rows, ids}, repeats_shared);
-           })
+      .def(nb::new_([](int64_t batch_rows, int64_t batch_ids, int64_t rows, int64_t ids,
+                       bool repeats_shared) {
+        return std::make_shared<Queue>(Work{batch_rows, batch_ids}, Work{rows, ids},
+                                       repeats_shared);
+      }))
       .def("push", [](Queue& queue, const Call& call,
                       int64_t ticket) { return queue.push(call.request(), ticket); })
-      .def(
-          "take", [](Queue& queue, bool wait) { return batch_of(queue.take(wait), queue); },
-          WithoutGil())
-      .def("take_if_within",
-           [](Queue& queue, int64_t rows, int64_t ids) {
-             return batch_of(queue.take_if_within({rows, ids}), queue);
-           })
-      .def("done", &Queue::done)
-      .def("pause", &Queue::pause, WithoutGil())
-      .def("resume", &Queue::resume)
-      .def("longest_wait_ns", &Queue::longest_wait)
-      .def("close", &Queue::close)
-      .def("depth", &Queue::depth);
+      .def("take", [](Queue& queue) -> std::optional<Batch> {
+        std::vector<Piece> pieces = queue.take();
+        return pieces.empty() ? std::nullopt : std::optional(Batch(std::move(pieces)));
+      });
 
   nb::class_<Pipeline>(module, "Pipeline")
       .def(
@@ -151,11 +132,6 @@ void bind_batches(nb::module_& module) {
           nb::arg("plan"), nb::arg("usual").none(), nb::arg("remote").none(),
           nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def("add", [](Pipeline& pipeline, const DenseProgram& own) { pipeline.add(shared(&own)); })
-      .def("brief_work",
-           [](const Pipeline& pipeline) {
-             const Work work = pipeline.brief_work();
-             return std::pair(work.rows, work.ids);
-           })
       .def(
           "run",
           [](const Pipeline& pipeline, Batch& batch, int threads, const DenseProgram* own) {

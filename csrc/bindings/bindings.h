@@ -70,9 +70,19 @@ inline RowType row_type_named(std::string_view name) {
   return choice<RowType>(name, {"fp32", "fp16", "bf16", "int8", "int4", "int2"});
 }
 
-inline std::optional<double> seconds_until(Nanos deadline) {
-  if (deadline == INT64_MAX) return std::nullopt;
-  return static_cast<double>(deadline - monotonic_now()) * 1e-9;
+inline Nanos nanos(double seconds) { return static_cast<Nanos>(std::min(seconds, 1e9) * 1e9); }
+
+// Lets Python pass a request's context from one native call to another.
+struct ContextHandle {
+  std::shared_ptr<Context> context;
+};
+
+// Returns a pointer that any thread may copy and drop without the GIL.
+inline std::shared_ptr<nb::object> held(nb::object object) {
+  return {new nb::object(std::move(object)), [](nb::object* own) {
+            const nb::gil_scoped_acquire acquired;
+            delete own;
+          }};
 }
 
 inline DType dtype_from(std::string_view name) {
@@ -134,5 +144,7 @@ void bind_cluster(nb::module_& module);
 void bind_catalog(nb::module_& module);
 void bind_retrieval(nb::module_& module);
 void bind_recommendations(nb::module_& module);
+void bind_link(nb::module_& module);
+void bind_serving(nb::module_& module);
 
 }  // namespace embserve::bindings

@@ -56,18 +56,14 @@ ops::Loop loop_from(nb::handle loop) {
 
 // Workers call and free the result without the GIL, so it takes the GIL for both.
 auto call_of(nb::object function) {
-  const std::shared_ptr<nb::object> held(new nb::object(std::move(function)), [](nb::object* own) {
-    const nb::gil_scoped_acquire acquired;
-    delete own;
-  });
-  return [held](const std::vector<ops::Foreign::Tensor>& tensors) {
+  return [own = held(std::move(function))](const std::vector<ops::Foreign::Tensor>& tensors) {
     const nb::gil_scoped_acquire acquired;
     nb::list arrays;
     for (const auto& [dtype, data, shape, strides] : tensors) {
       const Array array(data, shape.size(), shape.data(), {}, strides.data(), dlpack_type(dtype));
       arrays.append(nb::cast(array, nb::rv_policy::reference));
     }
-    (*held)(arrays);
+    (*own)(arrays);
   };
 }
 

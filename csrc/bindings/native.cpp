@@ -35,4 +35,6 @@ NB_MODULE(_native, module) {
   bind_batches(module);
   bind_cluster(module);
   bind_recommendations(module);
+  bind_link(module);
+  bind_serving(module);
 }

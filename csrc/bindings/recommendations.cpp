@@ -1,7 +1,6 @@
 // Python bindings for `:recommend`, whose steps `runtime/recommend/pipeline.py` calls in turn.
 #include "bindings/bindings.h"
 #include "recommend/recommendation.h"
-#include "telemetry/stores.h"
 #include "wire/instances.h"
 #include "wire/join.h"
 
@@ -28,12 +27,12 @@ std::shared_ptr<Stages> make_stages(const Schema* query, const Schema* ranker, n
 }
 
 void decode_question(Recommendation* self, const Stages& stages, const Corpus& corpus,
-                     const ContextGuard* guard, const nb::bytes& body) {
+                     const ContextHandle* handle, const nb::bytes& body) {
   const std::string_view bytes = view(body);
   std::optional<nb::gil_scoped_release> released;
   if (bytes.size() >= kLeastBytesWithoutGil) released.emplace();
   new (self) Recommendation(stages.shared_from_this(), corpus.shared_from_this(),
-                            guard ? guard->context() : std::make_shared<Context>(), bytes);
+                            handle ? handle->context : std::make_shared<Context>(), bytes);
 }
 
 nb::object plain_items(Recommendation& recommendation) {
@@ -135,12 +134,7 @@ void bind_recommendations(nb::module_& module) {
       .def("finish_plainly", plain_items,
            nb::sig("def finish_plainly(self) -> list[dict[str, object]] | None"))
       .def_prop_ro("expected_bytes", &Recommendation::expected_bytes)
-      .def_prop_ro("is_abandoned",
-                   [](const Recommendation& own) {
-                     return own.context()->abandoned || monotonic_now() >= own.deadline;
-                   })
-      .def_prop_ro("seconds_left",
-                   [](const Recommendation& own) { return seconds_until(own.deadline); });
+      .def_ro("deadline_ns", &Recommendation::deadline);
 }
 
 }  // namespace embserve::bindings

@@ -1,7 +1,7 @@
 // Python bindings for decoding inference requests and row updates, and for encoding replies.
 #include "bindings/bindings.h"
 #include "bindings/borrowing.h"
-#include "dense/execution.h"
+#include "runtime/ids_program.h"
 #include "telemetry/stores.h"
 #include "wire/call.h"
 #include "wire/row_update.h"
@@ -33,7 +33,9 @@ void decode(Call* self, const Schema& schema, const ContextGuard& guard, const n
   const std::string_view bytes = view(body);
   std::optional<nb::gil_scoped_release> released;
   if (bytes.size() >= kLeastBytesWithoutGil) released.emplace();
-  new (self) Call(schema.shared_from_this(), guard.context(), bytes, json_bytes, catalog);
+  new (self)
+      Call(schema.shared_from_this(), guard.context(),
+           {json_bytes ? Body::kInfer : Body::kPredict, bytes, json_bytes.value_or(0)}, catalog);
 }
 
 void bind(Call& call, std::vector<Described> computed) {
@@ -43,29 +45,10 @@ void bind(Call& call, std::vector<Described> computed) {
   call.bind(message.tensors);
 }
 
-// Binds the ids that `program` computes from these inputs. Returns false, and does nothing, if the
-// request shares one of the inputs, or has lengths that the program isn't made for.
-bool bind_by(Call& call, const DenseProgram& program, const std::vector<int>& indices) {
+bool bind_by(const IdsProgram& program, Call& call) {
   std::optional<nb::gil_scoped_release> released;
   if (call.input_bytes() >= kLeastBytesWithoutGil) released.emplace();
-  const auto inputs = convert_all(indices, [&](int index) { return call.input(index, false); });
-  const std::vector<Feed> feeds = convert_all(inputs, [&](const OwnedTensor& own) {
-    return Feed{own.shape.without_rows(), own.shape[0] != call.rows(), own.data.data(),
-                own.row_bytes()};
-  });
-  const auto ids = call.rows() ? run_alone(program, feeds, call.rows()) : std::nullopt;
-  if (!ids) return false;
-  call.context()->record.with([&](Context::Record& record) {
-    for (const DenseProgram::Phase& phase : program.phases) {
-      for (const auto& [kernel, calls] : phase.kernels) {
-        count_kernel(record.trace.own_kernels, kernel, calls);
-      }
-    }
-  });
-  call.bind(convert_all(*ids, [](const OwnedTensor& own) {
-    return TensorView{"", own.dtype, own.dtype, own.shape, own.data.data()};
-  }));
-  return true;
+  return program.bind(call);
 }
 
 EncodedReply reply(Call& call) {
@@ -99,17 +82,12 @@ void bind_requests(nb::module_& module) {
     mapping.apply(message.tensors[0], at<int64_t>(ids));
   });
 
-  // Reads the timeout of a request that has to wait before it is decoded.
-  module.def(
-      "seconds_left",
-      [](const Schema& schema, const ContextGuard& guard, const nb::bytes& body,
-         std::optional<size_t> json_bytes) {
-        const std::string_view json = view(body).substr(0, json_bytes.value_or(SIZE_MAX));
-        std::optional<nb::gil_scoped_release> released;
-        if (json.size() >= kLeastBytesWithoutGil) released.emplace();
-        return seconds_until(deadline_in(json, schema.limits.json_depth, guard.context()->opened));
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<IdsProgram>(module, "IdsProgram")
+      .def("__init__",
+           [](IdsProgram* self, const DenseProgram& program, std::vector<int> inputs) {
+             new (self) IdsProgram{program.shared_from_this(), std::move(inputs)};
+           })
+      .def("bind", bind_by);
 
   nb::class_<Call>(module, "Call")
       .def("__init__", decode, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
@@ -142,12 +120,8 @@ void bind_requests(nb::module_& module) {
                  [&](Context::Record& own) { count_kernels(own.trace.own_kernels, kernels); });
            })
       .def("bind", bind)
-      .def("bind_by", bind_by)
       .def_prop_ro("rows", &Call::rows)
-      .def_prop_ro("answer_bytes", [](const Call& call) { return call.request()->answer_bytes(); })
       .def_prop_ro("expected_bytes", &Call::expected_bytes)
-      .def_prop_ro("seconds_left",
-                   [](const Call& call) { return seconds_until(call.request()->deadline); })
       .def("reply", reply)
       .def("take_outputs",
            [](Call& call) {

@@ -6,8 +6,6 @@
 namespace embserve::bindings {
 namespace {
 
-Nanos nanos(double seconds) { return static_cast<Nanos>(std::min(seconds, 1e9) * 1e9); }
-
 void bind_log(nb::module_& module) {
   module.def("start_log", [](int file_descriptor, bool as_json, uint8_t least) {
     log::start(file_descriptor, as_json ? log::Format::kJson : log::Format::kText,
@@ -128,6 +126,7 @@ void bind_stores(nb::module_& module) {
   const auto hex_bytes = [](RequestId id) { return nb::bytes(id.hex().data(), 32); };
   module.def("new_request_id", [=] { return hex_bytes(RequestId::next()); });
 
+  nb::class_<ContextHandle>(module, "Context");
   nb::class_<ContextGuard>(module, "ContextGuard")
       .def("__init__",
            [](ContextGuard* self, Stores& stores, ModelStats& model, const nb::bytes& traceparent) {

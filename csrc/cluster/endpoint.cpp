@@ -38,14 +38,14 @@ std::optional<size_t> number_after(std::string_view head, std::string_view label
 
 }  // namespace
 
-Link::Link(const addrinfo& address)
+Connection::Connection(const addrinfo& address)
     : socket(::socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
   if (socket < 0) throw_errno();
   const int on = 1;
   setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 }
 
-Link::~Link() { close(socket); }
+Connection::~Connection() { close(socket); }
 
 Endpoint::Endpoint(int replica, const std::string& host, int port) : replica(replica) {
   addrinfo hints{}, *found = nullptr;
@@ -57,68 +57,69 @@ Endpoint::Endpoint(int replica, const std::string& host, int port) : replica(rep
   address_.reset(found);
 }
 
-std::unique_ptr<Link> Endpoint::connect() const {
-  auto link = std::make_unique<Link>(*address_);
-  if (::connect(link->socket, address_->ai_addr, address_->ai_addrlen) && errno != EINPROGRESS) {
+std::unique_ptr<Connection> Endpoint::connect() const {
+  auto connection = std::make_unique<Connection>(*address_);
+  if (::connect(connection->socket, address_->ai_addr, address_->ai_addrlen) &&
+      errno != EINPROGRESS) {
     throw_errno();
   }
-  return link;
+  return connection;
 }
 
-std::unique_ptr<Link> Endpoint::take_idle() {
-  return idle_.with([](auto& idle) -> std::unique_ptr<Link> {
+std::unique_ptr<Connection> Endpoint::take_idle() {
+  return idle_.with([](auto& idle) -> std::unique_ptr<Connection> {
     if (idle.empty()) return nullptr;
-    std::unique_ptr<Link> link = std::move(idle.back());
+    std::unique_ptr<Connection> connection = std::move(idle.back());
     idle.pop_back();
-    return link;
+    return connection;
   });
 }
 
-void Endpoint::keep(std::unique_ptr<Link> link) {
-  link->body.release_if_huge();
-  idle_.with([&](auto& idle) { idle.push_back(std::move(link)); });
+void Endpoint::keep(std::unique_ptr<Connection> connection) {
+  connection->body.release_if_huge();
+  idle_.with([&](auto& idle) { idle.push_back(std::move(connection)); });
 }
 
-Exchange::Exchange(std::shared_ptr<Endpoint> endpoint, std::string_view request)
+RoundTrip::RoundTrip(std::shared_ptr<Endpoint> endpoint, std::string_view request)
     : endpoint_(std::move(endpoint)),
       request_(request),
-      link_(endpoint_->take_idle()),
-      reused_(link_ != nullptr) {}
+      connection_(endpoint_->take_idle()),
+      reused_(connection_ != nullptr) {}
 
-Exchange::~Exchange() {
-  if (whole() && status_ == 200) endpoint_->keep(std::move(link_));
+RoundTrip::~RoundTrip() {
+  if (whole() && status_ == 200) endpoint_->keep(std::move(connection_));
 }
 
-pollfd Exchange::awaited() const {
-  return {link_->socket, static_cast<short>(sent_ < request_.size() ? POLLOUT : POLLIN), 0};
+pollfd RoundTrip::awaited() const {
+  return {connection_->socket, static_cast<short>(sent_ < request_.size() ? POLLOUT : POLLIN), 0};
 }
 
-bool Exchange::advance() {
+bool RoundTrip::advance() {
   try {
-    if (!link_) link_ = endpoint_->connect();
+    if (!connection_) connection_ = endpoint_->connect();
     if (sent_ < request_.size()) {
       const std::string_view rest = request_.substr(sent_);
-      sent_ += transferred(send(link_->socket, rest.data(), rest.size(), MSG_NOSIGNAL));
+      sent_ += transferred(send(connection_->socket, rest.data(), rest.size(), MSG_NOSIGNAL));
       return false;
     }
     if (!status_) receive_head();
     if (status_ && !whole()) {
-      char* const rest = link_->body.data() + received_;
-      received_ += transferred(recv(link_->socket, rest, body_bytes_ - received_, 0));
+      char* const rest = connection_->body.data() + received_;
+      received_ += transferred(recv(connection_->socket, rest, body_bytes_ - received_, 0));
     }
     return whole();
   } catch (const ReplicaError&) {
     // The shard may have closed a reused connection while it was idle, so retry once on a new one.
     if (!std::exchange(reused_, false) || !head_.empty()) throw;
-    link_.reset();
+    connection_.reset();
     sent_ = 0;
     return advance();
   }
 }
 
-void Exchange::receive_head() {
+void RoundTrip::receive_head() {
   char chunk[kHeadRoom];
-  head_.append(chunk, transferred(recv(link_->socket, chunk, sizeof chunk, 0)));
+  head_.append(chunk, transferred(recv(connection_->socket, chunk, sizeof chunk, 0)));
   const size_t end = head_.find("\r\n\r\n");
   if (end == head_.npos && head_.size() < kHeadRoom) return;
 
@@ -130,7 +131,7 @@ void Exchange::receive_head() {
       head_.size() - end - 4 > *length) {
     throw ReplicaError("what answered is not a shard");
   }
-  received_ = head_.copy(link_->body.reserve(*length), *length, end + 4);
+  received_ = head_.copy(connection_->body.reserve(*length), *length, end + 4);
   body_bytes_ = *length;
   json_bytes_ = json_length.value_or(*length);
   status_ = static_cast<int>(*status);

@@ -23,10 +23,10 @@ class ReplicaError : public std::runtime_error {
 };
 
 // One connection: a socket, and the buffer that its replies are read into.
-struct Link {
-  explicit Link(const addrinfo& address);
-  Link(const Link&) = delete;
-  ~Link();
+struct Connection {
+  explicit Connection(const addrinfo& address);
+  Connection(const Connection&) = delete;
+  ~Connection();
 
   const int socket;
   Buffer<char> body;
@@ -38,9 +38,9 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
   // `host` must be an IP address, not a name.
   Endpoint(int replica, const std::string& host, int port);
 
-  std::unique_ptr<Link> connect() const;
-  std::unique_ptr<Link> take_idle();  // Returns null if no connection is idle.
-  void keep(std::unique_ptr<Link> link);
+  std::unique_ptr<Connection> connect() const;
+  std::unique_ptr<Connection> take_idle();  // Returns null if no connection is idle.
+  void keep(std::unique_ptr<Connection> connection);
 
   const int replica;
   // Before `doubted_until`, calls try this replica last. Before `stalled_until`, they skip it.
@@ -49,16 +49,16 @@ class Endpoint : public std::enable_shared_from_this<Endpoint> {
 
  private:
   std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> address_{nullptr, freeaddrinfo};
-  Synchronized<std::vector<std::unique_ptr<Link>>> idle_;
+  Synchronized<std::vector<std::unique_ptr<Connection>>> idle_;
 };
 
 // One HTTP request and its reply. Destroying it early closes the connection, which the shard sees.
-class Exchange {
+class RoundTrip {
  public:
-  // `request` must outlive the exchange. It may be sent twice, if a reused connection fails.
-  Exchange(std::shared_ptr<Endpoint> endpoint, std::string_view request);
-  Exchange(const Exchange&) = delete;
-  ~Exchange();
+  // `request` must outlive the trip. It may be sent twice, if a reused connection fails.
+  RoundTrip(std::shared_ptr<Endpoint> endpoint, std::string_view request);
+  RoundTrip(const RoundTrip&) = delete;
+  ~RoundTrip();
 
   // Sends and receives what it can without blocking. Returns whether the reply is complete. Throws
   // a ReplicaError if the connection fails or the reply is malformed.
@@ -71,13 +71,13 @@ class Exchange {
   std::string_view tensors() const { return body().substr(json_bytes_); }
 
  private:
-  std::string_view body() const { return {link_->body.data(), body_bytes_}; }
+  std::string_view body() const { return {connection_->body.data(), body_bytes_}; }
   bool whole() const { return status_ && received_ == body_bytes_; }
   void receive_head();
 
   const std::shared_ptr<Endpoint> endpoint_;
   const std::string_view request_;
-  std::unique_ptr<Link> link_;
+  std::unique_ptr<Connection> connection_;
   bool reused_;
   size_t sent_ = 0;
   std::string head_;

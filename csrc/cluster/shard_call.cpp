@@ -57,28 +57,28 @@ ShardCall::ShardCall(int shard, const Order& order, std::string request, Replica
 
 Nanos ShardCall::await(std::vector<pollfd>& sockets) const {
   if (answered()) return INT64_MAX;
-  for (const Exchange& exchange : exchanges_) sockets.push_back(exchange.awaited());
+  for (const RoundTrip& trip : trips_) sockets.push_back(trip.awaited());
   return last_asked_ + (unasked_.empty() ? timeout_ : patience(timeout_));
 }
 
 void ShardCall::advance(std::span<const pollfd>& polled) {
   if (answered()) return;
-  const std::span<const pollfd> own = polled.first(exchanges_.size());
+  const std::span<const pollfd> own = polled.first(trips_.size());
   polled = polled.subspan(own.size());
-  auto next = exchanges_.begin();
+  auto next = trips_.begin();
   for (const pollfd& socket : own) {
-    Exchange& exchange = *next++;
-    if (socket.revents) advance(exchange);
+    RoundTrip& trip = *next++;
+    if (socket.revents) advance(trip);
     if (answered()) return;
   }
 
   const Nanos now = monotonic_now(), waited = now - last_asked_;
   if (!unasked_.empty()) {
-    if (exchanges_.empty() || waited >= patience(timeout_)) ask_next();
-  } else if (exchanges_.empty()) {
+    if (trips_.empty() || waited >= patience(timeout_)) ask_next();
+  } else if (trips_.empty()) {
     give_up();
   } else if (waited >= timeout_) {
-    for (Exchange& silent : exchanges_) silent.endpoint().stalled_until = now + kStalledTime;
+    for (RoundTrip& silent : trips_) silent.endpoint().stalled_until = now + kStalledTime;
     problem_ = text("it did not answer within ", timeout_ / 1'000'000, " ms");
     give_up();
   }
@@ -86,55 +86,55 @@ void ShardCall::advance(std::span<const pollfd>& polled) {
 
 void ShardCall::ask_next() {
   last_asked_ = monotonic_now();
-  for (Exchange& slow : exchanges_) {
+  for (RoundTrip& slow : trips_) {
     slow.endpoint().doubted_until = last_asked_ + kTimeoutsOfDoubt * timeout_;
   }
   do {
     if (unasked_.empty()) give_up();
-    Exchange& exchange = exchanges_.emplace_back(std::move(unasked_.back()), request_);
+    RoundTrip& trip = trips_.emplace_back(std::move(unasked_.back()), request_);
     unasked_.pop_back();
     ++attempts_;
-    advance(exchange);
-  } while (exchanges_.empty());
+    advance(trip);
+  } while (trips_.empty());
 }
 
-// If the exchange fails, this destroys it and marks its replica to be tried last.
-void ShardCall::advance(Exchange& exchange) {
+// If the trip fails, this destroys it and marks its replica to be tried last.
+void ShardCall::advance(RoundTrip& trip) {
   try {
-    if (exchange.advance()) take_answer(exchange);
+    if (trip.advance()) take_answer(trip);
   } catch (const std::runtime_error& error) {
     problem_ = error.what();
-    exchange.endpoint().doubted_until = monotonic_now() + kTimeoutsOfDoubt * timeout_;
-    exchanges_.remove_if([&](const Exchange& each) { return &each == &exchange; });
+    trip.endpoint().doubted_until = monotonic_now() + kTimeoutsOfDoubt * timeout_;
+    trips_.remove_if([&](const RoundTrip& each) { return &each == &trip; });
   }
 }
 
-void ShardCall::take_answer(Exchange& exchange) {
-  JsonReader json(exchange.json(), kReplyDepth);
-  if (exchange.status() != 200) {
-    std::string message = text("it answered with the status ", exchange.status());
+void ShardCall::take_answer(RoundTrip& trip) {
+  JsonReader json(trip.json(), kReplyDepth);
+  if (trip.status() != 200) {
+    std::string message = text("it answered with the status ", trip.status());
     at_member(json, "error", [&] { message = json.string(); });
     throw ReplicaError(message);
   }
-  if (exchange.tensors().size() != order_.sum_bytes()) {
+  if (trip.tensors().size() != order_.sum_bytes()) {
     throw ReplicaError("its reply doesn't fit the request");
   }
   KernelCalls kernels;
   at_member(json, "kernels",
             [&] { json.array([&] { count_kernel(kernels, read_kernel(json), 1); }); });
   answer_ = ShardRecord{.shard = shard_,
-                        .replica = exchange.endpoint().replica,
+                        .replica = trip.endpoint().replica,
                         .attempts = attempts_,
                         .ids = order_.id_count(),
                         .bytes_sent = request_.size(),
-                        .bytes_received = exchange.json().size() + exchange.tensors().size(),
+                        .bytes_received = trip.json().size() + trip.tensors().size(),
                         .time = monotonic_now() - started_,
                         .kernels = std::move(kernels)};
-  exchanges_.remove_if([&](const Exchange& each) { return &each != &exchange; });
+  trips_.remove_if([&](const RoundTrip& each) { return &each != &trip; });
 }
 
 void ShardCall::deliver(BatchRecord& record) {
-  order_.deliver(exchanges_.front().tensors());
+  order_.deliver(trips_.front().tensors());
   for (auto [kernel, calls] : answer_->kernels) {
     kernel.device = text("shard:", shard_);
     count_kernel(record.kernels, kernel, calls);

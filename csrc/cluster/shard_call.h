@@ -30,8 +30,8 @@ class ShardCall {
 
  private:
   void ask_next();
-  void advance(Exchange& exchange);
-  void take_answer(Exchange& exchange);
+  void advance(RoundTrip& trip);
+  void take_answer(RoundTrip& trip);
   [[noreturn]] void give_up() const;
 
   const int shard_;
@@ -42,7 +42,7 @@ class ShardCall {
   Replicas unasked_;  // The next replica to ask is at the back.
   Nanos last_asked_ = 0;
   int attempts_ = 0;
-  std::list<Exchange> exchanges_;
+  std::list<RoundTrip> trips_;
   std::string problem_ = "no replica of it is up";
   std::optional<ShardRecord> answer_;
 };

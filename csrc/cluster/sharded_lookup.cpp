@@ -43,7 +43,7 @@ const ShardedLookup::Slice& slice_with(const std::vector<ShardedLookup::Slice>& 
 Nanos time_left(Nanos deadline) {
   const Nanos left = deadline - monotonic_now();
   if (left > 0) return left;
-  time_out();
+  throw timed_out();
 }
 
 void wait_for_all(std::list<ShardCall>& calls, Nanos deadline) {

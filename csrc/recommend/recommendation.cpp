@@ -46,8 +46,7 @@ Recommendation::Recommendation(std::shared_ptr<const Stages> stages,
       corpus_(std::move(corpus)),
       catalog_(*corpus_->catalog),
       context_(std::move(context)),
-      asked_(
-          (context_->spent(kReceive, context_->opened), read_question(body, *stages_, catalog_))) {
+      asked_((context_->begin_decoding(monotonic_now()), read_question(body, *stages_, catalog_))) {
   deadline = deadline_for(asked_.options, context_->opened);
   stages_->last().stats->items.unknown_keys += asked_.unknown_keys;
   if (needs_query() && asked_.similar_to.empty()) {
@@ -229,7 +228,7 @@ int64_t Recommendation::collect() {
 }
 
 std::unique_ptr<Call> Recommendation::call_for(std::span<const int32_t> items) const {
-  if (context_->abandoned || monotonic_now() >= deadline) time_out();
+  if (context_->abandoned || monotonic_now() >= deadline) throw timed_out();
   return std::make_unique<Call>(stages_->ranker, context_of_a_part(),
                                 read_context(asked_.context, *stages_->ranker, catalog_, items));
 }

@@ -108,7 +108,7 @@ std::string Recommendation::finish() {
       record.scores = std::move(scores);
       record.trace.rows = std::ssize(chosen_);
       record.trace.stages[kEncode] += stopwatch_.lap();
-      if (asked_.options.trace) record.trace.write_so_far(json, context_->opened);
+      if (asked_.options.trace) record.trace.write_so_far(json.key("trace"), context_->opened);
     });
   });
   return reply;

@@ -78,6 +78,7 @@ class Request {
   // These must be set before the request is queued.
   Nanos deadline = INT64_MAX;  // A time on the monotonic clock.
   bool refuses_non_finite = true;
+  std::weak_ptr<void> waiter;  // Whatever is to hear that the request has ended.
 
   // It is null until the first piece has run, and stays null if the request runs in one piece.
   Synchronized<std::shared_ptr<const SharedWork>> shared_work;

@@ -23,6 +23,15 @@ struct Context {
     record.with([&](Record& r) { r.trace.stages[stage] += time; });
   }
 
+  // Counts the time up to `now` as receiving the body, and as waiting for a thread to decode it.
+  void begin_decoding(Nanos now) {
+    const Nanos received = arrived ? arrived : now;
+    record.with([&](Record& r) {
+      r.trace.stages[kReceive] = received - opened;
+      r.trace.stages[kQueue] += now - received;
+    });
+  }
+
   // Adds the trace of a call that has run on this request's behalf. Returns its batches' time.
   Nanos take_over(Context& part) {
     const Trace trace = part.record.with([](Record& r) { return std::exchange(r.trace, {}); });
@@ -34,7 +43,10 @@ struct Context {
   bool is_part = false;
   const RequestId id = RequestId::next();
   const Nanos opened = monotonic_now();
+  Nanos arrived = 0;  // When the body was whole, if that is known.
   Synchronized<Record> record;
+  // Set when a worker has taken the request, or its first rows, from a queue.
+  std::atomic<bool> has_begun{false};
   // Set when nobody waits for the answer any longer. Work that hasn't started is then dropped.
   std::atomic<bool> abandoned{false};
 };

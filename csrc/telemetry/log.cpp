@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "telemetry/byte_ring.h"
+#include "base/byte_ring.h"
 #include "telemetry/log_record.h"
 
 namespace embserve::log {
@@ -98,6 +98,7 @@ size_t drain_once() {
       const size_t start = printed.size();
       const Nanos time = print_packed(packed, line_format, printed);
       lines.push_back({time, start, printed.size() - start});
+      return true;
     });
   }
   std::ranges::stable_sort(lines, {}, &Line::time);

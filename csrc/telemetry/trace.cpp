@@ -120,7 +120,7 @@ void Trace::add(const Trace& part) {
 void Trace::write_so_far(JsonWriter& json, Nanos opened) {
   status = 200;
   stages[kTotal] = monotonic_now() - opened;
-  write(json.key("trace"));
+  write(json);
 }
 
 void Trace::write(JsonWriter& json) const {

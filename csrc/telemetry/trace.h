@@ -115,7 +115,7 @@ struct Trace {
   // Adds the inputs, kernels and batches of a call that ran on this request's behalf.
   void add(const Trace& part);
   void write(JsonWriter& json) const;
-  // Writes the member "trace" of the reply that is being encoded.
+  // Writes the trace for the reply that is being encoded.
   void write_so_far(JsonWriter& json, Nanos opened);
 };
 

@@ -1,5 +1,6 @@
 #include "wire/call.h"
 
+#include "wire/grpc_request.h"
 #include "wire/instances.h"
 #include "wire/join.h"
 
@@ -15,7 +16,19 @@ MessageLimits limits_for(const Schema& schema) {
           std::max(schema.limits.ids, most_bags)};
 }
 
+Message read_body(const Body& body, const Schema& schema, const Catalog* catalog) {
+  if (body.format == Body::kPredict) return read_instances(body.bytes, schema, catalog);
+  if (body.format == Body::kGrpc) return read_grpc_request(body.bytes, limits_for(schema));
+  return read_message(body.bytes, body.json_bytes, limits_for(schema));
+}
+
 }  // namespace
+
+Nanos deadline_in(const Body& body, const Schema& schema, Nanos opened) {
+  if (body.format == Body::kGrpc) return deadline_for(read_grpc_options(body.bytes), opened);
+  const size_t json_bytes = body.format == Body::kInfer ? body.json_bytes : body.bytes.size();
+  return deadline_in(body.bytes.substr(0, json_bytes), schema.limits.json_depth, opened);
+}
 
 Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message,
            const Catalog* catalog)
@@ -23,21 +36,20 @@ Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> contex
   sort_inputs(catalog);
 }
 
-Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context,
-           std::string_view body, std::optional<size_t> json_bytes, const Catalog* catalog)
+Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, const Body& body,
+           const Catalog* catalog)
     : schema_(std::move(schema)),
       context_(std::move(context)),
-      message_(json_bytes ? read_message(body, *json_bytes, limits_for(*schema_))
-                          : read_instances(body, *schema_, catalog)) {
-  sort_inputs(json_bytes ? catalog : nullptr);
+      message_(read_body(body, *schema_, catalog)) {
+  sort_inputs(body.format == Body::kPredict ? nullptr : catalog);
 }
 
 void Call::sort_inputs(const Catalog* catalog) {
-  context_->record.with([&](Context::Record& record) {
-    record.trace.stages[kReceive] = started_ - context_->opened;
-    if (const auto& id = message_.options.id)
-      record.trace.caller_id = truncated(*id, kLongestTextKept);
-  });
+  context_->begin_decoding(started_);
+  if (const auto& id = message_.options.id) {
+    context_->record.with(
+        [&](Context::Record& own) { own.trace.caller_id = truncated(*id, kLongestTextKept); });
+  }
   if (catalog && message_.raw) join_by_keys(*schema_, *catalog, message_);
   const size_t sent = message_.tensors.size();  // Defaults are appended after the sent tensors.
   try {
@@ -82,7 +94,7 @@ OwnedTensor Call::input(int index, bool weights) const {
 
 void Call::bind(std::span<const TensorView> computed) {
   request_ = std::make_shared<Request>(schema_, inputs_.value(), computed, context_);
-  request_->deadline = deadline_for(plan_->options(), context_->opened);
+  request_->deadline = deadline();
   request_->refuses_non_finite = !message_.checks_rows_itself;
   if (const auto folded = schema_->folded_features) {
     context_->record.with([&](Context::Record& record) {

@@ -5,16 +5,26 @@
 
 namespace embserve {
 
+struct Body {
+  enum Format { kInfer, kPredict, kGrpc };
+
+  Format format;
+  std::string_view bytes;
+  size_t json_bytes = 0;  // For kInfer, the length of the JSON before the binary tensors.
+};
+
+// Reads only a body's timeout, for a request that has to wait before it is decoded.
+Nanos deadline_in(const Body& body, const Schema& schema, Nanos opened);
+
 // Takes one inference request from its body to its reply. One thread uses a call at a time.
 class Call {
  public:
-  // Both constructors check the tensors' structure, and borrow their memory until `bind`. Without
-  // `json_bytes`, the body is read as a `:predict` request. A `catalog` fills in the inputs that
-  // the request leaves out, and must not change until `bind`.
+  // Both constructors check the tensors' structure, and borrow their memory until `bind`. A
+  // `catalog` fills in the inputs that the request leaves out, and must not change until `bind`.
   Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message,
        const Catalog* catalog = nullptr);
-  Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context,
-       std::string_view body, std::optional<size_t> json_bytes, const Catalog* catalog = nullptr);
+  Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, const Body& body,
+       const Catalog* catalog = nullptr);
   Call(const Call&) = delete;
 
   // Returns a copy of an input or of its weights, for the `ids` stage. Call this before `bind`.
@@ -28,6 +38,7 @@ class Call {
   ReplyPlan::Reply reply() { return plan_->encode(*request(), take_outputs()); }
 
   int64_t rows() const { return rows_; }
+  Nanos deadline() const { return deadline_for(plan_->options(), context_->opened); }
   size_t input_bytes() const;
   // After `bind`, returns an estimate of the memory that the outputs and the reply will take.
   int64_t expected_bytes() const { return expected_bytes_; }

@@ -8,6 +8,7 @@
 
 #include "base/bits.h"
 #include "base/error.h"
+#include "base/utf8.h"
 
 namespace embserve {
 namespace {
@@ -175,17 +176,9 @@ std::optional<WholeNumber> JsonReader::quoted_whole_number() {
 }
 
 void JsonReader::skip_utf8() {
-  const auto lead = static_cast<unsigned char>(*at_);
-  const int trailing = lead >= 0xf0 ? 3 : lead >= 0xe0 ? 2 : 1;
-  if (lead < 0xc2 || lead > 0xf4 || end_ - at_ <= trailing) fail("invalid UTF-8");
-  uint32_t code = lead & (0x3f >> trailing);
-  for (int i = 1; i <= trailing; ++i) {
-    if ((at_[i] & 0xc0) != 0x80) fail("invalid UTF-8");
-    code = code << 6 | (at_[i] & 0x3f);
-  }
-  constexpr uint32_t kLeast[] = {0, 0x80, 0x800, 0x10000};
-  if (code < kLeast[trailing] || code > 0x10ffff || code >> 11 == 0x1b) fail("invalid UTF-8");
-  at_ += trailing + 1;
+  const size_t length = utf8_length({at_, end_});
+  if (!length) fail("invalid UTF-8");
+  at_ += length;
 }
 
 uint32_t JsonReader::hex_escape() {

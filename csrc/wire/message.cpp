@@ -28,11 +28,8 @@ std::optional<int64_t> try_read_count(JsonReader& json) {
   return static_cast<int64_t>(number->magnitude);
 }
 
-// Skips an unknown parameter, unless ignoring it would give an answer that was not asked for.
 void skip_unless_unsupported(JsonReader& json, std::string_view name) {
-  if (name.starts_with("shared_memory_") || name == "classification") {
-    bad_input("the parameter ", quote(name), " is not supported: remove it");
-  }
+  require_ignorable(name);
   json.skip();
 }
 
@@ -146,17 +143,7 @@ class MessageReader {
   }
 
   static TensorView describe(const InputFields& input) {
-    if (input.name.empty()) bad_input("every input needs a 'name'");
-    const std::optional<DType> dtype = dtype_named(input.datatype);
-    if (!dtype) {
-      bad_input("input ", quote(input.name), " needs a 'datatype' such as INT64 or FP32",
-                input.datatype.empty() ? "" : ", not " + quote(input.datatype));
-    }
-    if (!input.shape) {
-      bad_input("input ", quote(input.name), " needs a 'shape': an array of up to ",
-                Shape::kMaxRank, " whole numbers, none negative");
-    }
-    return {input.name, *dtype, *dtype, *input.shape, nullptr};
+    return describe_input(input.name, input.datatype, input.shape);
   }
 
   TensorView complete(InputFields& input) {
@@ -176,19 +163,8 @@ class MessageReader {
       bad_input("input ", quote(tensor.name), " has a binary_data_size of ", bytes, ", but only ",
                 binary_.size(), " bytes are left after Inference-Header-Content-Length");
     }
-    const std::string_view own = binary_.substr(0, bytes);
+    message_.take_binary(tensor, binary_.substr(0, bytes), limits_.max_ids);
     binary_.remove_prefix(bytes);
-    if (tensor.dtype == DType::kBytes) {
-      check_id_count(tensor, limits_.max_ids);
-      message_.unpack_strings(tensor, own);
-      return tensor;
-    }
-    const int size = size_of(tensor.dtype);
-    if (bytes % size != 0 || bytes / size != tensor.count()) {
-      bad_input("input ", quote(tensor.name), " is ", name_of(tensor.dtype), " of shape ",
-                tensor.shape.to_string(), ", which doesn't match its binary_data_size of ", bytes);
-    }
-    tensor.data = reinterpret_cast<const std::byte*>(own.data());
     return tensor;
   }
 
@@ -199,6 +175,27 @@ class MessageReader {
 };
 
 }  // namespace
+
+TensorView describe_input(std::string_view name, std::string_view datatype,
+                          const std::optional<Shape>& shape) {
+  if (name.empty()) bad_input("every input needs a 'name'");
+  const std::optional<DType> dtype = dtype_named(datatype);
+  if (!dtype) {
+    bad_input("input ", quote(name), " needs a 'datatype' such as INT64 or FP32",
+              datatype.empty() ? "" : ", not " + quote(datatype));
+  }
+  if (!shape) {
+    bad_input("input ", quote(name), " needs a 'shape': an array of up to ", Shape::kMaxRank,
+              " whole numbers, none negative");
+  }
+  return {name, *dtype, *dtype, *shape, nullptr};
+}
+
+void require_ignorable(std::string_view name) {
+  if (name.starts_with("shared_memory_") || name == "classification") {
+    bad_input("the parameter ", quote(name), " is not supported: remove it");
+  }
+}
 
 bool read_flag(JsonReader& json, std::string_view what) {
   if (json.literal("true")) return true;
@@ -293,6 +290,21 @@ void Message::unpack_strings(TensorView& tensor, std::string_view packed) {
               ", so its binary data must be that many strings, each after its 4-byte length");
   }
   tensor.data = keep(std::as_bytes(std::span(strings)));
+}
+
+void Message::take_binary(TensorView& tensor, std::string_view bytes, int64_t max_ids) {
+  if (tensor.dtype == DType::kBytes) {
+    check_id_count(tensor, max_ids);
+    return unpack_strings(tensor, bytes);
+  }
+  const int size = size_of(tensor.dtype);
+  if (bytes.size() % size != 0 || std::ssize(bytes) / size != tensor.count()) {
+    bad_input("input ", quote(tensor.name), " is ", name_of(tensor.dtype), " of shape ",
+              tensor.shape.to_string(), ", which doesn't match its ",
+              options.as_protobuf ? "raw_input_contents' size" : "binary_data_size", " of ",
+              bytes.size());
+  }
+  tensor.data = reinterpret_cast<const std::byte*>(bytes.data());
 }
 
 Message read_message(std::string_view body, size_t json_bytes, const MessageLimits& limits) {

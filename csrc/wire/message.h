@@ -27,6 +27,7 @@ struct RequestOptions {
   int64_t top_k = 0;       // 0 means all rows, in the request's order.
   std::string top_k_by;
   bool as_predictions = false;  // Whether to reply row by row, as `:predict` does.
+  bool as_protobuf = false;     // Whether to reply with gRPC's ModelInferResponse.
 };
 
 // Returns the time on the monotonic clock at which the timeout passes, or INT64_MAX.
@@ -36,6 +37,8 @@ Nanos deadline_for(const RequestOptions& options, Nanos opened);
 bool read_flag(JsonReader& json, std::string_view what);
 int64_t read_count(JsonReader& json, std::string_view what, int64_t lowest);
 
+// Throws if ignoring the parameter would give an answer that was not asked for.
+void require_ignorable(std::string_view name);
 // Reads the value of a request parameter. For an unknown `name`, reads nothing and returns false.
 bool read_parameter(JsonReader& json, std::string_view name, RequestOptions& options);
 void read_parameters(JsonReader& json, RequestOptions& options);
@@ -50,6 +53,8 @@ struct Message {
   std::string_view read_text(JsonReader& json);
   // Points a BYTES tensor at the strings in `packed`, where each string follows its 4-byte length.
   void unpack_strings(TensorView& tensor, std::string_view packed);
+  // Points a tensor of any type at its binary data, after checking the data's size.
+  void take_binary(TensorView& tensor, std::string_view bytes, int64_t max_ids);
 
   RequestOptions options;
   std::vector<TensorView> tensors;
@@ -67,6 +72,10 @@ struct MessageLimits {
   size_t max_tensors;
   int64_t max_ids;  // The most ids in one tensor. It is checked before reading, to bound memory.
 };
+
+// Checks what a request says of an input, and returns the tensor without its data.
+TensorView describe_input(std::string_view name, std::string_view datatype,
+                          const std::optional<Shape>& shape);
 
 // `json_bytes` is the length of the leading JSON, after which come the binary tensors.
 Message read_message(std::string_view body, size_t json_bytes, const MessageLimits& limits);

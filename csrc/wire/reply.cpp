@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/json_writer.h"
+#include "wire/protobuf.h"
 
 namespace embserve {
 namespace {
@@ -104,6 +105,18 @@ void write_nested(JsonWriter& json, const T*& next, std::span<const int64_t> siz
 std::string_view output_name(const Schema& schema, int output) {
   return output < std::ssize(schema.outputs) ? std::string_view(schema.outputs[output].name)
                                              : kIndex;
+}
+
+std::string_view bytes_of(const OwnedTensor& tensor) {
+  return {reinterpret_cast<const char*>(tensor.data.data()), static_cast<size_t>(tensor.bytes())};
+}
+
+// Ends the stage of encoding. If `json` isn't null, it gets the request's trace.
+void end_encoding(Context& context, Nanos started, JsonWriter* json) {
+  context.record.with([&](Context::Record& record) {
+    record.trace.stages[kEncode] += monotonic_now() - started;
+    if (json) record.trace.write_so_far(*json, context.opened);
+  });
 }
 
 }  // namespace
@@ -212,35 +225,64 @@ void ReplyPlan::write_predictions(JsonWriter& json, const Schema& schema,
   });
 }
 
+ReplyPlan::Reply ReplyPlan::as_json(const Request& request, const std::vector<OwnedTensor>& outputs,
+                                    std::string body, Nanos started) const {
+  JsonWriter json(body);
+  json.object([&] {
+    options_.as_predictions ? write_predictions(json, *request.schema, outputs)
+                            : write_outputs(json, *request.schema, outputs);
+    end_encoding(*request.context, started, options_.trace ? &json.key("trace") : nullptr);
+  });
+  const size_t json_bytes = std::ranges::any_of(choices_, &Choice::binary) ? body.size() : 0;
+  for (const auto [output, binary] : choices_) {
+    if (binary) body += bytes_of(outputs[output]);
+  }
+  return {std::move(body), json_bytes};
+}
+
+// The numbers are those of ModelInferResponse's fields, in `app/embserve/grpc/inference.proto`.
+ReplyPlan::Reply ReplyPlan::as_protobuf(const Request& request,
+                                        const std::vector<OwnedTensor>& outputs, std::string body,
+                                        Nanos started) const {
+  const Schema& schema = *request.schema;
+  ProtoWriter response(body);
+  response.bytes(1, schema.stats->model);
+  response.bytes(2, schema.stats->version);
+  if (options_.id) response.bytes(3, *options_.id);
+  for (const Choice choice : choices_) {
+    const OwnedTensor& output = outputs[choice.output];
+    response.message(5, [&](ProtoWriter& tensor) {
+      tensor.bytes(1, output_name(schema, choice.output));
+      tensor.bytes(2, name_of(output.dtype));
+      for (int64_t size : output.shape) tensor.number(3, size);
+    });
+    response.bytes(6, bytes_of(output));
+  }
+  std::string trace;
+  JsonWriter json(trace);
+  end_encoding(*request.context, started, options_.trace ? &json : nullptr);
+  if (options_.trace) {
+    response.message(4, [&](ProtoWriter& entry) {
+      entry.bytes(1, "trace");
+      entry.message(2, [&](ProtoWriter& parameter) { parameter.bytes(3, trace); });
+    });
+  }
+  return {std::move(body), 0};
+}
+
 ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTensor> outputs) const {
   const Nanos started = monotonic_now();
-  const Schema& schema = *request.schema;
   if (options_.top_k) keep_top(options_.top_k, ranked_by_, outputs);
-  std::vector<float> scores = scores_in(schema, outputs);
+  std::vector<float> scores = scores_in(*request.schema, outputs);
+  request.context->record.with([&](Context::Record& own) { own.scores = std::move(scores); });
 
-  Reply reply{};
   size_t expected = 256;
   for (Choice choice : choices_)
     expected += 96 + outputs[choice.output].bytes() * (choice.binary ? 1 : kJsonGrowth);
-  reply.body.reserve(expected);
-  JsonWriter json(reply.body);
-  json.object([&] {
-    options_.as_predictions ? write_predictions(json, schema, outputs)
-                            : write_outputs(json, schema, outputs);
-    request.context->record.with([&](Context::Record& record) {
-      record.scores = std::move(scores);
-      record.trace.stages[kEncode] += monotonic_now() - started;
-      if (options_.trace) record.trace.write_so_far(json, request.context->opened);
-    });
-  });
-
-  if (std::ranges::any_of(choices_, &Choice::binary)) reply.json_bytes = reply.body.size();
-  for (const auto [output, binary] : choices_) {
-    const OwnedTensor& tensor = outputs[output];
-    if (binary)
-      reply.body.append(reinterpret_cast<const char*>(tensor.data.data()), tensor.bytes());
-  }
-  return reply;
+  std::string body;
+  body.reserve(expected);
+  return options_.as_protobuf ? as_protobuf(request, outputs, std::move(body), started)
+                              : as_json(request, outputs, std::move(body), started);
 }
 
 }  // namespace embserve

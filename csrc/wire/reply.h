@@ -35,6 +35,11 @@ class ReplyPlan {
   void write_predictions(JsonWriter& json, const Schema& schema,
                          const std::vector<OwnedTensor>& outputs) const;
 
+  Reply as_json(const Request& request, const std::vector<OwnedTensor>& outputs, std::string body,
+                Nanos started) const;
+  Reply as_protobuf(const Request& request, const std::vector<OwnedTensor>& outputs,
+                    std::string body, Nanos started) const;
+
   RequestOptions options_;
   std::vector<Choice> choices_;
   int ranked_by_ = 0;

@@ -72,7 +72,7 @@ def run(engine, *requests, **parameters):
             text = json.dumps(body({"f": ids}, **parameters)).encode()
             calls.append(engine.decoder.decode(guard, text, len(text)))
             queue.push(calls[-1], 0)
-        engine.executor.run(queue.take(False))
+        engine.executor.run(queue.take())
         return [outcome(call) for call in calls]
 
 

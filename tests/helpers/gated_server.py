@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from embserve.runtime.executor import Executor
+from embserve.serving.served import Served
 
 GATES = Path(os.environ["GATES"])
 
@@ -26,7 +27,7 @@ def pass_gate(name):
 
 
 def run_batch(executor, batch, run=Executor.run):
-    if threading.current_thread().name == "worker-slow":
+    if threading.current_thread().name == "embserve-worker" and executor.name == "slow":
         pass_gate("batch")
     return run(executor, batch)
 
@@ -37,5 +38,11 @@ def read_file(file, buffers, offset, read=os.preadv):
     return read(file, buffers, offset)
 
 
-Executor.run, os.preadv = run_batch, read_file
+def start(served, start=Served.start):
+    if served.name == "slow":  # Its batches then go through Python, where a gate can hold them.
+        served.engine.executor.runner.native = None
+    start(served)
+
+
+Executor.run, Served.start, os.preadv = run_batch, start, read_file
 runpy.run_module("embserve", run_name="__main__")

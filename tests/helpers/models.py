@@ -67,7 +67,7 @@ def run_together(engine, requests):
     )
     assert all(queue.push(call, ticket) for ticket, call in enumerate(calls))
     sizes, ended = [], []
-    while batch := queue.take(False):
+    while batch := queue.take():
         sizes.append(batch.rows)
         ended += engine.executor.run(batch)
     assert sorted(ended) == list(range(len(calls)))

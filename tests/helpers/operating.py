@@ -9,10 +9,13 @@ from starlette.testclient import TestClient
 from typer.testing import CliRunner
 
 from embserve.cli.main import app
-from embserve.launch import build_app, build_service
+from embserve.http.app import App
+from embserve.http.routes.infer import InferHandler
+from embserve.launch import build_access, build_api, build_service
 from embserve.runtime.loader import Loader
 from embserve.runtime.recorded_cases import record_cases
 from embserve.serving.caller import Caller
+from embserve.serving.link import Link
 from embserve.settings import Settings
 from tests.helpers.models import bare_tables, store
 from tests.helpers.server import ADMIN_TOKEN, Client, Reply, wait_until
@@ -72,8 +75,24 @@ class InProcess(Client, ExitStack):
         self.callback(torch.set_num_threads, torch.get_num_threads())
         settings = Settings(repository=repository, **usual | settings)
         self.service = self.enter_context(build_service(settings))
-        self._client = self.enter_context(TestClient(build_app(settings, self.service)))
+        with self.service.new_link() as (files, port):
+            link = Link(files)
+        infer = InferHandler(link, build_access(settings), settings.max_body_bytes)
+        app = App(infer, build_api(settings, self.service))
+        self._client = self.enter_context(TestClient(app))
         self._client.app_state["caller"] = Caller()
+
+        async def start():
+            link.start()
+            self.service.start().add_done_callback(lambda _: link.drive(port))
+
+        async def stop():
+            link.close()
+            self.service.abandon_link(port)
+            await self.service.stop()
+
+        self._client.portal.call(start)
+        self.callback(self._client.portal.call, stop)
         if waits:
             wait_until(lambda: not self.service.loading)
 

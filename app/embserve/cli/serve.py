@@ -21,7 +21,7 @@ _PROTECTIONS = ("api_key", "tls_cert", "tls_key")
 
 
 def serve(**flags: Any) -> None:
-    """Serve models over HTTP. Each flag is also a variable, such as EMBSERVE_PORT for --port."""
+    """Serve models over HTTP and gRPC. Each flag is also a variable, such as EMBSERVE_PORT."""
     for variable, value in os.environ.items():
         name = variable.lower().removeprefix("embserve_")
         if name in _PROTECTIONS and name != variable.lower() and not value and not flags[name]:
@@ -47,11 +47,13 @@ def serve(**flags: Any) -> None:
         log.flush()
 
 
-def _announce(url: str, service: "Service") -> None:
+def _announce(url: str, grpc_address: str | None, service: "Service") -> None:
     from embserve.protocol.metadata import curl_line
 
     served = {name: m.default for name, m in service.repository.models.items() if m.default}
     lines = [f"Serving {', '.join(served) or 'no model'} at {url}"]
+    if grpc_address:
+        lines[0] += f", and over gRPC at {grpc_address}"
     if "demo" in served and service.repository.is_built_in("demo"):
         lines += ["Try:", curl_line(url, "demo", served["demo"].engine.manifest)]
     print("\n".join(lines), flush=True)
@@ -69,6 +71,9 @@ def _parameter(name: str, field: FieldInfo) -> Parameter:
     annotation: Any
     if name == "repository":
         annotation = Annotated[Path | None, typer.Argument(help=field.description)]
+    elif name == "require":
+        option = typer.Option(_flag(name), help=field.description, metavar="MODEL")
+        annotation = Annotated[list[str] | None, option]
     elif field.annotation is bool:
         switch = f"{_flag(name)}/{_flag('no_' + name)}"
         annotation = Annotated[bool | None, typer.Option(switch, help=field.description)]

@@ -2,19 +2,22 @@
 
 import hashlib
 import hmac
+from typing import TYPE_CHECKING
 
-from pydantic import SecretStr
 from starlette.types import Scope
 
 from embserve.errors import EmbserveError, ErrorKind, RequestError
 from embserve.protocol.roles import ROLES, Role
 
+if TYPE_CHECKING:  # An HTTP worker gets only the digests, and does without pydantic's memory.
+    from pydantic import SecretStr
+
 
 class Access:
     def __init__(
         self,
-        api_key: SecretStr | None,
-        admin_token: SecretStr | None = None,
+        api_key: "SecretStr | None",
+        admin_token: "SecretStr | None" = None,
         serves_only_demo: bool = False,
     ) -> None:
         self._key, self._admin = _digest_of(api_key), _digest_of(admin_token)
@@ -43,7 +46,7 @@ class Access:
         return RequestError(message, ErrorKind.FORBIDDEN)
 
 
-def _digest_of(secret: SecretStr | None) -> bytes | None:
+def _digest_of(secret: "SecretStr | None") -> bytes | None:
     if secret is None:
         return None
     # A secret from a file often ends in a newline, which a header can't contain.

@@ -1,134 +1,18 @@
-"""The ASGI application. Inference goes straight to its handler, and other routes to FastAPI."""
+"""The ASGI application that callers reach. It needs no torch, so HTTP workers run it too."""
 
-import asyncio
-import logging
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
-from starlette.exceptions import HTTPException
-from starlette.types import Message, Receive, Scope, Send
-
-import embserve
-from embserve import _native
-from embserve.errors import EmbserveError, ErrorKind, ModelError, RequestError, describe_invalid
-from embserve.http.access import Access
-from embserve.http.routes import admin, docs, items, metadata, telemetry
 from embserve.http.routes.infer import InferHandler
-from embserve.http.routes.router import BodyLimits, access_of
 from embserve.http.transport.infer_paths import infer_route
-from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
-from embserve.serving.served import Served
-from embserve.serving.service import Service
-from embserve.storage.atomic_files import ReadOnlyError
-
-_access_log = logging.getLogger("embserve.access")
-# These answer while the models load, so that probes and scrapes can tell a load from an outage.
-_ANSWERED_WHILE_LOADING = ("/live", "/ready", "/metrics")
 
 
 class App:
-    def __init__(
-        self, service: Service, access: Access, limits: BodyLimits, access_log: bool
-    ) -> None:
-        self.budget, self.largest_body = service.admission.budget, limits.max_bytes
-        self._service, self._repository, self._access = service, service.repository, access
-        self._access_level = logging.INFO if access_log else logging.DEBUG
-        self._infer = InferHandler(service, limits.max_bytes)
-        self._api = _build_api(service, access, limits)
+    """Inference goes straight to its handler, and every other route to `api`."""
 
-    async def wait_until_loaded(self) -> None:
-        if self._service.loading:
-            await asyncio.shield(self._service.loading)
-
-    def drain(self) -> None:
-        self._service.draining = True
+    def __init__(self, infer: InferHandler, api: ASGIApp) -> None:
+        self._infer, self._api = infer, api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._api(scope, receive, send)
-        if self._service.loading and not scope["path"].endswith(_ANSWERED_WHILE_LOADING):
-            await self.wait_until_loaded()
-        if scope["method"] == "POST" and (named := infer_route(scope["path"])):
-            name, version, operation = named
-            return await self._infer(
-                self._target(scope, name, version, operation), operation, scope, receive, send
-            )
-        return await self._answer_by_api(scope, receive, send)
-
-    def _target(
-        self, scope: Scope, name: str, version: str | None, operation: str
-    ) -> Served | RequestError:
-        if refusal := self._access.refusal(operation, scope):
-            return refusal
-        try:
-            return self._repository.find(name, version)
-        except RequestError as error:
-            return error
-
-    async def _answer_by_api(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, started, answered = _native.new_request_id(), time.perf_counter_ns(), False
-
-        async def send_with_id(message: Message) -> None:
-            nonlocal answered
-            if message["type"] == "http.response.start":
-                answered = True
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
-                fields = {
-                    "request_id": request_id.decode(),
-                    "method": scope["method"],
-                    "path": scope["path"],
-                    "status": message["status"],
-                    "duration_us": (time.perf_counter_ns() - started) // 1000,
-                }
-                _access_log.log(self._access_level, "request", extra=fields)
-            await send(message)
-
-        # Routes HEAD as GET. uvicorn still sees HEAD, and leaves out the body.
-        method = "GET" if scope["method"] == "HEAD" else scope["method"]
-        try:
-            await self._api({**scope, "method": method, "id": request_id}, receive, send_with_id)
-        except Exception:
-            # Starlette re-raises errors that `_handle_error` has already logged and answered.
-            if not answered:
-                raise
-
-
-def _build_api(service: Service, access: Access, limits: BodyLimits) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(api: FastAPI) -> AsyncIterator[None]:
-        service.start()
-        yield
-        await service.stop()
-
-    api = FastAPI(
-        title="embserve", version=embserve.__version__, lifespan=lifespan, openapi_url=None
-    )
-    api.state.service, api.state.access, api.state.limits = service, access, limits
-    for routes in metadata, telemetry, admin, items, docs:
-        api.include_router(routes.router)
-    for kind in EmbserveError, HTTPException, RequestValidationError, Exception:
-        api.add_exception_handler(kind, _handle_error)
-    return api
-
-
-async def _handle_error(request: Request, error: Exception) -> Response:
-    more_headers: dict[str, str] = {}
-    match error:
-        case ReadOnlyError():
-            error = RequestError(str(error), ErrorKind.CONFLICT)
-        case ModelError():  # The repository can't be read or written.
-            error = RequestError(str(error), ErrorKind.STORAGE)
-        case RequestValidationError():
-            error = RequestError(describe_invalid(error.errors()))
-        case HTTPException(status_code=status, detail=detail, headers=headers):
-            asked = f"{request.method} {request.scope['path'][:200]}"
-            denied = access_of(request).refusal("see_that_a_route_is_unknown", request.scope)
-            error = denied or HttpError(f"{detail}: {asked}; /docs lists the routes", status)
-            more_headers = {} if denied else dict(headers or {})
-    refusal = refusal_for(error, request.scope["id"])
-    body, own_headers = error_reply(refusal)
-    more_headers |= {name.decode(): value.decode() for name, value in own_headers}
-    return Response(body, refusal.status, more_headers)
+        if scope.get("method") == "POST" and (route := infer_route(scope["path"])):
+            return await self._infer(route, scope, receive, send)
+        return await self._api(scope, receive, send)

@@ -16,30 +16,18 @@ from embserve.errors import ErrorKind, RequestError
 from embserve.http.access import Access
 from embserve.http.transport.body import JSON_LENGTH, json_length, read_body
 from embserve.http.transport.refusals import Headers, error_reply, refusal_for
-from embserve.serving.budget import ByteBudget, Reservation
 
 _PATH = re.compile(r"/v2/models/([^/]+)/(infer|search)")
 _UPDATE = UPDATE_HEADER.encode()
 # A shard needs no size limit, since it reads only bodies from the front end, which has its own.
-_ANY_SIZE = 1 << 40
+ANY_SIZE = 1 << 40
 
 
 class ShardApp:
-    largest_body = _ANY_SIZE
-
     def __init__(self, shard: Shard, access: Access) -> None:
-        self.budget = ByteBudget(_ANY_SIZE)
         self._shard, self._access = shard, access
 
-    async def wait_until_loaded(self) -> None:
-        """Returns at once, because a shard loads only what its front end asks for later."""
-
-    def drain(self) -> None:
-        """Does nothing, because a shard has no readiness route."""
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return
         with _native.ContextGuard(self._shard.stores, self._shard.stats, b"") as guard:
             status, cause = 200, ""
             try:
@@ -62,11 +50,10 @@ class ShardApp:
         named, update = _PATH.fullmatch(scope["path"]), headers.get(_UPDATE, b"")
         if not named or not update.isdigit():
             raise RequestError(f"a shard takes only inference requests, with {UPDATE_HEADER}")
-        with Reservation(self.budget) as reservation:
-            body = await read_body(headers, receive, _ANY_SIZE, reservation)
-            part = self._shard.find(named[1])
-            if named[2] == "search":
-                return await asyncio.to_thread(part.search, body, int(update)), []
-            json_bytes = json_length(headers.get(JSON_LENGTH, b""))
-            reply, json_bytes = part.answer(guard, body, json_bytes, int(update))
+        body = scope.get("whole_body") or await read_body(headers, receive, ANY_SIZE)
+        part = self._shard.find(named[1])
+        if named[2] == "search":
+            return await asyncio.to_thread(part.search, body, int(update)), []
+        json_bytes = json_length(headers.get(JSON_LENGTH, b""))
+        reply, json_bytes = part.answer(guard, body, json_bytes, int(update))
         return reply, [(JSON_LENGTH, b"%d" % json_bytes)]

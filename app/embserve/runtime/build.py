@@ -130,6 +130,6 @@ def _answer(engine: Engine, sample: Probe) -> dict[str, torch.Tensor]:
 def _batch_of(engine: Engine, request: Probe) -> _native.Batch:
     queue = engine.executor.new_queue()
     queue.push(engine.decoder.accept(request), 0)
-    batch = queue.take(False)
+    batch = queue.take()
     assert batch
     return batch

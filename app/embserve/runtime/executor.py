@@ -48,7 +48,7 @@ class Executor:
         if call.rows:
             queue = self.new_queue()
             queue.push(call, 0)
-            while (batch := queue.take(False)) and not self.run(batch):
+            while (batch := queue.take()) and not self.run(batch):
                 pass
 
     def run_together(self, calls: Sequence[_native.Call]) -> None:
@@ -60,7 +60,7 @@ class Executor:
         self._drain(queue)
 
     def _drain(self, queue: _native.Queue) -> None:
-        while batch := queue.take(False):
+        while batch := queue.take():
             self.run(batch)
 
     def _refusal_for(self, error: Exception) -> RequestError:

@@ -98,6 +98,7 @@ class Updater:
         }
         self._added: Added = {}
         self._log = UpdateLog(version, self.manifest.id)
+        self.folder = self._log.folder
         self._reader = Synchronized(UpdateReader(self._log, self.manifest))
         self._checked_file: object = None
         self._about = {"model": engines[""].name, "version": version.name}

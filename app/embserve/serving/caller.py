@@ -8,19 +8,28 @@ from embserve.errors import ErrorKind, RequestError
 class Caller:
     """One connection, which runs one request at a time. Use it only on the event loop."""
 
-    __slots__ = ("gone", "model", "reply_bytes", "waiting")
+    __slots__ = ("_waiting", "gone", "is_behind", "model", "reply_bytes")
 
     def __init__(self) -> None:
         self.gone = False
-        self.model = ""  # The model of the last request, whose budget pays for unsent replies.
+        self.is_behind = False  # Whether the connection has replies that it hasn't read.
+        self.model = ""  # The model of the last reply, whose budget pays for unsent replies.
         self.reply_bytes = 0  # The last reply stays in memory until all of it has been sent.
-        self.waiting: asyncio.Future[None] | None = None
+        self._waiting: asyncio.Future[None] | None = None
+
+    def watch(self, future: asyncio.Future[None]) -> asyncio.Future[None]:
+        """Returns the future, which from now on fails if the caller leaves."""
+        self._waiting = future
+        if self.gone:
+            self.leave()
+        return future
 
     def leave(self) -> None:
         """Records that the connection has closed, and fails its request if one is waiting."""
         self.gone = True
-        if self.waiting and not self.waiting.done():
-            self.waiting.set_exception(caller_left())
+        waiting, self._waiting = self._waiting, None
+        if waiting and not waiting.done():
+            waiting.set_exception(caller_left())
 
 
 def caller_left() -> RequestError:

@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
+from embserve import _native
 from embserve.errors import ErrorKind, RequestError, first_line, suggest
 from embserve.runtime.memory import release_memory
+from embserve.serving.follower import Follower
 from embserve.serving.holding import Holding, Policy
 from embserve.serving.scoreboard import Scoreboard
 from embserve.serving.served import Served
@@ -33,8 +37,13 @@ class Repository:
         policy: Policy,
         scoreboard: Scoreboard,
         watch_seconds: float,
+        required: Collection[str] = (),
     ) -> None:
+        """If any models are `required`, only those decide whether the server is ready."""
         self.models: Mapping[str, Holding] = {}
+        # Native code holds this function, where the garbage collector couldn't see a cycle.
+        self.routes = _native.Routes(partial(_why_unrouted, weakref.proxy(self)))
+        self._required, self._follower = required, Follower()
         self._root, self._built_in, self._policy = root, built_in, policy
         self._scoreboard, self._watch_seconds = scoreboard, watch_seconds
         # Loads one version at a time, so that swaps need spare memory for only one model.
@@ -48,6 +57,7 @@ class Repository:
 
     async def start(self) -> None:
         """Loads every model. A model that fails is recorded, and doesn't stop the others."""
+        self._follower.start()
         await self._scan()
         self._expected = frozenset(self.models)
         self._watching = asyncio.create_task(self._watch())
@@ -57,6 +67,9 @@ class Repository:
             self._watching.cancel()
         await asyncio.gather(*self._retiring)
         self._loader.shutdown(cancel_futures=True)
+        self._follower.stop()
+        for name in self.models:
+            self.routes.set(name, {})
         for served in self.all_served():
             served.stop()
 
@@ -94,6 +107,8 @@ class Repository:
         """
         if self._expected is None:
             return [_LOADING]
+        if self._required:
+            return [problem for name in self._required if (problem := self._problem_of(name))]
         found = [
             holding.problem
             for name, holding in self.models.items()
@@ -132,6 +147,14 @@ class Repository:
         self.find(name, version)  # Raises for an unknown name, before a lock is created for it.
         async with self._writing[name]:
             return await asyncio.to_thread(change, self.find(name, version))
+
+    def _problem_of(self, name: str) -> str:
+        holding = self.models.get(name)
+        if not holding:
+            return f"--require names a model that is missing: {self._no_such_model(name)}"
+        if holding.default or holding.problem:
+            return holding.problem
+        return f"--require names model {name!r}, which is not loaded"
 
     async def _watch(self) -> None:
         reported = ""
@@ -183,6 +206,8 @@ class Repository:
                 await self._aside(served.catch_up)
                 served.quality = self._scoreboard.enter(served.engine, served.quality)
                 served.start()
+                self._follower.add(served)
+            self.routes.set(name, _routes_to(new))
             self.models = {key: held for key, held in {**self.models, name: new}.items() if held}
         for served in after - before:
             _log.info("loaded", extra=_about(served) | {"device": served.engine.device})
@@ -193,11 +218,10 @@ class Repository:
 
     async def _retire(self, last: list[Served]) -> None:
         """Drains and frees a version. It comes in a list, so that another thread can drop it."""
-        while last[0].open:
+        while last[0].native.open:
             await asyncio.sleep(_RETIRE_POLL_SECONDS)
-        last[0].batcher.cancel_sweep()
-        last[0].job_batcher.cancel_sweep()
         self._scoreboard.retire(last[0].engine)
+        await asyncio.to_thread(lambda: self._follower.remove(last[0]))
         await asyncio.to_thread(lambda: last[0].stop())
         _log.info("unloaded", extra=_about(last[0]))
         # Uses the loader's thread, since no CUDA graph may be destroyed while a load captures one.
@@ -218,6 +242,20 @@ class Repository:
     async def _aside(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Runs `work` on the loader's thread."""
         return await asyncio.get_running_loop().run_in_executor(self._loader, work, *arguments)
+
+
+def _routes_to(holding: Holding | None) -> dict[str, _native.Version]:
+    if not holding:
+        return {}
+    by_default = {"": holding.default} if holding.default else {}
+    return {version: own.native for version, own in {**holding.served, **by_default}.items()}
+
+
+def _why_unrouted(repository: Repository, model: bytes, version: bytes) -> NoReturn:
+    """Any thread may call it, for a request that native code has found no version for."""
+    name = model.decode(errors="replace")
+    repository.find(name, version.decode(errors="replace") or None)
+    raise RequestError(f"model {name!r} is being swapped: try again", ErrorKind.UNAVAILABLE)
 
 
 def _about(served: Served) -> dict[str, object]:

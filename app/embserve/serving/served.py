@@ -1,41 +1,43 @@
-"""One loaded version, with the threads that run its batches and apply its updates."""
+"""One loaded version, joined to the native code that takes its requests."""
 
-import threading
+import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
+from embserve import _native
 from embserve.runtime.loader import Opened
-from embserve.serving.batcher import Batcher, JobBatcher
-from embserve.serving.gate import Gate
+from embserve.serving.helper import Helper
 from embserve.telemetry.quality import QualityMetrics
 
-_POLL_SECONDS = 0.025
-_TROUBLED_POLL_SECONDS = 1.0
-# These threads are few, because each may hold a decompressed body that the budget hasn't counted.
-_CODEC_THREADS = 2
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How each version may use the server's workers."""
+
+    commons: _native.Commons
+    workers: int  # How many of its batches may run at once.
+    most_open: int
+    longest_wait_seconds: float
+    runs_on_port: bool  # Whether the thread that receives requests runs brief batches itself.
 
 
 class Served:
-    def __init__(
-        self, opened: Opened, quality: QualityMetrics, workers: int, runs_on_loop: bool
-    ) -> None:
+    def __init__(self, opened: Opened, quality: QualityMetrics, terms: Terms) -> None:
         self.name, self.version, self.quality = opened.engine.name, opened.engine.version, quality
         self.engine, self.updater = opened.engine, opened.updater
         self.recommender, self.items = opened.recommender, opened.items
-        self.stamp, self.identity = opened.stamp, opened.identity
+        self.stamp, self.identity, self.workers = opened.stamp, opened.identity, terms.workers
         if self.updater.progress.last:  # The loader's checks ran before the updates were applied.
             self.engine.check_health()
-        self.batcher = Batcher(self.engine, workers, runs_on_loop)
-        self.job_batcher = JobBatcher(self.engine, self.recommender, workers)
-        # Each version has its own pool, so that one model's large bodies don't delay another's.
-        self.codec = ThreadPoolExecutor(_CODEC_THREADS, thread_name_prefix="embserve-codec")
-        # Counts the admitted requests that haven't ended. Only the event loop may use it.
-        self.open = 0
-        self._stopping = threading.Event()
-        self.gate = Gate(self._stopping)
-        self._follower = threading.Thread(target=self._follow, name="embserve-updates", daemon=True)
+        self.native = _native.Version(
+            *(terms.commons, self.engine.stats, self.engine.executor.new_queue()),
+            *(terms.workers, terms.most_open, terms.longest_wait_seconds),
+            *(self.recommender.most_jobs, terms.runs_on_port),
+        )
 
     @property
     def trouble(self) -> str:
@@ -46,33 +48,50 @@ class Served:
         self.updater.catch_up()
         self.items.catch_up()
 
+    def tend(self) -> None:
+        """Applies new updates, and does whatever else is due. That may take seconds."""
+        self.catch_up()
+        self.items.tidy()
+        # An unready model gets no traffic, so only this check can show that it has recovered.
+        for engine in {self.engine, self.recommender.stages.query or self.engine}:
+            if engine.health.failure or engine.health.suspect:
+                engine.check_health()
+
     def start(self) -> None:
-        """Starts the threads. Call it on the event loop."""
-        self.gate.start()
-        pause = partial(_paused, self.gate, self.batcher, self.job_batcher)
-        self.updater.pause = self.recommender.pause = pause
-        self.batcher.start()
-        self._follower.start()
+        """Call it before any request is routed here."""
+        helper = Helper(self.engine, self.recommender, self.quality)
+        self.updater.pause = self.recommender.pause = partial(_paused, self.native, helper)
+        _hand_over(self.native, helper)
 
     def stop(self) -> None:
-        """Stops the threads, after the queued requests have run."""
-        self._stopping.set()
-        self._follower.join()
-        self.batcher.stop()
-        self.job_batcher.stop()
-        self.codec.shutdown()
-
-    def _follow(self) -> None:
-        while not self._stopping.wait(_TROUBLED_POLL_SECONDS if self.trouble else _POLL_SECONDS):
-            self.catch_up()
-            self.items.tidy()
-            # An unready model gets no traffic, so only this check can show that it has recovered.
-            for engine in {self.engine, self.recommender.stages.query or self.engine}:
-                if engine.health.failure or engine.health.suspect:
-                    engine.check_health()
+        """Waits for the version's requests to end. Call it once no more are routed here."""
+        while self.native.open:
+            time.sleep(_POLL_SECONDS)
+        self.native.pause(False)  # A batch may still be running for callers that have left.
+        self.native.free_means()
 
 
 @contextmanager
-def _paused(gate: Gate, batcher: Batcher, jobs: Batcher, changes_ids: bool) -> Iterator[None]:
-    with gate.shut() if changes_ids else nullcontext(), batcher.paused(), jobs.paused():
-        yield
+def _paused(version: _native.Version, helper: Helper, changes_ids: bool) -> Iterator[None]:
+    version.pause(changes_ids)
+    try:
+        try:
+            yield
+        finally:
+            _hand_over(version, helper)
+    finally:
+        version.resume()
+
+
+def _hand_over(version: _native.Version, helper: Helper) -> None:
+    """Tells native code of the engine's decoder and runner, which an update may have replaced."""
+    decoder = helper.engine.decoder
+    version.use(
+        schema=decoder.schema,
+        catalog=decoder.catalog,
+        growth=decoder.growth,
+        has_ids_stage=decoder.ids_stage is not None,
+        ids_program=decoder.ids_stage.program if decoder.ids_stage else None,
+        pipeline=helper.engine.executor.runner.native,
+        helper=helper,
+    )

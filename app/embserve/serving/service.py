@@ -1,50 +1,85 @@
 """The state of a running server, apart from its transports. `launch.py` builds it."""
 
 import asyncio
-import threading
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
 from embserve import _native
-from embserve.serving.admission import Admission
+from embserve.serving.caller import caller_left
 from embserve.serving.repository import Repository
 from embserve.serving.scoreboard import Scoreboard
 from embserve.serving.served import Served
+from embserve.serving.workers import Workers
 from embserve.telemetry.metrics import Scrape
 
 DRAINING = "the server is shutting down"
+
+
+@dataclass
+class FrontCounts:
+    """What is known of the processes that speak HTTP and gRPC. Only the event loop changes it."""
+
+    processes: set[int] = field(default_factory=set)
+    restarts: int = 0
+    busy_seconds: float = 0
 
 
 class Service(Collector):
     def __init__(
         self,
         repository: Repository,
-        admission: Admission,
+        workers: Workers,
         scoreboard: Scoreboard,
         stores: _native.Stores,
     ) -> None:
-        self.repository, self.admission = repository, admission
+        self.repository, self.workers = repository, workers
         self.scoreboard, self.stores = scoreboard, stores
-        self.unrouted = _native.ModelStats("", "", [])  # Counts requests that reach no model.
+        self.front = FrontCounts()
         self.metrics = CollectorRegistry()
         self.metrics.register(self)
         ProcessCollector(registry=self.metrics)
         self.draining = False
         self.loading: asyncio.Task[None] | None = None  # The first load, until it has succeeded.
 
-    def start(self) -> None:
-        """Begins to load every model. Call it on the event loop."""
-        self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
-        self._loop_seconds_at_start = time.clock_gettime(self._loop_clock)
+    def start(self) -> asyncio.Task[None]:
+        """Begins to load every model, and returns that load. Call it on the event loop."""
+        self.workers.start()
         self.loading = asyncio.create_task(self._load())
+        return self.loading
 
     async def stop(self) -> None:
+        """Call it after every link has been abandoned."""
         if self.loading:
             await asyncio.wait([self.loading])
         await self.repository.stop()
+        self.workers.stop()
+
+    @contextmanager
+    def new_link(self) -> Iterator[tuple[_native.LinkFiles, _native.Port]]:
+        """Yields a link's files and the engine's end. The files close when the block ends."""
+        files = _native.LinkFiles.create()
+        try:
+            yield files, _native.Port(self.workers.commons, self.repository.routes, files)
+        finally:
+            for descriptor in files.descriptors:
+                os.close(descriptor)
+
+    def serve_link(self, port: _native.Port) -> None:
+        """Takes a link's requests on this thread, until the port is stopped."""
+        try:
+            port.serve()
+        finally:
+            self.abandon_link(port)
+
+    def abandon_link(self, port: _native.Port) -> None:
+        """Ends a link's open requests, as if their callers had left."""
+        port.abandon((error := caller_left()).status, error.kind)
 
     def problems(self) -> list[str]:
         """Returns the reasons why the server isn't ready."""
@@ -63,10 +98,12 @@ class Service(Collector):
         scrape.add("ready", int(not self.problems()))
         scrape.add("request_contexts_open", self.stores.open_contexts())
         scrape.add("feedback_waiting_bytes", self.stores.prediction_bytes())
-        loop_seconds = time.clock_gettime(self._loop_clock) - self._loop_seconds_at_start
-        scrape.add("event_loop_busy_seconds", loop_seconds)
+        scrape.add("inflight_bytes", self.workers.commons.held_bytes)
+        scrape.add("event_loop_busy_seconds", self.front.busy_seconds)
+        scrape.add("http_workers", len(self.front.processes))
+        scrape.add("http_worker_restarts", self.front.restarts)
         scrape.add("log_dropped_records", _native.dropped_log_records())
-        for status, count in self.unrouted.totals().requests_by_status.items():
+        for status, count in self.repository.routes.unrouted.totals().requests_by_status.items():
             scrape.add("requests", count, model="", version="", status=str(status))
         for name, holding in self.repository.models.items():
             scrape.add("model_load_failures", holding.load_failures, model=name)
@@ -83,8 +120,8 @@ def _add_version(scrape: Scrape, served: Served) -> None:
     engine, progress = served.engine, served.updater.progress
     own = {"model": served.name, "version": served.version}
     scrape.add_stats(engine.stats)
-    scrape.add("queue_depth", served.batcher.depth + served.job_batcher.depth, **own)
-    scrape.add("workers", served.batcher.thread_count + served.job_batcher.thread_count, **own)
+    scrape.add("queue_depth", served.native.depth, **own)
+    scrape.add("workers", served.workers, **own)
     scrape.add("model_age_seconds", time.time() - engine.manifest.imported_at, **own)
     scrape.add("model_ready", int(not engine.health.failure), **own)
     scrape.add("last_update", progress.last, **own)

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Literal
 
 from embserve import _native
@@ -15,7 +16,19 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 _STANDARD |= {"time", "level", "logger"}  # The native log writes these fields itself.
 
 
+# A level, a logger's name, a message and its fields.
+Record = tuple[int, bytes, bytes, dict[str, bytes | int | float]]
+
+
+def write(record: Record) -> None:
+    _native.write_log(*record)
+
+
 class _RingHandler(logging.Handler):
+    def __init__(self, write: Callable[[Record], object] = write) -> None:
+        super().__init__()
+        self._write = write
+
     def handle(self, record: logging.LogRecord) -> bool:
         """Skips the base class's lock, because each thread writes to its own ring buffer."""
         try:
@@ -25,10 +38,14 @@ class _RingHandler(logging.Handler):
         fields = {key: _field(value) for key, value in vars(record).items() if key not in _STANDARD}
         if record.exc_info and record.exc_info[1]:
             fields["exception"] = _utf8("".join(traceback.format_exception(record.exc_info[1])))
-        _native.write_log(
-            min(record.levelno, 255), _utf8(record.name), _utf8(message.rstrip()), fields
-        )
+        self._write((min(record.levelno, 255), _utf8(record.name), _utf8(message.rstrip()), fields))
         return True
+
+
+def forward(least: int, send: Callable[[Record], object]) -> None:
+    """Passes this process's records to `send`, so that the engine's log is the only one."""
+    logging.basicConfig(level=least, handlers=[_RingHandler(send)], force=True)
+    logging.captureWarnings(True)
 
 
 def start(level: str, style: Literal["auto", "json", "text"]) -> None:

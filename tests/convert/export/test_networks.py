@@ -165,6 +165,6 @@ def run_together(model, requests):
     )
     for ticket, call in enumerate(calls):
         queue.push(call, ticket)
-    while batch := queue.take(False):
+    while batch := queue.take():
         engine.executor.run(batch)
     return calls

@@ -49,7 +49,7 @@ def reply_to(text, engine):
     with _native.ContextGuard(STORES, engine.stats, b"") as guard:
         call, queue = engine.decoder.decode(guard, body, len(body)), engine.executor.new_queue()
         queue.push(call, 0)
-        engine.executor.run(queue.take(False))
+        engine.executor.run(queue.take())
         return json.loads(call.reply()[0])
 
 

@@ -1,71 +1,87 @@
-"""The inference routes, in plain ASGI. They create no asyncio task or timer, because HTTP overhead
-is most of a small request's cost."""
+"""The inference routes, in plain ASGI. They pass each request to the engine, and need no torch.
+
+They create no asyncio task or timer, because HTTP overhead is most of a small request's cost.
+"""
 
 from starlette.types import Receive, Scope, Send
 
-from embserve import _native
 from embserve.errors import RequestError
-from embserve.http.transport.body import JSON_LENGTH, json_length, read_body
+from embserve.http.access import Access
+from embserve.http.transport.body import ENCODING, JSON_LENGTH, chunks_of, json_length, stated_size
+from embserve.http.transport.infer_paths import Route
 from embserve.http.transport.refusals import JSON, error_reply, refusal_for
-from embserve.serving.served import Served
-from embserve.serving.service import Service
+from embserve.serving.caller import Caller
+from embserve.serving.link import Exchange, Link, Operation
 
 _BINARY = (b"content-type", b"application/octet-stream")
+_OPERATIONS = {operation.name.lower(): operation for operation in Operation}
 
 
 class InferHandler:
-    def __init__(self, service: Service, largest_body: int) -> None:
-        self._stores, self._unrouted = service.stores, service.unrouted
-        self._admission, self._budget = service.admission, service.admission.budget
-        self._limit = largest_body
+    def __init__(self, link: Link, access: Access, largest_body: int) -> None:
+        self._link, self._access, self._limit = link, access, largest_body
 
-    async def __call__(
-        self,
-        target: Served | RequestError,
-        operation: str,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-    ) -> None:
-        """Await nothing between finding `target` and this call, or the version could be retired."""
-        headers = dict(scope["headers"])
-        stats = target.engine.decoder.stats if isinstance(target, Served) else self._unrouted
-        with _native.ContextGuard(self._stores, stats, headers.get(b"traceparent", b"")) as guard:
-            status, cause, caller = 200, "", scope["state"]["caller"]
-            lease = body = None
+    async def __call__(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
+        link, caller, headers = self._link, scope["state"]["caller"], dict(scope["headers"])
+        model, version, operation = route
+        traceparent, json_bytes = headers.get(b"traceparent", b""), 0
+        if refusal := self._access.refusal(operation, scope):
+            exchange = link.refuse(refusal, traceparent)
+            await exchange.heard
+        else:
+            body, size, problem = None, 0, None
             try:
-                if not isinstance(target, Served):
-                    raise target
-                with self._admission.lease(target, caller) as lease:
-                    body = await read_body(headers, receive, self._limit, lease, target.codec)
-                    json_bytes = None
-                    if operation == "infer":
-                        stated = headers.get(JSON_LENGTH)
-                        json_bytes = len(body) if stated is None else json_length(stated)
-                    if operation == "recommend":
-                        reply = await lease.recommend(guard, body)
-                    else:
-                        reply, json_bytes = await lease.answer(guard, body, json_bytes)
-                reply_headers = [JSON]
-                if json_bytes:
-                    reply_headers = [_BINARY, (JSON_LENGTH, b"%d" % json_bytes)]
+                size = stated_size(headers, self._limit)
+                if JSON_LENGTH in headers and operation == "infer":
+                    json_bytes = json_length(headers[JSON_LENGTH])
+                if size and ENCODING not in headers:
+                    body = scope.pop("whole_body", None)
+            except RequestError as error:
+                problem = error
+            exchange = link.ask(
+                _OPERATIONS[operation], model, version, traceparent, size, json_bytes, body
+            )
+            del body
+            try:
+                if problem:
+                    raise problem
+                await caller.watch(exchange.heard)
+                if not exchange.has_ended:
+                    await self._pass_body(exchange, caller, headers, receive)
             except Exception as error:
-                refusal = refusal_for(error, guard.request_id, stats.model)
-                status, cause = refusal.status, refusal.kind
-                reply, reply_headers = error_reply(refusal)
-                # The traceback would keep the body in memory until the next garbage collection.
-                refusal.__traceback__ = None
-            # A client that reads slowly mustn't keep its body or a retired version in memory.
-            del target, lease, body
-            caller.reply_bytes = size = len(reply)
-            reply_headers += (b"content-length", b"%d" % size), (b"x-request-id", guard.request_id)
-            # Sending waits if the caller hasn't read an earlier reply on this connection.
-            self._budget.charge(stats.model, size)
-            try:
-                await send(
-                    {"type": "http.response.start", "status": status, "headers": reply_headers}
-                )
-                await send({"type": "http.response.body", "body": reply})
-            finally:
-                self._budget.release(stats.model, size)
-            guard.close(status, cause)
+                link.abort(exchange, error)
+                if not exchange.has_ended:
+                    await exchange.heard
+
+        if exchange.error:
+            refusal = refusal_for(exchange.error, exchange.request_id, exchange.model)
+            # The traceback would keep the body in memory until the next garbage collection.
+            exchange.error.__traceback__ = None
+            status, (reply, reply_headers) = refusal.status, error_reply(refusal)
+        elif exchange.json_bytes:
+            status, reply = 200, exchange.body
+            reply_headers = [_BINARY, (JSON_LENGTH, b"%d" % exchange.json_bytes)]
+        else:
+            status, reply, reply_headers = 200, exchange.body, [JSON]
+        size = len(reply)
+        reply_headers += (b"content-length", b"%d" % size), (b"x-request-id", exchange.request_id)
+        caller.model, caller.reply_bytes = exchange.model, size
+        # Sending waits if the caller hasn't read an earlier reply on this connection.
+        if is_behind := caller.is_behind:
+            link.hold(exchange.model, size)
+        try:
+            await send({"type": "http.response.start", "status": status, "headers": reply_headers})
+            await send({"type": "http.response.body", "body": reply})
+        finally:
+            if is_behind:
+                link.hold(exchange.model, -size)
+
+    async def _pass_body(
+        self, exchange: Exchange, caller: Caller, headers: dict[bytes, bytes], receive: Receive
+    ) -> None:
+        """Reads each chunk only once the engine has taken the last, so bodies don't pile up here."""
+        async for chunk, is_last in chunks_of(headers, receive, self._limit):
+            self._link.more(exchange, chunk, is_last)
+            await caller.watch(exchange.heard)
+            if exchange.has_ended:
+                return

@@ -1,5 +1,7 @@
 """The routes that change and show a model's catalog."""
 
+import asyncio
+
 from fastapi import Request, Response
 
 from embserve.errors import ErrorKind, RequestError
@@ -36,11 +38,14 @@ async def update_items(
 @router.get("/v2/models/{name}/items/{key:path}", responses={200: {"model": dict[str, object]}})
 async def stored_item(name: str, key: str, service: TheService) -> Response:
     """Returns every column of one item."""
-    served = service.repository.find(name)
-    with served.gate.counted():
-        await served.gate.wait()
-        if not (catalog := served.recommender.catalog):
-            raise no_catalog(name)
-        if (item := catalog.native.find(key.encode(errors="replace").decode())) < 0:
-            raise RequestError(f"the catalog has no item {key[:100]!r}", ErrorKind.NOT_FOUND)
-        return Response(catalog.native.json_of(item), media_type="application/json")
+    recommender = service.repository.find(name).recommender
+
+    def read() -> bytes:
+        with recommender.editing:
+            if not (catalog := recommender.catalog):
+                raise no_catalog(name)
+            if (item := catalog.native.find(key.encode(errors="replace").decode())) < 0:
+                raise RequestError(f"the catalog has no item {key[:100]!r}", ErrorKind.NOT_FOUND)
+            return catalog.native.json_of(item)
+
+    return Response(await asyncio.to_thread(read), media_type="application/json")

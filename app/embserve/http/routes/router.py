@@ -8,13 +8,13 @@ from typing import Annotated, Any, TypeVar, cast
 from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel, ValidationError
 
+from embserve import _native
 from embserve.errors import RequestError, describe_invalid
 from embserve.http.access import Access
 from embserve.http.routes import schemas
 from embserve.http.transport.body import read_body
 from embserve.protocol.roles import ROLES, Role
 from embserve.runtime.engine import Engine
-from embserve.serving.budget import Reservation
 from embserve.serving.service import Service
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -125,8 +125,8 @@ def may_quote(request: Request, service: Service, engine: Engine) -> bool:
 @asynccontextmanager
 async def body_of(request: Request, limit: int) -> AsyncIterator[bytes]:
     """Yields the request's body, which counts against the server's budget until the block ends."""
-    with Reservation(request.app.state.service.admission.budget) as reservation:
-        yield await read_body(dict(request.scope["headers"]), request.receive, limit, reservation)
+    with _native.Reservation(request.app.state.service.workers.commons) as held:
+        yield await read_body(dict(request.scope["headers"]), request.receive, limit, held.grow)
 
 
 async def read_json(request: Request, model: type[Body]) -> Body:

@@ -2,12 +2,16 @@
 
 import asyncio
 import math
+import random
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
 import httptools
+from uvicorn import Config
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from embserve import _native
 from embserve.errors import is_out_of_memory
@@ -15,7 +19,6 @@ from embserve.http.transport.infer_paths import plain_inference_path
 from embserve.http.transport.outlet import Outlet, TlsOutlet
 from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
 from embserve.http.transport.whole_request import CLOSE, WholeRequest, head
-from embserve.serving.budget import ByteBudget
 from embserve.serving.caller import Caller
 
 _LARGEST_HEAD = 64 << 10
@@ -44,12 +47,22 @@ class _Flow(FlowControl):
 class Connection(HttpToolsProtocol):
     """One connection. It has no timer, because the server calls `sweep` on all connections."""
 
-    def __init__(self, *args: Any, budget: ByteBudget, largest_body: int, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        config: Config,
+        state: ServerState,
+        largest_body: int,
+        most_seconds: float,
+        hold: Callable[[str, int], None],
+        on_lost: Callable[[], None],
+    ) -> None:
+        super().__init__(config, state, {})
         # Tells a waiting request of a disconnect. Plain ASGI would need a task for each request.
         self._caller = Caller()
         self.app_state = {"caller": self._caller}
-        self._budget, self._largest_body = budget, largest_body
+        self._largest_body, self._hold, self._on_lost = largest_body, hold, on_lost
+        # The spread keeps connections that opened together from all reconnecting together.
+        self._too_old_at = self.loop.time() + most_seconds * random.uniform(1, 1.1)
         self._unsent = "", 0
         self._head_bytes = 0
         self._answered = 0
@@ -101,6 +114,7 @@ class Connection(HttpToolsProtocol):
         self._count_unsent(0)
         self._caller.leave()
         self._outlet.release()
+        self._on_lost()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -163,6 +177,7 @@ class Connection(HttpToolsProtocol):
             and parser.should_keep_alive()
             and not (parser.should_upgrade() or self.flow.write_paused)
             and CLOSE not in self.server_state.default_headers
+            and self.loop.time() < self._too_old_at
         ):
             self.scope["method"], self.scope["path"] = "POST", path
             self._arriving = []
@@ -202,6 +217,7 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         if self.cycle is not earlier:
             self.cycle.transport = self._outlet
+            self.cycle.keep_alive &= self.loop.time() < self._too_old_at
 
     def _close_after_cycle(self) -> None:
         if self.cycle.more_body or self.pipeline:
@@ -252,9 +268,10 @@ class Connection(HttpToolsProtocol):
         return self.scope is not (self.cycle.scope if self.cycle else None)
 
     def _count_unsent(self, size: int) -> None:
-        self._budget.release(*self._unsent)
-        self._unsent = self._caller.model, size
-        self._budget.charge(*self._unsent)
+        model, held = self._unsent
+        self._hold(model, -held)
+        self._unsent, self._caller.is_behind = (self._caller.model, size), size > 0
+        self._hold(*self._unsent)
 
     def _refuse(self, error: Exception) -> None:
         """Sends the usual JSON error for a request that fails in the transport, and closes."""

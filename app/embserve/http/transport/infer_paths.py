@@ -6,12 +6,15 @@ from functools import lru_cache
 _INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/(infer)/?")
 _PREDICT_PATH = re.compile(r"/v1/models/([^/]+)(?:/versions/([^/]+))?:(predict|recommend)")
 
+# A model's name, its version or nothing, and the operation.
+Route = tuple[bytes, bytes, str]
+
 
 @lru_cache(maxsize=256)
-def infer_route(path: str) -> tuple[str, str | None, str] | None:
-    """Returns (model, version, operation) for an inference path, and None for other paths."""
+def infer_route(path: str) -> Route | None:
+    """Returns None for a path that isn't one of inference."""
     named = _INFER_PATH.fullmatch(path) or _PREDICT_PATH.fullmatch(path)
-    return (named[1], named[2], named[3]) if named else None
+    return (named[1].encode(), (named[2] or "").encode(), named[3]) if named else None
 
 
 @lru_cache(maxsize=256)

@@ -30,8 +30,7 @@ def refusal_for(error: Exception, request_id: bytes, model: str = "") -> Request
     if isinstance(error, RequestError):
         refusal, unexpected = error, None
     else:
-        message = "the server failed; its log tells why, by X-Request-Id"
-        refusal, unexpected = failure_of(error, message), error
+        refusal, unexpected = failure_of(error), error
     if refusal.is_servers_fault:
         _failures.write(
             "a request failed", refusal, unexpected, model, request_id=request_id.decode()

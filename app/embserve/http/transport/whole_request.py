@@ -35,9 +35,10 @@ class WholeRequest:
         on_response: Callable[[], None],
     ) -> None:
         self.scope = scope
+        scope["whole_body"] = body  # An application may take it from here, instead of receiving.
         self.keep_alive = True
         self.disconnected = self.response_started = self.response_complete = False
-        self._body, self._transport, self._on_response = body, transport, on_response
+        self._transport, self._on_response = transport, on_response
         self._default_headers = default_headers
         self._head = b""
 
@@ -57,8 +58,7 @@ class WholeRequest:
             awaited.add_done_callback(self._step)
 
     async def _receive(self) -> Message:
-        body, self._body = self._body, b""
-        return {"type": "http.request", "body": body}
+        return {"type": "http.request", "body": self.scope.pop("whole_body", b"")}
 
     async def _send(self, message: Message) -> None:
         if self.disconnected:

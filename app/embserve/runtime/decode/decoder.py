@@ -47,7 +47,7 @@ class Decoder:
     def _prepare(self, parts: Parts) -> None:
         stage = IdsStage(parts)
         self.schema = build_schema(parts, stage, self._limits, self.stats, self._first_table)
-        self._unfolded = stage if stage.left.outputs else None
+        self.ids_stage = stage if stage.left.outputs else None
 
     def decode(
         self, guard: _native.ContextGuard, body: bytes, json_bytes: int | None
@@ -67,8 +67,8 @@ class Decoder:
 
     def bind(self, call: _native.Call) -> _native.Call:
         """Computes the ids of a call that was made from this decoder's schema, and checks them."""
-        if self._unfolded:
-            self._unfolded.bind(call, self._limits.max_ids)
+        if self.ids_stage:
+            self.ids_stage.bind(call, self._limits.max_ids)
         else:
             call.bind([])
         return call

@@ -38,6 +38,7 @@ class IdsStage:
         self.features = {f.name: Folded(Ref("input", f.ids), None) for f in manifest.features}
         self.left = Stage([], {})
         self.whole: Interpreter | CompiledStage | None = None  # Runs all of `left`.
+        self.program: _native.IdsProgram | None = None  # Does the same in one native call.
         if not graph or not graph.ids.outputs:
             return
         samples = [sample_ids_stage(parts, rows, length) for rows, length in SAMPLE_SIZES]
@@ -66,14 +67,13 @@ class IdsStage:
         }
         self._part = lru_cache(_MOST_PARTS)(self._make_part)
         self.whole, _, float_ids = self._part(frozenset(self.left.outputs))
-        self._in_one_call: tuple[_native.DenseProgram, list[int]] | None = None
         if isinstance(self.whole, CompiledStage) and self.whole.native and not float_ids:
             indices = [self._places[ref.name][0] for ref in self.whole.compiler.inputs]
-            self._in_one_call = self.whole.native, indices
+            self.program = _native.IdsProgram(self.whole.native, indices)
 
     def bind(self, call: _native.Call, max_ids: int) -> None:
         try:
-            if not (self._in_one_call and call.bind_by(*self._in_one_call)):
+            if not (self.program and self.program.bind(call)):
                 self._bind_in_parts(call, max_ids)
         except BadIndexError as error:
             raise self._refusal(error) from error

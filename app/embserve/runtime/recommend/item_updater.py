@@ -35,6 +35,7 @@ class ItemUpdater:
         self.progress = Progress()
         self._name, self._recommender = name, recommender
         self._log = log_of(model)
+        self.folder = self._log.folder
         self._reader = reader_of(self._log)
         # A catalog that didn't suit the version is not read again until its log has changed.
         self._refused_at: int | None = None

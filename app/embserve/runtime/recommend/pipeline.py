@@ -26,18 +26,10 @@ class Job:
     reply: bytes = b""
     error: RequestError | None = None
 
-    @property
-    def seconds_left(self) -> float | None:
-        return self.asked.seconds_left
-
-    def result(self) -> bytes:
-        if error := self.error:
-            raise RequestError(str(error), error.kind)
-        return self.reply
-
     def items(self) -> list[dict[str, Any]]:
         """The result of a job that needs no JSON."""
-        self.result()
+        if error := self.error:
+            raise RequestError(str(error), error.kind)
         plain = self.asked.finish_plainly()
         return from_json(self.asked.finish())["items"] if plain is None else plain
 

@@ -40,6 +40,7 @@ class Recommender:
         self.stages = Stages(manifest, engines, compute)
         self.corpus: Corpus | None = None
         self.changing = changing
+        self.editing = threading.Lock()  # Held while the catalog's cells change.
         self.pause: Pause = lambda _: nullcontext()
         self.most_jobs = _MOST_JOBS_TOGETHER if self.stages.query else 1
         self._main = engines[""]
@@ -49,13 +50,13 @@ class Recommender:
         """The stored catalog, if the model has one."""
         return self.corpus.catalog if self.corpus and self.corpus.catalog.is_stored else None
 
-    def decode(self, guard: _native.ContextGuard | None, body: bytes) -> Job:
+    def decode(self, context: _native.Context | None, body: bytes) -> Job:
         if not self.corpus:
             raise no_catalog(self._main.name)
-        asked = _native.Recommendation(self.stages.native, self.corpus.native, guard, body)
+        asked = _native.Recommendation(self.stages.native, self.corpus.native, context, body)
         if self.stages.query and (call := asked.query_call):
             self.stages.query.decoder.bind(call)
-        return Job(asked, needs_json=guard is not None)
+        return Job(asked, needs_json=context is not None)
 
     def run(self, jobs: Sequence[Job]) -> None:
         self._pipeline.run(jobs)
@@ -82,7 +83,8 @@ class Recommender:
         new_vectors = corpus.retrieval.source.prepare(changes) if corpus.retrieval else None
 
         def commit() -> None:
-            changed, removed = changes.apply_to(corpus.catalog.native)
+            with self.editing:
+                changed, removed = changes.apply_to(corpus.catalog.native)
             corpus.note_items(changed, removed)
             if new_vectors:
                 corpus.note_vectors(new_vectors(changed))

@@ -7,8 +7,8 @@ from embserve.model.parts import Parts
 
 
 class Runner(Protocol):
-    # A batch with at most this many rows and ids is sure to end within about a millisecond.
-    brief_work: tuple[int, int]
+    # If it is set, a server's workers try it first, and so run most batches without Python.
+    native: _native.Pipeline | None
     repeats_shared_rows: bool  # Whether it copies a shared row for each row of a batch.
 
     def run(self, batch: _native.Batch) -> list[int]:

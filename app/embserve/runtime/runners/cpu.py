@@ -29,7 +29,8 @@ class CpuRunner:
             usual = self._compiler.compile(self._compiler.usual_feeds)
         remote = parts.remote.lookup if parts.remote else None
         self._pipeline = _native.Pipeline(self._lookup.plan, usual, remote)
-        self.brief_work = self._pipeline.brief_work()
+        # A batch that fails there runs again here, which would double the wait for a lost shard.
+        self.native = None if remote else self._pipeline
 
     def run(self, batch: _native.Batch) -> list[int]:
         try:

@@ -63,7 +63,7 @@ class _Lane:
 
 
 class CudaRunner:
-    brief_work = 0, 0
+    native: _native.Pipeline | None = None
     repeats_shared_rows = True
 
     def __init__(self, parts: Parts, device: torch.device, threads: int) -> None:

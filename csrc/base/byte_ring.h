@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <cstring>
-#include <memory>
 #include <string_view>
 
 #include "base/bits.h"
@@ -10,6 +9,7 @@
 namespace embserve {
 
 // A lock-free ring buffer of variable-size records, for one writer thread and one reader thread.
+// It holds no pointer, so two processes can share it.
 class ByteRing {
  public:
   static constexpr size_t kCapacity = 1 << 19;
@@ -34,25 +34,31 @@ class ByteRing {
     return true;
   }
 
-  // The reader calls this. It passes each waiting record to `use`, and then frees the records.
+  // The reader calls this. It passes waiting records to `use`, and frees them, until `use` is
+  // false.
   template <class Use>
   void drain(Use&& use) {
     const uint64_t end = written_.load(std::memory_order_acquire);
-    for (uint64_t at = read_.load(std::memory_order_relaxed); at != end;) {
+    uint64_t at = read_.load(std::memory_order_relaxed);
+    for (bool goes_on = true; goes_on && at != end;) {
       const char* record = &bytes_[at % kCapacity];
       const auto size = read_unaligned<size_t>(record);
-      use(std::string_view(record + sizeof size, size));
+      goes_on = use(std::string_view(record + sizeof size, size));
       at += footprint(size);
     }
-    read_.store(end, std::memory_order_release);
+    read_.store(at, std::memory_order_release);
+  }
+
+  // The reader calls this.
+  bool empty() const {
+    return written_.load(std::memory_order_acquire) == read_.load(std::memory_order_relaxed);
   }
 
  private:
   static size_t footprint(size_t size) { return round_up(sizeof size + size, sizeof size); }
 
   // The array has spare room at its end, so that no record has to wrap around.
-  const std::unique_ptr<char[]> bytes_ =
-      std::make_unique_for_overwrite<char[]>(kCapacity + footprint(kLargestRecord));
+  char bytes_[kCapacity + sizeof(size_t) + kLargestRecord];
 
   // Each side's cursor has a cache line to itself.
   alignas(64) std::atomic<uint64_t> written_{0};

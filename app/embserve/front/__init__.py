@@ -1,0 +1,1 @@
+"""Runs the HTTP and gRPC servers, in the engine's process or in HTTP workers of their own."""

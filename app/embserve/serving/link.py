@@ -1,0 +1,157 @@
+"""A transport's end of its link to the engine. It needs no torch, and only one event loop uses it.
+
+    exchange = link.ask(operation, model, version, ...)
+    await exchange.heard  # The engine has replied, or else wants more of the body.
+
+`csrc/link/frame.h` describes what the two ends say to each other.
+"""
+
+import asyncio
+from enum import IntEnum
+
+from embserve import _native
+from embserve.errors import ErrorKind, RequestError, failure_of
+
+# Each reply lets its caller send another request. So this also bounds the requests that the loop
+# reads in one turn, and with them how long a health check or a new connection waits for its own.
+_MOST_REPLIES_IN_A_TURN = 64
+
+
+class Operation(IntEnum):
+    INFER = 0
+    PREDICT = 1
+    RECOMMEND = 2
+    GRPC = 3
+
+
+class Exchange:
+    """One request. The attributes after `heard` are set once `has_ended` is true."""
+
+    __slots__ = ("body", "error", "has_ended", "heard", "json_bytes", "model", "request_id", "ticket")
+
+    request_id: bytes
+    model: str  # Empty if the request has reached none.
+    body: bytes
+    json_bytes: int  # The length of the reply's JSON if binary tensors follow it, or else 0.
+
+    def __init__(self, ticket: int, heard: asyncio.Future[None]) -> None:
+        self.ticket, self.heard = ticket, heard
+        self.has_ended = False
+        self.error: Exception | None = None
+
+
+class Link:
+    def __init__(self, files: _native.LinkFiles) -> None:
+        self._end = _native.TransportEnd(files)
+        self._open: dict[int, Exchange] = {}
+        self._last_ticket = 0
+        self._turn_is_due = False
+        self._port: _native.Port | None = None
+
+    def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._end.bell, self._hear_bell)
+
+    def drive(self, port: _native.Port) -> None:
+        """Makes this loop run the engine's end too, which saves two thread switches a request."""
+        self._port = port
+        self._loop.add_reader(port.bell, self._hear_bell)
+        self._plan_turn()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._end.bell)
+        if self._port:
+            self._loop.remove_reader(self._port.bell)
+        self._port = None
+
+    def ask(
+        self,
+        operation: Operation,
+        model: bytes,
+        version: bytes,
+        traceparent: bytes,
+        size: int,
+        json_bytes: int,
+        body: bytes | None,
+    ) -> Exchange:
+        """Begins a request. Without a `body`, send one by `more` once the engine wants it.
+
+        `size` is the body's length, and `json_bytes` that of the JSON before its binary tensors.
+        Either is 0 if it is unknown.
+        """
+        self._last_ticket = ticket = self._last_ticket + 1
+        self._end.ask(ticket, operation, model, version, traceparent, size, json_bytes, body)
+        self._open[ticket] = exchange = Exchange(ticket, self._loop.create_future())
+        if not self._turn_is_due:
+            self._plan_turn()
+        return exchange
+
+    def more(self, exchange: Exchange, chunk: bytes, ends_body: bool) -> None:
+        if not exchange.has_ended:
+            self._end.more(exchange.ticket, chunk, ends_body)
+            exchange.heard = self._loop.create_future()
+            self._plan_turn()
+
+    def refuse(self, error: RequestError, traceparent: bytes) -> Exchange:
+        """Has the engine count and trace a request that the transport refuses by itself."""
+        self._last_ticket = ticket = self._last_ticket + 1
+        self._end.refuse(ticket, error.status, error.kind, traceparent)
+        self._open[ticket] = exchange = Exchange(ticket, self._loop.create_future())
+        exchange.error = error
+        self._plan_turn()
+        return exchange
+
+    def abort(self, exchange: Exchange, error: Exception) -> None:
+        """Ends a request with the transport's own error. `heard` then waits for its end."""
+        if not exchange.has_ended:
+            known = error if isinstance(error, RequestError) else failure_of(error)
+            self._end.abort(exchange.ticket, known.status, known.kind)
+            exchange.error, exchange.heard = error, self._loop.create_future()
+            self._plan_turn()
+
+    def hold(self, model: str, size: int) -> None:
+        """Counts bytes of unsent replies against the server's budget. A negative size frees them."""
+        if size:
+            self._end.hold(model, size)
+            self._plan_turn()
+
+    def _plan_turn(self) -> None:
+        """The engine hears of requests after this turn of the loop, so they can share a batch."""
+        if not self._turn_is_due:
+            self._turn_is_due = True
+            self._loop.call_soon(self._turn)
+
+    def _hear_bell(self) -> None:
+        self._end.silence_bell()
+        if self._port:
+            self._port.silence_bell()
+        if not self._turn_is_due:
+            self._turn()
+
+    def _turn(self) -> None:
+        self._turn_is_due = False
+        end = self._end
+        end.stop_awaiting()
+        end.flush()
+        if self._port:
+            self._port.pump()
+        for ticket, reply in end.receive(_MOST_REPLIES_IN_A_TURN):
+            if reply:
+                exchange = self._open.pop(ticket)
+                cause, exchange.request_id, exchange.model, body, exchange.json_bytes = reply
+                exchange.has_ended, exchange.body = True, body or b""
+                if cause or body is None:
+                    exchange.error = exchange.error or _error_of(cause, body)
+            elif (exchange := self._open[ticket]).error:
+                continue  # It has been aborted since the engine said to go on.
+            if not exchange.heard.done():
+                exchange.heard.set_result(None)
+        if not end.await_frames():
+            self._plan_turn()
+
+
+def _error_of(cause: str, message: bytes | None) -> Exception:
+    if message is None:
+        return MemoryError()
+    # The message may quote strings from a binary request, which may not be valid UTF-8.
+    return RequestError(message.decode(errors="backslashreplace"), ErrorKind(cause))

@@ -1,0 +1,122 @@
+#include "serving/exchange.h"
+
+#include "serving/version.h"
+
+namespace embserve {
+namespace {
+
+// A body's stated length is trusted this far, or to eight times what has arrived.
+constexpr size_t kTrustedBodyBytes = 1 << 20;
+
+// A large reply counts against the budget until all of it is in the ring.
+struct LargeReply {
+  std::string body;
+  Reservation reservation;
+};
+
+}  // namespace
+
+Exchange::Exchange(std::shared_ptr<Ledger> own_ledger, const FrameHead& head,
+                   std::string_view traceparent, std::shared_ptr<ModelStats> own_stats,
+                   std::shared_ptr<Version> own_version)
+    : ledger(std::move(own_ledger)),
+      head(head),
+      stats(std::move(own_stats)),
+      version(std::move(own_version)),
+      guard(ledger->commons->stores, stats, traceparent),
+      reservation(ledger->commons->budget, stats->model) {}
+
+Exchange::~Exchange() {
+  if (deadline != kNever) ledger->commons->alarms.cancel({deadline, this});
+  call.reset();
+  if (version) version->release(*this);
+}
+
+void Exchange::append(std::string_view bytes) {
+  reservation.grow(bytes.size());
+  const size_t size = body.size() + bytes.size(), stated = head.size;
+  if (size > body.capacity() && size <= stated) {
+    body.reserve(std::min(stated, std::max(8 * size, kTrustedBodyBytes)));
+  }
+  body.insert(body.end(), bytes.begin(), bytes.end());
+}
+
+void Exchange::expire_at(Nanos time) {
+  if (time == kNever || deadline != kNever) return;
+  deadline = time;
+  ledger->commons->alarms.set({time, this}, [ledger = ledger, ticket = head.ticket] {
+    ledger->end(ticket, ledger->commons->refusal(timed_out()));
+    ledger->link.flush();
+  });
+}
+
+void Ledger::add(std::shared_ptr<Exchange> exchange) {
+  open_.with([&](auto& open) { open.emplace(exchange->head.ticket, exchange); });
+}
+
+std::shared_ptr<Exchange> Ledger::find(uint64_t ticket) {
+  return open_.with([&](auto& open) {
+    const auto entry = open.find(ticket);
+    return entry == open.end() ? nullptr : entry->second;
+  });
+}
+
+std::vector<uint64_t> Ledger::tickets() const {
+  return open_.with([](const auto& open) {
+    std::vector<uint64_t> tickets;
+    for (const auto& entry : open) tickets.push_back(entry.first);
+    return tickets;
+  });
+}
+
+void Ledger::end(uint64_t ticket, Outcome outcome) {
+  auto entry = open_.with([&](auto& open) { return open.extract(ticket); });
+  if (!entry) return;
+  Exchange& exchange = *entry.mapped();
+  const std::array<char, 32> id = exchange.guard.context()->id.hex();
+  const std::shared_ptr<ModelStats> stats = exchange.stats;
+  // The context closes first, so whoever has the reply can read its trace and send its feedback.
+  exchange.guard.close(outcome.status, outcome.cause);
+  exchange.was_answered = outcome.cause.empty();
+
+  Frame frame{{.kind = Frame::kReply, .ticket = ticket}};
+  frame.json_bytes = outcome.json_bytes;
+  frame.texts = {std::string_view(id.data(), id.size()), outcome.cause, stats->model};
+  frame.payload = outcome.body;
+  std::shared_ptr<LargeReply> large;
+  if (outcome.body.size() > Link::kLargestPiece) {
+    large.reset(new LargeReply{std::move(outcome.body), {commons->budget, stats->model}});
+    large->reservation.charge(large->body.size());
+    frame.payload = large->body;
+  }
+  entry = {};
+  link.send(frame, std::move(large));
+}
+
+Replies::~Replies() {
+  for (const auto& ledger : ledgers_) ledger->link.flush();
+}
+
+void Replies::send(std::shared_ptr<Exchange> exchange, Outcome outcome) {
+  Ledger& ledger = *exchange->ledger;
+  if (!std::ranges::count(ledgers_, exchange->ledger)) ledgers_.push_back(exchange->ledger);
+  const uint64_t ticket = exchange->head.ticket;
+  exchange.reset();
+  ledger.end(ticket, std::move(outcome));
+}
+
+void Replies::send_error(std::shared_ptr<Exchange> exchange) {
+  const Commons& commons = *exchange->ledger->commons;
+  Outcome outcome;
+  try {
+    throw;
+  } catch (const RequestError& error) {
+    outcome = commons.refusal(error);
+  } catch (...) {
+    const RequestId id = exchange->guard.context()->id;
+    outcome = commons.explain(std::current_exception(), id, exchange->stats->model);
+  }
+  send(std::move(exchange), std::move(outcome));
+}
+
+}  // namespace embserve

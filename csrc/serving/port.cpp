@@ -1,0 +1,80 @@
+#include "serving/port.h"
+
+namespace embserve {
+
+void Port::pump() {
+  {
+    Replies replies;
+    link().receive([&](const Link::Piece& piece) { return take(piece, replies), true; });
+  }
+  link().flush();
+  for (const auto& version : given_work_) version->start_work();
+  given_work_.clear();
+}
+
+void Port::serve() {
+  while (!is_stopped_) {
+    pump();
+    link().await_frames() ? link().wait_for_bell() : link().stop_awaiting();
+  }
+}
+
+void Port::stop() {
+  is_stopped_ = true;
+  link().ring_own_bell();
+}
+
+void Port::abandon(const Outcome& outcome) {
+  for (uint64_t ticket : ledger_->tickets()) ledger_->end(ticket, outcome);
+  unread_replies_.clear();
+}
+
+void Port::take(const Link::Piece& piece, Replies& replies) {
+  const Frame& frame = piece.frame;
+  const auto [first_text, second_text, third_text] = frame.texts;
+  if (frame.kind == Frame::kHold) {
+    const std::string model(first_text);
+    const auto held = unread_replies_.try_emplace(model, ledger_->commons->budget, model).first;
+    return held->second.charge(frame.size);
+  }
+  if (frame.kind == Frame::kRefuse) {
+    ledger_->add(
+        std::make_shared<Exchange>(ledger_, frame, second_text, routes_->unrouted, nullptr));
+  }
+  if (frame.kind == Frame::kRefuse || frame.kind == Frame::kAbort) {
+    return ledger_->end(frame.ticket, {frame.status, std::string(first_text), ""});
+  }
+  const bool is_new = frame.kind == Frame::kAsk && piece.is_first();
+  std::shared_ptr<Exchange> exchange = is_new ? open(frame) : ledger_->find(frame.ticket);
+  if (!exchange) return;
+  try {
+    if (!exchange->version) routes_->explain(first_text, second_text);
+    receive(exchange, piece, replies);
+  } catch (...) {
+    replies.send_error(std::move(exchange));
+  }
+}
+
+std::shared_ptr<Exchange> Port::open(const Frame& frame) {
+  const auto [model, number, traceparent] = frame.texts;
+  const std::shared_ptr<Version> version = routes_->open(model, number);
+  const auto& stats = version ? version->stats : routes_->unrouted;
+  const auto exchange = std::make_shared<Exchange>(ledger_, frame, traceparent, stats, version);
+  ledger_->add(exchange);
+  return exchange;
+}
+
+void Port::receive(const std::shared_ptr<Exchange>& exchange, const Link::Piece& piece,
+                   Replies& replies) {
+  const Frame& frame = piece.frame;
+  const std::shared_ptr<Version>& version = exchange->version;
+  // A body may take long to arrive, so there must be room both at its start and at its end.
+  if (piece.is_first() && (frame.kind == Frame::kAsk || frame.ends_body)) version->require_room();
+  exchange->append(frame.payload);
+  if (!piece.is_last()) return;
+  if (!frame.ends_body) return link().send({{.kind = Frame::kGoOn, .ticket = frame.ticket}});
+  if (!std::ranges::count(given_work_, version)) given_work_.push_back(version);
+  version->submit(exchange, replies);
+}
+
+}  // namespace embserve

@@ -1,0 +1,258 @@
+#include "serving/version.h"
+
+namespace embserve {
+namespace {
+
+// A larger body goes to a worker, so that a port is always quick to refuse or to pass on the next.
+constexpr size_t kLargestBodyOnPort = 16 << 10;
+
+Body body_of(const Exchange& exchange) {
+  const std::string_view bytes(exchange.body.data(), exchange.body.size());
+  const size_t json_bytes = exchange.head.json_bytes;
+  switch (exchange.head.operation) {
+    case Operation::kInfer:
+      return {Body::kInfer, bytes, json_bytes ? json_bytes : bytes.size()};
+    case Operation::kGrpc:
+      return {Body::kGrpc, bytes};
+    default:
+      return {Body::kPredict, bytes};
+  }
+}
+
+bool bind_natively(const Version::Means& means, Call& call) {
+  try {
+    return means.ids_program && means.ids_program->bind(call);
+  } catch (const ops::BadIndex&) {
+    return false;  // The helper meets the same index, and words the refusal.
+  }
+}
+
+std::shared_ptr<Exchange> waiter_of(const Piece& piece) {
+  return std::static_pointer_cast<Exchange>(piece.request->waiter.lock());
+}
+
+}  // namespace
+
+Version::Version(std::shared_ptr<Commons> commons, std::shared_ptr<ModelStats> stats,
+                 std::shared_ptr<Queue> queue, const Settings& settings)
+    : stats(std::move(stats)),
+      commons_(std::move(commons)),
+      settings_(settings),
+      backlog_(settings.workers, settings.longest_wait),
+      queue_(std::move(queue)),
+      decoding_{[this](int) { return decode_next(); }, INT32_MAX},
+      batching_{[this](int threads) { return run_batch(queue_->take(), threads), nullptr; },
+                settings.workers},
+      recommending_{[this](int) { return run_jobs(), nullptr; }, settings.workers} {}
+
+void Version::use(std::shared_ptr<const Means> means) {
+  means_.with([&](auto& own) { own.swap(means); });  // The old ones are freed outside the lock.
+}
+
+RequestError Version::too_much_work() const {
+  return overloaded(text("model ", quote(stats->model), " has too much work waiting"));
+}
+
+void Version::require_room() const {
+  if (open_ > settings_.most_open || !backlog_.has_room(monotonic_now())) throw too_much_work();
+}
+
+void Version::submit(const std::shared_ptr<Exchange>& exchange, Replies& replies) {
+  const Nanos now = exchange->guard.context()->arrived = monotonic_now();
+  exchange->place = backlog_.enter(exchange, exchange->body.size(), now);
+  const bool is_small =
+      exchange->head.operation != Operation::kRecommend &&
+      exchange->body.size() * means_.with([](auto& own) { return own->growth; }) <=
+          kLargestBodyOnPort;
+  is_small ? decode(exchange, /*on_worker=*/false, replies) : decode_later(exchange);
+}
+
+void Version::start_work() {
+  if (undecoded_.with([](const auto& waiting) { return !waiting.empty(); })) offer(decoding_);
+  if (settings_.runs_on_port) {
+    const Work brief = means_.with([](const auto& own) {
+      return own && own->pipeline ? own->pipeline->brief_work() : Work();
+    });
+    run_batch(queue_->take_if_within(brief), /*threads=*/1);
+  }
+  if (queue_->has_work()) offer(batching_);
+}
+
+void Version::release(const Exchange& exchange) {
+  if (exchange.is_inside_gate) gate_.leave();
+  if (exchange.place) backlog_.leave(*exchange.place, exchange.was_answered, monotonic_now());
+  --open_;
+}
+
+size_t Version::depth() const {
+  const size_t undecoded = undecoded_.with([](const auto& waiting) { return waiting.size(); });
+  return undecoded + queue_->depth() + jobs_.depth();
+}
+
+void Version::pause(bool before_decoding) {
+  if (before_decoding) gate_.shut();
+  queue_->pause();
+  jobs_.pause();
+}
+
+void Version::resume() {
+  jobs_.resume();
+  queue_->resume();
+  for (const auto& exchange : gate_.open()) decode_later(exchange);
+  if (undecoded_.with([](const auto& waiting) { return !waiting.empty(); })) offer(decoding_);
+  if (queue_->has_work()) offer(batching_);
+  if (jobs_.has_work()) offer(recommending_);
+}
+
+// If this returns false, the gate has the request, and another thread may be using it already.
+bool Version::pass_gate(const std::shared_ptr<Exchange>& exchange) {
+  if (!exchange->is_inside_gate && !gate_.enter()) {
+    const Nanos opened = exchange->guard.context()->opened;
+    exchange->expire_at(deadline_in(body_of(*exchange), *means_.copy()->schema, opened));
+    if (!gate_.enter(exchange)) return false;
+  }
+  return exchange->is_inside_gate = true;
+}
+
+void Version::decode_later(const std::weak_ptr<Exchange>& exchange) {
+  undecoded_.with([&](auto& waiting) { waiting.push_back(exchange); });
+}
+
+void Version::decode(const std::shared_ptr<Exchange>& exchange, bool on_worker, Replies& replies) {
+  if (!pass_gate(exchange)) return;
+  const std::shared_ptr<const Means> means = means_.copy();
+  const std::shared_ptr<Context>& context = exchange->guard.context();
+  std::shared_ptr<Call>& call = exchange->call;
+  if (!call) {
+    call = std::make_shared<Call>(means->schema, context, body_of(*exchange), means->catalog.get());
+    exchange->expire_at(call->deadline());
+  }
+  if (!means->has_ids_stage) {
+    call->bind({});
+  } else if (!bind_natively(*means, *call)) {
+    // This may need torch, and with a shared row, a small body can ask for millions of ids.
+    if (!on_worker) return decode_later(exchange);
+    means->helper->bind(call);
+  }
+  exchange->body = std::vector<char>();
+  // A tiny request can ask for a large reply, so the reply's bytes are reserved up front.
+  exchange->reservation.grow(call->expected_bytes());
+  if (call->rows() == 0) return answer(exchange, replies);
+  call->request()->waiter = exchange;
+  const auto ticket = reinterpret_cast<int64_t>(call->request().get());
+  if (!queue_->push(call->request(), ticket)) throw too_much_work();
+}
+
+void Version::decode_question(const std::shared_ptr<Exchange>& exchange) {
+  if (!pass_gate(exchange)) return;
+  Helper::DecodedQuestion question =
+      means_.copy()->helper->decode_question(exchange->guard.context(), body_of(*exchange).bytes);
+  exchange->reservation.grow(question.expected_bytes);
+  exchange->expire_at(question.deadline);
+  jobs_.push({exchange, std::move(question.job)});
+}
+
+Version::LanePointer Version::decode_next() {
+  std::shared_ptr<Exchange> exchange;
+  const bool has_more = undecoded_.with([&](auto& waiting) {
+    for (; !exchange && !waiting.empty(); waiting.pop_front()) exchange = waiting.front().lock();
+    return !waiting.empty();
+  });
+  if (has_more) offer(decoding_);
+  if (!exchange) return nullptr;
+  const bool is_question = exchange->head.operation == Operation::kRecommend;
+  Replies replies;
+  try {
+    is_question ? decode_question(exchange) : decode(exchange, /*on_worker=*/true, replies);
+  } catch (...) {
+    replies.send_error(std::move(exchange));
+    return nullptr;
+  }
+  return shared(is_question ? recommending_ : batching_);
+}
+
+void Version::run_batch(std::vector<Piece> pieces, int threads) {
+  if (pieces.empty()) return;
+  if (queue_->has_work()) offer(batching_);
+  Replies replies;
+  std::vector<int64_t> ended;
+  try {
+    const std::shared_ptr<const Means> means = means_.copy();
+    std::optional<std::vector<int64_t>> natively;
+    try {
+      Batch batch(pieces);
+      if (means->pipeline) natively = means->pipeline->run(batch, threads);
+    } catch (...) {
+      // The helper runs the batch again, and finds the request that is at fault.
+    }
+    ended = natively ? std::move(*natively) : means->helper->run(Batch(pieces));
+  } catch (...) {
+    for (const Piece& piece : pieces) {
+      if (auto exchange = waiter_of(piece)) replies.send_error(std::move(exchange));
+    }
+  }
+  queue_->done();
+  // The tickets are in the order of their pieces.
+  for (auto next = ended.begin(); const Piece& piece : pieces) {
+    if (next == ended.end() || piece.ticket != *next) continue;
+    ++next;
+    if (auto exchange = waiter_of(piece)) answer(std::move(exchange), replies);
+  }
+  shed_overdue(replies);
+}
+
+void Version::answer(std::shared_ptr<Exchange> exchange, Replies& replies) {
+  try {
+    const std::shared_ptr<Call>& call = exchange->call;
+    try {
+      auto [body, json_bytes] = call->reply();
+      if (!call->request()->labels.empty()) means_.copy()->helper->count_labels(call);
+      replies.send(std::move(exchange), commons_->answer(std::move(body), json_bytes));
+    } catch (const RequestError& error) {
+      if (error.kind == ErrorKind::kNonFiniteOutput) means_.copy()->helper->suspect();
+      throw;
+    }
+  } catch (...) {
+    if (exchange) replies.send_error(std::move(exchange));
+  }
+}
+
+void Version::run_jobs() {
+  std::vector<QueuedJob> taken = jobs_.take(settings_.workers, settings_.most_jobs);
+  if (taken.empty()) return;
+  if (jobs_.has_work()) offer(recommending_);
+  std::vector<std::weak_ptr<Exchange>> waiters;
+  std::vector<std::shared_ptr<void>> jobs;
+  for (auto& [waiter, job] : std::exchange(taken, {})) {
+    const std::shared_ptr<Exchange> exchange = waiter.lock();
+    if (!exchange) continue;
+    exchange->guard.context()->has_begun = true;
+    waiters.push_back(exchange);
+    jobs.push_back(std::move(job));
+  }
+  Replies replies;
+  try {
+    std::vector<Outcome> outcomes;
+    if (!jobs.empty()) outcomes = means_.copy()->helper->recommend(std::move(jobs));
+    for (size_t i = 0; i < outcomes.size(); ++i) {
+      if (auto own = waiters[i].lock()) replies.send(std::move(own), std::move(outcomes[i]));
+    }
+  } catch (...) {
+    for (const auto& waiter : waiters) {
+      if (auto exchange = waiter.lock()) replies.send_error(std::move(exchange));
+    }
+  }
+  jobs_.done();
+  shed_overdue(replies);
+}
+
+void Version::shed_overdue(Replies& replies) {
+  for (const auto& waiter : backlog_.take_overdue()) {
+    std::shared_ptr<Exchange> exchange = waiter.lock();
+    if (exchange && !exchange->guard.context()->has_begun) {
+      replies.send(std::move(exchange), commons_->refusal(too_much_work()));
+    }
+  }
+}
+
+}  // namespace embserve
