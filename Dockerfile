@@ -45,7 +45,7 @@ RUN pip install --no-cache-dir --target /opt/nvcc \
     && ln -s lib /opt/cuda/lib64
 COPY . .
 # hadolint ignore=DL3013 # It installs this folder.
-RUN PATH="/opt/cuda/bin:$PATH" EMBSERVE_CUDA=ON pip install --no-cache-dir ".[catalog]"
+RUN PATH="/opt/cuda/bin:$PATH" EMBSERVE_CUDA=ON pip install --no-cache-dir ".[catalog,grpc]"
 
 
 FROM toolchain AS cpu-build
@@ -62,11 +62,11 @@ RUN if [ "$TORCH_INDEX_URL" = cpu ]; then \
       pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$TORCH"; \
     fi
 COPY . .
-# Set this to `ray` to serve from shards. The image always has the `catalog` extra, because the
-# server builds a partitioned index with Faiss.
+# Set this to `ray` to serve from shards. The image always has the `grpc` extra, and the `catalog`
+# extra, because the server builds a partitioned index with Faiss.
 ARG EXTRAS
 # hadolint ignore=DL3013 # It installs this folder.
-RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir ".[catalog${EXTRAS:+,$EXTRAS}]"
+RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir ".[catalog,grpc${EXTRAS:+,$EXTRAS}]"
 
 
 FROM interpreter AS runtime
@@ -74,10 +74,10 @@ RUN groupadd --gid 10001 embserve \
     && useradd --uid 10001 --gid 10001 --no-create-home --shell /usr/sbin/nologin embserve \
     && install --directory --owner 10001 --group 10001 /models
 COPY deploy/container/ /usr/local/libexec/embserve/
-ENV PATH=/opt/embserve/bin:$PATH EMBSERVE_HOST=0.0.0.0 EMBSERVE_PORT=8000
+ENV PATH=/opt/embserve/bin:$PATH EMBSERVE_HOST=0.0.0.0 EMBSERVE_PORT=8000 EMBSERVE_GRPC_PORT=8001
 # By number, so that Kubernetes can tell that it isn't root.
 USER 10001:10001
-EXPOSE 8000
+EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
   CMD ["python3", "-I", "-S", "/usr/local/libexec/embserve/healthcheck.py"]
 ENTRYPOINT ["sh", "/usr/local/libexec/embserve/entrypoint.sh"]

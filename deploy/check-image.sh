@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds the CPU image with no Docker engine, runs it as its own user on a read-only root, and sends
-# it requests on loopback. Run it as root, with buildah, debootstrap, curl, jq and python3.
+# it HTTP and gRPC requests on loopback. Run it as root, with buildah, debootstrap, curl, jq and
+# python3.
 #
 #   TORCH_WHEEL    a wheel of torch to install, instead of the Dockerfile's download
 #   PYTHON_PREFIX  a Python installation to put in the base, if that wheel isn't for Debian's Python
@@ -63,6 +64,7 @@ configured() { buildah inspect --type image "$IMAGE" | jq --raw-output ".Docker.
 
 # Becomes a command in the image, with $volume at /models if that is set. `buildah run` can't make
 # a root read-only, so this mounts it in a namespace of its own. Not even /tmp can be written.
+# /dev/shm has 64 MiB, which is Docker's default.
 exec_inside() {
   local variables
   mapfile -t variables < <(configured 'Env[]')
@@ -72,9 +74,11 @@ exec_inside() {
     mount --bind --read-only "$root" "$root"
     mount --types proc proc "$root/proc"
     mount --rbind /dev "$root/dev"
+    mount --types tmpfs --options size=64m,mode=1777 shm "$root/dev/shm"
     [ -z "$volume" ] || mount --bind --read-only "$volume" "$root/models"
     exec "$@"' - "$root" "${volume:-}" chroot --userspec "$(configured User)" "$root" \
-    env --ignore-environment "${variables[@]}" EMBSERVE_HOST=127.0.0.1 "EMBSERVE_PORT=$port" "$@"
+    env --ignore-environment "${variables[@]}" EMBSERVE_HOST=127.0.0.1 "EMBSERVE_PORT=$port" \
+    "EMBSERVE_GRPC_PORT=$grpc_port" "$@"
 }
 inside() { (exec_inside "$@"); }
 
@@ -86,14 +90,19 @@ check_contents() {
   done
   inside python3 -c 'import torch; assert torch.version.cuda is None' || fail "torch has CUDA"
   inside python3 -c 'import torch, faiss, pyarrow' || fail "the image lacks the catalog extra"
+  inside python3 -c 'import grpc, google.protobuf' || fail "the image lacks the grpc extra"
+  [[ $(configured 'Env | any(. == "EMBSERVE_GRPC_PORT=8001")') == true ]] || fail "gRPC is off"
+  [[ $(configured 'ExposedPorts | keys | join(" ")') == '8000/tcp 8001/tcp' ]] ||
+    fail "the image should expose ports 8000 and 8001"
 }
 
+# check_serves MODEL HTTP_WORKERS
 check_serves() {
-  local model=$1 url=http://127.0.0.1:$port entrypoint health deadline=$((SECONDS + 300))
+  local model=$1 workers=$2 url=http://127.0.0.1:$port entrypoint health deadline=$((SECONDS + 300))
   mapfile -t entrypoint < <(configured 'Entrypoint[]')
   mapfile -t health < <(configured 'Healthcheck.Test[1:][]')
   ! inside "${health[@]}" 2>/dev/null || fail "the health check passes with no server"
-  exec_inside "${entrypoint[@]}" &
+  exec_inside "${entrypoint[@]}" --http-workers "$workers" &
   server=$!
   until inside "${health[@]}" 2>/dev/null; do
     kill -0 "$server" || fail "the server ended"
@@ -106,6 +115,13 @@ check_serves() {
   curl --silent --show-error --fail "$url/v2/models/$model/infer" --data "$REQUEST" |
     jq --exit-status --compact-output '.outputs[0] | select(.shape == [3, 1])' ||
     fail "$model gave no scores"
+  inside python3 - "127.0.0.1:$grpc_port" "$model" <deploy/check_grpc.py ||
+    fail "$model gave no scores over gRPC"
+  curl --silent --show-error --fail "$url/metrics" >"$scratch/metrics"
+  grep --quiet --line-regexp "embserve_http_workers $workers.0" "$scratch/metrics" ||
+    fail "the server should have $workers HTTP workers"
+  grep --quiet --line-regexp "embserve_http_worker_restarts_total 0.0" "$scratch/metrics" ||
+    fail "an HTTP worker exited"
   kill -TERM "$server"
   wait "$server" || fail "SIGTERM ended the server with $?"
   server=''
@@ -117,12 +133,15 @@ if [[ ${1:-} != run ]]; then
 fi
 container=$(buildah from --pull-never "$IMAGE")
 root=$(buildah mount "$container")
-port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+read -r port grpc_port < <(python3 -c 'import socket
+free = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+print(*(each.getsockname()[1] for each in free))')
 
 check_contents
-check_serves demo
+check_serves demo 1
+check_serves demo 3
 mkdir --parents "$scratch/models/mounted"
 cp --recursive models/demo/1 "$scratch/models/mounted/"
 chmod --recursive a+rX "$scratch/models"
-volume=$scratch/models check_serves mounted
+volume=$scratch/models check_serves mounted 1
 echo "$IMAGE passed; its files take $(du --summarize --human-readable "$root" | cut -f1)"

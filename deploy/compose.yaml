@@ -1,20 +1,21 @@
 # MODELS=/path/to/repository docker compose -f deploy/compose.yaml up --build
 #
-# The server is at :8000, Prometheus at :9090 and Grafana at :3000, all on loopback alone.
+# The server has HTTP at :8000 and gRPC at :8001, Prometheus is at :9090, and Grafana is at :3000.
+# All four ports are published on loopback alone.
 name: embserve
 
 services:
   embserve:
     build: ..
     image: embserve
-    ports: ["127.0.0.1:8000:8000"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
     volumes: ["${MODELS:-../models}:/models:ro"]
     environment:
       EMBSERVE_WATCH: "true"
       # A variable with no value is passed on only if it is set.
       EMBSERVE_ADMIN_TOKEN:
       EMBSERVE_API_KEY:
-      # This applies only without a key, and the port above is published on loopback alone.
+      # This applies only without a key, and the ports above are published on loopback alone.
       EMBSERVE_ALLOW_ANONYMOUS: "true"
     read_only: true
     cap_drop: [ALL]

@@ -17,6 +17,16 @@ groups:
         annotations:
           summary: '{{ $labels.instance }} is not ready. /v2/health/ready says why.'
 
+      # With --require, a replica stays ready while a model that the flag doesn't name fails.
+      - alert: EmbserveModelNotReady
+        expr: embserve_model_ready == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Every batch of {{ $labels.model }} version {{ $labels.version }} fails on
+            {{ $labels.instance }}. Its log says why.
+
       - alert: EmbserveFailing
         expr: >
           sum by (model) (rate(embserve_requests_total{status=~"5..", status!="503"}[5m]))
@@ -39,6 +49,45 @@ groups:
             {{ $value | humanizePercentage }} of requests to {{ or $labels.model "unloaded models" }}
             get a 503. Add replicas, or see /v2/repository/index.
 
+      # The next three alerts need over 0.1 such requests a second, so that a few mistakes by hand
+      # on an idle server don't fire them.
+      - alert: EmbserveBadRequests
+        expr: >
+          (sum by (model) (rate(embserve_requests_total{model!="", status=~"4..", status!="499"}[5m])) > 0.1)
+          / sum by (model) (rate(embserve_requests_total[5m])) > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of requests to {{ $labels.model }} get a 4xx.
+            See /v2/traces.
+
+      # A request with a wrong token or an unknown model is counted under model="". No such request
+      # succeeds, so the share is taken of all requests.
+      - alert: EmbserveUnroutedRequests
+        expr: >
+          (sum(rate(embserve_requests_total{model="", status=~"4..", status!="499"}[5m])) > 0.1)
+          / sum(rate(embserve_requests_total[5m])) > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of requests get a 4xx before they reach a model.
+            Check the callers' tokens and model names.
+
+      # A 499 is a caller that left, usually at its own timeout. EmbserveSlow can't see those
+      # requests, because it measures only answered ones. Raise the share if callers hedge requests.
+      - alert: EmbserveCallersLeaving
+        expr: >
+          (sum by (model) (rate(embserve_requests_total{model!="", status="499"}[5m])) > 0.1)
+          / sum by (model) (rate(embserve_requests_total[5m])) > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Callers abandon {{ $value | humanizePercentage }} of requests to {{ $labels.model }}.
+            Compare their timeouts with the latency.
+
       - alert: EmbserveSlow
         expr: >
           histogram_quantile(0.99, sum by (model, le)
@@ -53,7 +102,16 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The HTTP thread of {{ $labels.instance }} is full. Add replicas; more cores won't help.
+          summary: >-
+            The HTTP workers of {{ $labels.instance }} are saturated. Add replicas, or raise
+            --http-workers if cores are idle.
+
+      # This means three restarts. `increase` extrapolates, so two restarts count as a little over 2.
+      - alert: EmbserveHttpWorkersRestarting
+        expr: increase(embserve_http_worker_restarts_total[30m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: The HTTP workers of {{ $labels.instance }} keep exiting. Its log says how they ended.
 
       - alert: EmbserveLogDropping
         expr: rate(embserve_log_dropped_records_total[5m]) > 0

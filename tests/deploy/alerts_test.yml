@@ -60,6 +60,81 @@ tests:
             exp_annotations:
               summary: 25% of requests to full get a 503. Add replicas, or see /v2/repository/index.
 
+  - name: one replica's model keeps failing, and another's fails for three minutes
+    interval: 1m
+    input_series:
+      - {series: 'embserve_model_ready{instance="a", model="m", version="2"}', values: 1x4 0x10}
+      - {series: 'embserve_model_ready{instance="a", model="n", version="1"}', values: 1x15}
+      - {series: 'embserve_model_ready{instance="b", model="m", version="2"}', values: 1x4 0x2 1x7}
+    alert_rule_test:
+      - {alertname: EmbserveModelNotReady, eval_time: 7m}
+      - alertname: EmbserveModelNotReady
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, model: m, version: "2"}
+            exp_annotations: {summary: Every batch of m version 2 fails on a. Its log says why.}
+
+  - name: bad requests and callers that leave are told apart, and a few of either are ignored
+    interval: 1m
+    input_series:
+      - {series: 'embserve_requests_total{model="misused", status="200"}', values: 0+800x30}
+      - {series: 'embserve_requests_total{model="misused", status="400"}', values: 0+150x30}
+      - {series: 'embserve_requests_total{model="misused", status="413"}', values: 0+50x30}
+      - {series: 'embserve_requests_total{model="left", status="200"}', values: 0+700x30}
+      - {series: 'embserve_requests_total{model="left", status="499"}', values: 0+300x30}
+      - {series: 'embserve_requests_total{model="sound", status="200"}', values: 0+980x30}
+      - {series: 'embserve_requests_total{model="sound", status="400"}', values: 0+10x30}
+      - {series: 'embserve_requests_total{model="sound", status="499"}', values: 0+10x30}
+      - {series: 'embserve_requests_total{model="idle", status="400"}', values: 0+1x30}
+      - {series: 'embserve_requests_total{model="idle", status="499"}', values: 0+1x30}
+      - {series: 'embserve_requests_total{status="404"}', values: 0+30x30}
+      - {series: 'embserve_requests_total{status="499"}', values: 0+300x30}
+    alert_rule_test:
+      - {alertname: EmbserveBadRequests, eval_time: 10m}
+      - {alertname: EmbserveCallersLeaving, eval_time: 10m}
+      - {alertname: EmbserveUnroutedRequests, eval_time: 25m}
+      - alertname: EmbserveBadRequests
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: misused}
+            exp_annotations: {summary: 20% of requests to misused get a 4xx. See /v2/traces.}
+      - alertname: EmbserveCallersLeaving
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: left}
+            exp_annotations:
+              summary: Callers abandon 30% of requests to left. Compare their timeouts with the latency.
+
+  - name: an idle server gets a few wrong tokens, and later a quarter of its callers have one
+    interval: 1m
+    input_series:
+      - {series: 'embserve_requests_total{model="m", status="200"}', values: 0x29 0+750x30}
+      - {series: 'embserve_requests_total{status="401"}', values: 0+1x29 30+250x30}
+    alert_rule_test:
+      - {alertname: EmbserveUnroutedRequests, eval_time: 29m}
+      - {alertname: EmbserveBadRequests, eval_time: 55m}
+      - alertname: EmbserveUnroutedRequests
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: 25% of requests get a 4xx before they reach a model. Check the callers' tokens and model names.
+
+  - name: HTTP workers exit three times on one replica, twice on another, and long ago on a third
+    interval: 1m
+    input_series:
+      - {series: 'embserve_http_worker_restarts_total{instance="a"}', values: 0x14 1x9 2x9 3x40}
+      - {series: 'embserve_http_worker_restarts_total{instance="b"}', values: 0x14 1x9 2x50}
+      - {series: 'embserve_http_worker_restarts_total{instance="c"}', values: 9x19 0x55}
+    alert_rule_test:
+      - {alertname: EmbserveHttpWorkersRestarting, eval_time: 30m}
+      - alertname: EmbserveHttpWorkersRestarting
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: The HTTP workers of a keep exiting. Its log says how they ended.}
+      - {alertname: EmbserveHttpWorkersRestarting, eval_time: 70m}
+
   - name: a replica is over its capacity
     interval: 1m
     input_series:
@@ -82,7 +157,8 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: The HTTP thread of a is full. Add replicas; more cores won't help.}
+            exp_annotations:
+              summary: The HTTP workers of a are saturated. Add replicas, or raise --http-workers if cores are idle.
       - alertname: EmbserveLogDropping
         eval_time: 20m
         exp_alerts:

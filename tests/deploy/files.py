@@ -18,6 +18,21 @@ def pod(path="kubernetes/base/deployment.yaml"):
     return read(path)["spec"]["template"]["spec"]
 
 
+def resources(folder):
+    """Returns the objects that a kustomization and its bases list, without applying patches."""
+    found = []
+    for name in read(f"{folder}/kustomization.yaml")["resources"]:
+        path = DEPLOY / folder / name
+        found += resources(path) if path.is_dir() else yaml.safe_load_all(path.read_text())
+    return found
+
+
+def image_variables():
+    """Returns the server's variables that both images set."""
+    runtime = (ROOT / "Dockerfile").read_text().split(" AS runtime\n")[1].split("\nFROM ")[0]
+    return dict(re.findall(r"(EMBSERVE_\w+)=(\S+)", runtime))
+
+
 def adapter_rules():
     return read("kubernetes/monitoring/adapter-values.yaml")["rules"]["custom"]
 

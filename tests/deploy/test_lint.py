@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from embserve.settings import Settings
-from tests.deploy.files import DEPLOY, adapter_rules, pod, queries, read
+from tests.deploy.files import DEPLOY, adapter_rules, image_variables, pod, queries, read, resources
 from tests.helpers.tools import ROOT, tool
 
 PLACES = [ROOT / "Dockerfile", ROOT / "docs" / "deploying.md", *DEPLOY.rglob("*")]
@@ -65,7 +65,57 @@ def test_every_variable_is_a_setting():
 
 def test_the_service_sets_no_variable_of_the_server():
     # A Service named embserve would set EMBSERVE_PORT to tcp://ADDRESS:PORT.
-    assert pod()["enableServiceLinks"] is False
+    ray = read("kuberay/cluster.yaml")["spec"]
+    groups = [ray["headGroupSpec"], *ray["workerGroupSpecs"]]
+    for spec in pod(), *(group["template"]["spec"] for group in groups):
+        assert spec["enableServiceLinks"] is False
+
+
+def test_both_protocols_are_exposed_on_the_images_ports():
+    variables, dockerfile = image_variables(), (ROOT / "Dockerfile").read_text()
+    ports = {"http": int(variables["EMBSERVE_PORT"]), "grpc": int(variables["EMBSERVE_GRPC_PORT"])}
+    assert f"\nEXPOSE {ports['http']} {ports['grpc']}\n" in dockerfile
+    assert re.findall(r'"\.\[([\w,]*)', dockerfile) == ["catalog,grpc"] * 2
+    published = read("compose.yaml")["services"]["embserve"]["ports"]
+    assert published == [f"127.0.0.1:{port}:{port}" for port in ports.values()]
+    assert {p["name"]: p["containerPort"] for p in pod()["containers"][0]["ports"]} == ports
+    (service,) = [r["spec"] for r in resources("kubernetes/base") if r["kind"] == "Service"]
+    assert {p["targetPort"]: p["port"] for p in service["ports"]} == ports
+    assert service["ports"][1]["appProtocol"] == "kubernetes.io/h2c"
+
+
+def test_the_server_mounts_the_repository_read_only():
+    for spec in pod(), pod("kubernetes/object-storage/sidecar.yaml"):
+        mounts = {mount["mountPath"]: mount for mount in spec["containers"][0]["volumeMounts"]}
+        assert mounts["/models"]["readOnly"] is True
+
+
+def test_replicas_spread_over_zones_and_nodes_but_are_always_scheduled():
+    spreads = {c["topologyKey"]: c["whenUnsatisfiable"] for c in pod()["topologySpreadConstraints"]}
+    keys = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
+    assert spreads == dict.fromkeys(keys, "ScheduleAnyway")
+
+
+def test_the_pod_reserves_the_disk_that_its_copy_of_the_bucket_may_fill():
+    spec = pod("kubernetes/object-storage/sidecar.yaml")
+    sizes = {v["name"]: v["emptyDir"]["sizeLimit"] for v in spec["volumes"] if "emptyDir" in v}
+    (sync,), (server,) = spec["initContainers"], spec["containers"]
+    for kind in "requests", "limits":
+        assert sync["resources"][kind]["ephemeral-storage"] == sizes["models"]
+        assert "ephemeral-storage" in server["resources"][kind]
+    limit = {"resourceFieldRef": {"resource": "limits.ephemeral-storage", "divisor": "1Mi"}}
+    assert {"name": "SYNC_MAX_MIB", "valueFrom": limit} in sync["env"]
+
+
+def test_no_dashboard_panels_overlap():
+    panels = json.loads((DEPLOY / "grafana/dashboard.json").read_text())["panels"]
+    cells = [
+        (place["x"] + x, place["y"] + y)
+        for place in (panel["gridPos"] for panel in panels)
+        for x in range(place["w"])
+        for y in range(place["h"])
+    ]
+    assert len(set(cells)) == len(cells) and len({panel["id"] for panel in panels}) == len(panels)
 
 
 def test_compose_mounts_files_that_exist():

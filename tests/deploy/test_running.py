@@ -6,13 +6,14 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import embserve
-from tests.deploy.files import DEPLOY, pod, queries
+from tests.deploy.files import DEPLOY, image_variables, pod, queries
 from tests.helpers.models import T, bare_tables, store
 from tests.helpers.operating import command as run_command
 from tests.helpers.server import Server, body, die_with_parent, wait_until
@@ -46,32 +47,50 @@ def bucket(tmp_path_factory, compose):
     return folder
 
 
-@pytest.fixture(scope="module")
-def models(bucket, tmp_path_factory):
+@contextmanager
+def syncing(bucket, folder, marker, most_mib, stderr=None):
     tool("rclone")
-    folder, marker = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("state") / "synced"
     script = DEPLOY / "kubernetes" / "object-storage" / "sync.sh"
     with subprocess.Popen(
         ["sh", script, bucket, folder, marker],
-        env=os.environ | {"PATH": PATH, "SYNC_SECONDS": "0.5"},
+        env=os.environ | {"PATH": PATH, "SYNC_SECONDS": "0.5", "SYNC_MAX_MIB": str(most_mib)},
+        stderr=stderr,
         preexec_fn=die_with_parent,
     ) as sync:
         try:
             wait_until(marker.exists)
-            yield folder
+            yield
         finally:
             sync.terminate()
     assert sync.returncode == 0
 
 
 @pytest.fixture(scope="module")
-def server(models):
+def models(bucket, tmp_path_factory):
+    folder, marker = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("state") / "synced"
+    with syncing(bucket, folder, marker, most_mib=20 << 10):
+        yield folder
+
+
+def start_container(models, *flags, **variables):
+    """Runs the entry point with the image's variables and the pod's flags, on free ports."""
     # Without its `serve`: the entry point adds that.
     command = ["sh", "-c", 'shift && exec sh "$0" "$@"', DEPLOY / "container" / "entrypoint.sh"]
-    env = SECRETS | {"PATH": PATH, "EMBSERVE_REPOSITORY": str(models)}
+    env = image_variables() | {"EMBSERVE_HOST": "127.0.0.1", "EMBSERVE_GRPC_PORT": "0"}
+    env |= {"PATH": PATH, "EMBSERVE_REPOSITORY": str(models)} | variables
     # The last of a flag counts, and nobody need wait for this one to drain.
-    with Server(*CONTAINER["args"], "--drain-seconds", 0, env=env, command=command) as running:
+    return Server(*CONTAINER["args"], "--drain-seconds", 0, *flags, env=env, command=command)
+
+
+@pytest.fixture(scope="module")
+def server(models):
+    with start_container(models, **SECRETS) as running:
         yield running
+
+
+def listening(server):
+    """Returns the log record that has the server's addresses."""
+    return wait_until(lambda: [record for record in server.log() if "url" in record])[0]
 
 
 def check_health(port):
@@ -99,6 +118,56 @@ def test_the_health_check_tells_a_server_from_none(server):
         unanswered.bind(("127.0.0.1", 0))
         failed = check_health(unanswered.getsockname()[1])
     assert failed.returncode == 1 and "no answer" in failed.stderr
+
+
+def test_the_images_grpc_check_passes_with_three_http_workers(tmp_path):
+    shutil.copytree(ROOT / "models" / "demo" / "1", tmp_path / "mounted" / "1")
+    with start_container(tmp_path, "--http-workers", 3) as server:
+        command = [sys.executable, DEPLOY / "check_grpc.py", listening(server)["grpc"]]
+        subprocess.run([*command, "mounted"], check=True)
+        failed = subprocess.run([*command, "absent"], capture_output=True, text=True)
+        assert failed.returncode == 1 and "NOT_FOUND" in failed.stderr
+        # check-image.sh looks for these lines.
+        wanted = {"embserve_http_workers 3.0", "embserve_http_worker_restarts_total 0.0"}
+        assert wanted <= set(server.get("/metrics").body.decode().splitlines())
+
+
+def test_the_manifests_example_of_require_ignores_another_broken_model(tmp_path):
+    manifest = (DEPLOY / "kubernetes/base/deployment.yaml").read_text()
+    flag, names = re.search(r"# - (--require=(\S+))", manifest).groups()
+    for name in *names.split(","), "broken":
+        shutil.copytree(ROOT / "models" / "demo" / "1", tmp_path / name / "1")
+    (tmp_path / "broken" / "1" / "manifest.json").write_text("{")
+    with start_container(tmp_path, flag, EMBSERVE_GRPC_PORT="") as server:
+        assert server.metric("embserve_model_load_failures_total", model="broken") == 1
+        assert check_health(server.port).returncode == 0
+        assert "grpc" not in listening(server)  # An empty variable turns gRPC off.
+
+
+def test_a_wrong_key_and_an_unknown_model_are_counted_as_the_alerts_expect(server):
+    assert server.post("rows", body({"f": [0]})).status == 401
+    assert server.post("absent", body({"f": [0]}), WITH_KEY).status == 404
+    wanted = [f'requests_total{{model="",status="{status}",' for status in (401, 404)]
+    wait_until(lambda: all(w in server.get("/metrics", WITH_KEY).body.decode() for w in wanted))
+
+
+def test_the_sync_never_overfills_its_volume(tmp_path):
+    bucket, folder, log = tmp_path / "bucket", tmp_path / "models", tmp_path / "log"
+    bucket.mkdir()
+    folder.mkdir()
+    (bucket / "old").write_bytes(bytes(600 << 10))
+    with log.open("w") as stderr, syncing(bucket, folder, tmp_path / "synced", 1, stderr):
+        (tmp_path / "new").write_bytes(bytes(600 << 10))
+        (tmp_path / "new").rename(bucket / "new")
+        wait_until(lambda: "max transfer limit" in log.read_text().lower())
+        assert list(folder.iterdir()) == [folder / "old"]
+
+        # Deleting comes last, so the file that doesn't fit must leave the bucket to make room.
+        (bucket / "new").rename(tmp_path / "new")
+        (bucket / "old").unlink()
+        wait_until(lambda: not any(folder.iterdir()))
+        (tmp_path / "new").rename(bucket / "new")
+        wait_until((folder / "new").exists)
 
 
 def test_queries_name_only_metrics_and_labels_that_are_exported(server):

@@ -13,12 +13,12 @@ spec:
         name: cpu
         container: embserve
         target: {type: Utilization, averageUtilization: 60}
-    # Small requests fill the one HTTP thread while the pod's other cores idle.
+    # Small requests can saturate the HTTP workers while the pod's other cores idle.
     - type: Pods
       pods:
         metric: {name: embserve_event_loop_load}
         target: {type: AverageValue, averageValue: 600m}
-    # Workers that wait for a GPU use little CPU.
+    # Batch workers that wait for a GPU use little CPU.
     - type: Pods
       pods:
         metric: {name: embserve_worker_load}

@@ -13,7 +13,8 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: embserve}
     spec:
-      # Otherwise the Service, by its name, sets variables that the server takes for its own.
+      # Otherwise a Service named embserve sets EMBSERVE_PORT to its URL, and one named
+      # embserve-grpc sets EMBSERVE_GRPC_PORT.
       enableServiceLinks: false
       automountServiceAccountToken: false
       # The drain, then 25 seconds for accepted requests, then the log's flush.
@@ -26,6 +27,13 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
+        # Delete this constraint if your nodes have no zone label. The scheduler applies neither
+        # constraint to a node that lacks one of the two labels.
+        - maxSkew: 1
+          topologyKey: topology.kubernetes.io/zone
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: embserve}
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
@@ -34,8 +42,15 @@ spec:
       containers:
         - name: embserve
           image: embserve
-          # Routers hear of a pod's end a few seconds after its SIGTERM, and send until then.
-          args: [--watch, --drain-seconds, "10"]
+          args:
+            - --watch
+            # Routers hear of a pod's end a few seconds after its SIGTERM, and send until then.
+            - --drain-seconds=10
+            # A Service balances connections, so callers reach a new replica only by reconnecting.
+            - --max-connection-seconds=60
+            # By default, one broken model keeps every new pod unready. To let only some models
+            # decide readiness, name them:
+            # - --require=ranker,home
           env:
             - name: EMBSERVE_API_KEY
               valueFrom:
@@ -45,6 +60,7 @@ spec:
                 secretKeyRef: {name: embserve, key: admin-token, optional: true}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
           # Threads follow the CPU limit. Memory must hold a swap: see `embserve inspect`.
           resources:
             requests: {cpu: "4", memory: 8Gi}
@@ -69,7 +85,8 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: models, mountPath: /models}
+            # Set readOnly to false to allow updates, load and unload through the server.
+            - {name: models, mountPath: /models, readOnly: true}
       volumes:
         - name: models
           persistentVolumeClaim: {claimName: embserve-models}

@@ -1,4 +1,4 @@
-# Values for prometheus-adapter's Helm chart, which give the autoscaler its two loads, from 0 to 1.
+# Values for prometheus-adapter's Helm chart, which give the autoscaler its two loads. 1 is saturated.
 rules:
   custom:
     - seriesQuery: embserve_event_loop_busy_seconds_total{namespace!="",pod!=""}
@@ -8,10 +8,10 @@ rules:
           namespace: {resource: namespace}
           pod: {resource: pod}
       metricsQuery: max by (<<.GroupBy>>) (rate(embserve_event_loop_busy_seconds_total{<<.LabelMatchers>>}[1m]))
-    # That of the pod's busiest model.
+    # A pod's models share its batch workers, so their loads add up.
     - seriesQuery: embserve_worker_busy_seconds_total{namespace!="",pod!=""}
       name: {as: embserve_worker_load}
       resources: *by-pod
       metricsQuery: >-
-        max by (<<.GroupBy>>) (rate(embserve_worker_busy_seconds_total{<<.LabelMatchers>>}[1m])
+        sum by (<<.GroupBy>>) (rate(embserve_worker_busy_seconds_total{<<.LabelMatchers>>}[1m])
         / embserve_workers{<<.LabelMatchers>>})

@@ -12,6 +12,10 @@ spec:
           restartPolicy: Always
           command: [sh, /scripts/sync.sh]
           args: [":s3,env_auth:BUCKET/models", /models, /tmp/synced]
+          env:
+            - name: SYNC_MAX_MIB
+              valueFrom:
+                resourceFieldRef: {resource: limits.ephemeral-storage, divisor: 1Mi}
           # Credentials and RCLONE_* settings, unless the pod has an identity of its own.
           envFrom:
             - secretRef: {name: embserve-storage, optional: true}
@@ -20,8 +24,9 @@ spec:
             periodSeconds: 2
             failureThreshold: 1800
           resources:
-            requests: {cpu: 500m, memory: 512Mi}
-            limits: {cpu: 500m, memory: 512Mi}
+            # This size is the room for the pod's copy of the bucket. It is set only here.
+            requests: {cpu: 500m, memory: 512Mi, ephemeral-storage: &room 20Gi}
+            limits: {cpu: 500m, memory: 512Mi, ephemeral-storage: *room}
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
@@ -32,14 +37,18 @@ spec:
             - {name: sync-state, mountPath: /tmp}
       containers:
         - name: embserve
+          # The pod's limit is the sum over its containers, and it also has to cover their logs.
+          resources:
+            requests: {ephemeral-storage: 1Gi}
+            limits: {ephemeral-storage: 1Gi}
           volumeMounts:
             # So that the server refuses an update or a pin, which the next sync would undo.
             - {name: models, mountPath: /models, readOnly: true}
       volumes:
         - name: models
           persistentVolumeClaim: null
-          emptyDir: {}
+          emptyDir: {sizeLimit: *room}
         - name: sync-script
           configMap: {name: embserve-sync}
         - name: sync-state
-          emptyDir: {}
+          emptyDir: {sizeLimit: 16Mi}
