@@ -22,9 +22,9 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BENCHMARKS := lookup dense sequence retrieval recommend server scaling telemetry vocabulary importing updates publishing \
-	overload sharding against_wrk
+	overload cores grpc_server sharding against_wrk
 
-.PHONY: run test test-all test-python test-slow $(CTEST_LABELS:%=test-%) lint format movielens \
+.PHONY: run test test-all test-python test-slow $(CTEST_LABELS:%=test-%) lint format protos movielens \
 	libraries-table fuzz-decoder fuzz-loader benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
 # If one part of the tests fails, make still runs the other parts, and then fails.
 MAKEFLAGS += --keep-going
@@ -75,6 +75,11 @@ format: $(VENV)/developer
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
+# The server reads its gRPC messages from these descriptors, so that installing it needs no protoc.
+protos: $(VENV)/developer
+	cd app/embserve/grpc && $(abspath $(BIN))/python -m grpc_tools.protoc --proto_path=. \
+		--descriptor_set_out=descriptors.binpb inference.proto health.proto
+
 movielens: $(VENV)/developer
 	$(BIN)/python -m models.movielens.recipe $(if $(DATA),--data $(DATA))
 
@@ -109,10 +114,10 @@ $(VENV)/libraries: $(VENV)/created tests/libraries/libraries.txt
 
 # Each of these stamps records an install of embserve with the requirements below. The installs
 # share one build folder, so adding an extra compiles nothing again.
-$(VENV)/installed: REQUIREMENTS := '.[catalog]'
+$(VENV)/installed: REQUIREMENTS := '.[catalog,grpc]'
 $(VENV)/developer: REQUIREMENTS := '.[all,test,lint]' --requirement tests/libraries/requirements.txt
 $(VENV)/fuzzer: REQUIREMENTS := '.[test]' atheris
-$(VENV)/peers: REQUIREMENTS := '.[catalog]' --requirement loadtest/requirements.txt
+$(VENV)/peers: REQUIREMENTS := '.[catalog,grpc]' --requirement loadtest/requirements.txt
 $(VENV)/peers: loadtest/requirements.txt
 $(VENV)/developer $(VENV)/peers: tests/libraries/requirements.txt | $(VENV)/libraries
 

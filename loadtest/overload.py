@@ -1,7 +1,8 @@
-"""Measures the server at twice its capacity: `python -m loadtest.overload`.
+"""Measures the server at three times its capacity: `python -m loadtest.overload`.
 
 wrk first finds the peak throughput. Requests then go out on a fixed schedule, regardless of the
-replies. Each request's latency counts from when it was due.
+replies. Each request's latency counts from when it was due. A health check, on a new connection each
+time as Kubernetes makes it, runs beside them.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from loadtest.workloads import dlrm_small
 
 # Time for the server's queue to fill, so that only the steady state is measured.
 SETTLING_SECONDS = 3
+OVERLOAD = 3
 
 
 @dataclass
@@ -73,16 +75,18 @@ def _is_whole(reply: bytearray) -> bool:
     return bool(blank) and len(body) >= int(head.partition(b"content-length: ")[2].split()[0])
 
 
-def observe(server: wrk.Server, seconds: float) -> tuple[float, int]:
-    """Returns the slowest health check's seconds, and the server's peak resident bytes."""
-    client, slowest, most = live.Client(server.port), 0.0, 0
-    end = time.monotonic() + seconds
+def observe(server: wrk.Server, seconds: float) -> tuple[list[float], int]:
+    """Returns the seconds of each health check, and the server's peak resident bytes."""
+    checks, most, end = [], 0, time.monotonic() + seconds
     while (began := time.monotonic()) < end:
-        client.expect("/v2/health/ready")
-        slowest = max(slowest, time.monotonic() - began)
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall(b"GET /v2/health/ready HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            if not connection.recv(1 << 16).startswith(b"HTTP/1.1 200"):
+                raise SystemExit("a health check failed")
+        checks.append(time.monotonic() - began)
         most = max(most, live.resident_bytes(server.process.pid))
-        time.sleep(0.25)
-    return slowest, most
+        time.sleep(0.1)
+    return checks, most
 
 
 def raw_requests(file: Path) -> list[bytes]:
@@ -103,7 +107,7 @@ def main(scratch: Path, seconds: int, connections: int, flags: list[str]) -> Non
     ) as server:
         print(describe_cpu())
         rates = ["Peak/s", "Offered/s", "Answered/s", "Of peak", "503/s", "Unsent/s"]
-        print_header(["", *rates, "p99 ms", "p99 of 503s", "Slowest health", "MiB more"])
+        print_header(["", *rates, "p99 ms", "p99 of 503s", "p99 of health", "MiB more"])
         for batch, callers in (128, 4), (16, 16), (1, 32):
             inputs = (dlrm_small.random_inputs(batch) for _ in range(8192 // batch))
             encoded = (dlrm_small.request(each, binary=False) for each in inputs)
@@ -113,18 +117,20 @@ def main(scratch: Path, seconds: int, connections: int, flags: list[str]) -> Non
             os.sched_setaffinity(0, [max(cpus)])  # Stay off the server's core.
             with ThreadPoolExecutor(1) as thread:
                 observed = thread.submit(observe, server, SETTLING_SECONDS + seconds)
-                outcome = offer(server.port, raw_requests(file), 2 * peak, seconds, connections)
+                outcome = offer(
+                    server.port, raw_requests(file), OVERLOAD * peak, seconds, connections
+                )
             os.sched_setaffinity(0, cpus)
-            slowest, most = observed.result()
+            checks, most = observed.result()
             answered, refused = (outcome.latencies.pop(status, []) for status in (200, 503))
             if outcome.latencies:
                 raise SystemExit(f"some requests ended in {sorted(outcome.latencies)}")
             done = len(answered) / seconds
             print_row(
                 [
-                    *(f"Batch {batch}", peak, 2 * peak, done, f"{done / peak:.0%}"),
+                    *(f"Batch {batch}", peak, OVERLOAD * peak, done, f"{done / peak:.0%}"),
                     *(len(refused) / seconds, outcome.unsent / seconds),
-                    *(p99(answered), p99(refused), slowest * 1000, (most - before) / 2**20),
+                    *(p99(answered), p99(refused), p99(checks), (most - before) / 2**20),
                 ]
             )
             time.sleep(1)  # Let the server drop the requests that are still queued.

@@ -52,6 +52,6 @@ serve(Settings(demo=True, port=0), lambda *_: os._exit(7 + ("ray" in sys.modules
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 7
 
 
-def test_the_http_transport_imports_without_torch():
-    code = "import sys, embserve.http.transport.server; sys.exit('torch' in sys.modules)"
+def test_an_http_worker_imports_without_torch():
+    code = "import sys, embserve.front.worker; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -9,7 +9,6 @@ from typing import Any
 
 from embserve.torch_errors import is_failed_allocation
 
-
 _SEE_THE_LOG = "the server failed; its log tells why, by X-Request-Id"
 
 

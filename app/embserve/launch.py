@@ -142,13 +142,20 @@ def build_service(settings: Settings, distribute: Distribute | None = None) -> I
     )
     scoreboard = Scoreboard(stores, settings.feedback_seconds)
     compute = _compute(settings)
-    workers = Workers(stores, int(settings.max_inflight_bytes), max(compute.threads, compute.workers))
+    workers = Workers(
+        stores, int(settings.max_inflight_bytes), max(compute.threads, compute.workers)
+    )
     load = _version_loader(settings, compute, workers, distribute)
     policy = Policy(load, all_versions=settings.versions == "all", watches=settings.watch)
     with ExitStack() as scratch:
         built_in = {"demo": _demo_folder(settings, scratch)} if settings.demo else {}
         repository = Repository(
-            settings.repository, built_in, policy, scoreboard, settings.watch_seconds, settings.require
+            settings.repository,
+            built_in,
+            policy,
+            scoreboard,
+            settings.watch_seconds,
+            settings.require,
         )
         yield Service(repository, workers, scoreboard, stores)
 

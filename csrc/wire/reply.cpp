@@ -258,15 +258,19 @@ ReplyPlan::Reply ReplyPlan::as_protobuf(const Request& request,
     });
     response.bytes(6, bytes_of(output));
   }
+  const auto write_parameter = [&](std::string_view name, std::string_view value) {
+    response.message(4, [&](ProtoWriter& entry) {
+      entry.bytes(1, name);
+      entry.message(2, [&](ProtoWriter& parameter) { parameter.bytes(3, value); });
+    });
+  };
+  // The id is in the call's metadata too, but the stock clients don't show that.
+  const std::array<char, 32> id = request.context->id.hex();
+  write_parameter("request_id", {id.data(), id.size()});
   std::string trace;
   JsonWriter json(trace);
   end_encoding(*request.context, started, options_.trace ? &json : nullptr);
-  if (options_.trace) {
-    response.message(4, [&](ProtoWriter& entry) {
-      entry.bytes(1, "trace");
-      entry.message(2, [&](ProtoWriter& parameter) { parameter.bytes(3, trace); });
-    });
-  }
+  if (options_.trace) write_parameter("trace", trace);
   return {std::move(body), 0};
 }
 

@@ -126,4 +126,4 @@ def _run(work: Callable[..., None], *arguments: object) -> None:
 
 def _serve(pipe: Connection, settings: dict[str, Any]) -> None:
     log.start("critical", "text")
-    launch.serve(Settings(**settings), lambda url, _: pipe.send(int(url.rpartition(":")[2])))
+    launch.serve(Settings(**settings), lambda url, *_: pipe.send(int(url.rpartition(":")[2])))

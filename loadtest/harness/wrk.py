@@ -49,7 +49,9 @@ class Server:
                 out.write(b"%d\n" % len(raw) + raw)
         return file
 
-    def load(self, requests: Path, connections: int, seconds: int = 4) -> tuple[float, float]:
+    def load(
+        self, requests: Path, connections: int, seconds: int = 4, pinned: bool = True
+    ) -> tuple[float, float]:
         """Runs wrk. Returns the requests per second, and the median latency in microseconds."""
         wrk = shutil.which("wrk") or sys.exit("this benchmark needs wrk")
         script = Path(__file__).with_name("replay.lua")
@@ -65,7 +67,9 @@ class Server:
             "--",
             requests,
         ]
-        printed = subprocess.check_output(command, preexec_fn=become_client, text=True)
+        printed = subprocess.check_output(
+            command, preexec_fn=become_client if pinned else None, text=True
+        )
         rate, median, failed = printed.split()[-3:]
         if int(failed):
             sys.exit(f"{failed} requests failed")
@@ -77,9 +81,14 @@ class Server:
 
 
 @contextmanager
-def running(arguments: Iterable[object], path: str) -> Iterator[Server]:
+def running(
+    arguments: Iterable[object],
+    path: str,
+    variables: Mapping[str, str] | None = None,
+    pinned: bool = True,
+) -> Iterator[Server]:
     """Starts embserve as `python ARGUMENTS PORT`, and waits until its models have loaded."""
-    with launched([sys.executable, *arguments], path) as server:
+    with launched([sys.executable, *arguments], path, variables, pinned) as server:
         # The port opens before the models load. A metadata request waits until they have loaded.
         with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
             connection.request("GET", "/v2")
@@ -92,17 +101,17 @@ def launched(
     arguments: Iterable[object],
     path: str,
     variables: Mapping[str, str] | None = None,
+    pinned: bool = True,
 ) -> Iterator[Server]:
     """Starts `ARGUMENTS PORT` with more environment variables, and waits until it listens."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [*map(str, arguments), str(port)]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
             command,
             env={**os.environ, **(variables or {})},
-            preexec_fn=_become_server,
+            preexec_fn=_become_server if pinned else stop_with_parent,
             process_group=0,
             stdout=log,
             stderr=log,
@@ -122,6 +131,11 @@ def launched(
                 process.wait(_SECONDS_TO_STOP)
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def become_client() -> None:

@@ -44,7 +44,9 @@ def route(model: str) -> str:
     return f"/v2/models/{model}/infer"
 
 
-def triton(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
+def triton(
+    stack: ExitStack, python: Path, spec: Spec, grpc_port: int | None = None
+) -> Iterator[Contender]:
     """Starts one Triton server, which has a model for each setting."""
     packages = environments.site_packages(python)
     wheel = packages / "pytriton" / "tritonserver"
@@ -69,7 +71,9 @@ def triton(stack: ExitStack, python: Path, spec: Spec) -> Iterator[Contender]:
         f"--model-repository={repository}",
         f"--backend-directory={backend.parent}",
         "--backend-config=python,shm-default-byte-size=8388608",
-        *(f"--allow-{part}=false" for part in ("grpc", "metrics", "sagemaker", "vertex-ai")),
+        *(f"--allow-{part}=false" for part in ("metrics", "sagemaker", "vertex-ai")),
+        *(f"--allow-grpc={bool(grpc_port)}", "--grpc-address=127.0.0.1"),
+        f"--grpc-port={grpc_port or 0}",
         "--disable-auto-complete-config",
         "--http-address=127.0.0.1",
         "--http-port",

@@ -33,27 +33,27 @@ class Sample:
         if len(self.dense) < max(map(len, self.bags)):
             sparse = dict(zip(dlrm_small.NAMES, self.bags, strict=True))
         else:
-            sparse = {f"sparse.{name}": tensor for name, tensor in self._jagged().items()}
+            sparse = {f"sparse.{name}": tensor for name, tensor in self.jagged().items()}
         ranking = {"parameters": {"top_k": self.top_k}} if self.top_k else {}
         return dlrm_small.request({"dense": self.dense} | sparse, binary, **ranking)
 
     def for_triton(self, binary: bool) -> wrk.Request:
         outputs = ["probability", "index"] if self.top_k else ["probability"]
-        return dlrm_small.request(self._rectangular(), binary, outputs)
+        return dlrm_small.request(self.rectangular(), binary, outputs)
 
     def for_mosec(self) -> wrk.Request:
-        return _plain_json({name: part.flatten() for name, part in self._rectangular().items()})
+        return _plain_json({name: part.flatten() for name, part in self.rectangular().items()})
 
     def for_fastapi(self) -> wrk.Request:
         whole = self.repeated()
-        return _plain_json({"dense": whole.dense} | whole._jagged())
+        return _plain_json({"dense": whole.dense} | whole.jagged())
 
-    def _jagged(self) -> dict[str, torch.Tensor]:
+    def jagged(self) -> dict[str, torch.Tensor]:
         lengths = torch.tensor([bag.shape[1] for bag in self.bags])
         values = torch.cat([bag.flatten() for bag in self.bags])
         return {"values": values, "lengths": lengths.repeat_interleave(len(self.dense))}
 
-    def _rectangular(self) -> dict[str, torch.Tensor]:
+    def rectangular(self) -> dict[str, torch.Tensor]:
         """Returns the smallest inputs for a peer, which knows the bags' lengths in advance."""
         whole = self.repeated()
         return {"dense": whole.dense, "ids": torch.cat(whole.bags, dim=1).int()}

@@ -45,7 +45,7 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(repository):
     flags = "--demo", "--threads", 1, "--access-log", "--admin-token", ADMIN_TOKEN
-    with GatedServer(repository, *flags, "--max-queue-seconds", 600) as running:
+    with GatedServer(repository, *flags, "--max-queue-seconds", 600, "--grpc-port", 0) as running:
         yield running
         assert running.stop() == 0
 

@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from embserve.http.transport.server import listen
+from embserve.http.transport.listening import listen
 from tests.helpers.busy import open_contexts, read_reply
 from tests.helpers.server import Server, body, raw_request, wait_until
 from tests.helpers.tools import make_certificate

@@ -144,9 +144,9 @@ def test_many_bad_ids_give_one_line_and_an_exact_count(repository):
 
 
 def test_a_blocked_stderr_stalls_nothing():
-    with Server("--demo", "--access-log", stderr=subprocess.PIPE) as server:
+    with Server("--demo", "--access-log", "--threads", 1, stderr=subprocess.PIPE) as server:
         connection = server.connect()
-        for _ in range(5000):
+        for _ in range(12_000):  # Each worker has a ring to fill.
             assert (
                 server.post("demo", body(DEMO) | {"id": "x" * 128}, over=connection).status == 200
             )

@@ -106,26 +106,26 @@ struct Model {
   std::shared_ptr<const Schema> schema;
 };
 
-void run(const Model& model, const ContextGuard& guard, std::string_view body,
-         std::optional<size_t> json_bytes) {
-  Call call(model.schema, guard.context(), body, json_bytes);
+void run(const Model& model, const ContextGuard& guard, const Body& body) {
+  deadline_in(body, *model.schema, /*opened=*/0);
+  Call call(model.schema, guard.context(), body);
   call.bind({});
   call.request()->deadline = INT64_MAX;  // So that an input always takes the same path.
   Queue queue(/*batch_budget=*/{2, 16}, /*capacity=*/{16, 64});
   if (call.rows()) queue.push(call.request(), /*ticket=*/0);
-  for (std::vector<Piece> pieces; !(pieces = queue.take(/*wait=*/false)).empty();) {
+  for (std::vector<Piece> pieces; !(pieces = queue.take()).empty();) {
     Batch batch(std::move(pieces));
     Pipeline(model.plan, default_isa(), nullptr).run(batch, /*threads=*/1);
   }
   call.reply();
 }
 
-void serve(const Model& model, std::string_view body, std::optional<size_t> json_bytes) {
+void serve(const Model& model, const Body& body) {
   static const auto stores =
       std::make_shared<Stores>(StoreSettings{4, kHour, kHour, 1 << 12, kHour, false});
   ContextGuard guard(stores, model.stats, /*traceparent=*/"");
   try {
-    run(model, guard, body, json_bytes);
+    run(model, guard, body);
     guard.close(200, "");
   } catch (const RequestError& error) {
     if (!error.is_callers_fault()) throw;
@@ -146,8 +146,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const std::string_view body(memory.data(), memory.size());
 
   for (const Model& model : models) {
-    serve(model, body, json_bytes);
-    serve(model, body, std::nullopt);
+    serve(model, {Body::kInfer, body, json_bytes});
+    serve(model, {Body::kPredict, body});
+    serve(model, {Body::kGrpc, {data, size}});
   }
   try {
     const RowUpdate update = read_row_update(body, json_bytes, /*max_depth=*/8);

@@ -1,8 +1,10 @@
 """Holds the `slow` model's only worker, so that a test can act on requests in its queue."""
 
 import http.client
+import signal
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,6 +29,16 @@ class GatedServer(Server):
         finally:
             armed.unlink(missing_ok=True)
             held.unlink(missing_ok=True)
+
+    @contextmanager
+    def holding_the_gil(self, seconds):
+        """The engine holds its GIL from the block's start. The block ends once it has let go."""
+        (asked := Path(self._gates.name, "gil")).write_text(str(seconds))
+        self.process.send_signal(signal.SIGUSR1)
+        wait_until(lambda: not asked.exists())
+        time.sleep(0.2)
+        yield
+        wait_until(asked.with_suffix(".released").exists)
 
 
 def slow_body(ids, ballast=1, **parameters):

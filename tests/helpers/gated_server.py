@@ -4,8 +4,10 @@ A gate is a file name in the folder `$GATES`. A test creates `NAME.armed`. The f
 the gate renames that file to `NAME.held`, and waits until the test deletes it.
 """
 
+import ctypes
 import os
 import runpy
+import signal
 import threading
 import time
 from pathlib import Path
@@ -44,5 +46,13 @@ def start(served, start=Served.start):
     start(served)
 
 
+def hold_gil(*_):
+    seconds = int((GATES / "gil").read_text())
+    (GATES / "gil").unlink()
+    ctypes.PyDLL(None).sleep(seconds)
+    (GATES / "gil.released").touch()
+
+
+signal.signal(signal.SIGUSR1, hold_gil)
 Executor.run, Served.start, os.preadv = run_batch, start, read_file
 runpy.run_module("embserve", run_name="__main__")

@@ -96,6 +96,13 @@ class InProcess(Client, ExitStack):
         if waits:
             wait_until(lambda: not self.service.loading)
 
+    def python_runner(self, model):
+        """Sends the model's batches through its runner's `run`, which a test can then replace."""
+        served = self.service.repository.find(model)
+        with served.updater.pause(False):
+            served.engine.executor.runner.native = None
+        return served.engine.executor.runner
+
     def request(self, method, path, content=None, headers=None, over=None):
         payload = json.dumps(content).encode() if isinstance(content, dict) else content
         response = self._client.request(method, path, content=payload, headers=headers)

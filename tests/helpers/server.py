@@ -140,10 +140,10 @@ class Server(Client):
             text=True,
             preexec_fn=die_with_parent,
         )
-        announced = re.search(r"127\.0\.0\.1:(\d+)", self.process.stdout.readline())
+        announced = re.findall(r"127\.0\.0\.1:(\d+)", self.process.stdout.readline())
         assert announced, Path(self._log.name).read_text()
-        self.port = int(announced[1])
-        self.address = f"127.0.0.1:{self.port}"
+        self.port, self.grpc_port = int(announced[0]), int(announced[-1])
+        self.address, self.grpc_address = (f"127.0.0.1:{p}" for p in (self.port, self.grpc_port))
 
     def __enter__(self):
         return self
@@ -185,8 +185,14 @@ class Server(Client):
         lines = Path(self._log.name).read_text().split("\n")[:-1]
         return [json.loads(line) for line in lines]
 
-    def memory(self, field="VmRSS"):
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
+    def http_workers(self):
+        """Returns the ids of the server's child processes."""
+        import psutil  # The GPU check imports this module, and has only torch and NumPy.
+
+        return sorted(child.pid for child in psutil.Process(self.process.pid).children())
+
+    def memory(self, field="VmRSS", pid=None):
+        status = Path(f"/proc/{pid or self.process.pid}/status").read_text()
         return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024
 
 

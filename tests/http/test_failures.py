@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import embserve
+from embserve.http.routes import infer
 from embserve.http.transport import refusals
 from embserve.serving import holding
 from embserve.telemetry import failures
@@ -35,12 +36,12 @@ def logged(caplog, **fields):
 
 
 def test_every_5xx_is_logged_with_its_request_id(server, caplog, monkeypatch):
-    engine, replies = server.service.repository.find("m").engine, []
+    runner, replies = server.python_runner("m"), []
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", raising(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))))
         replies += server.put_rows("m", [0], [[5, 5]]), server.control("m", "unload")
     monkeypatch.setattr(server.service.repository, "versions", raising(KeyError("a slip")))
-    monkeypatch.setattr(engine.executor.runner, "run", raising(RuntimeError("broken")))
+    monkeypatch.setattr(runner, "run", raising(RuntimeError("broken")))
     replies += server.get("/v2/models/m"), server.infer("m", {"f": [0]})
     replies += server.get("/v2/models/m/ready"), server.get("/v2/health/ready")
     assert [reply.status for reply in replies] == [500] * 4 + [503] * 2
@@ -53,10 +54,9 @@ def test_every_5xx_is_logged_with_its_request_id(server, caplog, monkeypatch):
 def test_a_flood_of_failures_is_counted_and_hides_no_other(server, caplog, monkeypatch):
     closings = []
     monkeypatch.setattr(failures.FailureLog, "_close_later", lambda *given: closings.append(given))
-    engine = server.service.repository.find("m").engine
-    monkeypatch.setattr(engine.decoder, "decode", raising(MemoryError()))
+    monkeypatch.setattr(infer, "chunks_of", raising(MemoryError()))
     assert [value_of(server, "m") for _ in range(40)] == [503] * 40
-    monkeypatch.setattr(engine.decoder, "decode", raising(KeyError()))
+    monkeypatch.setattr(infer, "chunks_of", raising(KeyError()))
     assert value_of(server, "m") == 500
     assert (len(logged(caplog, status=503)), len(logged(caplog, status=500))) == (5, 1)
     for log, kind in closings:
@@ -73,7 +73,7 @@ def too_much_for_torch(*_):
 )
 def test_no_memory_is_a_503_wherever_it_runs_out(server, monkeypatch, fail):
     served = server.service.repository.find("m")
-    for holder, name in (served.engine.decoder, "decode"), (served.engine.executor.runner, "run"):
+    for holder, name in (infer, "chunks_of"), (server.python_runner("m"), "run"):
         with monkeypatch.context() as patch:
             patch.setattr(holder, name, fail)
             server.infer("m", {"f": [0]}).assert_refused(503, "memory ran out")

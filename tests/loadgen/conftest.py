@@ -42,5 +42,6 @@ def real(tmp_path_factory):
     features = {"bag": ("t", "mean"), "rows": ("t", "none"), "w": ("t", "sum", {"weighted": True})}
     store(bare_tables({"t": T}, features), root / "tables")
     store(converted(Attender)[1], root / "attender")
-    with Server(root, "--demo", "--threads", 1, "--admin-token", ADMIN_TOKEN) as running:
+    flags = "--demo", "--threads", 1, "--grpc-port", 0
+    with Server(root, *flags, "--admin-token", ADMIN_TOKEN) as running:
         yield running

@@ -168,11 +168,13 @@ def test_input_data_holds_valid_requests(real, input_data):
     assert real.infer("demo", inputs).outputs["logit"].shape == (3, 1)
 
 
-@pytest.mark.parametrize("form", ["binary", "json"])
+@pytest.mark.parametrize("form", ["binary", "json", "grpc"])
 def test_perf_analyzer_runs_unchanged(real, input_data, form):
     before = real.metric("embserve_requests_total", model="demo", status=200)
     command = [tool("perf_analyzer"), "-u", real.address, "-m", "demo", "--input-data", input_data]
     command += ["--output-tensor-format", form]
+    if form == "grpc":
+        command[2:3], command[-2:] = [real.grpc_address], ["-i", "grpc"]
     printed = subprocess.check_output([*command, "--request-count", "200"], text=True, timeout=120)
     assert "Throughput: " in printed
     assert "Successful request count: " in printed

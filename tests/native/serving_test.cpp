@@ -3,64 +3,9 @@
 #include <random>
 
 #include "base/thread_pool.h"
-#include "batch/queue.h"
-#include "check.h"
-#include "runtime/pipeline.h"
-#include "telemetry/stores.h"
-#include "wire/call.h"
+#include "serving_fixture.h"
 
 namespace embserve::testing {
-namespace {
-
-constexpr Nanos kHour = 3'600'000'000'000;
-
-// One weighted bag input `f`, summed over a table whose rows are 0.1, 0.2, 0.3 and 0.4.
-struct Fixture {
-  Fixture() { plan.add(rows, 4, 1, RowType::kFp32, Pooling::kSum); }
-
-  std::unique_ptr<Call> decode(const ContextGuard& guard, std::string_view body,
-                               size_t json_bytes) {
-    auto call = std::make_unique<Call>(schema, guard.context(), body, json_bytes);
-    call->bind({});
-    return call;
-  }
-
-  std::unique_ptr<Call> ask(const ContextGuard& guard, int id, std::string_view parameters = "{}") {
-    const std::string body =
-        text(R"({"inputs":[{"name":"f","datatype":"INT32","shape":[3],"data":[)", id,
-             ",0,0]}],\"parameters\":", parameters, "}");
-    return decode(guard, body, body.size());
-  }
-
-  std::vector<int64_t> run(std::vector<Piece> pieces) {
-    Batch batch(std::move(pieces));
-    return Pipeline(plan, default_isa(), nullptr).run(batch, /*threads=*/1).value();
-  }
-
-  float rows[4] = {0.1f, 0.2f, 0.3f, 0.4f};
-  LookupPlan plan;
-  const std::shared_ptr<ModelStats> stats =
-      std::make_shared<ModelStats>("m", "1", std::vector<std::string>{"t"});
-  const std::shared_ptr<const Schema> schema = std::make_shared<Schema>(
-      std::vector<InputSpec>{{"f", true, DType::kInt64, std::nullopt, true, false, true, false}},
-      std::vector<FeatureSpec>{{"f",
-                                0,
-                                4,
-                                1,
-                                Pooling::kSum,
-                                {Source::kInput, 0},
-                                {Source::kInputWeights, 0},
-                                0,
-                                UnknownIds::kError,
-                                0,
-                                -1}},
-      std::vector<OutputSpec>{{"f", DType::kFp32, Shape{1}}}, /*score_output=*/0, false,
-      Limits{100, 1000, 1 << 20, 32}, stats);
-  const std::shared_ptr<Stores> stores =
-      std::make_shared<Stores>(StoreSettings{16, kHour, kHour, 1 << 14, kHour, false});
-};
-
-}  // namespace
 
 TEST(threads_serve_and_abandon_requests_and_leave_no_context) {
   constexpr int kCallers = 8, kEach = 150;
@@ -68,9 +13,11 @@ TEST(threads_serve_and_abandon_requests_and_leave_no_context) {
   Queue queue({2, 100}, {1000, 1000});  // Each request runs in two pieces.
   std::vector<std::atomic<bool>> ended(kCallers * kEach);
   std::atomic<int> wrong = 0;
-  std::jthread workers([&] {
+  std::jthread workers([&](std::stop_token stop) {
     on_threads(3, [&](int) {
-      for (std::vector<Piece> pieces; !(pieces = queue.take(/*wait=*/true)).empty();) {
+      for (; !stop.stop_requested() || queue.depth(); std::this_thread::yield()) {
+        std::vector<Piece> pieces = queue.take();
+        if (pieces.empty()) continue;
         for (int64_t ticket : fixture.run(std::move(pieces))) ended[ticket] = true;
       }
     });
@@ -80,7 +27,6 @@ TEST(threads_serve_and_abandon_requests_and_leave_no_context) {
       ContextGuard guard(fixture.stores, fixture.stats, "");
       const std::unique_ptr<Call> call = fixture.ask(guard, i % 4);
       wrong += !queue.push(call->request(), caller * kEach + i);
-      queue.wake();
       wrong += !fixture.stores->trace(guard.context()->id);
       if (i % 3 == 0) continue;
       while (!ended[caller * kEach + i]) std::this_thread::yield();
@@ -89,8 +35,7 @@ TEST(threads_serve_and_abandon_requests_and_leave_no_context) {
       if (i % 25 == 1) fixture.stores->recent_slow_and_failed_traces(2);
     }
   });
-  queue.close();
-  workers.join();
+  workers = {};
   CHECK(wrong == 0 && fixture.stores->open_contexts() == 0 && queue.depth() == 0);
   CHECK(fixture.stats->totals().requests_by_status ==
         std::map<int, uint64_t>{{200, 800}, {500, 400}});
@@ -102,7 +47,7 @@ TEST(a_late_worker_brings_no_entry_back) {
   Queue queue({10, 100}, {10, 100});
   ContextGuard guard(fixture.stores, fixture.stats, "");
   queue.push(fixture.ask(guard, 1)->request(), 0);
-  std::vector<Piece> running = queue.take(/*wait=*/false);
+  std::vector<Piece> running = queue.take();
   CHECK(fixture.stores->open_contexts() == 1);
   guard.close(499, "disconnected");
   const std::optional<std::string> trace = fixture.stores->trace(guard.context()->id);
@@ -121,7 +66,7 @@ TEST(expired_and_abandoned_requests_never_run_and_free_their_room) {
   CHECK(!queue.push(fixture.ask(wanted, 1)->request(), 3));
   left.close(499, "disconnected");
   CHECK(queue.push(fixture.ask(wanted, 1)->request(), 3));
-  CHECK(fixture.run(queue.take(/*wait=*/false)) == std::vector<int64_t>{3});
+  CHECK(fixture.run(queue.take()) == std::vector<int64_t>{3});
 }
 
 TEST(a_request_in_pieces_sees_all_of_an_update_or_none) {
@@ -134,9 +79,10 @@ TEST(a_request_in_pieces_sees_all_of_an_update_or_none) {
     calls.push_back(fixture.ask(*guards.back(), 0));
     CHECK(queue.push(calls.back()->request(), i));
   }
-  queue.close();
   on_threads(4, [&](int thread) {
-    for (std::vector<Piece> pieces; thread && !(pieces = queue.take(/*wait=*/true)).empty();) {
+    for (; thread && queue.depth() > 0; std::this_thread::yield()) {
+      std::vector<Piece> pieces = queue.take();
+      if (pieces.empty()) continue;
       fixture.run(std::move(pieces));
       queue.done();
     }
@@ -152,6 +98,31 @@ TEST(a_request_in_pieces_sees_all_of_an_update_or_none) {
     const auto* seen = reinterpret_cast<const float*>(outputs[0].data.data());
     CHECK(seen[0] == seen[1] && seen[1] == seen[2]);
   }
+}
+
+TEST(threads_let_a_writer_in_after_a_begun_request_and_before_the_next) {
+  Fixture fixture;
+  Queue queue({1, 100}, {1000, 1000});
+  const ContextGuard guard(fixture.stores, fixture.stats, "");
+  const auto run = [&](std::vector<Piece> pieces) {
+    const std::vector<int64_t> ended = fixture.run(std::move(pieces));
+    queue.done();
+    return ended;
+  };
+  queue.push(fixture.ask(guard, 1)->request(), 1);
+  queue.push(fixture.ask(guard, 1)->request(), 2);
+  run(queue.take());
+  run(queue.take());
+  std::vector<Piece> last_of_first = queue.take();
+  std::atomic<bool> is_writing = false;
+  std::jthread writer([&] { queue.pause(), is_writing = true; });
+  while (queue.has_work()) std::this_thread::yield();
+  CHECK(queue.take().empty() && !is_writing);
+  CHECK(run(std::move(last_of_first)) == std::vector<int64_t>{1});
+  writer.join();
+  CHECK(queue.take().empty());
+  queue.resume();
+  CHECK(queue.take().at(0).ticket == 2);
 }
 
 TEST(a_ring_is_bounded_in_cost_and_age) {

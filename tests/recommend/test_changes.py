@@ -43,14 +43,15 @@ def model(tmp_path, echo):
 def test_a_timeout_is_kept_while_an_update_waits_for_a_slow_request(model):
     with InProcess(model.parent) as server, ThreadPoolExecutor() as pool:
         served, release = server.service.repository.find("shop"), threading.Event()
+        running, soon = threading.Event(), {"timeout": 20_000}
         run = served.recommender.run
-        served.recommender.run = lambda jobs: release.wait(60) and run(jobs)
+        served.recommender.run = lambda jobs: running.set() or (release.wait(60) and run(jobs))
         slow = pool.submit(server.recommend, "shop", ASKED)
         try:
-            wait_until(lambda: served.gate.inside)
+            assert running.wait(30)
             embserve.update_items(model, remove=["b"])
-            wait_until(lambda: served.gate.is_shut)
-            soon = {"timeout": 20_000}
+            # Decoding would refuse this body, so its timeout shows that the gate has shut.
+            wait_until(lambda: server.predict("shop", soon).status == 504)
             server.recommend("shop", ASKED | soon).assert_refused(504, "timeout")
             server.predict("shop", soon | {"instances": [{}]}).assert_refused(504, "timeout")
             body = {"inputs": [tensor("vector", [[1.0, 0.0]])], "parameters": soon}

@@ -336,7 +336,7 @@ def test_files_that_are_replaced_while_served_change_no_answer(model, memory):
 
 def test_a_model_whose_batches_all_fail_is_not_ready_until_it_recovers(model, monkeypatch):
     with InProcess(model.parent) as server:
-        runner = server.service.repository.find("m").engine.executor.runner
+        runner = server.python_runner("m")
         working = runner.run
 
         def fails_for_pairs(batch):

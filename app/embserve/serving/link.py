@@ -27,7 +27,16 @@ class Operation(IntEnum):
 class Exchange:
     """One request. The attributes after `heard` are set once `has_ended` is true."""
 
-    __slots__ = ("body", "error", "has_ended", "heard", "json_bytes", "model", "request_id", "ticket")
+    __slots__ = (
+        "body",
+        "error",
+        "has_ended",
+        "heard",
+        "json_bytes",
+        "model",
+        "request_id",
+        "ticket",
+    )
 
     request_id: bytes
     model: str  # Empty if the request has reached none.
