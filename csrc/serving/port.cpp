@@ -49,9 +49,15 @@ void Port::take(const Link::Piece& piece, Replies& replies) {
   if (!exchange) return;
   try {
     if (!exchange->version) routes_->explain(first_text, second_text);
+    // A body may take long to arrive, so there must be room both at its start and at its end.
+    if ((is_new || (piece.is_first() && frame.ends_body)) && !exchange->version->has_room()) {
+      // Nothing is thrown here, because in overload the cost of a refusal decides the throughput.
+      Outcome refusal = ledger_->commons->refusal(exchange->version->too_much_work());
+      return replies.send(std::move(exchange), std::move(refusal));
+    }
     receive(exchange, piece, replies);
   } catch (...) {
-    replies.send_error(std::move(exchange));
+    if (exchange) replies.send_error(std::move(exchange));
   }
 }
 
@@ -68,8 +74,6 @@ void Port::receive(const std::shared_ptr<Exchange>& exchange, const Link::Piece&
                    Replies& replies) {
   const Frame& frame = piece.frame;
   const std::shared_ptr<Version>& version = exchange->version;
-  // A body may take long to arrive, so there must be room both at its start and at its end.
-  if (piece.is_first() && (frame.kind == Frame::kAsk || frame.ends_body)) version->require_room();
   exchange->append(frame.payload);
   if (!piece.is_last()) return;
   if (!frame.ends_body) return link().send({{.kind = Frame::kGoOn, .ticket = frame.ticket}});

@@ -53,8 +53,8 @@ RequestError Version::too_much_work() const {
   return overloaded(text("model ", quote(stats->model), " has too much work waiting"));
 }
 
-void Version::require_room() const {
-  if (open_ > settings_.most_open || !backlog_.has_room(monotonic_now())) throw too_much_work();
+bool Version::has_room() const {
+  return open_ <= settings_.most_open && backlog_.has_room(monotonic_now());
 }
 
 void Version::submit(const std::shared_ptr<Exchange>& exchange, Replies& replies) {

@@ -43,8 +43,9 @@ class Version : public std::enable_shared_from_this<Version> {
   // Call it before the first request, and later only during a pause. Null frees the means.
   void use(std::shared_ptr<const Means> means);
 
-  // Throws if the version has too much work to take the request.
-  void require_room() const;
+  // Returns whether the version can take a request that it has counted as open.
+  bool has_room() const;
+  RequestError too_much_work() const;
   // Takes a request whose body is whole, or throws. Call `start_work` after the last of those that
   // have arrived together, so that they can share a batch.
   void submit(const std::shared_ptr<Exchange>& exchange, Replies& replies);
@@ -68,7 +69,6 @@ class Version : public std::enable_shared_from_this<Version> {
 
   LanePointer shared(Lane& lane) { return {shared_from_this(), &lane}; }
   void offer(Lane& lane) { commons_->workers.offer(shared(lane)); }
-  RequestError too_much_work() const;
 
   bool pass_gate(const std::shared_ptr<Exchange>& exchange);
   void decode_later(const std::weak_ptr<Exchange>& exchange);

@@ -36,7 +36,8 @@ void Workers::work() {
           state.offered.erase(next);
           lane->is_offered = false;
           ++lane->running;
-          threads = std::max(1, cores_ / ++state.running);
+          // Twice a fair share lets a long step use the cores that shorter ones leave.
+          threads = std::clamp(2 * cores_ / ++state.running, 1, cores_);
           return has_next(state);
         });
     if (!lane) return;

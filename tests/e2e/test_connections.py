@@ -128,9 +128,9 @@ def test_callers_that_read_nothing_hold_no_more_than_the_limit(repository, tmp_p
 def test_no_memory_for_a_body_is_a_503(repository):
     """Under a real limit, it would be a matter of chance which allocation fails first."""
     script = """if True:
-        from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
         from embserve.cli.main import main
-        HttpToolsProtocol.on_body = lambda *_: bytes(1 << 60)
+        from embserve.http.transport.quick_request import QuickRequest
+        QuickRequest.take = lambda *_: bytes(1 << 60)
         main()
     """
     with Server(repository / "sum", command=(sys.executable, "-c", script)) as server:

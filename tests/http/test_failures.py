@@ -54,9 +54,9 @@ def test_every_5xx_is_logged_with_its_request_id(server, caplog, monkeypatch):
 def test_a_flood_of_failures_is_counted_and_hides_no_other(server, caplog, monkeypatch):
     closings = []
     monkeypatch.setattr(failures.FailureLog, "_close_later", lambda *given: closings.append(given))
-    monkeypatch.setattr(infer, "chunks_of", raising(MemoryError()))
+    monkeypatch.setattr(infer, "BodyReader", raising(MemoryError()))
     assert [value_of(server, "m") for _ in range(40)] == [503] * 40
-    monkeypatch.setattr(infer, "chunks_of", raising(KeyError()))
+    monkeypatch.setattr(infer, "BodyReader", raising(KeyError()))
     assert value_of(server, "m") == 500
     assert (len(logged(caplog, status=503)), len(logged(caplog, status=500))) == (5, 1)
     for log, kind in closings:
@@ -73,7 +73,7 @@ def too_much_for_torch(*_):
 )
 def test_no_memory_is_a_503_wherever_it_runs_out(server, monkeypatch, fail):
     served = server.service.repository.find("m")
-    for holder, name in (infer, "chunks_of"), (server.python_runner("m"), "run"):
+    for holder, name in (infer, "BodyReader"), (server.python_runner("m"), "run"):
         with monkeypatch.context() as patch:
             patch.setattr(holder, name, fail)
             server.infer("m", {"f": [0]}).assert_refused(503, "memory ran out")

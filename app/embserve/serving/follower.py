@@ -1,7 +1,7 @@
 """Notices the updates of all served versions, at a cost that stays small however many they are.
 
 Each sweep looks only at the times of the versions' update folders. A version is tended if one of
-those has changed lately, and otherwise in its turn, which comes to one version in each sweep.
+those has changed lately, and otherwise in its turn, which the versions take one by one.
 """
 
 import logging
@@ -17,6 +17,7 @@ from embserve.serving.served import Served
 _log = logging.getLogger("embserve.updates")
 _SWEEP_SECONDS = 0.025
 _VERSIONS_IN_A_SWEEP_TIME = 50  # With more versions than this, sweeps are further apart.
+_SWEEPS_IN_A_TURN = 4
 # Two changes of a folder can have the same time, so a folder that has changed is watched closely.
 _WATCHFUL_SECONDS = 2.0
 _TROUBLED_SECONDS = 1.0
@@ -88,8 +89,9 @@ class Follower:
 
     def _sweep(self, turn: int) -> None:
         followed, now = list(self._followed.values()), time.monotonic()
+        period = len(followed) * _SWEEPS_IN_A_TURN
         for place, each in enumerate(followed):
-            if each.is_due(now, place == turn % len(followed)):
+            if each.is_due(now, place * _SWEEPS_IN_A_TURN == turn % period):
                 try:
                     each.job = self._jobs.submit(each.tend)
                 except RuntimeError:  # There is no memory for a thread. The next sweep tries again.

@@ -11,10 +11,12 @@ from enum import IntEnum
 
 from embserve import _native
 from embserve.errors import ErrorKind, RequestError, failure_of
+from embserve.serving.pacing import Pacer
 
 # Each reply lets its caller send another request. So this also bounds the requests that the loop
 # reads in one turn, and with them how long a health check or a new connection waits for its own.
-_MOST_REPLIES_IN_A_TURN = 64
+_MOST_REPLIES_IN_A_TURN = 32
+_KINDS = {kind.value: kind for kind in ErrorKind}
 
 
 class Operation(IntEnum):
@@ -51,6 +53,7 @@ class Exchange:
 
 class Link:
     def __init__(self, files: _native.LinkFiles) -> None:
+        self.pacer = Pacer(lambda: self._turn_is_due)
         self._end = _native.TransportEnd(files)
         self._open: dict[int, Exchange] = {}
         self._last_ticket = 0
@@ -144,17 +147,22 @@ class Link:
         end.flush()
         if self._port:
             self._port.pump()
+        replies = refusals = 0
         for ticket, reply in end.receive(_MOST_REPLIES_IN_A_TURN):
             if reply:
                 exchange = self._open.pop(ticket)
                 cause, exchange.request_id, exchange.model, body, exchange.json_bytes = reply
                 exchange.has_ended, exchange.body = True, body or b""
+                replies += 1
                 if cause or body is None:
                     exchange.error = exchange.error or _error_of(cause, body)
+                    refusals += cause == ErrorKind.OVERLOADED
             elif (exchange := self._open[ticket]).error:
                 continue  # It has been aborted since the engine said to go on.
             if not exchange.heard.done():
                 exchange.heard.set_result(None)
+        if refusals or self.pacer.share:
+            self.pacer.count(replies, refusals)
         if not end.await_frames():
             self._plan_turn()
 
@@ -163,4 +171,4 @@ def _error_of(cause: str, message: bytes | None) -> Exception:
     if message is None:
         return MemoryError()
     # The message may quote strings from a binary request, which may not be valid UTF-8.
-    return RequestError(message.decode(errors="backslashreplace"), ErrorKind(cause))
+    return RequestError(message.decode(errors="backslashreplace"), _KINDS[cause])

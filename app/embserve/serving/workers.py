@@ -1,6 +1,8 @@
 """The threads that all models share. They run in native code, and take the GIL only if they must."""
 
+import os
 import threading
+from contextlib import suppress
 
 from embserve import _native
 from embserve.errors import ErrorKind, RequestError
@@ -13,11 +15,18 @@ class Workers:
         self.commons = commons = _native.Commons(
             stores, most_bytes, cores, ANSWERED, statuses, explain
         )
-        jobs = [("worker", commons.work)] * commons.worker_count
+        jobs = [("worker", self._work)] * commons.worker_count
         self._threads = [
             threading.Thread(target=job, name=f"embserve-{name}", daemon=True)
             for name, job in [*jobs, ("deadlines", commons.keep_deadlines)]
         ]
+
+    def _work(self) -> None:
+        # Under this policy a worker that is woken gets the same share of a busy core, but doesn't
+        # interrupt the thread that woke it. That thread can first hand over all that it has read.
+        with suppress(OSError):  # Some sandboxes refuse the call.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        self.commons.work()
 
     def start(self) -> None:
         for thread in self._threads:

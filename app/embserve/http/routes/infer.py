@@ -7,13 +7,14 @@ from starlette.types import Receive, Scope, Send
 
 from embserve.errors import RequestError
 from embserve.http.access import Access
-from embserve.http.transport.body import ENCODING, JSON_LENGTH, chunks_of, json_length, stated_size
+from embserve.http.transport.body import ENCODING, JSON_LENGTH, BodyReader, json_length, stated_size
 from embserve.http.transport.infer_paths import Route
 from embserve.http.transport.refusals import JSON, error_reply, refusal_for
 from embserve.serving.caller import Caller
 from embserve.serving.link import Exchange, Link, Operation
 
 _BINARY = (b"content-type", b"application/octet-stream")
+_LARGEST_BODY_UNASKED = 64 << 10
 _OPERATIONS = {operation.name.lower(): operation for operation in Operation}
 
 
@@ -34,7 +35,9 @@ class InferHandler:
                 size = stated_size(headers, self._limit)
                 if JSON_LENGTH in headers and operation == "infer":
                     json_bytes = json_length(headers[JSON_LENGTH])
-                if size and ENCODING not in headers:
+                # In overload, a large body is copied to the engine only once that has admitted it.
+                is_likely_refused = link.pacer.is_refusing and size > _LARGEST_BODY_UNASKED
+                if size and ENCODING not in headers and not is_likely_refused:
                     body = scope.pop("whole_body", None)
             except RequestError as error:
                 problem = error
@@ -80,8 +83,7 @@ class InferHandler:
         self, exchange: Exchange, caller: Caller, headers: dict[bytes, bytes], receive: Receive
     ) -> None:
         """Reads each chunk only once the engine has taken the last, so bodies don't pile up here."""
-        async for chunk, is_last in chunks_of(headers, receive, self._limit):
-            self._link.more(exchange, chunk, is_last)
+        reader = BodyReader(headers, receive, self._limit)
+        while not exchange.has_ended:
+            self._link.more(exchange, await reader.read(), reader.has_ended)
             await caller.watch(exchange.heard)
-            if exchange.has_ended:
-                return

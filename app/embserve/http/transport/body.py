@@ -2,7 +2,7 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from starlette.types import Receive
@@ -13,11 +13,8 @@ from embserve.serving.caller import caller_left
 
 JSON_LENGTH = b"inference-header-content-length"
 ENCODING = b"content-encoding"
-_PLAIN = (b"", b"identity")
+_PLAIN = ("", "identity")
 _INFLATED_CHUNK_BYTES = 256 << 10
-
-# Some bytes of a body, and whether they are its last.
-Chunks = AsyncIterator[tuple[bytes, bool]]
 
 # The loop's own executor also stores updates, which must not hold up a request.
 _inflaters = ThreadPoolExecutor(2, thread_name_prefix="embserve-inflate")
@@ -30,14 +27,56 @@ def stated_size(headers: Mapping[bytes, bytes], limit: int) -> int:
     return size
 
 
-def chunks_of(headers: Mapping[bytes, bytes], receive: Receive, limit: int) -> Chunks:
-    """Returns the decompressed body's chunks as they arrive. Reading them raises past the limit."""
-    chunks = _limited(_received(receive), limit)
-    if (encoding := headers.get(ENCODING, b"").lower()) in _PLAIN:
-        return chunks
-    if encoding not in (b"gzip", b"x-gzip", b"deflate"):
-        raise HttpError("Content-Encoding must be gzip or deflate, or left out", 415)
-    return _limited(_inflated(chunks, encoding.decode()), limit)
+class BodyReader:
+    """Reads a body in chunks as it arrives, and decompresses them. It raises past the limit."""
+
+    def __init__(self, headers: Mapping[bytes, bytes], receive: Receive, limit: int) -> None:
+        self.has_ended = False
+        self._receive, self._limit = receive, limit
+        self._received = self._inflated = 0
+        self._has_all = False
+        self._encoding = headers.get(ENCODING, b"").lower().decode("latin-1")
+        if self._encoding not in _PLAIN:
+            if self._encoding not in ("gzip", "x-gzip", "deflate"):
+                raise HttpError("Content-Encoding must be gzip or deflate, or left out", 415)
+            # It accepts a gzip or a zlib header.
+            self._inflater, self._is_spent = zlib.decompressobj(zlib.MAX_WBITS | 32), True
+
+    async def read(self) -> bytes:
+        if self._encoding not in _PLAIN:
+            return await self._inflate()
+        chunk = await self._next_chunk()
+        self.has_ended = self._has_all
+        return chunk
+
+    async def _next_chunk(self) -> bytes:
+        message = await self._receive()
+        if message["type"] != "http.request":
+            raise caller_left()
+        chunk: bytes = message["body"]
+        self._received += len(chunk)
+        if self._received > self._limit:
+            raise _too_large(self._limit)
+        self._has_all = not message.get("more_body")
+        return chunk
+
+    async def _inflate(self) -> bytes:
+        inflater, run_in = self._inflater, asyncio.get_running_loop().run_in_executor
+        packed = await self._next_chunk() if self._is_spent else inflater.unconsumed_tail
+        try:
+            plain = await run_in(_inflaters, inflater.decompress, packed, _INFLATED_CHUNK_BYTES)
+        except zlib.error as error:
+            message = f"the body is not valid {self._encoding}: {error}"
+            raise RequestError(message, ErrorKind.MALFORMED) from error
+        self._inflated += len(plain)
+        if self._inflated > self._limit:
+            raise _too_large(self._limit)
+        self._is_spent = inflater.eof or len(plain) < _INFLATED_CHUNK_BYTES
+        self.has_ended = self._has_all and self._is_spent
+        if inflater.unused_data or (self.has_ended and not inflater.eof):
+            message = f"the body's {self._encoding} stream is cut off, or has bytes after its end"
+            raise RequestError(message, ErrorKind.MALFORMED)
+        return plain
 
 
 async def read_body(
@@ -48,11 +87,11 @@ async def read_body(
 ) -> bytes:
     """Returns a whole body. `reserve` gets each chunk's size, and may raise."""
     stated_size(headers, limit)
-    parts = []
-    async for chunk, _ in chunks_of(headers, receive, limit):
-        reserve(len(chunk))
-        parts.append(chunk)
-    return b"".join(parts)
+    reader, chunks = BodyReader(headers, receive, limit), []
+    while not reader.has_ended:
+        chunks.append(await reader.read())
+        reserve(len(chunks[-1]))
+    return b"".join(chunks)
 
 
 def json_length(header: bytes) -> int:
@@ -60,43 +99,6 @@ def json_length(header: bytes) -> int:
         message = "Inference-Header-Content-Length must be the length of the body's leading JSON"
         raise RequestError(message, ErrorKind.MALFORMED)
     return int(header)
-
-
-async def _received(receive: Receive) -> Chunks:
-    is_last = False
-    while not is_last:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise caller_left()
-        is_last = not message.get("more_body")
-        yield message["body"], is_last
-
-
-async def _limited(chunks: Chunks, limit: int) -> Chunks:
-    size = 0
-    async for chunk, is_last in chunks:
-        if (size := size + len(chunk)) > limit:
-            raise _too_large(limit)
-        yield chunk, is_last
-
-
-async def _inflated(chunks: Chunks, encoding: str) -> Chunks:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It accepts a gzip or a zlib header.
-    run_in = asyncio.get_running_loop().run_in_executor
-    async for packed, is_last in chunks:
-        is_spent = False
-        while not is_spent:
-            try:
-                plain = await run_in(_inflaters, inflater.decompress, packed, _INFLATED_CHUNK_BYTES)
-            except zlib.error as error:
-                message = f"the body is not valid {encoding}: {error}"
-                raise RequestError(message, ErrorKind.MALFORMED) from error
-            packed = inflater.unconsumed_tail
-            is_spent = inflater.eof or len(plain) < _INFLATED_CHUNK_BYTES
-            if inflater.unused_data or (is_last and is_spent and not inflater.eof):
-                message = f"the body's {encoding} stream is cut off, or has bytes after its end"
-                raise RequestError(message, ErrorKind.MALFORMED)
-            yield plain, is_last and is_spent
 
 
 def _too_large(limit: int) -> RequestError:

@@ -18,7 +18,7 @@ from embserve.errors import is_out_of_memory
 from embserve.http.transport.infer_paths import plain_inference_path
 from embserve.http.transport.outlet import Outlet, TlsOutlet
 from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
-from embserve.http.transport.whole_request import CLOSE, WholeRequest, head
+from embserve.http.transport.quick_request import CLOSE, QuickRequest, head
 from embserve.serving.caller import Caller
 
 _LARGEST_HEAD = 64 << 10
@@ -66,19 +66,21 @@ class Connection(HttpToolsProtocol):
         self._unsent = "", 0
         self._head_bytes = 0
         self._answered = 0
-        # Collects an inference body during one read. If the whole body arrives in that read, the
-        # request runs as a `WholeRequest`. Otherwise it gets uvicorn's usual request cycle.
-        self._arriving: list[bytes] | None = None
+        # A quick request starts after the read that brought its head, with all that has come.
+        self._is_unstarted = False
+        self._quick: QuickRequest | None = None  # Set while such a request's body arrives.
         self._discarding = False
         self._left_to_discard = math.inf
-        self._seen: tuple[_Phase, int] | None = None
-        self._seen_since = 0.0
+        self._seen: _Phase | None = None
+        self._seen_answered, self._seen_since = 0, 0.0
 
     def sweep(self, now: float, idle_seconds: float, transfer_seconds: float) -> None:
         """Times out the connection if it has been in one phase of one request for too long."""
-        phase = self._phase()
-        if self._seen != (phase, self._answered):
-            self._seen, self._seen_since = (phase, self._answered), now
+        if self._answered != self._seen_answered:  # A busy connection needs no closer look.
+            self._seen, self._seen_answered = None, self._answered
+            return
+        if (phase := self._phase()) is not self._seen:
+            self._seen, self._seen_since = phase, now
         patience = idle_seconds if phase is _Phase.IDLE else transfer_seconds
         if phase is _Phase.DISCARDING:
             patience = min(idle_seconds, transfer_seconds)
@@ -152,14 +154,8 @@ class Connection(HttpToolsProtocol):
                 # Ignores the upgrade, as HTTP allows. A new parser reads the request without it.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
-        if self._arriving is not None:
-            chunks, self._arriving = self._arriving, None
-            self._start_cycle()
-            try:
-                if chunks:
-                    super().on_body(b"".join(chunks))
-            except MemoryError as error:
-                self._refuse(error)
+        if self._quick:
+            self._wake(self._quick)
         if self.scope is not earlier:
             self._head_bytes = 0
         elif self._head_bytes > _LARGEST_HEAD:
@@ -175,31 +171,31 @@ class Connection(HttpToolsProtocol):
             and parser.get_method() == b"POST"
             and parser.get_http_version() == "1.1"
             and parser.should_keep_alive()
-            and not (parser.should_upgrade() or self.flow.write_paused)
+            and not (parser.should_upgrade() or self.flow.write_paused or self.expect_100_continue)
             and CLOSE not in self.server_state.default_headers
             and self.loop.time() < self._too_old_at
         ):
             self.scope["method"], self.scope["path"] = "POST", path
-            self._arriving = []
+            scope: Any = self.scope
+            headers, done = self.server_state.default_headers, self.on_response_complete
+            self._quick = QuickRequest(scope, self._outlet, self.flow, headers, done)
+            self.cycle, self._is_unstarted = self._quick, True  # type: ignore[assignment]
         else:
             self._start_cycle()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        if self._arriving is None:
-            super().on_body(body)
+        if self._quick:
+            self._quick.take(body)
         else:
-            self._arriving.append(body)
+            super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if self._arriving is None:
+        request, self._quick = self._quick, None
+        if not request:
             return super().on_message_complete()
-        body, self._arriving = b"".join(self._arriving), None
-        scope: Any = self.scope
-        headers = self.server_state.default_headers
-        request = WholeRequest(scope, body, self._outlet, headers, self.on_response_complete)
-        self.cycle = request  # type: ignore[assignment]
-        return request.start(self.app)
+        request.more_body = False
+        return self._wake(request)
 
     def on_response_complete(self) -> None:
         self._answered += 1
@@ -207,6 +203,13 @@ class Connection(HttpToolsProtocol):
             super().on_response_complete()
         elif self.flow.read_paused:  # Does what the base class does, but starts no idle timer.
             self._resume_reading()
+
+    def _wake(self, request: QuickRequest) -> None:
+        if self._is_unstarted:
+            self._is_unstarted = False
+            request.start(self.app)
+        else:
+            request.message_event.set()
 
     def _resume_reading(self) -> None:
         if not self.transport.is_closing():

@@ -1,6 +1,6 @@
 """Turns an exception into an error reply, and logs it if the fault is the server's."""
 
-import json
+from json.encoder import encode_basestring_ascii
 
 from embserve.errors import ErrorKind, RequestError, failure_of
 from embserve.telemetry.failures import FailureLog
@@ -39,5 +39,5 @@ def refusal_for(error: Exception, request_id: bytes, model: str = "") -> Request
 
 
 def error_reply(error: RequestError) -> tuple[bytes, Headers]:
-    headers = [JSON, *_HEADERS_BY_STATUS.get(error.status, ())]
-    return json.dumps({"error": str(error)}).encode(), headers
+    body = b'{"error": %b}' % encode_basestring_ascii(str(error)).encode()
+    return body, [JSON, *_HEADERS_BY_STATUS.get(error.status, ())]

@@ -17,7 +17,7 @@ from uvicorn.server import ServerState
 from embserve.http.transport.acceptor import Acceptor
 from embserve.http.transport.connection import Connection
 from embserve.http.transport.listening import Tls
-from embserve.http.transport.whole_request import CLOSE
+from embserve.http.transport.quick_request import CLOSE
 from embserve.machine import raise_open_files_limit
 
 _SWEEP_SECONDS = 0.5
