@@ -24,7 +24,7 @@ NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -nam
 BENCHMARKS := lookup dense sequence retrieval recommend server scaling telemetry vocabulary importing updates publishing \
 	overload cores grpc_server sharding against_wrk
 
-.PHONY: run test test-all test-python test-slow $(CTEST_LABELS:%=test-%) lint format protos movielens \
+.PHONY: run test test-all test-python test-slow test-workers $(CTEST_LABELS:%=test-%) lint format protos movielens \
 	libraries-table fuzz-decoder fuzz-loader benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean
 # If one part of the tests fails, make still runs the other parts, and then fails.
 MAKEFLAGS += --keep-going
@@ -34,13 +34,18 @@ run: $(VENV)/installed
 
 test: test-native test-python
 
-test-all: test test-slow test-sanitizers test-emulators
+test-all: test test-slow test-workers test-sanitizers test-emulators
 
 test-python: $(VENV)/developer
 	$(PYTEST) -m 'not slow' $(PYTEST_FLAGS)
 
 test-slow: $(VENV)/developer
 	$(PYTEST) -m slow $(PYTEST_FLAGS)
+
+# Runs the tests of real servers again, with each server's HTTP and gRPC in three processes.
+test-workers: $(VENV)/developer
+	EMBSERVE_HTTP_WORKERS=3 $(PYTEST) tests/e2e --ignore tests/e2e/test_workers.py \
+		--ignore tests/e2e/test_movielens.py -m 'not slow' $(PYTEST_FLAGS)
 
 # tests/native/CMakeLists.txt defines these tests. Configuring on every run finds new tools.
 $(CTEST_LABELS:%=test-%): test-%: $(VENV)/created

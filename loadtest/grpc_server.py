@@ -82,7 +82,11 @@ class Target:
 
 
 def for_embserve(sample: Sample) -> Tensors:
-    return {"dense": sample.dense} | dict(zip(dlrm_small.NAMES, sample.bags, strict=True))
+    """perf_analyzer sends only what the metadata lists: each feature's flat ids and lengths."""
+    tensors = {"dense": sample.dense}
+    for name, bag in zip(dlrm_small.NAMES, sample.bags, strict=True):
+        tensors |= {name: bag.flatten(), f"{name}.lengths": torch.full([len(bag)], bag.shape[1])}
+    return tensors
 
 
 def main(scratch: Path, rounds: int) -> None:

@@ -1,8 +1,8 @@
 """Measures the server at three times its capacity: `python -m loadtest.overload`.
 
 wrk first finds the peak throughput. Requests then go out on a fixed schedule, regardless of the
-replies. Each request's latency counts from when it was due. A health check, on a new connection each
-time as Kubernetes makes it, runs beside them.
+replies. Each request's latency counts from when it was due. A health check, on a new connection
+each time as Kubernetes makes it, runs beside them.
 """
 
 import argparse

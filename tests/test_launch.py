@@ -42,6 +42,20 @@ def test_each_deployment_has_its_own_secret_and_shards_get_no_other(monkeypatch)
     assert b"SecretStr" in sent[0] and b"front-" not in sent[0]
 
 
+@pytest.mark.parametrize(
+    ("cores", "gibibytes", "workers"),
+    [(1, 64, 1), (4, 64, 1), (5, 64, 2), (16, 64, 7), (192, 512, 32), (64, 4, 5), (64, 0, 1)],
+)
+def test_http_workers_follow_the_cores_within_the_memory(cores, gibibytes, workers):
+    assert launch.default_http_workers(cores, gibibytes << 30) == workers
+
+
+def test_grpc_without_its_extra_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "grpc", None)
+    with pytest.raises(EmbserveError, match=r"pip install 'embserve\[grpc\]'"):
+        launch.serve(Settings(demo=True, port=0, grpc_port=0), print)
+
+
 def test_a_single_machine_never_imports_ray():
     code = """
 import os, sys

@@ -57,6 +57,8 @@ _log = logging.getLogger("embserve.http")
 
 # One worker prepares a batch while the GPU runs another's. Each has buffers and graphs of its own.
 _LEAST_GPU_WORKERS, _MOST_GPU_WORKERS = 2, 4
+# Each worker that calls torch gets this many threads of its own, so they must not follow the cores.
+_MOST_TORCH_THREADS = 4
 # Speaking HTTP is about this share of a small request's work.
 _HTTP_SHARE = 0.4
 _MOST_CORES_FOR_ONE_PROCESS = 4
@@ -162,7 +164,7 @@ def build_service(settings: Settings, distribute: Distribute | None = None) -> I
 
 def _compute(settings: Settings) -> Compute:
     device, threads = choose_device(settings.device), settings.threads or usable_cpus()
-    torch.set_num_threads(threads)
+    torch.set_num_threads(min(threads, _MOST_TORCH_THREADS))
     on_gpu = min(max(threads, _LEAST_GPU_WORKERS), _MOST_GPU_WORKERS)
     workers = on_gpu if device.type == "cuda" else threads
     return Compute(device, threads, workers, settings.dense_dtype)

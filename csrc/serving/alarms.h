@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/synchronized.h"
+#include "serving/survive.h"
 
 namespace embserve {
 
@@ -42,7 +43,7 @@ class Alarms {
             return state.closed;
           });
       if (closed) return;
-      if (due) due();
+      if (due) survive(due);
     }
   }
 

@@ -1,14 +1,19 @@
 #include "serving/port.h"
 
+#include "serving/survive.h"
+
 namespace embserve {
 
 void Port::pump() {
   {
     Replies replies;
-    link().receive([&](const Link::Piece& piece) { return take(piece, replies), true; });
+    link().receive([&](const Link::Piece& piece) {
+      survive([&] { take(piece, replies); });
+      return true;
+    });
   }
   link().flush();
-  for (const auto& version : given_work_) version->start_work();
+  for (const auto& version : given_work_) survive([&] { version->start_work(); });
   given_work_.clear();
 }
 
@@ -65,7 +70,13 @@ std::shared_ptr<Exchange> Port::open(const Frame& frame) {
   const auto [model, number, traceparent] = frame.texts;
   const std::shared_ptr<Version> version = routes_->open(model, number);
   const auto& stats = version ? version->stats : routes_->unrouted;
-  const auto exchange = std::make_shared<Exchange>(ledger_, frame, traceparent, stats, version);
+  std::shared_ptr<Exchange> exchange;
+  try {
+    exchange = std::make_shared<Exchange>(ledger_, frame, traceparent, stats, version);
+  } catch (...) {
+    if (version) version->count_open(-1);
+    throw;
+  }
   ledger_->add(exchange);
   return exchange;
 }

@@ -6,6 +6,15 @@ namespace {
 // A larger body goes to a worker, so that a port is always quick to refuse or to pass on the next.
 constexpr size_t kLargestBodyOnPort = 16 << 10;
 
+// Tells a queue, however the block ends, that the work taken from it no longer reads the tables.
+template <class AnyQueue>
+struct Done {
+  explicit Done(AnyQueue& queue) : queue(queue) {}
+  ~Done() { queue.done(); }
+
+  AnyQueue& queue;
+};
+
 Body body_of(const Exchange& exchange) {
   const std::string_view bytes(exchange.body.data(), exchange.body.size());
   const size_t json_bytes = exchange.head.json_bytes;
@@ -173,10 +182,11 @@ Version::LanePointer Version::decode_next() {
 
 void Version::run_batch(std::vector<Piece> pieces, int threads) {
   if (pieces.empty()) return;
-  if (queue_->has_work()) offer(batching_);
   Replies replies;
   std::vector<int64_t> ended;
   try {
+    const Done done{*queue_};
+    if (queue_->has_work()) offer(batching_);
     const std::shared_ptr<const Means> means = means_.copy();
     std::optional<std::vector<int64_t>> natively;
     try {
@@ -191,7 +201,6 @@ void Version::run_batch(std::vector<Piece> pieces, int threads) {
       if (auto exchange = waiter_of(piece)) replies.send_error(std::move(exchange));
     }
   }
-  queue_->done();
   // The tickets are in the order of their pieces.
   for (auto next = ended.begin(); const Piece& piece : pieces) {
     if (next == ended.end() || piece.ticket != *next) continue;
@@ -220,6 +229,7 @@ void Version::answer(std::shared_ptr<Exchange> exchange, Replies& replies) {
 void Version::run_jobs() {
   std::vector<QueuedJob> taken = jobs_.take(settings_.workers, settings_.most_jobs);
   if (taken.empty()) return;
+  const Done done{jobs_};
   if (jobs_.has_work()) offer(recommending_);
   std::vector<std::weak_ptr<Exchange>> waiters;
   std::vector<std::shared_ptr<void>> jobs;
@@ -242,7 +252,6 @@ void Version::run_jobs() {
       if (auto exchange = waiter.lock()) replies.send_error(std::move(exchange));
     }
   }
-  jobs_.done();
   shed_overdue(replies);
 }
 

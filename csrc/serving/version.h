@@ -57,7 +57,7 @@ class Version : public std::enable_shared_from_this<Version> {
   void resume();
 
   // A request counts as open from when it is routed here until its exchange is destroyed.
-  void count_open() { ++open_; }
+  void count_open(int change = 1) { open_ += change; }
   void release(const Exchange& exchange);
   int open() const { return open_; }
   size_t depth() const;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "serving/survive.h"
+
 namespace embserve {
 
 void Workers::add(State& state, std::shared_ptr<Lane> lane) {
@@ -43,7 +45,8 @@ void Workers::work() {
     if (!lane) return;
     if (has_more) changed_.notify_one();
     // This thread is about to be free, so it wakes no other for the work that follows.
-    const std::shared_ptr<Lane> following = lane->step(threads);
+    std::shared_ptr<Lane> following;
+    survive([&] { following = lane->step(threads); });
     state_.with([&](State& state) {
       --lane->running;
       --state.running;

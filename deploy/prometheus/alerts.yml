@@ -24,8 +24,8 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: >-
-            Every batch of {{ $labels.model }} version {{ $labels.version }} fails on
-            {{ $labels.instance }}. Its log says why.
+            {{ $labels.model }} doesn't load on {{ $labels.instance }}, or all its batches fail.
+            The log says why.
 
       - alert: EmbserveFailing
         expr: >

@@ -33,7 +33,7 @@ class Sample:
         if len(self.dense) < max(map(len, self.bags)):
             sparse = dict(zip(dlrm_small.NAMES, self.bags, strict=True))
         else:
-            sparse = {f"sparse.{name}": tensor for name, tensor in self.jagged().items()}
+            sparse = {f"sparse.{name}": tensor for name, tensor in self._jagged().items()}
         ranking = {"parameters": {"top_k": self.top_k}} if self.top_k else {}
         return dlrm_small.request({"dense": self.dense} | sparse, binary, **ranking)
 
@@ -46,9 +46,9 @@ class Sample:
 
     def for_fastapi(self) -> wrk.Request:
         whole = self.repeated()
-        return _plain_json({"dense": whole.dense} | whole.jagged())
+        return _plain_json({"dense": whole.dense} | whole._jagged())
 
-    def jagged(self) -> dict[str, torch.Tensor]:
+    def _jagged(self) -> dict[str, torch.Tensor]:
         lengths = torch.tensor([bag.shape[1] for bag in self.bags])
         values = torch.cat([bag.flatten() for bag in self.bags])
         return {"values": values, "lengths": lengths.repeat_interleave(len(self.dense))}

@@ -72,7 +72,8 @@ tests:
         eval_time: 12m
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, model: m, version: "2"}
-            exp_annotations: {summary: Every batch of m version 2 fails on a. Its log says why.}
+            exp_annotations:
+              summary: m doesn't load on a, or all its batches fail. The log says why.
 
   - name: bad requests and callers that leave are told apart, and a few of either are ignored
     interval: 1m

@@ -234,9 +234,11 @@ def test_messages_pass_up_to_the_limit_on_bodies(client, server):
         return infer_request("sum", ONE, padding="x" * size)
 
     assert first_output(client.call("ModelInfer", padded((64 << 20) - 100))) == [20, 20]
+    before = server.metric("embserve_requests_total", status=413)
     for compression in None, Compression.Gzip:
         error = client.call("ModelInfer", padded(64 << 20), compression=compression)
         assert error.code() is StatusCode.RESOURCE_EXHAUSTED
+    wait_until(lambda: server.metric("embserve_requests_total", status=413) == before + 2)
     wide = infer_request("slow", {"f": np.zeros(40, int), "ballast": np.zeros(40, int)})
     assert len(client.call("ModelInfer", wide).raw_output_contents[1]) == 20 << 20
     wait_until(lambda: server.metric("embserve_inflight_bytes") == open_contexts(server) == 0)

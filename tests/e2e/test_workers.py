@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -111,7 +112,7 @@ def test_traces_feedback_updates_and_loads_reach_every_connection(many, reposito
     model = publish(repository / "changing", 1).parent
     with ExitStack() as stack:
         connections = list(one_to_each(many, stack).values())
-        for number, (one, other) in enumerate(zip(connections, connections[1:], strict=False), 2):
+        for number, (one, other) in enumerate(pairwise(connections), 2):
             id_ = many.post("demo", demo, over=one).id
             assert many.request("GET", f"/v2/traces/{id_}", over=other).json()["status"] == 200
             feedback = {"request_id": id_, "labels": [1]}

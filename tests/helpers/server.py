@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -190,6 +191,18 @@ class Server(Client):
         import psutil  # The GPU check imports this module, and has only torch and NumPy.
 
         return sorted(child.pid for child in psutil.Process(self.process.pid).children())
+
+    @contextmanager
+    def stopped(self):
+        """Freezes the server's processes, so that all that is sent meanwhile arrives at once."""
+        processes = [self.process.pid, *self.http_workers()]
+        try:
+            for pid in processes:
+                os.kill(pid, signal.SIGSTOP)
+            yield
+        finally:
+            for pid in processes:
+                os.kill(pid, signal.SIGCONT)
 
     def memory(self, field="VmRSS", pid=None):
         status = Path(f"/proc/{pid or self.process.pid}/status").read_text()

@@ -26,10 +26,11 @@ from embserve.telemetry import log
 _log = logging.getLogger("embserve.http")
 _COMMAND = sys.executable, "-P", "-c", "from embserve.front.worker import main; main()"
 _SECONDS_BETWEEN_FAILED_STARTS = 1.0
+_SECONDS_TO_EXIT = 1.0  # For a worker that has closed its channel.
 
 
 class WorkerPool:
-    """Use it on the main thread's event loop, because a worker dies with the thread that starts it."""
+    """Use it on the main thread's loop, because a worker dies with the thread that starts it."""
 
     def __init__(
         self, service: Service, api: ASGIApp, options: Options, listener: socket.socket, count: int
@@ -118,14 +119,17 @@ class WorkerPool:
                 self._is_open.wait()
                 self._service.serve_link(port)
 
+            link = threading.Thread(target=serve_link, name="embserve-link", daemon=True)
             try:
-                threading.Thread(target=serve_link, name="embserve-link", daemon=True).start()
+                link.start()
             except RuntimeError as error:
                 raise OSError(error) from error
             await self._listen(channel, started, process.pid)
             self._counts[place] = ABSENT
             with suppress(subprocess.TimeoutExpired):
-                await asyncio.to_thread(process.wait, _SECONDS_BETWEEN_FAILED_STARTS)
+                await asyncio.to_thread(process.wait, _SECONDS_TO_EXIT)
+        if self._is_open.is_set():
+            await asyncio.to_thread(link.join)
         code = process.returncode
         return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
 

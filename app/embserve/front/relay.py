@@ -26,7 +26,7 @@ class RemoteApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         number = next(self._numbers)
-        self._orders[number] = orders = asyncio.Queue()
+        self._orders[number] = orders = asyncio.Queue[Message]()
         try:
             self._channel.send("request", number, {**scope, "state": {}})
             while (order := await orders.get()) != _DONE:

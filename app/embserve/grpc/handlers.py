@@ -56,7 +56,7 @@ class Handlers:
         try:
             await exchange.heard
         except asyncio.CancelledError:
-            self._link.abort(exchange, _why_cancelled(context))
+            self._link.abort(exchange, _timeout_of(context) or caller_left())
             raise
         if exchange.error:
             refusal = refusal_for(exchange.error, exchange.request_id, exchange.model)
@@ -117,8 +117,9 @@ class Handlers:
                 request = await context.read()
         except TimeoutError as error:
             raise HttpError(f"the request took over {seconds:g} seconds to arrive", 408) from error
-        if request is EOF:
-            raise RequestError("the call had no message that could be read", ErrorKind.MALFORMED)
+        if request is EOF:  # grpcio has ended the call itself, and doesn't say why.
+            message = f"the call must have a message, of at most {self._limits.largest_body} bytes"
+            raise _timeout_of(context) or RequestError(message, ErrorKind.TOO_LARGE)
         return bytes(request)
 
 
@@ -130,10 +131,10 @@ def _headers_of(context: ServicerContext) -> Headers:
     ]
 
 
-def _why_cancelled(context: ServicerContext) -> RequestError:
+def _timeout_of(context: ServicerContext) -> RequestError | None:
     left = context.time_remaining()
     if left is None or left > _DEADLINE_SLACK_SECONDS:
-        return caller_left()
+        return None
     return RequestError("the call's deadline has passed", ErrorKind.TIMEOUT)
 
 

@@ -122,7 +122,7 @@ class Link:
             self._plan_turn()
 
     def hold(self, model: str, size: int) -> None:
-        """Counts bytes of unsent replies against the server's budget. A negative size frees them."""
+        """Counts bytes of unsent replies against the budget. A negative size frees them."""
         if size:
             self._end.hold(model, size)
             self._plan_turn()

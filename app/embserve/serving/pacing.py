@@ -1,8 +1,8 @@
 """Makes refusing cheap, while most of a transport's requests are refused as overload.
 
-A loop that wakes for each request finds its code pushed out of the CPU's caches by a batch, and then
-pushes the batch's data out in turn. That triples the cost of a refusal, and the accepted requests
-pay for it. So the loop rests between short spells of work, and refuses many requests in each.
+A loop that wakes for each request finds its code pushed out of the CPU's caches by a batch, and
+then pushes the batch's data out in turn. The accepted requests pay for both. So the loop rests
+between short spells of work, and refuses many requests in each.
 """
 
 import asyncio

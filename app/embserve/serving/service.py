@@ -107,6 +107,8 @@ class Service(Collector):
             scrape.add("requests", count, model="", version="", status=str(status))
         for name, holding in self.repository.models.items():
             scrape.add("model_load_failures", holding.load_failures, model=name)
+            if not (holding.default or holding.unloaded):
+                scrape.add("model_ready", 0, model=name, version="")
         for served in self.repository.all_served():
             _add_version(scrape, served)
         return scrape.families.values()

@@ -1,4 +1,4 @@
-"""The threads that all models share. They run in native code, and take the GIL only if they must."""
+"""The threads that all models share. They run in native code, and take the GIL only at need."""
 
 import os
 import threading

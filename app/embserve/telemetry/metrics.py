@@ -33,7 +33,7 @@ _FAMILIES = {
     "table_bytes": ("gauge", "The size of each table, and where it is."),
     "model_age_seconds": ("gauge", "Time since the served version was imported."),
     "model_load_failures": ("counter", "Loads that were refused."),
-    "model_ready": ("gauge", "1 for a loaded version, or 0 while all its batches fail."),
+    "model_ready": ("gauge", "1 for a loaded version; 0 if all its batches fail, or none loads."),
     "last_update": ("gauge", "The number of the last update that was applied or rejected."),
     "last_update_age_seconds": ("gauge", "Time since that update was written, if there is one."),
     "updated_rows": ("counter", "Rows that updates replaced."),

@@ -82,7 +82,7 @@ class InferHandler:
     async def _pass_body(
         self, exchange: Exchange, caller: Caller, headers: dict[bytes, bytes], receive: Receive
     ) -> None:
-        """Reads each chunk only once the engine has taken the last, so bodies don't pile up here."""
+        """Reads each chunk only once the engine has taken the last, so no body piles up here."""
         reader = BodyReader(headers, receive, self._limit)
         while not exchange.has_ended:
             self._link.more(exchange, await reader.read(), reader.has_ended)

@@ -17,8 +17,8 @@ from embserve import _native
 from embserve.errors import is_out_of_memory
 from embserve.http.transport.infer_paths import plain_inference_path
 from embserve.http.transport.outlet import Outlet, TlsOutlet
-from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
 from embserve.http.transport.quick_request import CLOSE, QuickRequest, head
+from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
 from embserve.serving.caller import Caller
 
 _LARGEST_HEAD = 64 << 10
