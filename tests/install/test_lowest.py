@@ -11,15 +11,18 @@ import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from embserve.cli.main import app
+from tests.helpers.grpc_clients import GrpcClient, infer_request
 from tests.helpers.server import Server
 from tests.helpers.tools import FIXTURES, ROOT
 
 pytestmark = pytest.mark.slow
 
-DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+DEPENDENCIES = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["grpc"]
 
 
 def pin(dependency):
@@ -42,7 +45,7 @@ def env(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(env):
-    with Server("--demo", env=env) as server:
+    with Server("--demo", "--http-workers", 2, "--grpc-port", 0, env=env) as server:
         yield server
 
 
@@ -60,6 +63,13 @@ def test_the_demo_answers(server):
     reply = server.infer("demo", {"dense": [[0.5, 0.1]], "user": [7], "item": [3], "genres": [1]})
     assert 0 < reply.outputs["probability"].item() < 1
     server.get("/v2/models/absent").assert_refused(404)
+
+
+def test_grpc_answers(server):
+    arrays = {name: np.array([3]) for name in ("user", "item")}
+    with GrpcClient(server.grpc_address) as client:
+        assert client.call("ModelMetadata", {"name": "demo"}).name == "demo"
+        assert len(client.call("ModelInfer", infer_request("demo", arrays)).outputs) == 2
 
 
 def test_the_server_describes_itself(server):
