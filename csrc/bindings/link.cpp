@@ -24,9 +24,9 @@ class TransportEnd {
         frames.append(nb::make_tuple(frame.ticket, nb::none()));
       } else if (assemble(piece)) {
         const auto [id, cause, model] = frame.texts;
-        frames.append(nb::make_tuple(
-            frame.ticket, nb::make_tuple(cause, as_bytes(id), model,
-                                         std::exchange(body_, nb::none()), frame.json_bytes)));
+        frames.append(nb::make_tuple(frame.ticket, nb::make_tuple(cause, as_bytes(id), model,
+                                                                  std::exchange(body_, nb::none()),
+                                                                  frame.json_bytes, frame.size)));
       }
       return frames.size() < most;
     });
@@ -99,7 +99,7 @@ void bind_link(nb::module_& module) {
       .def("flush", [](TransportEnd& end) { end.link.flush(); })
       .def("receive", &TransportEnd::receive,
            nb::sig("def receive(self, most: int, /) -> list[tuple[int, "
-                   "tuple[str, bytes, str, bytes | None, int] | None]]"))
+                   "tuple[str, bytes, str, bytes | None, int, int] | None]]"))
       .def("await_frames", [](TransportEnd& end) { return end.link.await_frames(); })
       .def("stop_awaiting", [](TransportEnd& end) { end.link.stop_awaiting(); })
       .def("silence_bell", [](const TransportEnd& end) { end.link.silence_bell(); })

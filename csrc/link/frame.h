@@ -38,7 +38,9 @@ struct FrameHead {
   bool ends_body = false;
   int32_t status = 0;  // In kAbort and kRefuse.
   uint64_t ticket = 0;
-  int64_t size = 0;        // In kAsk, the length of the whole body, if it is known.
+  // In kAsk, the length of the whole body, if it is known. In kReply, the bytes that count against
+  // the budget until the transport takes them back by kHold.
+  int64_t size = 0;
   int64_t json_bytes = 0;  // The length of the JSON that binary tensors follow, or else 0.
 };
 

@@ -12,14 +12,14 @@ namespace embserve {
 namespace {
 
 // A record is this, then the texts, and then the piece of the payload.
-struct RecordHead {
+struct PieceHead {
   FrameHead frame;
   uint64_t offset;
   uint64_t total;
   std::array<uint16_t, kFrameTexts> text_sizes;
 };
 
-static_assert(sizeof(RecordHead) + kFrameTexts * Link::kLongestText + Link::kLargestPiece <=
+static_assert(sizeof(PieceHead) + kFrameTexts * Link::kLongestText + Link::kLargestPiece <=
               ByteRing::kLargestRecord);
 
 int checked(int result, const char* call) {
@@ -77,7 +77,7 @@ void Link::wait_for_bell() const {
 bool Link::write(Outbox& outbox, Frame& frame, size_t total) {
   do {
     const std::string_view piece = frame.payload.substr(0, kLargestPiece);
-    RecordHead head{frame, total - frame.payload.size(), total, {}};
+    PieceHead head{frame, total - frame.payload.size(), total, {}};
     size_t size = sizeof head + piece.size();
     for (size_t i = 0; i < kFrameTexts; ++i) {
       size += head.text_sizes[i] = std::min(frame.texts[i].size(), kLongestText);
@@ -135,7 +135,7 @@ void Link::flush() {
 
 void Link::receive(const std::function<bool(const Piece&)>& use) {
   incoming_.ring.drain([&](std::string_view record) {
-    const auto head = read_unaligned<RecordHead>(record.data());
+    const auto head = read_unaligned<PieceHead>(record.data());
     record.remove_prefix(sizeof head);
     Piece piece{{head.frame}, head.offset, head.total};
     for (size_t i = 0; i < kFrameTexts; ++i) {

@@ -8,12 +8,6 @@ namespace {
 // A body's stated length is trusted this far, or to eight times what has arrived.
 constexpr size_t kTrustedBodyBytes = 1 << 20;
 
-// A large reply counts against the budget until all of it is in the ring.
-struct LargeReply {
-  std::string body;
-  Reservation reservation;
-};
-
 }  // namespace
 
 Exchange::Exchange(std::shared_ptr<Ledger> own_ledger, const FrameHead& head,
@@ -83,14 +77,21 @@ void Ledger::end(uint64_t ticket, Outcome outcome) {
   frame.json_bytes = outcome.json_bytes;
   frame.texts = {std::string_view(id.data(), id.size()), outcome.cause, stats->model};
   frame.payload = outcome.body;
-  std::shared_ptr<LargeReply> large;
+  std::shared_ptr<const std::string> large;
   if (outcome.body.size() > Link::kLargestPiece) {
-    large.reset(new LargeReply{std::move(outcome.body), {commons->budget, stats->model}});
-    large->reservation.charge(large->body.size());
-    frame.payload = large->body;
+    large = std::make_shared<const std::string>(std::move(outcome.body));
+    frame.payload = *large;
+    frame.size = large->size();
+    hold(stats->model, frame.size);
   }
   entry = {};
   link.send(frame, std::move(large));
+}
+
+void Ledger::hold(const std::string& model, int64_t size) {
+  unread_.with([&](auto& unread) {
+    unread.try_emplace(model, commons->budget, model).first->second.charge(size);
+  });
 }
 
 Replies::~Replies() {

@@ -56,11 +56,19 @@ class Ledger {
   // by the time that the transport hears of the reply.
   void end(uint64_t ticket, Outcome outcome);
 
+  // Adds to the bytes of a model's replies that callers haven't read. They stop counting against
+  // the budget when the transport says so, or once it has gone.
+  void hold(const std::string& model, int64_t size);
+  void forget_unread() {
+    unread_.with([](auto& unread) { unread.clear(); });
+  }
+
   const std::shared_ptr<Commons> commons;
   Link link;
 
  private:
   Synchronized<std::unordered_map<uint64_t, std::shared_ptr<Exchange>>> open_;
+  Synchronized<std::map<std::string, Reservation>> unread_;
 };
 
 // Ends requests, and wakes each of their transports once, when it is destroyed.

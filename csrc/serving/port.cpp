@@ -31,17 +31,13 @@ void Port::stop() {
 
 void Port::abandon(const Outcome& outcome) {
   for (uint64_t ticket : ledger_->tickets()) ledger_->end(ticket, outcome);
-  unread_replies_.clear();
+  ledger_->forget_unread();
 }
 
 void Port::take(const Link::Piece& piece, Replies& replies) {
   const Frame& frame = piece.frame;
   const auto [first_text, second_text, third_text] = frame.texts;
-  if (frame.kind == Frame::kHold) {
-    const std::string model(first_text);
-    const auto held = unread_replies_.try_emplace(model, ledger_->commons->budget, model).first;
-    return held->second.charge(frame.size);
-  }
+  if (frame.kind == Frame::kHold) return ledger_->hold(std::string(first_text), frame.size);
   if (frame.kind == Frame::kRefuse) {
     ledger_->add(
         std::make_shared<Exchange>(ledger_, frame, second_text, routes_->unrouted, nullptr));

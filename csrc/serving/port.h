@@ -31,7 +31,6 @@ class Port {
   const std::shared_ptr<Ledger> ledger_;
   std::atomic<bool> is_stopped_ = false;
   std::vector<std::shared_ptr<Version>> given_work_;
-  std::map<std::string, Reservation, std::less<>> unread_replies_;  // By model.
 };
 
 }  // namespace embserve

@@ -5,6 +5,8 @@ namespace {
 
 // A larger body goes to a worker, so that a port is always quick to refuse or to pass on the next.
 constexpr size_t kLargestBodyOnPort = 16 << 10;
+// The timeout of a larger body starts to be watched only once a worker has parsed it.
+constexpr size_t kLargestBodyReadAhead = 256 << 10;
 
 // Tells a queue, however the block ends, that the work taken from it no longer reads the tables.
 template <class AnyQueue>
@@ -26,6 +28,12 @@ Body body_of(const Exchange& exchange) {
     default:
       return {Body::kPredict, bytes};
   }
+}
+
+// Starts the timeout of a request that has to wait before it is decoded.
+void read_timeout_ahead(Exchange& exchange, const Version::Means& means) {
+  const Nanos opened = exchange.guard.context()->opened;
+  exchange.expire_at(deadline_in(body_of(exchange), *means.schema, opened));
 }
 
 bool bind_natively(const Version::Means& means, Call& call) {
@@ -69,11 +77,14 @@ bool Version::has_room() const {
 void Version::submit(const std::shared_ptr<Exchange>& exchange, Replies& replies) {
   const Nanos now = exchange->guard.context()->arrived = monotonic_now();
   exchange->place = backlog_.enter(exchange, exchange->body.size(), now);
-  const bool is_small =
-      exchange->head.operation != Operation::kRecommend &&
-      exchange->body.size() * means_.with([](auto& own) { return own->growth; }) <=
-          kLargestBodyOnPort;
-  is_small ? decode(exchange, /*on_worker=*/false, replies) : decode_later(exchange);
+  const std::shared_ptr<const Means> means = means_.copy();
+  const size_t size = exchange->body.size();
+  if (exchange->head.operation != Operation::kRecommend &&
+      size * means->growth <= kLargestBodyOnPort) {
+    return decode(exchange, /*on_worker=*/false, replies);
+  }
+  if (size <= kLargestBodyReadAhead) read_timeout_ahead(*exchange, *means);
+  decode_later(exchange);
 }
 
 void Version::start_work() {
@@ -116,8 +127,7 @@ void Version::resume() {
 // If this returns false, the gate has the request, and another thread may be using it already.
 bool Version::pass_gate(const std::shared_ptr<Exchange>& exchange) {
   if (!exchange->is_inside_gate && !gate_.enter()) {
-    const Nanos opened = exchange->guard.context()->opened;
-    exchange->expire_at(deadline_in(body_of(*exchange), *means_.copy()->schema, opened));
+    read_timeout_ahead(*exchange, *means_.copy());
     if (!gate_.enter(exchange)) return false;
   }
   return exchange->is_inside_gate = true;

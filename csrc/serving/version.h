@@ -2,7 +2,8 @@
 //
 //   admit ─► backlog ─► gate ─► decode ─► queue of batches, or of jobs ─► run ─► encode ─► reply
 //
-// A port's thread decodes a small body itself. Workers decode the others, and do all the rest.
+// A port's thread decodes a small inference itself, and on one CPU it runs brief batches too.
+// Workers do the rest.
 #pragma once
 
 #include "batch/queue.h"

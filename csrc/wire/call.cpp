@@ -26,8 +26,10 @@ Message read_body(const Body& body, const Schema& schema, const Catalog* catalog
 
 Nanos deadline_in(const Body& body, const Schema& schema, Nanos opened) {
   if (body.format == Body::kGrpc) return deadline_for(read_grpc_options(body.bytes), opened);
-  const size_t json_bytes = body.format == Body::kInfer ? body.json_bytes : body.bytes.size();
-  return deadline_in(body.bytes.substr(0, json_bytes), schema.limits.json_depth, opened);
+  const bool is_infer = body.format == Body::kInfer;
+  const std::string_view json = body.bytes.substr(0, is_infer ? body.json_bytes : SIZE_MAX);
+  if (json.find("timeout") == json.npos) return kNever;  // This is much quicker than parsing.
+  return deadline_for(read_options(json, schema.limits.json_depth, !is_infer), opened);
 }
 
 Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message,

@@ -240,18 +240,18 @@ void read_parameters(JsonReader& json, RequestOptions& options) {
   });
 }
 
-Nanos deadline_in(std::string_view body, int json_depth, Nanos opened) {
+RequestOptions read_options(std::string_view body, int json_depth, bool at_top) {
   RequestOptions options;
   try {
     JsonReader json(body, json_depth);
     members(json, [&](std::string_view name) {
       if (name == "parameters") return read_parameters(json, options);
-      if (!read_parameter(json, name, options)) json.skip();
+      if (!at_top || !read_parameter(json, name, options)) json.skip();
     });
   } catch (const RequestError&) {
     // Decoding the request will report the error.
   }
-  return deadline_for(options, opened);
+  return options;
 }
 
 const std::byte* Message::keep(std::span<const std::byte> bytes) {

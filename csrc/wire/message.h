@@ -42,8 +42,9 @@ void require_ignorable(std::string_view name);
 // Reads the value of a request parameter. For an unknown `name`, reads nothing and returns false.
 bool read_parameter(JsonReader& json, std::string_view name, RequestOptions& options);
 void read_parameters(JsonReader& json, RequestOptions& options);
-// Reads only the timeout of any request's JSON. It stops at the first error, and throws nothing.
-Nanos deadline_in(std::string_view body, int json_depth, Nanos opened);
+// Reads only the parameters of any request's JSON, which with `at_top` may also be outside the
+// member `parameters`. It stops at the first error, and throws nothing.
+RequestOptions read_options(std::string_view body, int json_depth, bool at_top);
 
 // A parsed request. Its tensors point into the message's own buffers, or into the body.
 struct Message {

@@ -101,7 +101,7 @@ def test_a_caller_that_sends_its_whole_body_first_reads_the_refusal(
 def test_callers_that_read_nothing_hold_no_more_than_the_limit(repository, tmp_path, scheme):
     limit, tls = 48 << 20, scheme == "https"
     wide = body({"f": [0] * 16, "ballast": [0] * 16}, binary_data_output=True)
-    flags = ["--max-inflight-bytes", limit]
+    flags = ["--max-inflight-bytes", limit, "--threads", 1]
     if tls:
         cert, key = make_certificate(tmp_path)
         flags += ["--tls-cert", cert, "--tls-key", key]
@@ -115,7 +115,8 @@ def test_callers_that_read_nothing_hold_no_more_than_the_limit(repository, tmp_p
         return connection
 
     with Server(repository / "slow", *flags) as server, ExitStack() as stack:
-        for headers in "", "Connection: close\r\n":
+        # Each worker keeps scratch memory from its first batch on.
+        for headers in ["", "Connection: close\r\n"] * 5:
             assert read_reply(ask(headers)).body.endswith(b"\0\0\x80?" * (2 << 20))
         before = server.memory("VmHWM")
         deaf = [stack.enter_context(ask()) for _ in range(40)]
@@ -133,7 +134,8 @@ def test_no_memory_for_a_body_is_a_503(repository):
         QuickRequest.take = lambda *_: bytes(1 << 60)
         main()
     """
-    with Server(repository / "sum", command=(sys.executable, "-c", script)) as server:
+    command = sys.executable, "-c", script
+    with Server(repository / "sum", "--http-workers", 1, command=command) as server:
         reply = server.post("sum", b" " * (16 << 20))
         reply.assert_refused(503, "memory ran out")
         wait_until(lambda: reply.id in [record.get("request_id") for record in server.log()])

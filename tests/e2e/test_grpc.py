@@ -200,7 +200,7 @@ def test_a_bad_request_gets_its_code_and_is_counted(client, server, request_, co
 
 
 def test_a_name_reaches_no_other_route(client):
-    for fields in {"name": "sum/config"}, {"name": "sum", "version": "1/stats"}, {"name": ""}:
+    for fields in {"name": "sum/config"}, {"name": "sum", "version": "1/stats"}, {"name": "stats"}:
         assert_failed(client.call("ModelMetadata", fields), StatusCode.NOT_FOUND)
     assert_failed(client.call("ModelMetadata", b"\xff"), StatusCode.INVALID_ARGUMENT, "not a valid")
     assert_failed(client.call("Check", {"service": "x"}), StatusCode.NOT_FOUND, "'live'")
@@ -242,6 +242,31 @@ def test_messages_pass_up_to_the_limit_on_bodies(client, server):
     wide = infer_request("slow", {"f": np.zeros(40, int), "ballast": np.zeros(40, int)})
     assert len(client.call("ModelInfer", wide).raw_output_contents[1]) == 20 << 20
     wait_until(lambda: server.metric("embserve_inflight_bytes") == open_contexts(server) == 0)
+
+
+def test_a_frozen_callers_unread_reply_is_given_up(repository):
+    script = """if True:
+        import os, signal, sys, grpc
+        window = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]
+        channel = grpc.insecure_channel(sys.argv[1], window)
+        call = channel.unary_stream("/inference.GRPCInferenceService/ModelInfer")
+        unread = call(sys.stdin.buffer.read())
+        unread.initial_metadata()
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    wide = infer_request("slow", {"f": np.zeros(40, int), "ballast": np.zeros(40, int)})
+    with Server(repository / "slow", "--grpc-port", 0, "--transfer-seconds", 3) as server:
+        command = [sys.executable, "-c", script, server.grpc_address]
+        with subprocess.Popen(command, stdin=subprocess.PIPE) as caller:
+            try:
+                caller.stdin.write(wide.SerializeToString())
+                caller.stdin.close()
+                wait_until(lambda: server.metric("embserve_inflight_bytes") // 2**20 == 20)
+                time.sleep(0.3)
+                assert server.metric("embserve_inflight_bytes") // 2**20 == 20
+                wait_until(lambda: server.metric("embserve_inflight_bytes") == 0)
+            finally:
+                caller.kill()
 
 
 def test_tls_and_tokens_are_those_of_http(tmp_path):

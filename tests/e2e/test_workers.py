@@ -248,6 +248,17 @@ def test_a_signal_to_every_process_still_drains(repository):
         assert not [record for record in server.log() if record["level"] == "error"]
 
 
+def test_workers_that_are_killed_during_the_drain_are_replaced(repository):
+    with Server(repository / "sum", "--http-workers", 2, "--drain-seconds", 600) as server:
+        server.process.terminate()
+        wait_until(lambda: server.get("/v2/health/ready").status == 503)
+        for pid in (workers := server.http_workers()):
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not any(map(is_alive, workers)))
+        wait_until(lambda: server.post("sum", ONE).headers["connection"] == "close")
+        assert server.stop() == 0
+
+
 def failed_start(*flags, code="pass"):
     script = f"from embserve.cli.main import main; {code}; main()"
     command = [sys.executable, "-c", script, "serve", "--demo", *map(str, flags)]

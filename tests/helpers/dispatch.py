@@ -19,13 +19,10 @@ class Dispatch:
     def __init__(self, link, served):
         self.link, self.served = link, served
 
-    def begin(self, inputs):
-        content = json.dumps(body(inputs)).encode()
-        return self.link.ask(Operation.INFER, b"m", b"", b"", len(content), 0, content)
-
-    async def ask(self, inputs):
+    async def ask(self, inputs, **parameters):
         """Returns the outputs by name, or the status of a refusal."""
-        exchange = self.begin(inputs)
+        content = json.dumps(body(inputs, **parameters)).encode()
+        exchange = self.link.ask(Operation.INFER, b"m", b"", b"", len(content), 0, content)
         await exchange.heard
         if exchange.error:
             return exchange.error.status

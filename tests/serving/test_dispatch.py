@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -80,6 +81,28 @@ def test_no_batch_runs_during_an_update(engine, runs_on_port, changes_ids):
             return (await asked)["f"].tolist()
 
     assert run(main()) == [[7, 7]]
+
+
+def test_a_timeout_is_kept_while_a_large_body_waits_to_be_decoded(engine, monkeypatch):
+    release, bind = threading.Event(), engine.decoder.bind
+    monkeypatch.setattr(engine.decoder, "ids_stage", SimpleNamespace(program=None))
+
+    def held(call):
+        release.wait(30)
+        engine.decoder.ids_stage = None
+        return bind(call)
+
+    async def main():
+        async with dispatching(engine) as server:
+            first = asyncio.create_task(server.ask({"f": [1]}))
+            await asyncio.sleep(0)
+            late = await server.ask({"f": [1] * 20_000}, timeout=20_000)
+            assert (late, first.done()) == (504, False)
+            release.set()
+            return (await first)["f"].tolist()
+
+    monkeypatch.setattr(engine.decoder, "bind", held)
+    assert run(main()) == [[20, 20]]
 
 
 @pytest.mark.parametrize("runs_on_port", [False, True])

@@ -26,6 +26,7 @@ from embserve.telemetry import log
 _log = logging.getLogger("embserve.http")
 _COMMAND = sys.executable, "-P", "-c", "from embserve.front.worker import main; main()"
 _SECONDS_BETWEEN_FAILED_STARTS = 1.0
+_FINISHED = "exited with code 0"
 _SECONDS_TO_EXIT = 1.0  # For a worker that has closed its channel.
 
 
@@ -42,7 +43,7 @@ class WorkerPool:
         self._channels: set[Channel] = set()
         self._keepers: list[asyncio.Task[None]] = []
         self._handlers: set[asyncio.Task[None]] = set()  # Those that dead workers have left.
-        self._is_draining = False
+        self._is_draining = self._is_stopping = False
         self._is_open = threading.Event()
 
     async def start(self) -> None:
@@ -61,7 +62,7 @@ class WorkerPool:
             channel.send("drain")
 
     async def stop(self) -> None:
-        self._is_draining = True
+        self._is_stopping = True
         self._listener.close()
         for channel in self._channels:
             channel.send("stop")
@@ -86,12 +87,14 @@ class WorkerPool:
             has_served = started.done() and not started.result()
             if not started.done():
                 started.set_result(f"an HTTP worker {ending}")
-            if self._is_draining or first_start.result():
+            if self._is_stopping or first_start.result():
                 return
-            _log.error(f"an HTTP worker {ending}, and will be replaced")
-            self._service.front.restarts += 1
+            # A worker that is sent SIGTERM along with the engine may finish its drain first.
+            if not (self._is_draining and ending == _FINISHED):
+                _log.error(f"an HTTP worker {ending}, and will be replaced")
+                self._service.front.restarts += 1
             await asyncio.sleep(0 if has_served else _SECONDS_BETWEEN_FAILED_STARTS)
-            if self._is_draining:
+            if self._is_stopping:
                 return
             started = asyncio.get_running_loop().create_future()
 
@@ -136,8 +139,8 @@ class WorkerPool:
     async def _listen(self, channel: Channel, started: asyncio.Future[str], pid: int) -> None:
         callers, front = RemoteCallers(channel, self._api), self._service.front
         self._channels.add(channel)
-        if self._is_draining:
-            channel.send("stop")
+        if self._is_draining or self._is_stopping:
+            channel.send("stop" if self._is_stopping else "drain")
         try:
             async for message in channel.messages():
                 match message:

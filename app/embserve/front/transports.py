@@ -65,7 +65,8 @@ class Transports:
         """Closes the ports, and waits for the requests that have been accepted."""
         stops = [self._http.stop(), *([self._grpc.stop(PATIENCE_SECONDS)] if self._grpc else [])]
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*stops), PATIENCE_SECONDS)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await asyncio.gather(*stops)
 
 
 def settle_heap() -> None:

@@ -91,7 +91,10 @@ async def _server_metadata(routes: Routes, request: Any) -> Fields:
 
 
 async def _model_metadata(routes: Routes, request: Any) -> Fields:
-    return dict(await routes.ask(_model(request)))
+    metadata = dict(await routes.ask(_model(request)))
+    if "name" not in metadata:  # The path of a model named "stats" is that of the statistics.
+        raise RequestError("name a version, if there is a model 'stats'", ErrorKind.NOT_FOUND)
+    return metadata
 
 
 async def _model_config(routes: Routes, request: Any) -> Fields:

@@ -82,6 +82,12 @@ def _options(limits: ConnectionLimits) -> list[tuple[str, int]]:
         ("grpc.max_connection_age_ms", milliseconds(limits.most_seconds)),
         ("grpc.max_connection_idle_ms", milliseconds(limits.idle_seconds)),
         ("grpc.server_handshake_timeout_ms", milliseconds(limits.transfer_seconds)),
+        # grpcio can't give up on a reply that isn't read, so pings find the callers that froze.
+        *(
+            (f"grpc.{name}_ms", milliseconds(limits.transfer_seconds / 2))
+            for name in ("keepalive_time", "keepalive_timeout", "http2.ping_timeout")
+        ),
+        ("grpc.http2.max_pings_without_data", 0),
         # By default, the core cancels calls once 1,000 of them wait for the event loop.
         ("grpc.server.max_pending_requests", _UNLIMITED),
         ("grpc.server.max_pending_requests_hard_limit", _UNLIMITED),

@@ -151,7 +151,7 @@ class Link:
         for ticket, reply in end.receive(_MOST_REPLIES_IN_A_TURN):
             if reply:
                 exchange = self._open.pop(ticket)
-                cause, exchange.request_id, exchange.model, body, exchange.json_bytes = reply
+                cause, exchange.request_id, exchange.model, body, exchange.json_bytes, held = reply
                 exchange.has_ended, exchange.body = True, body or b""
                 replies += 1
                 if cause or body is None:
@@ -161,6 +161,8 @@ class Link:
                 continue  # It has been aborted since the engine said to go on.
             if not exchange.heard.done():
                 exchange.heard.set_result(None)
+            if reply and held:  # By then the transport has sent the reply, or holds it itself.
+                self._loop.call_soon(self.hold, exchange.model, -held)
         if refusals or self.pacer.share:
             self.pacer.count(replies, refusals)
         if not end.await_frames():
