@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -112,7 +113,7 @@ def main(scratch: Path, seconds: int, connections: int, flags: list[str]) -> Non
             inputs = (dlrm_small.random_inputs(batch) for _ in range(8192 // batch))
             encoded = (dlrm_small.request(each, binary=False) for each in inputs)
             file = server.write_requests(encoded, scratch / "requests")
-            peak = max(server.load(file, callers, min(seconds, 4))[0] for _ in range(2))
+            peak = median(server.load(file, callers, min(seconds, 4))[0] for _ in range(3))
             before = live.resident_bytes(server.process.pid)
             os.sched_setaffinity(0, [max(cpus)])  # Stay off the server's core.
             with ThreadPoolExecutor(1) as thread:

@@ -5,6 +5,7 @@ import os
 import re
 import resource
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _MOST_OPEN_FILES = 65_536
@@ -39,6 +40,15 @@ def raise_open_files_limit() -> int:
     raised = max(soft, min(hard, _MOST_OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
     return raised
+
+
+def wake_without_interrupting() -> None:
+    """On a busy core, this thread then lets the one that wakes it first hand over all its work.
+
+    The thread still gets the same share of the core, and an idle core at once.
+    """
+    with suppress(OSError):  # Some sandboxes refuse the call.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def huge_pages() -> str:

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
 from embserve import _native
+from embserve.machine import wake_without_interrupting
 from embserve.serving.caller import caller_left
 from embserve.serving.repository import Repository
 from embserve.serving.scoreboard import Scoreboard
@@ -72,6 +73,7 @@ class Service(Collector):
 
     def serve_link(self, port: _native.Port) -> None:
         """Takes a link's requests on this thread, until the port is stopped."""
+        wake_without_interrupting()
         try:
             port.serve()
         finally:

@@ -1,11 +1,10 @@
 """The threads that all models share. They run in native code, and take the GIL only at need."""
 
-import os
 import threading
-from contextlib import suppress
 
 from embserve import _native
 from embserve.errors import ErrorKind, RequestError
+from embserve.machine import wake_without_interrupting
 from embserve.serving.helper import ANSWERED, explain
 
 
@@ -22,10 +21,7 @@ class Workers:
         ]
 
     def _work(self) -> None:
-        # Under this policy a worker that is woken gets the same share of a busy core, but doesn't
-        # interrupt the thread that woke it. That thread can first hand over all that it has read.
-        with suppress(OSError):  # Some sandboxes refuse the call.
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        wake_without_interrupting()
         self.commons.work()
 
     def start(self) -> None:
