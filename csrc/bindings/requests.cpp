@@ -41,7 +41,9 @@ void decode(Call* self, const Schema& schema, const ContextGuard& guard, const n
 void bind(Call& call, std::vector<Described> computed) {
   const Message message = message_of(std::move(computed));
   std::optional<nb::gil_scoped_release> released;
-  if (call.input_bytes() >= 8 * kLeastBytesWithoutGil) released.emplace();
+  size_t bytes = call.input_bytes();  // A small request may have had millions of ids computed.
+  for (const TensorView& ids : message.tensors) bytes += ids.count() * size_of(ids.dtype);
+  if (bytes >= 8 * kLeastBytesWithoutGil) released.emplace();
   call.bind(message.tensors);
 }
 

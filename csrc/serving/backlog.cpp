@@ -9,6 +9,9 @@ namespace {
 // as this many bytes do.
 constexpr int64_t kWeightOfARequest = 8 << 10;
 
+// Workers that begin together end together, so their first answers make them look like one worker.
+constexpr size_t kLeastRounds = 3;
+
 // These are shares of the bound.
 constexpr double kAim = 0.7;  // The rest is room for errors and for the request's own run.
 constexpr double kLeastEvidence = 0.025;  // A shorter spell says too little.
@@ -22,7 +25,8 @@ bool Backlog::has_room(Nanos now) const {
     if (state.count() <= workers_ || now - state.spell_began < kLeastEvidence * longest_wait_) {
       return true;
     }
-    const double predicted = state.answered > 0 ? state.weight * state.time / state.answered : 0;
+    const bool can_predict = state.answers >= kLeastRounds * workers_;
+    const double predicted = can_predict ? state.weight * state.time / state.answered : 0;
     return std::max<double>(predicted, now - state.last_answer) < kAim * longest_wait_;
   });
 }
@@ -33,7 +37,7 @@ Backlog::Place Backlog::enter(std::weak_ptr<Exchange> exchange, size_t body_byte
   state_.with([&](State& state) {
     if (state.count() == workers_) {
       state.spell_began = state.last_answer = now;
-      state.time = state.answered = 0;
+      state.time = state.answered = state.answers = 0;
     }
     place->since = state.clock;
     state.weight += place->weight;
@@ -50,6 +54,7 @@ void Backlog::leave(Place place, bool was_answered, Nanos now) {
       const double kept = std::exp(-step / (kMemory * longest_wait_));
       state.time = state.time * kept + step;
       state.answered = state.answered * kept + place->weight;
+      ++state.answers;
       state.clock += std::min(step, kLongestStep * longest_wait_);
       state.last_answer = std::max(state.last_answer, now);
     }

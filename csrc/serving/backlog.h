@@ -44,6 +44,7 @@ class Backlog {
     std::list<Entry> entries, overdue;
     int64_t weight = 0;
     Nanos spell_began = 0;
+    size_t answers = 0;     // In this spell.
     Nanos last_answer = 0;  // Or the start of the spell, if that is later.
     Nanos clock = 0;        // It moves only as requests are answered.
     // Two sums that fade together. Their ratio is the recent time for a unit of weight.

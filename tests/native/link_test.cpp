@@ -166,6 +166,19 @@ TEST(at_three_times_capacity_a_backlog_stays_busy_and_within_its_bound) {
   }
 }
 
+TEST(a_backlog_refuses_nothing_of_a_load_that_many_workers_carry_in_time) {
+  Backlog backlog(/*workers=*/16, /*longest_wait=*/1000 * kMillisecond);
+  std::deque<Backlog::Place> open;
+  for (int i = 0; i < 64; ++i) open.push_back(backlog.enter({}, 100, 0));
+  for (int answer = 0; answer < 320; ++answer) {
+    const Nanos now = (answer / 16 + 1) * 100 * kMillisecond;
+    backlog.leave(open.front(), /*was_answered=*/true, now);
+    open.pop_front();
+    CHECK(backlog.has_room(now));
+    open.push_back(backlog.enter({}, 100, now));
+  }
+}
+
 TEST(a_backlog_sheds_the_excess_of_a_burst_but_nothing_after_a_stall) {
   Backlog backlog(/*workers=*/1, /*longest_wait=*/1000 * kMillisecond);
   std::vector<Backlog::Place> burst;
