@@ -229,6 +229,7 @@ def test_if_the_engine_is_killed_no_request_hangs_and_the_ports_are_free(reposit
             server.process.kill()
             with pytest.raises(ConnectionError):
                 read_reply(running)
+        server.process.wait(30)
         wait_until(lambda: not any(map(is_alive, workers)))
         for port in server.port, server.grpc_port:
             socket.create_server(("127.0.0.1", port)).close()
