@@ -117,7 +117,9 @@ def test_callers_that_read_nothing_hold_no_more_than_the_limit(repository, tmp_p
     with Server(repository / "slow", *flags) as server, ExitStack() as stack:
         # Each worker keeps scratch memory from its first batch on.
         for headers in ["", "Connection: close\r\n"] * 5:
-            assert read_reply(ask(headers)).body.endswith(b"\0\0\x80?" * (2 << 20))
+            # Another HTTP worker may not have reported yet that it has sent the last reply.
+            reply = wait_until(lambda own=headers: (r := read_reply(ask(own))).status == 200 and r)
+            assert reply.body.endswith(b"\0\0\x80?" * (2 << 20))
         before = server.memory("VmHWM")
         deaf = [stack.enter_context(ask()) for _ in range(40)]
         assert {connection.recv(12)[-3:] for connection in deaf} == {b"200", b"503"}
