@@ -8,6 +8,7 @@
 
 import asyncio
 from enum import IntEnum
+from itertools import count
 
 from embserve import _native
 from embserve.errors import ErrorKind, RequestError, failure_of
@@ -56,7 +57,7 @@ class Link:
         self.pacer = Pacer(lambda: self._turn_is_due)
         self._end = _native.TransportEnd(files)
         self._open: dict[int, Exchange] = {}
-        self._last_ticket = 0
+        self._tickets = count(1)
         self._turn_is_due = False
         self._port: _native.Port | None = None
 
@@ -91,12 +92,9 @@ class Link:
         `size` is the body's length, and `json_bytes` that of the JSON before its binary tensors.
         Either is 0 if it is unknown.
         """
-        self._last_ticket = ticket = self._last_ticket + 1
+        ticket = next(self._tickets)
         self._end.ask(ticket, operation, model, version, traceparent, size, json_bytes, body)
-        self._open[ticket] = exchange = Exchange(ticket, self._loop.create_future())
-        if not self._turn_is_due:
-            self._plan_turn()
-        return exchange
+        return self._await_answer(ticket)
 
     def more(self, exchange: Exchange, chunk: bytes, ends_body: bool) -> None:
         if not exchange.has_ended:
@@ -106,11 +104,10 @@ class Link:
 
     def refuse(self, error: RequestError, traceparent: bytes) -> Exchange:
         """Has the engine count and trace a request that the transport refuses by itself."""
-        self._last_ticket = ticket = self._last_ticket + 1
+        ticket = next(self._tickets)
         self._end.refuse(ticket, error.status, error.kind, traceparent)
-        self._open[ticket] = exchange = Exchange(ticket, self._loop.create_future())
+        exchange = self._await_answer(ticket)
         exchange.error = error
-        self._plan_turn()
         return exchange
 
     def abort(self, exchange: Exchange, error: Exception) -> None:
@@ -126,6 +123,11 @@ class Link:
         if size:
             self._end.hold(model, size)
             self._plan_turn()
+
+    def _await_answer(self, ticket: int) -> Exchange:
+        self._open[ticket] = exchange = Exchange(ticket, self._loop.create_future())
+        self._plan_turn()
+        return exchange
 
     def _plan_turn(self) -> None:
         """The engine hears of requests after this turn of the loop, so they can share a batch."""

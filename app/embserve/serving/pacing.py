@@ -21,15 +21,17 @@ class Pacer:
 
     def __init__(self, is_busy: Callable[[], bool]) -> None:
         """`is_busy` says whether the loop has fallen behind, and so must not rest."""
-        self.is_refusing = False
         self._is_busy = is_busy
         self.share = 0.0
         self._rest_is_due = False
 
+    @property
+    def is_refusing(self) -> bool:
+        return self.share > _LEAST_SHARE
+
     def count(self, replies: int, refusals: int) -> None:
         """Counts one turn's replies, and how many of them were refusals."""
         self.share += (refusals - self.share * replies) / _REPLIES_REMEMBERED
-        self.is_refusing = self.share > _LEAST_SHARE
         if refusals and self.is_refusing and not self._rest_is_due:
             self._rest_is_due = True
             asyncio.get_running_loop().call_later(_WORK_SECONDS, self._rest)

@@ -36,7 +36,7 @@ class InferHandler:
                 if JSON_LENGTH in headers and operation == "infer":
                     json_bytes = json_length(headers[JSON_LENGTH])
                 # In overload, a large body is copied to the engine only once that has admitted it.
-                is_likely_refused = link.pacer.is_refusing and size > _LARGEST_BODY_UNASKED
+                is_likely_refused = size > _LARGEST_BODY_UNASKED and link.pacer.is_refusing
                 if size and ENCODING not in headers and not is_likely_refused:
                     body = scope.pop("whole_body", None)
             except RequestError as error:
