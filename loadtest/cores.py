@@ -60,7 +60,7 @@ def usage_of(server: wrk.Server, requests: Path, connections: int, seconds: int)
 @contextmanager
 def serving(models: Path, workers: int, *flags: object, **variables: str) -> Iterator[wrk.Server]:
     command = ["-m", "embserve", "serve", models, "--http-workers", workers, *flags, "--port"]
-    with wrk.running(command, dlrm_small.INFER, variables, pinned=False) as server:
+    with wrk.running(command, dlrm_small.INFER, variables, len(wrk.CORES)) as server:
         yield server
 
 

@@ -21,11 +21,31 @@ Sizes finish(Batch& batch, const std::vector<DescribedRows>& described) {
   return batch.finish(outputs);
 }
 
+// Two batches of a model have the same signature if their rows have the same shapes, and they share
+// the same features.
+nb::bytes signature_of(const Batch& batch) {
+  Sizes sizes;
+  for (const Feed& feed : feeds_of(batch)) {
+    sizes.insert(sizes.end(), feed.row_shape.begin(), feed.row_shape.end());
+    sizes.push_back(feed.shared ? -1 : -2);
+  }
+  return nb::bytes(sizes.data(), sizes.size() * sizeof(int64_t));
+}
+
 Pipeline::Program shared(const DenseProgram* program) {
   return program ? program->shared_from_this() : nullptr;
 }
 
+// Kernels in the form that a trace keeps, so that many batches can report them cheaply.
+struct KernelList {
+  explicit KernelList(const DescribedKernels& kernels) { count_kernels(calls, kernels); }
+
+  KernelCalls calls;
+};
+
 void bind_batch(nb::module_& module) {
+  nb::class_<KernelList>(module, "KernelList").def(nb::init<const DescribedKernels&>());
+
   nb::class_<BatchLayout>(module, "BatchLayout")
       .def_ro("dense_inputs", &BatchLayout::dense_inputs)
       .def_ro("dense_rows", &BatchLayout::dense_rows)
@@ -50,6 +70,7 @@ void bind_batch(nb::module_& module) {
              return convert_all(batch.first().features,
                                 [](const auto& bags) { return sizes_of(bags.row_shape); });
            })
+      .def("signature", signature_of)
       .def("shared_columns",
            [](const Batch& batch) {
              std::vector<std::pair<int64_t, int64_t>> ranges;
@@ -84,8 +105,10 @@ void bind_batch(nb::module_& module) {
           },
           WithoutGil())
       .def("ran",
-           [](Batch& batch, const DescribedKernels& kernels) {
-             count_kernels(batch.record.kernels, kernels);
+           [](Batch& batch, const KernelList& kernels) {
+             for (const auto& [kernel, calls] : kernels.calls) {
+               count_kernel(batch.record.kernels, kernel, calls);
+             }
            })
       .def("moved",
            [](Batch& batch, Text what, Text from, Text to, int64_t bytes) {

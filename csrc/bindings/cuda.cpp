@@ -45,9 +45,18 @@ NB_MODULE(_cuda, module) {
   nb::set_leak_warnings(false);
   module.def("why_no_device", cuda::why_no_device);
   module.def("why_unusable", cuda::why_unusable);
-  module.def("create_stream", [](int device) {
-    return reinterpret_cast<Address>(cuda::create_stream(device).handle);
-  });
+  nb::class_<cuda::Stream>(module, "Stream")
+      .def("__init__", [](cuda::Stream* self, int device) { *self = cuda::create_stream(device); })
+      .def_prop_ro("handle",
+                   [](const cuda::Stream& self) { return reinterpret_cast<Address>(self.handle); })
+      .def("copy",
+           [](const cuda::Stream& self, Address to, Address from, size_t bytes) {
+             cuda::enqueue_copy(self, at<void>(to), at<void>(from), bytes);
+           })
+      .def("synchronize", cuda::synchronize, WithoutGil())
+      .def("begin_capture", cuda::Graph::begin_capture)
+      .def("end_capture", cuda::Graph::end_capture, WithoutGil());
+  nb::class_<cuda::Graph>(module, "Graph").def("enqueue", &cuda::Graph::enqueue, WithoutGil());
   nb::class_<DevicePlan>(module, "DevicePlan")
       .def("__init__",
            [](DevicePlan* self, const nb::bytes& packed, Address on_device, int device) {

@@ -1,4 +1,4 @@
-"""Runs a server on one core, and loads it over loopback with wrk on another core."""
+"""Runs a server on cores of its own, and loads it over loopback with wrk on another core."""
 
 import ctypes
 import http.client
@@ -14,11 +14,12 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 Request = tuple[Mapping[str, object], bytes]  # Headers and body.
-_CORES = sorted(os.sched_getaffinity(0))
+CORES = sorted(os.sched_getaffinity(0))
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_STOP = 30
 
@@ -85,10 +86,10 @@ def running(
     arguments: Iterable[object],
     path: str,
     variables: Mapping[str, str] | None = None,
-    pinned: bool = True,
+    cores: int = 1,
 ) -> Iterator[Server]:
     """Starts embserve as `python ARGUMENTS PORT`, and waits until its models have loaded."""
-    with launched([sys.executable, *arguments], path, variables, pinned) as server:
+    with launched([sys.executable, *arguments], path, variables, cores) as server:
         # The port opens before the models load. A metadata request waits until they have loaded.
         with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
             connection.request("GET", "/v2")
@@ -101,7 +102,7 @@ def launched(
     arguments: Iterable[object],
     path: str,
     variables: Mapping[str, str] | None = None,
-    pinned: bool = True,
+    cores: int = 1,
 ) -> Iterator[Server]:
     """Starts `ARGUMENTS PORT` with more environment variables, and waits until it listens."""
     port = free_port()
@@ -111,7 +112,7 @@ def launched(
         subprocess.Popen(
             command,
             env={**os.environ, **(variables or {})},
-            preexec_fn=_become_server if pinned else stop_with_parent,
+            preexec_fn=partial(become_server, cores),
             process_group=0,
             stdout=log,
             stderr=log,
@@ -139,20 +140,16 @@ def free_port() -> int:
 
 
 def become_client() -> None:
-    _pin(-1)
+    os.sched_setaffinity(0, CORES[-1:])
 
 
-def _become_server() -> None:
-    _pin(0)
+def become_server(cores: int) -> None:
+    os.sched_setaffinity(0, CORES[:cores])
     stop_with_parent()  # Even if the benchmark's process is killed.
 
 
 def stop_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _pin(which: int) -> None:
-    os.sched_setaffinity(0, [_CORES[which]])
 
 
 def _listens(port: int) -> bool:

@@ -1,5 +1,6 @@
 """Five sequence and mixture models, from torch-rechub's and RecBole's own classes."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,8 +61,12 @@ def sasrec() -> Workload:
     from recbole.config import Config
     from recbole.model.sequential_recommender import SASRec
 
-    # RecBole's Config reads the command line, and sets aliases that NumPy 2 refuses.
-    with mock.patch("sys.argv", [""]), mock.patch.object(Config, "compatibility_settings"):
+    # RecBole's Config reads the command line, hides the GPUs, and sets aliases that NumPy 2 refuses.
+    with (
+        mock.patch("sys.argv", [""]),
+        mock.patch.dict(os.environ),
+        mock.patch.object(Config, "compatibility_settings"),
+    ):
         config = Config(SASRec, "random", None, {"gpu_id": "", "train_neg_sample_args": None})
     assert (config["hidden_size"], config["MAX_ITEM_LIST_LENGTH"]) == (DIM, HISTORY)
 

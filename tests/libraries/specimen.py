@@ -77,13 +77,16 @@ def requests(specimen):
     ]
 
 
-def ops_in_torch(specimen, version):
-    """Checks the stored model against the library's, and returns the operations left to torch."""
-    model = embserve.load(version)
+def check_answers(specimen, model):
     for request, expected in requests(specimen):
         found = list(model.infer(request).values())
         for output, wanted in zip(found, expected, strict=True):
             assert wanted.isfinite().all(), "the library's own answer is not finite"
             torch.testing.assert_close(output.view_as(wanted), wanted, rtol=2e-4, atol=2e-5)
+
+
+def ops_in_torch(specimen, version):
+    """Checks the stored model against the library's, and returns the operations left to torch."""
+    check_answers(specimen, embserve.load(version))
     calls = torch_shares(read_parts(version, read_manifest(version), mapped=()))
     return sorted({op.removeprefix("aten.").split(".")[0] for call in calls for op in call})

@@ -8,7 +8,9 @@ import os
 
 import pytest
 
-from tests.libraries import table
+import embserve
+from embserve.runtime.runners.cuda.graph_cache import RUNS_BEFORE_CAPTURE
+from tests.libraries import specimen, table
 
 pytestmark = pytest.mark.slow
 
@@ -35,3 +37,14 @@ def test_the_page_lists_and_counts_every_model():
 @pytest.mark.parametrize(("library", "name"), CHECKED)
 def test_a_model_imports_and_answers_as_listed(library, name):
     assert table.found(library, name) == LISTED[library, name]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("library", "name"), [key for key in CHECKED if "| Yes |" in LISTED[key]])
+def test_a_model_replays_as_a_cuda_graph_with_the_librarys_answers(library, name, tmp_path, caplog):
+    pytest.importorskip(f"tests.libraries.{table.BUILDERS[library]}")
+    model = specimen.built(table.builders(library)[name])
+    served = embserve.load(specimen.save(model, tmp_path / "model"), device="cuda")
+    for _ in range(RUNS_BEFORE_CAPTURE + 1):
+        specimen.check_answers(model, served)
+    assert [r.reason for r in caplog.records if "without a CUDA graph" in r.message] == []

@@ -1,4 +1,7 @@
 // The CUDA kernel's own source, run on the host over a simulated grid.
+#include <memory>
+#include <set>
+
 #include "lookup_case.h"
 #include "tables/cuda/grid.h"
 
@@ -8,7 +11,9 @@ namespace {
 // Between two barriers threads run one after another, in either order.
 class SimulatedBlock {
  public:
-  explicit SimulatedBlock(bool reversed) : reversed_(reversed) {}
+  explicit SimulatedBlock(bool reversed) : reversed_(reversed) {
+    memset(window_.get(), 0xff, sizeof(cuda::Window));  // NaN, and pointers to nowhere.
+  }
 
   template <class Step>
   void each_thread(Step step) {
@@ -22,36 +27,43 @@ class SimulatedBlock {
     return any;
   }
 
-  void barrier() { ++barriers; }
-  float* scratch() { return scratch_.data(); }
+  template <class Test>
+  int last_where(Test test) {
+    int lane = cuda::kWarpThreads - 1;
+    while (lane > 0 && !test(lane)) --lane;
+    return lane;
+  }
 
-  int barriers = 0;
+  void barrier() {}
+  cuda::Window& window() { return *window_; }
 
  private:
   bool reversed_;
-  std::vector<float> scratch_ = std::vector<float>(cuda::kScratchFloats, NAN);
+  std::unique_ptr<cuda::Window> window_ = std::make_unique<cuda::Window>();
 };
 
 }  // namespace
 
 TEST(cuda_lookup_matches_the_reference_on_a_simulated_grid) {
+  std::set<bool> balanced;
   for (int multiprocessors : {1, 132}) {
-    int barriers = 0;
     check_lookup([&](const LookupCall& call) {
       LookupStatus status = LookupStatus::kOk;
       const cuda::Launch launch = cuda::plan_launch(call, call.features, &status, multiprocessors);
       for (int i = 0; launch.row_type != cuda::kMixedTypes && i < call.feature_count; ++i) {
         CHECK(static_cast<int>(call.features[i].type) == launch.row_type);
       }
-      for (uint32_t index = 0; index < launch.blocks; ++index) {
-        SimulatedBlock block(/*reversed=*/index % 2);
-        cuda::run_block<cuda::kMixedTypes>(launch, index, block);
-        barriers += block.barriers;
+      balanced.insert(launch.balanced);
+      for (int row = 0; row < launch.rows; ++row) {
+        for (uint32_t column = 0; column < launch.columns; ++column) {
+          SimulatedBlock block(/*reversed=*/column % 2);
+          cuda::run_block<cuda::kMixedTypes>(launch, column, row, block);
+        }
       }
       return status;
     });
-    CHECK(barriers > 0);  // Some bags were shared among a block.
   }
+  CHECK(balanced.size() == 2);
 }
 
 }  // namespace embserve::testing

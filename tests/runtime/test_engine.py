@@ -9,8 +9,8 @@ import torch
 
 from embserve import Model, ModelError, RequestError
 from embserve.limits import Limits
-from embserve.runtime.runners.cuda import CudaRunner
-from embserve.runtime.runners.placement import refuse_unchecked_indices, tables_on_gpu
+from embserve.runtime.runners.cuda.batch_views import BatchViews
+from embserve.runtime.runners.placement import tables_on_gpu
 from embserve.tables.rows import ROW_TYPES
 from tests.helpers.models import (
     Attender,
@@ -18,7 +18,6 @@ from tests.helpers.models import (
     T,
     bare_tables,
     converted,
-    cut,
     engine_of,
     run_together,
 )
@@ -159,30 +158,6 @@ def test_many_threads_get_their_own_answers(ranker, device):
             assert_close(found["logit"], module(**inputs)["logit"])
 
 
-class Picker(torch.nn.Module):
-    def __init__(self, pick):
-        super().__init__()
-        self.table, self.pick = torch.nn.Embedding(9, 4), pick
-
-    def forward(self, ids, k):
-        return self.table(ids).gather(1, self.pick(k)[:, None])
-
-
-def test_a_bad_index_in_the_graph_fails_one_request_and_bars_the_gpu():
-    example = torch.tensor([1, 2, 3]), torch.tensor([1, 2, 3])
-    unchecked = cut(Picker(lambda k: k - 1), *example)
-    requests = [{"ids": torch.tensor([1]), "k": torch.tensor([k])} for k in (1, 9, 2)]
-    calls, _ = run_together(engine_of(unchecked), requests)
-    with pytest.raises(RequestError, match="out of bounds"):
-        calls[1].take_outputs()
-    assert calls[2].take_outputs()[0] == unchecked.weights["table"][1, 1].item()
-    with pytest.raises(ModelError, match="indices from input 'k'"):
-        refuse_unchecked_indices(unchecked.graph.dense)
-    refuse_unchecked_indices(
-        cut(Picker(lambda k: torch.stack([k, -k], 1).argmax(1)), *example).graph.dense
-    )
-
-
 def test_loads_in_inference_mode_and_takes_an_empty_sequence_from_the_host(device):
     model = bare_tables({"t": T, "u": T}, {"f": ("t", "none"), "g": ("u", "sum")})
     with torch.inference_mode():
@@ -221,10 +196,8 @@ def test_the_trace_shows_the_device_and_each_move(ranker):
 
 @pytest.mark.gpu
 def test_a_gpu_that_disagrees_with_the_cpu_refuses_the_load(ranker, monkeypatch):
-    run_dense = CudaRunner._run_dense
-    monkeypatch.setattr(
-        CudaRunner, "_run_dense", lambda *args: [out + 0.1 for out in run_dense(*args)]
-    )
+    outputs = BatchViews.outputs
+    monkeypatch.setattr(BatchViews, "outputs", lambda *args: [out + 0.1 for out in outputs(*args)])
     with pytest.raises(ModelError, match=r"on the GPU, against the CPU, .* is off by 0\.1"):
         engine_of(ranker[1], "cuda")
 

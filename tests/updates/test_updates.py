@@ -47,14 +47,14 @@ def row_file(id_, value):
 
 @pytest.mark.parametrize("memory", ["copy", "mmap"])
 @pytest.mark.parametrize("dtype", ROW_TYPES)
-def test_rows_are_served_as_an_import_would_have_stored_them(tmp_path, dtype, memory):
+def test_rows_are_served_as_an_import_would_have_stored_them(tmp_path, dtype, memory, device):
     version = publish(tmp_path / "m", 1, shape=(9, 17), dtype=dtype)
     stored = (version / "tables.safetensors").read_bytes()
     rows = torch.randn(4, 17, generator=torch.Generator().manual_seed(0))
     weights = torch.ones(9, 17)
     weights[[8, 0, 3]] = rows[1:]
     expected = build_tables([weights], [dtype])[0].dequantize()
-    with InProcess(tmp_path, table_memory=memory) as server:
+    with InProcess(tmp_path, table_memory=memory, device=device) as server:
         assert server.put_rows("m", [3, 8, 0, 3], rows.tolist()).json()["update"] == 1
         served = server.infer("m", {"f": list(range(9))}).outputs["f"]
     np.testing.assert_allclose(served, expected, atol=1e-6)

@@ -4,7 +4,7 @@ from embserve.model.allowed_ops import SIZES
 from embserve.model.graph import Node, Ref, Stage
 
 # Which argument holds the indices, for each operation that takes some.
-_INDEX_ARGUMENT = {
+INDEX_ARGUMENT = {
     "one_hot": 0,
     "embedding": 1,
     "index": 1,
@@ -13,13 +13,14 @@ _INDEX_ARGUMENT = {
     "index_select": 2,
     "scatter": 2,
     "scatter_add": 2,
+    "scatter_reduce": 2,
 }
 
 
 def indices_of(node: Node) -> list[Ref]:
-    if node.family not in _INDEX_ARGUMENT:
+    if node.family not in INDEX_ARGUMENT:
         return []
-    indices = node.args[_INDEX_ARGUMENT[node.family]]
+    indices = node.args[INDEX_ARGUMENT[node.family]]
     listed = indices if isinstance(indices, list) else [indices]
     return [ref for ref in listed if isinstance(ref, Ref)]
 

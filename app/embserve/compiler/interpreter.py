@@ -1,6 +1,6 @@
 """Runs a stage in torch, one operation at a time. It is what the compiler's results must equal."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ class TorchStep:
         fetch = values.__getitem__
         kwargs = {key: substitute(value, fetch) for key, value in self.node.kwargs.items()}
         try:
-            result = self._function(*substitute(self.node.args, fetch), **kwargs)
+            result = self._call(substitute(self.node.args, fetch), kwargs, values)
         except (IndexError, RuntimeError) as error:
             if torch_errors.is_bad_index(error):
                 raise BadIndexError(self.node.name, first_line(error)) from error
@@ -60,15 +60,22 @@ class TorchStep:
             device, isa = ("cpu", _CPU_ISA) if first.is_cpu else (str(first.device), "")
             ran.append(Kernel(self._name, device, isa, "", "", "", _SHORT_NAMES.get(dtype, dtype)))
 
+    def _call(self, args: list[Any], kwargs: dict[str, Any], values: Values) -> Any:
+        return self._function(*args, **kwargs)
+
 
 class Interpreter:
     """Runs a stage's nodes in order. It never changes, so many threads may call it at once."""
 
     def __init__(
-        self, stage: Stage, constants: Mapping[str, torch.Tensor], device: torch.device = _CPU
+        self,
+        stage: Stage,
+        constants: Mapping[str, torch.Tensor],
+        device: torch.device = _CPU,
+        make_step: Callable[[Node], TorchStep] = TorchStep,
     ) -> None:
         self._outputs = stage.outputs
-        self._steps = [TorchStep(node) for node in stage.nodes]
+        self._steps = [make_step(node) for node in stage.nodes]
         self._constants: Values = {r: constants[r.name].to(device) for r in stage.reads("constant")}
         self._constants[DEVICE] = device
         last_reads = {ref: index for index, node in enumerate(stage.nodes) for ref in node.reads()}

@@ -18,7 +18,7 @@ from embserve.runtime.engine import Engine
 from embserve.runtime.executor import Executor
 from embserve.runtime.health import Health, Probe
 from embserve.runtime.runners.cpu import CpuRunner
-from embserve.runtime.runners.cuda import CudaRunner
+from embserve.runtime.runners.cuda.runner import CudaRunner
 from embserve.runtime.tolerance import require_close
 
 _CHECK_ROWS = 5

@@ -224,7 +224,6 @@ class Repository:
         await asyncio.to_thread(lambda: self._follower.remove(last[0]))
         await asyncio.to_thread(lambda: last[0].stop())
         _log.info("unloaded", extra=_about(last[0]))
-        # Uses the loader's thread, since no CUDA graph may be destroyed while a load captures one.
         await self._aside(_release, last)
 
     def _find_folders(self) -> dict[str, Path]:

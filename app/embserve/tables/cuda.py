@@ -1,4 +1,4 @@
-"""Checks whether this installation and this machine can use a GPU, and creates CUDA streams."""
+"""Checks whether this installation and this machine can use a GPU."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,13 +38,3 @@ def why_unusable(index: int | None = None) -> str | None:
     if reason := _cuda.why_unusable(index):
         return f"cuda:{index} can't run embserve's kernels: {reason}"
     return None
-
-
-def private_stream(device: torch.device) -> torch.cuda.Stream:
-    """Creates a stream outside torch's pool, since sharing a stream can break a graph capture.
-
-    The stream is never destroyed, because torch records events on it when freeing pinned memory.
-    """
-    from embserve import _cuda
-
-    return torch.cuda.ExternalStream(_cuda.create_stream(device.index), device)

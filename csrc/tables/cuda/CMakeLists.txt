@@ -7,7 +7,7 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 endif()
 project(kernels LANGUAGES CUDA)
 
-add_library(kernels STATIC lookup.cu)
+add_library(kernels STATIC lookup.cu stream.cu)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(kernels PRIVATE ../..)
 # CMake before 3.25.2, which Debian 12 has, can't ask nvcc for C++20 by CUDA_STANDARD.

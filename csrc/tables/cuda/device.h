@@ -16,6 +16,23 @@ inline void check(cudaError_t error) {
   throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
 }
 
+// Makes `device` the current device for as long as it lives.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device_) check(cudaSetDevice(device_));
+  }
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+
+ private:
+  int device_;
+  int previous_;
+};
+
 // Runs `task` with `device` as the current device. If that needs a switch, the task runs on a new
 // thread: the current device is set per thread, so the caller's thread never has to switch back.
 template <class Task>

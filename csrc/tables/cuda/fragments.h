@@ -1,6 +1,7 @@
 // A fragment is the part of a row that one GPU thread loads and sums. Tests also run it on the CPU.
 #pragma once
 
+#include <bit>
 #include <type_traits>
 
 #ifdef __CUDACC__
@@ -9,7 +10,32 @@
 
 #include "tables/row_format.h"
 
+#ifndef TUNE_K
+#define TUNE_K 4
+#endif
+#ifndef TUNE_HALF
+#define TUNE_HALF 8
+#endif
+#ifndef TUNE_PREFETCH
+#define TUNE_PREFETCH 1
+#endif
+#ifndef TUNE_STREAM
+#define TUNE_STREAM 0
+#endif
+#ifndef TUNE_NOALLOC
+#define TUNE_NOALLOC 0
+#endif
 namespace embserve::cuda {
+
+// Returns the exponent of the smallest power of two that is at least `value`, which is positive.
+template <class T>
+EMBSERVE_INLINE int ceil_log2(T value) {
+#ifdef __CUDA_ARCH__
+  return sizeof(T) == 8 ? 64 - __clzll(value - 1) : 32 - __clz(value - 1);
+#else
+  return static_cast<int>(std::bit_width(static_cast<uint64_t>(value - 1)));
+#endif
+}
 
 // Holds `kCount` elements, aligned to their total size so that one instruction moves them all.
 template <class T, int kCount>
@@ -32,14 +58,9 @@ EMBSERVE_INLINE T load_readonly(const void* address) {
 #endif
 }
 
-EMBSERVE_INLINE void prefetch([[maybe_unused]] const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.L1 [%0];" ::"l"(address));
-#endif
-}
-
 EMBSERVE_INLINE void store_four(float* address, float a, float b, float c, float d) {
 #ifdef __CUDA_ARCH__
+  if (TUNE_STREAM) __stcs(reinterpret_cast<float4*>(address), float4{a, b, c, d}); else
   *reinterpret_cast<float4*>(address) = float4{a, b, c, d};
 #else
   *reinterpret_cast<Packet<float, 4>*>(address) = {{a, b, c, d}};
@@ -57,17 +78,34 @@ EMBSERVE_INLINE float widen_fp16(uint16_t bits) {
 // Returns how many elements of a row each thread takes: 16 bytes of floats, or 8 codes. If a float
 // row's size isn't a multiple of 16 bytes, such loads would be misaligned, so a thread takes one.
 EMBSERVE_INLINE constexpr int fragment_width(RowType type, int row_bytes) {
-  return is_quantized(type) ? 8 : row_bytes % 16 == 0 ? 128 / bits_of(type) : 1;
+  return is_quantized(type) ? 8 : row_bytes % 16 == 0 ? (type == RowType::kFp32 ? 4 : TUNE_HALF) : 1;
 }
 
-constexpr int kWidestFragment = 8;
+EMBSERVE_INLINE int fragment_count(RowType type, int dim, int row_bytes) {
+  const int width = fragment_width(type, row_bytes);
+  return (dim + width - 1) >> ceil_log2(width);
+}
+
+#ifndef TUNE_WIDEST
+#define TUNE_WIDEST 8
+#endif
+constexpr int kWidestFragment = TUNE_WIDEST;
 
 template <RowType kType, int kElements>
 class Fragment {
  public:
   static constexpr int kWidth = kElements;
+  static constexpr bool kHasBias = is_quantized(kType);
+  static constexpr int kInFlight = TUNE_K;
 
   EMBSERVE_INLINE void load(const uint8_t* row, int row_bytes, int index) {
+#if defined(__CUDA_ARCH__) && TUNE_NOALLOC
+    if constexpr (sizeof(Words) == 16) {
+      asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(words_.at[0]), "=r"(words_.at[1]), "=r"(words_.at[2]), "=r"(words_.at[3]) : "l"(row + index * sizeof(Words)));
+    } else if constexpr (sizeof(Words) == 8) {
+      asm("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(words_.at[0]), "=r"(words_.at[1]) : "l"(row + index * sizeof(Words)));
+    } else
+#endif
     words_ = load_readonly<Words>(row + index * sizeof(Words));
     if constexpr (is_quantized(kType)) {
       affine_ = load_readonly<Affine>(row + row_bytes - sizeof(Affine));
@@ -107,5 +145,34 @@ class Fragment {
   Words words_;
   Affine affine_;
 };
+
+template <RowType kType, class Use>
+EMBSERVE_INLINE void with_fragment_width(int row_bytes, Use use) {
+  constexpr int kWidth = fragment_width(kType, /*row_bytes=*/16);
+  if (fragment_width(kType, row_bytes) == kWidth) {
+    use(Fragment<kType, kWidth>{});
+  } else if constexpr (!is_quantized(kType)) {
+    use(Fragment<kType, 1>{});
+  }
+}
+
+// Calls `use` with an empty fragment of the type that suits such rows.
+template <class Use>
+EMBSERVE_INLINE void with_fragment_type(RowType type, int row_bytes, Use use) {
+  switch (type) {
+    case RowType::kFp32:
+      return with_fragment_width<RowType::kFp32>(row_bytes, use);
+    case RowType::kFp16:
+      return with_fragment_width<RowType::kFp16>(row_bytes, use);
+    case RowType::kBf16:
+      return with_fragment_width<RowType::kBf16>(row_bytes, use);
+    case RowType::kInt8:
+      return with_fragment_width<RowType::kInt8>(row_bytes, use);
+    case RowType::kInt4:
+      return with_fragment_width<RowType::kInt4>(row_bytes, use);
+    case RowType::kInt2:
+      return with_fragment_width<RowType::kInt2>(row_bytes, use);
+  }
+}
 
 }  // namespace embserve::cuda

@@ -1,104 +1,127 @@
 // Splits a CUDA lookup into tiles (see tile.h), and assigns one tile to each thread block.
+//
+// A launch is either even or balanced. In an even launch every tile has the same number of bags. In
+// a balanced launch every tile has about the same work, so a feature with long bags gets more tiles.
+// Only the GPU can read the offsets, so each block of a balanced launch searches for its feature.
 #pragma once
 
 #include "tables/cuda/tile.h"
 
 namespace embserve::cuda {
 
+constexpr int kMostGridRows = 65535;
+
+struct Launch {
+  LookupCall call;
+  LookupStatus* status;  // Written only on an error, and may be null. A bad id's bag becomes NaN.
+  // The grid of blocks. Its last column only checks offsets. An even launch has a row per feature.
+  int64_t columns;
+  int32_t rows;
+  bool balanced;
+  // The exponent of a tile's size: in bags if the launch is even, and else in bags plus ids.
+  int32_t tile_bits;
+  int32_t row_type;  // The row type that all features have, or kMixedTypes.
+};
+
+#ifndef TUNE_RESIDENT
+#define TUNE_RESIDENT 1024
+#endif
 // Returns how many threads should fit on a multiprocessor, which limits each thread's registers. A
 // kernel for one row type needs fewer registers than the kernel for mixed types.
 constexpr int resident_threads(int row_type) {
   if (row_type == kMixedTypes) return 768;
-  return row_type == static_cast<int>(RowType::kFp32) ? 1536 : 1024;
+  return TUNE_RESIDENT;
 }
 
-// Returns the number of bags in a tile, starting from one bag for each of a block's thread groups.
-// `resident` is the number of blocks that the GPU can run at once.
-inline int64_t choose_tile_bags(const LookupCall& call, int64_t groups, int64_t resident) {
-  const int64_t bags = call.batch * call.feature_count;
-  int64_t tile = groups;
-  if (call.id_count <= 2 * bags) {
-    // Starting a block costs as much as a very short bag, so each group takes up to four bags.
-    while (tile < 4 * groups && bags / (2 * tile) >= resident * 3 / 4) tile *= 2;
-  } else if (bags / tile < resident * 9 / 10) {
-    // On a partly idle GPU the longest bag sets the time, so let more groups share each bag.
-    while (tile > 1 && bags / tile < 2 * resident) tile /= 2;
-  }
-  return tile;
+inline Launch make_launch(const LookupCall& call, LookupStatus* status, bool balanced, int bits, int row_type) {
+  const int64_t work = call.id_count + call.batch * call.feature_count;
+  const int64_t tiles = balanced ? (work >> bits) + call.feature_count : ceil_div<int64_t>(call.batch, 1 << bits);
+  return {call, status, tiles + 1, balanced ? 1 : call.feature_count, balanced, bits, row_type};
 }
 
 // `host_features` is the host's copy of `call.features`. The call must have at least one feature.
 inline Launch plan_launch(const LookupCall& call, const Feature* host_features,
                           LookupStatus* status, int multiprocessors) {
   int row_type = static_cast<int>(host_features[0].type);
-  int64_t lanes = 0;
   for (int i = 0; i < call.feature_count; ++i) {
-    const Feature& feature = host_features[i];
-    const int width = fragment_width(feature.type, feature.row_bytes);
-    lanes += least(ceil_div(feature.dim, width), kWarpThreads);
-    if (static_cast<int>(feature.type) != row_type) row_type = kMixedTypes;
+    if (static_cast<int>(host_features[i].type) != row_type) row_type = kMixedTypes;
   }
-  const int64_t tile_bags =
-      choose_tile_bags(call, int64_t{kBlockThreads} * call.feature_count / lanes,
-                       multiprocessors * resident_threads(row_type) / kBlockThreads);
-  const int64_t tiles = ceil_div(call.batch, tile_bags);
-  return {call,
-          status,
-          static_cast<int32_t>(tile_bags),
-          static_cast<uint32_t>(tiles),
-          tiles * call.feature_count + 1,
-          row_type};
+  const int64_t bags = call.batch * call.feature_count;
+  const int64_t resident = multiprocessors * resident_threads(row_type) / kBlockThreads;
+  const bool balanced = (call.id_count > bags && bags > resident) || call.feature_count > kMostGridRows;
+  const int64_t work = balanced ? call.id_count + bags : bags;
+  return make_launch(call, status, balanced, ceil_log2(static_cast<uint32_t>(least<int64_t>(work / resident + 1, balanced ? 256 : 32))), row_type);
 }
 
-template <RowType kType, class Block>
-EMBSERVE_INLINE void run_tile(const Launch& launch, const Feature& feature, const Slot& slot,
-                              int64_t first_bag, Block& block) {
-  constexpr int kWidth = fragment_width(kType, /*row_bytes=*/16);
-  if (fragment_width(kType, feature.row_bytes) == kWidth) {
-    Tile<Fragment<kType, kWidth>>(launch, feature, slot, first_bag).run(block);
-  } else if constexpr (!is_quantized(kType)) {
-    Tile<Fragment<kType, 1>>(launch, feature, slot, first_bag).run(block);
+// A block's tile is number `index` of its feature's tiles, each of which has 2^bits bags.
+struct Place {
+  int feature;
+  uint32_t index;
+  int bits;
+};
+
+// In a balanced launch, a feature's first block follows from the bags and ids before the feature.
+EMBSERVE_INLINE uint32_t first_block(const Launch& launch, int feature, int64_t first_bag) {
+  const uint64_t ids = least<uint64_t>(launch.call.offsets[first_bag], launch.call.id_count);
+  return static_cast<uint32_t>((ids + first_bag) >> launch.tile_bits) + feature;
+}
+
+// Invalid offsets may leave bags without a block, but never give a block bags that don't exist.
+template <class Block>
+EMBSERVE_INLINE Place find_place(const Launch& launch, uint32_t column, Block& block) {
+  const LookupCall& call = launch.call;
+  int feature = 0;
+  EMBSERVE_NO_UNROLL
+  for (uint32_t step = call.feature_count; step > 1;) {
+    step = ceil_div<uint32_t>(step, kWarpThreads);
+    feature += step * block.last_where([&](int lane) {
+      const int other = feature + lane * step;
+      return other < call.feature_count &&
+             first_block(launch, other, call.slot(other).first_bag) <= column;
+    });
   }
+  const Slot slot = call.slot(feature);
+  const uint32_t first = first_block(launch, feature, slot.first_bag);
+  const uint32_t blocks = first_block(launch, feature + 1, slot.first_bag + slot.bag_count) - first;
+  // These are the smallest tiles with which the feature's blocks cover its bags.
+  int bits = greatest(ceil_log2(slot.bag_count) - ceil_log2(uint64_t{blocks} + 1), 0);
+  while (bits < 30 && uint64_t{blocks} << bits < static_cast<uint64_t>(slot.bag_count)) ++bits;
+  return {feature, column - first, least(bits, 30)};
+}
+
+// Checks the offsets at which features start and end. Tiles check the offsets within a feature.
+template <class Block>
+EMBSERVE_INLINE void check_feature_offsets(const Launch& launch, Block& block) {
+  const LookupCall& call = launch.call;
+  block.each_thread([&](int thread) {
+    bool good = thread > 0 || call.offsets_cover_ids();
+    EMBSERVE_NO_UNROLL
+    for (int feature = thread; feature < call.feature_count; feature += kBlockThreads) {
+      const Slot slot = call.slot(feature);
+      const Indices own = call.offsets.from(slot.first_bag);
+      good &= call.holds_ids(own[0], own[slot.bag_count]);
+    }
+    if (!good) report(launch.status, LookupStatus::kBadOffsets);
+  });
 }
 
 // Blocks are ordered by feature, so a row that a batch reads twice is often still in the cache.
 template <int kRowType, class Block>
-EMBSERVE_INLINE void run_block(const Launch& launch, uint32_t index, Block& block) {
+EMBSERVE_INLINE void run_block(const Launch& launch, uint32_t column, int row, Block& block) {
   const LookupCall& call = launch.call;
-  if (index + 1 == launch.blocks) {
-    if (!call.offsets_cover_ids()) launch.report(LookupStatus::kBadOffsets);
+  if (column + 1 == launch.columns) {
+    if (row == 0) check_feature_offsets(launch, block);
     return;
   }
-  const uint32_t feature_index = index / launch.tiles_per_feature;
-  const uint32_t tile = index % launch.tiles_per_feature;
-  const int64_t first_bag = int64_t{tile} * launch.tile_bags;
-  // A small lookup mostly waits for cache misses. The prefetch overlaps the first two misses.
-  if (!call.slots) prefetch(call.offsets.from(feature_index * call.batch + first_bag).data);
-  const Feature feature = call.features[feature_index];
-  const Slot slot = call.slot(feature_index);
-
-  if (feature.rows && first_bag < slot.bag_count) {
-    switch (kRowType == kMixedTypes ? feature.type : static_cast<RowType>(kRowType)) {
-      case RowType::kFp32:
-        run_tile<RowType::kFp32>(launch, feature, slot, first_bag, block);
-        break;
-      case RowType::kFp16:
-        run_tile<RowType::kFp16>(launch, feature, slot, first_bag, block);
-        break;
-      case RowType::kBf16:
-        run_tile<RowType::kBf16>(launch, feature, slot, first_bag, block);
-        break;
-      case RowType::kInt8:
-        run_tile<RowType::kInt8>(launch, feature, slot, first_bag, block);
-        break;
-      case RowType::kInt4:
-        run_tile<RowType::kInt4>(launch, feature, slot, first_bag, block);
-        break;
-      case RowType::kInt2:
-        run_tile<RowType::kInt2>(launch, feature, slot, first_bag, block);
-        break;
-    }
-  }
+  const Place place =
+      launch.balanced ? find_place(launch, column, block) : Place{row, column, launch.tile_bits};
+  const Slot slot = call.slot(place.feature);
+  const int64_t first_bag = int64_t{place.index} << place.bits;
+  if (first_bag >= slot.bag_count) return;
+  const int bags = static_cast<int>(least<int64_t>(1 << place.bits, slot.bag_count - first_bag));
+  const Indices offsets = call.offsets.from(slot.first_bag + first_bag);
+  const Feature feature = call.features[place.feature];
+  Tile<kRowType>(call, feature, launch.status, offsets, bags, call.first_row(slot, first_bag)).run(block);
 }
 
 }  // namespace embserve::cuda

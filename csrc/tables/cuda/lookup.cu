@@ -13,23 +13,29 @@ namespace {
 
 class DeviceBlock {
  public:
-  __device__ explicit DeviceBlock(float* scratch) : scratch_(scratch) {}
+  __device__ explicit DeviceBlock(Window& window) : window_(window) {}
 
-  template <class Step>
-  __device__ void each_thread(Step step) const {
-    step(static_cast<int>(threadIdx.x));
+  template <class Work>
+  __device__ void each_thread(Work work) const {
+    work(static_cast<int>(threadIdx.x));
   }
 
-  template <class Step>
-  __device__ bool any_thread(Step step) const {
-    return __syncthreads_or(step(static_cast<int>(threadIdx.x)));
+  template <class Work>
+  __device__ bool any_thread(Work work) const {
+    return __syncthreads_or(work(static_cast<int>(threadIdx.x)));
+  }
+
+  template <class Test>
+  __device__ int last_where(Test test) const {
+    const uint32_t passed = __ballot_sync(~0u, test(static_cast<int>(threadIdx.x % kWarpThreads)));
+    return kWarpThreads - 1 - __clz(passed | 1);
   }
 
   __device__ void barrier() const { __syncthreads(); }
-  __device__ float* scratch() const { return scratch_; }
+  __device__ Window& window() const { return window_; }
 
  private:
-  float* scratch_;
+  Window& window_;
 };
 
 // A multiprocessor of sm_75 holds 1,024 threads, and ptxas ignores a bound that asks for more.
@@ -46,9 +52,9 @@ constexpr int kResidentBlocks =
 template <int kRowType>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kRowType>)
     lookup_kernel(const __grid_constant__ Launch launch) {
-  __shared__ alignas(16) float scratch[kScratchFloats];
-  DeviceBlock block(scratch);
-  run_block<kRowType>(launch, blockIdx.x, block);
+  __shared__ Window window;
+  DeviceBlock block(window);
+  run_block<kRowType>(launch, blockIdx.x, blockIdx.y, block);
 }
 
 // Indexed by `Launch::row_type`.
@@ -56,22 +62,6 @@ void (*const kKernels[])(Launch) = {lookup_kernel<0>,          lookup_kernel<1>,
                                     lookup_kernel<3>,          lookup_kernel<4>, lookup_kernel<5>,
                                     lookup_kernel<kMixedTypes>};
 static_assert(std::size(kKernels) == kMixedTypes + 1);
-
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    if (previous_ != device_) check(cudaSetDevice(device_));
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-  DeviceGuard(const DeviceGuard&) = delete;
-
- private:
-  int device_;
-  int previous_;
-};
 
 // A status in pinned host memory. The kernel writes to it directly, so no copy back is needed.
 class HostStatus {
@@ -92,9 +82,10 @@ void launch(const LookupCall& call, const Feature* host_features, LookupStatus* 
   int multiprocessors;
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, stream.device));
   const Launch plan = plan_launch(call, host_features, status, multiprocessors);
-  if (plan.blocks > INT32_MAX) throw std::runtime_error("too many bags for one launch");
+  if (plan.columns > INT32_MAX) throw std::runtime_error("too many bags for one launch");
   const auto on = static_cast<cudaStream_t>(stream.handle);
-  kKernels[plan.row_type]<<<static_cast<uint32_t>(plan.blocks), kBlockThreads, 0, on>>>(plan);
+  const dim3 grid(static_cast<uint32_t>(plan.columns), plan.rows);
+  kKernels[plan.row_type]<<<grid, kBlockThreads, 0, on>>>(plan);
   check(cudaGetLastError());
 }
 
@@ -113,12 +104,6 @@ std::string why_no_device() {
 
 std::string why_unusable(int device) {
   return why_not_runnable(reinterpret_cast<const void*>(kKernels[0]), device);
-}
-
-Stream create_stream(int device) {
-  cudaStream_t handle;
-  on_device(device, [&] { check(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking)); });
-  return {device, handle};
 }
 
 void enqueue_lookup(const LookupCall& call, const Feature* host_features, LookupStatus* status,

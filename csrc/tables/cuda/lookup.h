@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "tables/cuda/stream.h"
 #include "tables/lookup.h"
 
 namespace embserve::cuda {
@@ -13,14 +14,6 @@ std::string why_no_device();
 // Returns why `device` can't run these kernels, or an empty string if it can. Makes a context on
 // that device only.
 std::string why_unusable(int device);
-
-struct Stream {
-  int device;
-  void* handle;
-};
-
-// Creates a stream that doesn't synchronize with the default stream.
-Stream create_stream(int device);
 
 // Queues a lookup on the stream, which a CUDA graph can capture. The pointers in `call` are device
 // pointers, and `host_features` is the host's copy of `call.features`. `status` is device memory or

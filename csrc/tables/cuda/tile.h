@@ -1,263 +1,170 @@
-// The CUDA lookup kernel. Each thread block handles one tile: a few consecutive bags of one
-// feature. The block splits into groups of threads that are just wide enough for a row. Each group
-// pools whole bags, but all groups share a bag that is long enough to delay the block.
+// One thread block's work in a CUDA lookup: a tile, which is a few consecutive bags of one feature.
+// The block checks the tile's offsets. Then it takes the ids a window at a time: each thread checks
+// and describes its own ids, and window.h sums their rows.
 //
 // Threads interact only through `Block`, so tests can run this same source on the CPU:
 //   block.each_thread(f)   calls f(thread) for all threads
 //   block.any_thread(f)    also waits for all threads, and returns whether any f returned true
+//   block.last_where(f)    the last i below kWarpThreads for which f(i) is true, or else 0
 //   block.barrier()        waits for all threads
-//   block.scratch()        kScratchFloats of memory that the block shares
+//   block.window()         the block's shared memory
 #pragma once
 
-#include "tables/cuda/fragments.h"
+#include "tables/cuda/window.h"
 #include "tables/lookup.h"
 
 namespace embserve::cuda {
 
-constexpr int kBlockThreads = 128;
 constexpr int kWarpThreads = 32;
-constexpr int kScratchFloats = kBlockThreads * kWidestFragment;
-// Sharing a bag among groups costs two barriers, which isn't worthwhile for a shorter bag.
-constexpr int kShortestSharedBag = 16;
-
 constexpr int kMixedTypes = kRowTypeCount;
 
-struct Launch {
-  LookupCall call;
-  LookupStatus* status;  // Written only on an error, and may be null. A bad id's bag becomes NaN.
-  int32_t tile_bags;
-  uint32_t tiles_per_feature;
-  int64_t blocks;    // One for each tile, and one that checks the ends of the offsets.
-  int32_t row_type;  // The row type that all features have, or kMixedTypes.
+// Reports a fault through `status`, which may be null. If threads race, any one of them wins.
+EMBSERVE_INLINE void report(LookupStatus* status, LookupStatus fault) {
+  if (status) *status = fault;
+}
 
-  EMBSERVE_INLINE void report(LookupStatus fault) const {
-    if (status) *status = fault;
-  }
-};
-
-template <class Fragment>
+// `kRowType` is the feature's row type, or kMixedTypes if that is known only at run time.
+template <int kRowType>
 class Tile {
  public:
-  EMBSERVE_INLINE Tile(const Launch& launch, const Feature& feature, const Slot& slot,
-                       int64_t first_bag)
-      : launch_(launch),
-        call_(launch.call),
+  // `offsets` starts at the tile's first bag, and `out` at that bag's result.
+  EMBSERVE_INLINE Tile(const LookupCall& call, const Feature& feature, LookupStatus* status,
+                       Indices offsets, int bag_count, float* out)
+      : call_(call),
         feature_(feature),
-        offsets_(launch.call.offsets.from(slot.first_bag + first_bag)),
-        out_(launch.call.first_row(slot, first_bag)),
-        bag_count_(static_cast<int>(least<int64_t>(launch.tile_bags, slot.bag_count - first_bag))),
-        fragments_(ceil_div(feature.dim, kWidth)) {
-    while (lanes() < least(fragments_, kWarpThreads)) ++lane_bits_;
-  }
+        status_(status),
+        offsets_(offsets),
+        bag_count_(bag_count),
+        out_(out) {}
 
   template <class Block>
   EMBSERVE_INLINE void run(Block& block) const {
-    // With the tile's ids spread evenly, each group would take `share / kBlockThreads` of them.
-    const uint64_t share = (static_cast<uint64_t>(offset(bag_count_)) - offset(0)) << lane_bits_;
-    const int longest_alone = static_cast<int>(least<uint64_t>(
-        greatest<uint64_t>(share * 3 / (2 * kBlockThreads), kShortestSharedBag - 1), 1 << 20));
+    Window& window = block.window();
+    const int64_t begin = offsets_[0], end = offsets_[bag_count_];
+    const int fragments = fragment_count(type(), feature_.dim, feature_.row_bytes);
+    const bool all_hold_ids = !block.any_thread([&](int thread) {
+      clear(window, thread);
+      return has_bag_shorter_than(1, thread);
+    });
+    if (!feature_.rows || (!all_hold_ids && !fill_bags_without_ids(block)) || begin == end) return;
 
-    if (!block.any_thread([&](int thread) { return pool_short_bags(thread, longest_alone); })) {
-      return;
-    }
-    EMBSERVE_NO_UNROLL
-    for (int bag = 0; bag < bag_count_; ++bag) {
-      const int64_t begin = offset(bag), end = offset(bag + 1);
-      if (call_.holds_ids(begin, end) && end - begin > longest_alone) {
-        share_bag(block, bag, begin, end);
-      }
+    int first_fragment = 0;
+    for (int64_t first = begin;;) {
+      const int count = static_cast<int>(least<int64_t>(end - first, kWindowIds));
+      const bool is_last = first + count == end;
+      block.each_thread([&](int thread) { describe(window, thread, first, count); });
+      block.barrier();
+      sum(block, count, first_fragment, first != begin, is_last);
+      // A row that is wider than the block takes several passes over the ids.
+      first = is_last ? begin : first + count;
+      if (is_last && (first_fragment += kBlockThreads) >= fragments) return;
+      block.barrier();
+      block.each_thread([&](int thread) { clear(window, thread); });
+      block.barrier();
     }
   }
 
  private:
-  static constexpr int kWidth = Fragment::kWidth;
-  // fp32 loads fewer rows at once, because it gains more from leaving registers for more threads.
-  static constexpr int kRowsInFlight = kWidth == kWidestFragment ? 8 : 4;
-  using Sums = float[kWidth];
-
-  EMBSERVE_INLINE int lanes() const { return 1 << lane_bits_; }
-  EMBSERVE_INLINE int groups() const { return kBlockThreads >> lane_bits_; }
-  EMBSERVE_INLINE int lane_of(int thread) const { return thread & (lanes() - 1); }
-  EMBSERVE_INLINE int group_of(int thread) const { return thread >> lane_bits_; }
-
-  EMBSERVE_INLINE int64_t offset(int bag) const { return offsets_[bag]; }
-
-  EMBSERVE_INLINE float* destination(int bag, int64_t begin) const {
-    return call_.destination(out_, bag, begin, feature_.dim);
+  EMBSERVE_INLINE RowType type() const {
+    return kRowType == kMixedTypes ? feature_.type : static_cast<RowType>(kRowType);
   }
 
-  // Returns whether it skipped a long bag, which the whole block must then share.
-  EMBSERVE_INLINE bool pool_short_bags(int thread, int longest) const {
-    bool left_one = false;
+  EMBSERVE_INLINE static void clear(Window& window, int thread) {
+    EMBSERVE_UNROLL
+    for (int i = 0; i < kIdsPerThread; ++i) window.steps[thread + i * kBlockThreads].out = nullptr;
+  }
+
+  // A bag with invalid offsets counts as shorter than 0.
+  EMBSERVE_INLINE bool has_bag_shorter_than(int length, int thread) const {
+    bool found = false;
     EMBSERVE_NO_UNROLL
-    for (int bag = group_of(thread); bag < bag_count_; bag += groups()) {
-      const int64_t begin = offset(bag), end = offset(bag + 1);
-      if (!call_.holds_ids(begin, end)) {
-        launch_.report(LookupStatus::kBadOffsets);
-        if (feature_.pooling != Pooling::kNone) poison(lane_of(thread), destination(bag, 0));
-      } else if (end - begin > longest) {
-        left_one = true;
-      } else if (feature_.pooling == Pooling::kNone) {
-        copy_rows(lane_of(thread), begin, end, 1, destination(bag, begin));
-      } else {
-        pool(lane_of(thread), begin, static_cast<int>(end - begin), destination(bag, begin));
+    for (int bag = thread; bag < bag_count_; bag += kBlockThreads) {
+      const int64_t begin = offsets_[bag], end = offsets_[bag + 1];
+      found |= !call_.holds_ids(begin, end) || end - begin < length;
+    }
+    return found;
+  }
+
+  // Zeroes the empty bags. If any offset is invalid, it sets all bags to NaN and returns false.
+  template <class Block>
+  EMBSERVE_INLINE bool fill_bags_without_ids(Block& block) const {
+    const bool valid = !block.any_thread([&](int thread) { return has_bag_shorter_than(0, thread); });
+    if (!valid) report(status_, LookupStatus::kBadOffsets);
+    if (feature_.pooling == Pooling::kNone) return valid;
+    block.each_thread([&](int thread) {
+      EMBSERVE_NO_UNROLL
+      for (int bag = thread / kWarpThreads; bag < bag_count_; bag += kBlockThreads / kWarpThreads) {
+        if (valid && offsets_[bag] != offsets_[bag + 1]) continue;
+        float* out = call_.destination(out_, bag, 0, feature_.dim);
+        EMBSERVE_NO_UNROLL
+        for (int column = thread % kWarpThreads; column < feature_.dim; column += kWarpThreads) {
+          out[column] = valid ? 0 : not_a_number();
+        }
+      }
+    });
+    return valid;
+  }
+
+  // Describes the thread's part of the window of `count` ids from `first`.
+  EMBSERVE_INLINE void describe(Window& window, int thread, int64_t first, int count) const {
+    uint64_t ids[kIdsPerThread] = {};
+    float weights[kIdsPerThread] = {};
+    EMBSERVE_UNROLL
+    for (int i = 0; i < kIdsPerThread; ++i) {
+      const int at = thread + i * kBlockThreads;
+      if (at >= count) continue;
+      ids[i] = call_.ids[first + at];
+      weights[i] = call_.weights ? call_.weights[first + at] : 1;
+    }
+    mark_results(window, thread, first, count);  // This runs while the ids are on their way.
+    EMBSERVE_UNROLL
+    for (int i = 0; i < kIdsPerThread; ++i) {
+      const int at = thread + i * kBlockThreads;
+      const bool bad = at < count && ids[i] >= static_cast<uint64_t>(feature_.row_count);
+      if (bad) report(status_, LookupStatus::kBadId);
+      const uint32_t row_bytes = feature_.row_bytes;
+      window.rows[at] = at < count && !bad ? feature_.rows + ids[i] * row_bytes : nullptr;
+      window.steps[at].weight = bad ? not_a_number() : weights[i];
+    }
+  }
+
+  // Marks each id that completes a result: the last id of a pooled bag, or every unpooled id.
+  EMBSERVE_INLINE void mark_results(Window& window, int thread, int64_t first, int count) const {
+    const auto within = [&](int64_t id) {
+      return static_cast<int>(least<int64_t>(greatest<int64_t>(id - first, 0), count));
+    };
+    EMBSERVE_NO_UNROLL
+    for (int bag = thread; bag < bag_count_; bag += kBlockThreads) {
+      const int64_t begin = offsets_[bag], end = offsets_[bag + 1];
+      const int64_t marked = feature_.pooling == Pooling::kNone ? begin : greatest(begin, end - 1);
+      const float scale = feature_.pooling == Pooling::kMean ? 1 / static_cast<float>(end - begin) : 1;
+      float* out = call_.destination(out_, bag, begin, feature_.dim);
+      EMBSERVE_NO_UNROLL
+      for (int at = within(marked), stop = within(end); at < stop; ++at) {
+        window.steps[at].out = out + (first + at - marked) * feature_.dim;
+        window.steps[at].scale = scale;
       }
     }
-    return left_one;
   }
 
   template <class Block>
-  EMBSERVE_INLINE void share_bag(Block& block, int bag, int64_t begin, int64_t end) const {
-    float* out = destination(bag, begin);
-    if (feature_.pooling == Pooling::kNone) {
-      block.each_thread([&](int thread) {
-        const int group = group_of(thread);
-        copy_rows(lane_of(thread), begin + group, end, groups(), out + group * feature_.dim);
-      });
-      return;
-    }
-    float* partial = block.scratch();
-    const int64_t per_group = (end - begin + groups() - 1) * lanes() / kBlockThreads;
-    EMBSERVE_NO_UNROLL
-    for (int first = 0; first < fragments_; first += lanes()) {
-      block.each_thread([&](int thread) {
-        const int fragment = first + lane_of(thread);
-        if (fragment >= fragments_) return;
-        const int64_t from = begin + group_of(thread) * per_group;
-        Sums sums;
-        add_rows(fragment, from, least(per_group, end - from), sums);
-        EMBSERVE_UNROLL
-        for (int i = 0; i < kWidth; ++i) partial[thread * kWidth + i] = sums[i];
-      });
-      block.barrier();
-      // Adds the groups' partial sums in a fixed order, so that results are reproducible.
-      block.each_thread([&](int thread) {
-        const int columns = least(lanes() * kWidth, feature_.dim - first * kWidth);
-        EMBSERVE_NO_UNROLL
-        for (int column = thread; column < columns; column += kBlockThreads) {
-          float total = 0;
-          for (int group = 0; group < groups(); ++group) {
-            total += partial[group * lanes() * kWidth + column];
-          }
-          out[first * kWidth + column] = total * scale(end - begin);
-        }
-      });
-      block.barrier();
-    }
-  }
-
-  EMBSERVE_INLINE void pool(int lane, int64_t first, int count, float* out) const {
-    EMBSERVE_NO_UNROLL
-    for (int fragment = lane; fragment < fragments_; fragment += lanes()) {
-      Sums sums;
-      add_rows(fragment, first, count, sums);
-      store(fragment, sums, scale(count), out);
-    }
-  }
-
-  EMBSERVE_INLINE void copy_rows(int lane, int64_t begin, int64_t end, int step, float* out) const {
-    EMBSERVE_NO_UNROLL
-    for (int64_t i = begin; i < end; i += step) {
-      pool(lane, i, 1, out + (i - begin) * feature_.dim);
-    }
-  }
-
-  EMBSERVE_INLINE void poison(int lane, float* out) const {
-    EMBSERVE_NO_UNROLL
-    for (int column = lane; column < feature_.dim; column += lanes()) out[column] = not_a_number();
-  }
-
-  // Sets `sums` to one fragment of the weighted sum of the rows that `count` ids name.
-  template <class Count>
-  EMBSERVE_INLINE void add_rows(int fragment, int64_t first, Count count, Sums& sums) const {
-    EMBSERVE_UNROLL
-    for (int i = 0; i < kWidth; ++i) sums[i] = 0;
-    float bias = 0;
-    bool good = true;
-    EMBSERVE_NO_UNROLL
-    for (; count >= kRowsInFlight; count -= kRowsInFlight, first += kRowsInFlight) {
-      good &= add_some<kRowsInFlight>(fragment, first, sums, bias);
-    }
-    if (kRowsInFlight > 4 && count >= 4) {
-      good &= add_some<4>(fragment, first, sums, bias);
-      count -= 4, first += 4;
-    }
-    if (count >= 2) {
-      good &= add_some<2>(fragment, first, sums, bias);
-      count -= 2, first += 2;
-    }
-    if (count >= 1) good &= add_some<1>(fragment, first, sums, bias);
-    if (!good) {
-      launch_.report(LookupStatus::kBadId);
-      bias = not_a_number();
-    }
-    EMBSERVE_UNROLL
-    for (int i = 0; i < kWidth; ++i) sums[i] += bias;
-  }
-
-  // Adds `kCount` rows, or returns false on a bad id. All loads start first, so they overlap.
-  template <int kCount>
-  EMBSERVE_INLINE bool add_some(int fragment, int64_t first, Sums& sums, float& bias) const {
-    int64_t ids[kCount];
-    call_.ids.wide ? load_ids<int64_t>(first, ids) : load_ids<int32_t>(first, ids);
-    bool good = true;
-    EMBSERVE_UNROLL
-    for (int64_t id : ids)
-      good &= static_cast<uint64_t>(id) < static_cast<uint64_t>(feature_.row_count);
-    if (!good) return false;
-    Fragment loaded[kCount];
-    EMBSERVE_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      loaded[i].load(feature_.rows + ids[i] * feature_.row_bytes, feature_.row_bytes, fragment);
-    }
-    EMBSERVE_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const float weight = call_.weights ? load_readonly<float>(call_.weights + first + i) : 1;
-      loaded[i].add_to(sums, bias, weight);
-    }
-    return true;
-  }
-
-  template <class Id, int kCount>
-  EMBSERVE_INLINE void load_ids(int64_t first, int64_t (&ids)[kCount]) const {
-    const Id* from = static_cast<const Id*>(call_.ids.data) + first;
-    EMBSERVE_UNROLL
-    for (int i = 0; i < kCount; ++i) ids[i] = load_readonly<Id>(from + i);
-  }
-
-  EMBSERVE_INLINE void store(int fragment, const Sums& sums, float scale, float* row) const {
-    float* out = row + fragment * kWidth;
-    const int count = feature_.dim - fragment * kWidth;
-    if constexpr (kWidth % 4 == 0) {
-      if (count >= kWidth && reinterpret_cast<uintptr_t>(out) % 16 == 0) {
-        EMBSERVE_UNROLL
-        for (int i = 0; i < kWidth; i += 4) {
-          store_four(out + i, sums[i] * scale, sums[i + 1] * scale, sums[i + 2] * scale,
-                     sums[i + 3] * scale);
-        }
-        return;
-      }
-    }
-    EMBSERVE_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      if (i < count) out[i] = sums[i] * scale;
-    }
-  }
-
-  EMBSERVE_INLINE float scale(int64_t length) const {
-    return feature_.pooling == Pooling::kMean && length > 1 ? 1 / static_cast<float>(length) : 1;
+  EMBSERVE_INLINE void sum(Block& block, int count, int first_fragment, bool continues,
+                           bool is_last) const {
+    with_fragment_type(type(), feature_.row_bytes, [&](auto fragment) {
+      WindowSums<decltype(fragment)>(block.window(), count, feature_.dim, feature_.row_bytes,
+                                     first_fragment)
+          .run(block, continues, is_last);
+    });
   }
 
   EMBSERVE_INLINE static float not_a_number() { return float_from_bits(0x7fc00000); }
 
-  const Launch& launch_;
   const LookupCall& call_;
   const Feature& feature_;
+  LookupStatus* const status_;
   const Indices offsets_;
-  float* const out_;
   const int bag_count_;
-  const int fragments_;
-  int lane_bits_ = 0;
+  float* const out_;
 };
 
 }  // namespace embserve::cuda

@@ -12,9 +12,12 @@ from embserve.compiler.dense.backend.packing import Packer
 from embserve.compiler.dense.compiler import DenseCompiler
 from embserve.compiler.dense.standalone import CompiledStage
 from embserve.compiler.interpreter import Interpreter
+from embserve.compiler.simplify import simplify
 from embserve.convert.export.entry import Entry
 from embserve.convert.export.live import cut_live
 from embserve.model.graph import ROWS, Ref, Stage
+from embserve.runtime.runners.cuda.lane import Lane
+from embserve.runtime.runners.cuda.steps import CheckedStage
 
 # `x` and `y` are [B, 4, 6], `v` is [B, 6], the integers `n` are [B, 6], `h` is [B, L, 6], and
 # the booleans `pad` are [B, L]. `m` has the layers.
@@ -142,12 +145,15 @@ def graph():
     return cut_live(Entry(module, module, draw(3, 7)), [])[0].converted().graph
 
 
+def stage_of(graph, formula):
+    result = graph.dense.outputs[f"case_{list(CASES).index(formula)}"]
+    return Stage(graph.dense.nodes, {"result": result}).pruned()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("formula", CASES)
 def test_a_formula_matches_the_interpreter(graph, formula):
-    torch.manual_seed(0)
-    result = graph.dense.outputs[f"case_{list(CASES).index(formula)}"]
-    stage = Stage(graph.dense.nodes, {"result": result}).pruned()
+    stage = stage_of(graph, formula)
     sample = partial(dense_inputs, *graph.dense.reads("feature"))
     inputs, packer = stage.reads("input", "feature"), Packer("fp32")
     compiler = DenseCompiler(stage, graph.constants, inputs, lambda *s: alike(sample(*s)), packer)
@@ -156,3 +162,30 @@ def test_a_formula_matches_the_interpreter(graph, formula):
     for values in sample(9, 21), sample(1, 1), sample(2, 2):
         found, expected = compiled(values, []), oracle(values, [])
         torch.testing.assert_close(found, expected, rtol=2e-5, atol=2e-5, equal_nan=True)
+
+
+def replayed(stage, first, then):
+    """Captures a CUDA graph on the values `first`, and returns its results for the values `then`."""
+    lane = Lane(torch.device("cuda", 0))
+    with lane.current():
+        held = {ref: t.cuda() if torch.is_tensor(t) else t for ref, t in first.items()}
+        stage(held, [])
+        graph, results = lane.capture(lambda: stage(held, []))
+        for ref in held.keys() - {ROWS}:
+            held[ref].copy_(then[ref])
+        graph.enqueue(lane.stream)
+    lane.stream.synchronize()
+    return results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("formula", CASES)
+def test_a_formula_keeps_its_answer_under_a_gpus_checks(graph, formula, device):
+    stage, sample = stage_of(graph, formula), partial(dense_inputs, *graph.dense.reads("feature"))
+    values = sample(9, 21)
+    checked = CheckedStage(*simplify(stage, graph.constants, values), torch.device(device))
+    found, checks = checked(values, []) if device == "cpu" else replayed(checked, sample(9, 21), values)
+    assert not any(check.failed for check in checks)
+    expected = Interpreter(stage, graph.constants)(values, [])
+    close = {"rtol": 2e-5, "atol": 2e-5, "equal_nan": True, "check_device": False}
+    torch.testing.assert_close(found, expected, **close)

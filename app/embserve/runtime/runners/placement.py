@@ -4,17 +4,13 @@ import logging
 
 import torch
 
-from embserve.compiler.index_origins import indices_of
 from embserve.errors import ModelError
-from embserve.model.graph import Stage
 from embserve.model.manifest import TOWER, Manifest
 from embserve.tables import cuda
 
 _log = logging.getLogger("embserve.model")
 # GPU memory that is kept free for activations, CUDA graphs and cuBLAS.
 _RESERVED_BYTES = 2 << 30
-# The results of these operations are valid indices, whatever values a request holds.
-_BOUNDED = ("argmax", "argmin", "sym_numel", "sym_size")
 
 
 def choose_device(wanted: str | torch.device) -> torch.device:
@@ -59,18 +55,3 @@ def tables_on_gpu(manifest: Manifest, budget: int) -> frozenset[str]:
             break
         chosen.append(table.name)
     return frozenset(chosen)
-
-
-def refuse_unchecked_indices(dense: Stage) -> None:
-    """Refuses indices from inputs, because one bad index on a GPU would break every model there."""
-    origins = {ref: ref.name for ref in dense.reads("input")}
-    for node in dense.nodes:
-        for ref in indices_of(node):
-            if ref in origins:
-                raise ModelError(
-                    f"{node.op} takes its indices from input {origins[ref]!r}, which can't be "
-                    "checked before it runs on a GPU: serve this model with --device cpu"
-                )
-        behind = [origins[ref] for ref in node.reads() if ref in origins]
-        if behind and node.family not in _BOUNDED:
-            origins[node.ref] = behind[0]

@@ -23,7 +23,7 @@ class BatchViews:
         batch: _native.Batch,
         layout: _native.BatchLayout,
         merged: torch.Tensor,
-        pooled: torch.Tensor,
+        features: Sequence[torch.Tensor],
     ) -> Values:
         rows = layout.dense_rows
         values: Values = {ROWS: rows}
@@ -31,7 +31,7 @@ class BatchViews:
         for (ref, dtype), start, shape in places:
             size = rows * prod(shape) * dtype.itemsize
             values[ref] = merged[start : start + size].view(dtype).view(rows, *shape)
-        values.update(zip(self._features, split_features(batch, pooled), strict=True))
+        values.update(zip(self._features, features, strict=True))
         return values
 
     def outputs(self, results: dict[str, torch.Tensor], rows: int) -> list[torch.Tensor]:
