@@ -1,8 +1,10 @@
 import gc
 import logging
+import os
 
 import pytest
 
+import embserve
 from embserve.tables import cuda
 
 pytest.register_assert_rewrite("tests.helpers")
@@ -10,6 +12,11 @@ pytest.register_assert_rewrite("tests.helpers")
 
 # These go first, so that no worker starts one when the others are nearly done.
 LONGEST = "on_ray", "package", "lowest", "contexts", "docs", "commands", "repository"
+
+
+def pytest_configure():
+    # Servers read this variable themselves. `make gpu-check` sets it to rerun tests on a GPU.
+    embserve.load.__kwdefaults__["device"] = os.environ.get("EMBSERVE_DEVICE", "cpu")
 
 
 def pytest_collection_modifyitems(items):

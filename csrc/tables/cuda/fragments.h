@@ -11,19 +11,13 @@
 #include "tables/row_format.h"
 
 #ifndef TUNE_K
-#define TUNE_K 4
+#define TUNE_K 8
 #endif
-#ifndef TUNE_HALF
-#define TUNE_HALF 8
+#ifndef TUNE_GUESS
+#define TUNE_GUESS 0
 #endif
-#ifndef TUNE_PREFETCH
-#define TUNE_PREFETCH 1
-#endif
-#ifndef TUNE_STREAM
-#define TUNE_STREAM 0
-#endif
-#ifndef TUNE_NOALLOC
-#define TUNE_NOALLOC 0
+#ifndef TUNE_SHORT
+#define TUNE_SHORT 4
 #endif
 namespace embserve::cuda {
 
@@ -58,13 +52,40 @@ EMBSERVE_INLINE T load_readonly(const void* address) {
 #endif
 }
 
+EMBSERVE_INLINE void prefetch_near(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
 EMBSERVE_INLINE void store_four(float* address, float a, float b, float c, float d) {
 #ifdef __CUDA_ARCH__
-  if (TUNE_STREAM) __stcs(reinterpret_cast<float4*>(address), float4{a, b, c, d}); else
   *reinterpret_cast<float4*>(address) = float4{a, b, c, d};
 #else
   *reinterpret_cast<Packet<float, 4>*>(address) = {{a, b, c, d}};
 #endif
+}
+
+// Writes `sums` times `scale` as fragment `index` of the result `out`, which has `dim` elements.
+template <int kWidth>
+EMBSERVE_INLINE void store_fragment(const Packet<float, kWidth>& sums, float scale, float* out,
+                                    int index, int dim) {
+  out += index * kWidth;
+  const int count = dim - index * kWidth;
+  const auto scaled = [&](int i) { return sums.at[i] * scale; };
+  if constexpr (kWidth % 4 == 0) {
+    if (count >= kWidth && reinterpret_cast<uintptr_t>(out) % 16 == 0) {
+      EMBSERVE_UNROLL
+      for (int i = 0; i < kWidth; i += 4) {
+        store_four(out + i, scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
+      }
+      return;
+    }
+  }
+  EMBSERVE_UNROLL
+  for (int i = 0; i < kWidth; ++i) {
+    if (i < count) out[i] = scaled(i);
+  }
 }
 
 EMBSERVE_INLINE float widen_fp16(uint16_t bits) {
@@ -75,51 +96,51 @@ EMBSERVE_INLINE float widen_fp16(uint16_t bits) {
 #endif
 }
 
-// Returns how many elements of a row each thread takes: 16 bytes of floats, or 8 codes. If a float
-// row's size isn't a multiple of 16 bytes, such loads would be misaligned, so a thread takes one.
-EMBSERVE_INLINE constexpr int fragment_width(RowType type, int row_bytes) {
-  return is_quantized(type) ? 8 : row_bytes % 16 == 0 ? (type == RowType::kFp32 ? 4 : TUNE_HALF) : 1;
+constexpr int kWidestFragment = 8;
+
+// Returns how many elements of a row each thread takes: 8 codes, or 4 floats. If a float row's width
+// isn't a multiple of 4, such loads would be misaligned, so a thread takes one.
+EMBSERVE_INLINE constexpr int fragment_width(RowType type, int dim) {
+  return is_quantized(type) ? kWidestFragment : dim % 4 == 0 ? 4 : 1;
 }
 
-EMBSERVE_INLINE int fragment_count(RowType type, int dim, int row_bytes) {
-  const int width = fragment_width(type, row_bytes);
+EMBSERVE_INLINE int fragment_count(RowType type, int dim) {
+  const int width = fragment_width(type, dim);
   return (dim + width - 1) >> ceil_log2(width);
 }
-
-#ifndef TUNE_WIDEST
-#define TUNE_WIDEST 8
-#endif
-constexpr int kWidestFragment = TUNE_WIDEST;
 
 template <RowType kType, int kElements>
 class Fragment {
  public:
   static constexpr int kWidth = kElements;
-  static constexpr bool kHasBias = is_quantized(kType);
-  static constexpr int kInFlight = TUNE_K;
+  // How many rows a thread loads at once. More would not fit in its registers.
+  static constexpr int kInFlight = is_quantized(kType) ? 4 : TUNE_K;
+  using Sums = Packet<float, kWidth>;
 
   EMBSERVE_INLINE void load(const uint8_t* row, int row_bytes, int index) {
-#if defined(__CUDA_ARCH__) && TUNE_NOALLOC
-    if constexpr (sizeof(Words) == 16) {
-      asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(words_.at[0]), "=r"(words_.at[1]), "=r"(words_.at[2]), "=r"(words_.at[3]) : "l"(row + index * sizeof(Words)));
-    } else if constexpr (sizeof(Words) == 8) {
-      asm("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(words_.at[0]), "=r"(words_.at[1]) : "l"(row + index * sizeof(Words)));
-    } else
-#endif
     words_ = load_readonly<Words>(row + index * sizeof(Words));
     if constexpr (is_quantized(kType)) {
       affine_ = load_readonly<Affine>(row + row_bytes - sizeof(Affine));
     }
   }
 
-  // Adds the weighted elements to `sums`. Biases go to `bias`, which the caller adds at the end.
-  EMBSERVE_INLINE void add_to(float (&sums)[kWidth], float& bias, float weight) const {
+  // Adds the weighted elements to `sums`. Biases go to `bias`, which `with_bias` adds at the end.
+  EMBSERVE_INLINE void add_to(Sums& sums, float& bias, float weight) const {
     if constexpr (is_quantized(kType)) {
       bias += weight * affine_.bias;
       weight *= affine_.scale;
     }
     EMBSERVE_UNROLL
-    for (int i = 0; i < kWidth; ++i) sums[i] += weight * element(i);
+    for (int i = 0; i < kWidth; ++i) sums.at[i] += weight * element(i);
+  }
+
+  EMBSERVE_INLINE static Sums with_bias(const Sums& unbiased, float bias) {
+    Sums sums = unbiased;
+    if constexpr (is_quantized(kType)) {
+      EMBSERVE_UNROLL
+      for (float& sum : sums.at) sum += bias;
+    }
+    return sums;
   }
 
  private:
@@ -147,9 +168,9 @@ class Fragment {
 };
 
 template <RowType kType, class Use>
-EMBSERVE_INLINE void with_fragment_width(int row_bytes, Use use) {
-  constexpr int kWidth = fragment_width(kType, /*row_bytes=*/16);
-  if (fragment_width(kType, row_bytes) == kWidth) {
+EMBSERVE_INLINE void with_fragment_width(int dim, Use use) {
+  constexpr int kWidth = fragment_width(kType, /*dim=*/4);
+  if (fragment_width(kType, dim) == kWidth) {
     use(Fragment<kType, kWidth>{});
   } else if constexpr (!is_quantized(kType)) {
     use(Fragment<kType, 1>{});
@@ -158,20 +179,20 @@ EMBSERVE_INLINE void with_fragment_width(int row_bytes, Use use) {
 
 // Calls `use` with an empty fragment of the type that suits such rows.
 template <class Use>
-EMBSERVE_INLINE void with_fragment_type(RowType type, int row_bytes, Use use) {
+EMBSERVE_INLINE void with_fragment_type(RowType type, int dim, Use use) {
   switch (type) {
     case RowType::kFp32:
-      return with_fragment_width<RowType::kFp32>(row_bytes, use);
+      return with_fragment_width<RowType::kFp32>(dim, use);
     case RowType::kFp16:
-      return with_fragment_width<RowType::kFp16>(row_bytes, use);
+      return with_fragment_width<RowType::kFp16>(dim, use);
     case RowType::kBf16:
-      return with_fragment_width<RowType::kBf16>(row_bytes, use);
+      return with_fragment_width<RowType::kBf16>(dim, use);
     case RowType::kInt8:
-      return with_fragment_width<RowType::kInt8>(row_bytes, use);
+      return with_fragment_width<RowType::kInt8>(dim, use);
     case RowType::kInt4:
-      return with_fragment_width<RowType::kInt4>(row_bytes, use);
+      return with_fragment_width<RowType::kInt4>(dim, use);
     case RowType::kInt2:
-      return with_fragment_width<RowType::kInt2>(row_bytes, use);
+      return with_fragment_width<RowType::kInt2>(dim, use);
   }
 }
 

@@ -21,6 +21,7 @@ struct Launch {
   // The exponent of a tile's size: in bags if the launch is even, and else in bags plus ids.
   int32_t tile_bits;
   int32_t row_type;  // The row type that all features have, or kMixedTypes.
+  int32_t mean_length;
 };
 
 #ifndef TUNE_RESIDENT
@@ -36,7 +37,7 @@ constexpr int resident_threads(int row_type) {
 inline Launch make_launch(const LookupCall& call, LookupStatus* status, bool balanced, int bits, int row_type) {
   const int64_t work = call.id_count + call.batch * call.feature_count;
   const int64_t tiles = balanced ? (work >> bits) + call.feature_count : ceil_div<int64_t>(call.batch, 1 << bits);
-  return {call, status, tiles + 1, balanced ? 1 : call.feature_count, balanced, bits, row_type};
+  return {call, status, tiles + 1, balanced ? 1 : call.feature_count, balanced, bits, row_type, call.batch && call.id_count % (call.batch * call.feature_count) == 0 ? int(call.id_count / (call.batch * call.feature_count)) : 0};
 }
 
 // `host_features` is the host's copy of `call.features`. The call must have at least one feature.
@@ -50,7 +51,11 @@ inline Launch plan_launch(const LookupCall& call, const Feature* host_features,
   const int64_t resident = multiprocessors * resident_threads(row_type) / kBlockThreads;
   const bool balanced = (call.id_count > bags && bags > resident) || call.feature_count > kMostGridRows;
   const int64_t work = balanced ? call.id_count + bags : bags;
-  return make_launch(call, status, balanced, ceil_log2(static_cast<uint32_t>(least<int64_t>(work / resident + 1, balanced ? 256 : 32))), row_type);
+  // Tiles grow until all blocks fit on the GPU at once, but no further than one window: larger
+  // tiles save little, and leave multiprocessors idle at the end unless there are many rounds.
+  const int64_t fitting = work / resident + 1;
+  const int bits = fitting > 8 * kBlockThreads ? kBlockBits + 1 : least(ceil_log2(fitting), kBlockBits);
+  return make_launch(call, status, balanced, bits, row_type);
 }
 
 // A block's tile is number `index` of its feature's tiles, each of which has 2^bits bags.
@@ -120,6 +125,12 @@ EMBSERVE_INLINE void run_block(const Launch& launch, uint32_t column, int row, B
   if (first_bag >= slot.bag_count) return;
   const int bags = static_cast<int>(least<int64_t>(1 << place.bits, slot.bag_count - first_bag));
   const Indices offsets = call.offsets.from(slot.first_bag + first_bag);
+  if (TUNE_GUESS && launch.mean_length) {
+    block.each_thread([&](int thread) {
+      const int64_t id = (slot.first_bag + first_bag) * launch.mean_length + thread;
+      if (thread < bags * launch.mean_length && id < call.id_count) prefetch_near(call.ids.from(id).data);
+    });
+  }
   const Feature feature = call.features[place.feature];
   Tile<kRowType>(call, feature, launch.status, offsets, bags, call.first_row(slot, first_bag)).run(block);
 }

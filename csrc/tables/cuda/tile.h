@@ -1,6 +1,7 @@
 // One thread block's work in a CUDA lookup: a tile, which is a few consecutive bags of one feature.
 // The block checks the tile's offsets. Then it takes the ids a window at a time: each thread checks
-// and describes its own ids, and window.h sums their rows.
+// and describes its own ids, and window.h sums their rows. A tile of a few short bags skips the
+// window, because its time goes to starting the loads and not to the rows themselves.
 //
 // Threads interact only through `Block`, so tests can run this same source on the CPU:
 //   block.each_thread(f)   calls f(thread) for all threads
@@ -16,6 +17,7 @@
 namespace embserve::cuda {
 
 constexpr int kWarpThreads = 32;
+constexpr int kShortBagIds = TUNE_SHORT ? TUNE_SHORT : 1;
 constexpr int kMixedTypes = kRowTypeCount;
 
 // Reports a fault through `status`, which may be null. If threads race, any one of them wins.
@@ -39,9 +41,11 @@ class Tile {
 
   template <class Block>
   EMBSERVE_INLINE void run(Block& block) const {
+    const int fragments = fragment_count(type(), feature_.dim);
+    if (TUNE_SHORT && sum_if_short(block, fragments)) return;
+
     Window& window = block.window();
     const int64_t begin = offsets_[0], end = offsets_[bag_count_];
-    const int fragments = fragment_count(type(), feature_.dim, feature_.row_bytes);
     const bool all_hold_ids = !block.any_thread([&](int thread) {
       clear(window, thread);
       return has_bag_shorter_than(1, thread);
@@ -67,6 +71,70 @@ class Tile {
  private:
   EMBSERVE_INLINE RowType type() const {
     return kRowType == kMixedTypes ? feature_.type : static_cast<RowType>(kRowType);
+  }
+
+  EMBSERVE_INLINE float scale_for(int64_t length) const {
+    return feature_.pooling == Pooling::kMean && length ? 1 / static_cast<float>(length) : 1;
+  }
+
+  // Returns null for a bad id, and reports it.
+  EMBSERVE_INLINE const uint8_t* row_of(uint64_t id) const {
+    if (id < static_cast<uint64_t>(feature_.row_count)) {
+      return feature_.rows + id * static_cast<uint32_t>(feature_.row_bytes);
+    }
+    report(status_, LookupStatus::kBadId);
+    return nullptr;
+  }
+
+  // Does the whole tile and returns true, if every bag is short and can have threads of its own.
+  template <class Block>
+  EMBSERVE_INLINE bool sum_if_short(Block& block, int fragments) const {
+    const int lane_bits = ceil_log2(fragments);
+    const bool has_long_bag = block.any_thread([&](int thread) {
+      const int bag = least(thread, bag_count_ - 1);
+      const int64_t begin = offsets_[bag], end = offsets_[bag + 1];
+      return !call_.holds_ids(begin, end) || end - begin > kShortBagIds;
+    });
+    if (has_long_bag || bag_count_ > kBlockThreads >> lane_bits) return false;
+    if (!feature_.rows || feature_.pooling == Pooling::kNone) return false;
+    with_fragment_type(type(), feature_.dim, [&](auto fragment) {
+      block.each_thread([&](int thread) {
+        const int bag = thread >> lane_bits, index = thread - (bag << lane_bits);
+        if (bag < bag_count_ && index < fragments) sum_short_bag<decltype(fragment)>(bag, index);
+      });
+    });
+    return true;
+  }
+
+  template <class Fragment>
+  EMBSERVE_INLINE void sum_short_bag(int bag, int index) const {
+    const int64_t begin = offsets_[bag];
+    const int length = static_cast<int>(offsets_[bag + 1] - begin);
+    uint64_t ids[kShortBagIds] = {};
+    float weights[kShortBagIds] = {};
+    EMBSERVE_UNROLL
+    for (int i = 0; i < kShortBagIds; ++i) {
+      if (i >= length) break;
+      ids[i] = call_.ids[begin + i];
+      weights[i] = call_.weights ? call_.weights[begin + i] : 1;
+    }
+    Fragment loaded[kShortBagIds] = {};
+    EMBSERVE_UNROLL
+    for (int i = 0; i < kShortBagIds; ++i) {
+      if (i >= length) break;
+      if (const uint8_t* row = row_of(ids[i])) {
+        loaded[i].load(row, feature_.row_bytes, index);
+      } else {
+        weights[i] = not_a_number();
+      }
+    }
+    float* out = call_.destination(out_, bag, begin, feature_.dim);
+    const float scale = scale_for(length);
+    typename Fragment::Sums sums = {};
+    float bias = 0;
+    EMBSERVE_UNROLL
+    for (int i = 0; i < kShortBagIds; ++i) loaded[i].add_to(sums, bias, weights[i]);
+    store_fragment(Fragment::with_bias(sums, bias), scale, out, index, feature_.dim);
   }
 
   EMBSERVE_INLINE static void clear(Window& window, int thread) {
@@ -120,11 +188,9 @@ class Tile {
     EMBSERVE_UNROLL
     for (int i = 0; i < kIdsPerThread; ++i) {
       const int at = thread + i * kBlockThreads;
-      const bool bad = at < count && ids[i] >= static_cast<uint64_t>(feature_.row_count);
-      if (bad) report(status_, LookupStatus::kBadId);
-      const uint32_t row_bytes = feature_.row_bytes;
-      window.rows[at] = at < count && !bad ? feature_.rows + ids[i] * row_bytes : nullptr;
-      window.steps[at].weight = bad ? not_a_number() : weights[i];
+      const uint8_t* row = at < count ? row_of(ids[i]) : nullptr;
+      window.rows[at] = row;
+      window.steps[at].weight = at < count && !row ? not_a_number() : weights[i];
     }
   }
 
@@ -137,7 +203,7 @@ class Tile {
     for (int bag = thread; bag < bag_count_; bag += kBlockThreads) {
       const int64_t begin = offsets_[bag], end = offsets_[bag + 1];
       const int64_t marked = feature_.pooling == Pooling::kNone ? begin : greatest(begin, end - 1);
-      const float scale = feature_.pooling == Pooling::kMean ? 1 / static_cast<float>(end - begin) : 1;
+      const float scale = scale_for(end - begin);
       float* out = call_.destination(out_, bag, begin, feature_.dim);
       EMBSERVE_NO_UNROLL
       for (int at = within(marked), stop = within(end); at < stop; ++at) {
@@ -150,7 +216,7 @@ class Tile {
   template <class Block>
   EMBSERVE_INLINE void sum(Block& block, int count, int first_fragment, bool continues,
                            bool is_last) const {
-    with_fragment_type(type(), feature_.row_bytes, [&](auto fragment) {
+    with_fragment_type(type(), feature_.dim, [&](auto fragment) {
       WindowSums<decltype(fragment)>(block.window(), count, feature_.dim, feature_.row_bytes,
                                      first_fragment)
           .run(block, continues, is_last);

@@ -10,13 +10,10 @@
 
 namespace embserve::cuda {
 
-#ifndef TUNE_BLOCK_BITS
-#define TUNE_BLOCK_BITS 7
-#endif
 #ifndef TUNE_IDS
 #define TUNE_IDS 2
 #endif
-constexpr int kBlockBits = TUNE_BLOCK_BITS;
+constexpr int kBlockBits = 7;
 constexpr int kBlockThreads = 1 << kBlockBits;
 constexpr int kIdsPerThread = TUNE_IDS;
 constexpr int kWindowIds = kIdsPerThread * kBlockThreads;
@@ -71,7 +68,7 @@ class WindowSums {
   static constexpr int kWidth = Fragment::kWidth;
   static constexpr int kInFlight = Fragment::kInFlight;
   static_assert(kWindowIds % kInFlight == 0);
-  using Sums = Packet<float, kWidth>;
+  using Sums = typename Fragment::Sums;
 
   EMBSERVE_INLINE int lanes() const { return 1 << lane_bits_; }
   EMBSERVE_INLINE int first_id(int thread) const { return (thread >> lane_bits_) * share_; }
@@ -108,19 +105,19 @@ class WindowSums {
       EMBSERVE_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const Step step = window_.steps[id + i];
-        loaded[i].add_to(sums.at, bias, step.weight);
+        loaded[i].add_to(sums, bias, step.weight);
         if (!step.out) continue;
         if (head_end == Window::kPassesThrough) {
-          head(thread) = with_bias(sums, bias);
+          head(thread) = Fragment::with_bias(sums, bias);
           head_end = id + i;
         } else {
-          store(with_bias(sums, bias), step, own);
+          store(Fragment::with_bias(sums, bias), step, own);
         }
         sums = {};
         bias = 0;
       }
     }
-    tail(thread) = with_bias(sums, bias);
+    tail(thread) = Fragment::with_bias(sums, bias);
     window_.head_ends[thread] = head_end;
     return head_end >= 0;
   }
@@ -148,31 +145,7 @@ class WindowSums {
   }
 
   EMBSERVE_INLINE void store(const Sums& sums, const Step& step, int fragment) const {
-    float* out = step.out + fragment * kWidth;
-    const int count = dim_ - fragment * kWidth;
-    const auto scaled = [&](int i) { return sums.at[i] * step.scale; };
-    if constexpr (kWidth % 4 == 0) {
-      if (count >= kWidth && reinterpret_cast<uintptr_t>(out) % 16 == 0) {
-        EMBSERVE_UNROLL
-        for (int i = 0; i < kWidth; i += 4) {
-          store_four(out + i, scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
-        }
-        return;
-      }
-    }
-    EMBSERVE_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      if (i < count) out[i] = scaled(i);
-    }
-  }
-
-  EMBSERVE_INLINE static Sums with_bias(const Sums& unbiased, float bias) {
-    Sums sums = unbiased;
-    if constexpr (Fragment::kHasBias) {
-      EMBSERVE_UNROLL
-      for (float& sum : sums.at) sum += bias;
-    }
-    return sums;
+    store_fragment(sums, step.scale, step.out, fragment, dim_);
   }
 
   Window& window_;

@@ -83,4 +83,5 @@ def test_a_stage_that_cannot_be_captured_runs_op_by_op(attender, monkeypatch, ca
 @pytest.mark.gpu
 def test_a_lane_leaves_its_stream_to_the_next():
     device = torch.device("cuda", 0)
-    assert Lane(device).stream.handle == Lane(device).stream.handle
+    first = Lane(device).stream.handle
+    assert Lane(device).stream.handle == first
