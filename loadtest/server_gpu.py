@@ -12,7 +12,13 @@ from pathlib import Path
 import torch
 
 from loadtest.harness import wrk
-from loadtest.harness.timing import describe_cpu, interleaved, print_header, print_row, require_equal
+from loadtest.harness.timing import (
+    describe_cpu,
+    interleaved,
+    print_header,
+    print_row,
+    require_equal,
+)
 from loadtest.workloads import dlrm_small
 from loadtest.workloads.gpu_models import MODELS, GpuModel
 from loadtest.workloads.sequence import Request

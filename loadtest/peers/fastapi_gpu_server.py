@@ -36,7 +36,9 @@ def on_device(request: Request, device: str) -> dict[str, torch.Tensor]:
         if inputs:
             joined = torch.from_numpy(np.fromiter(chain(*inputs.values()), dtype)).to(device)
             parts = joined.split([len(values) for values in inputs.values()])
-            tensors |= {n: part.view(request.shapes[n]) for n, part in zip(inputs, parts, strict=True)}
+            tensors |= {
+                n: part.view(request.shapes[n]) for n, part in zip(inputs, parts, strict=True)
+            }
     return tensors
 
 

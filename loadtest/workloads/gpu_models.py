@@ -46,7 +46,11 @@ def _dlrm() -> GpuModel:
     def for_embserve(request: Request) -> Request:
         bags = request["ids"].view(-1, dlrm_small.TABLES, dlrm_small.BAG).transpose(0, 1)
         lengths = torch.full(bags.shape[:2], dlrm_small.BAG).flatten()
-        return {"dense": request["dense"], "sparse.values": bags.flatten(), "sparse.lengths": lengths}
+        return {
+            "dense": request["dense"],
+            "sparse.values": bags.flatten(),
+            "sparse.lengths": lengths,
+        }
 
     model = dlrm_small.build()
     stacked, store = StackedDlrm(model), partial(dlrm_small.store, model)

@@ -93,8 +93,15 @@ def test_raw_values_give_the_cpus_answers(gpu_table_bytes):
     users, items = raw_examples(inputs["user"]), raw_examples(inputs["item"])
     requests = [
         {
-            "context": {"user": user, "history": items[:length], "dense": [1.0] * inputs["dense"].shape[0]},
-            "instances": [{"item": item, "genres": raw_examples(inputs["genres"])[:2]} for item in [*items, "new"]],
+            "context": {
+                "user": user,
+                "history": items[:length],
+                "dense": [1.0] * inputs["dense"].shape[0],
+            },
+            "instances": [
+                {"item": item, "genres": raw_examples(inputs["genres"])[:2]}
+                for item in [*items, "new"]
+            ],
             "top_k": 3,
         }
         for user in users
@@ -104,7 +111,9 @@ def test_raw_values_give_the_cpus_answers(gpu_table_bytes):
     with Server("--demo") as cpu, Server("--demo", *on_gpu) as gpu:
         for request in requests:
             expected, found = (server.predict("demo", request).json() for server in (cpu, gpu))
-            torch.testing.assert_close(found["predictions"], expected["predictions"], rtol=0, atol=1e-5)
+            torch.testing.assert_close(
+                found["predictions"], expected["predictions"], rtol=0, atol=1e-5
+            )
         assert gpu.metric("embserve_kernel_calls_total", op="cuda_graph") > 0
 
 

@@ -14,8 +14,8 @@ namespace embserve::testing {
 class LookupCase {
  public:
   LookupCase(unsigned seed, int64_t batch, bool unpooled) : random_(seed), unpooled_(unpooled) {
-    constexpr int kWidths[] = {1,  2,  3,  4,  7,  8,   12,  16,  17,
-                               24, 32, 33, 64, 96, 128, 130, 256, 300, 1100};
+    constexpr int kWidths[] = {1,  2,  3,  4,  7,   8,   12,  16,  17,  24,
+                               32, 33, 64, 96, 128, 130, 256, 300, 1100};
     const int features = seed % 60 == 8 ? 70 : 1 + below(6);
     const int common_width = kWidths[below(std::size(kWidths))];
     for (int i = 0; i < features; ++i) {

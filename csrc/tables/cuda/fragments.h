@@ -10,15 +10,6 @@
 
 #include "tables/row_format.h"
 
-#ifndef TUNE_K
-#define TUNE_K 8
-#endif
-#ifndef TUNE_GUESS
-#define TUNE_GUESS 0
-#endif
-#ifndef TUNE_SHORT
-#define TUNE_SHORT 4
-#endif
 namespace embserve::cuda {
 
 // Returns the exponent of the smallest power of two that is at least `value`, which is positive.
@@ -49,12 +40,6 @@ EMBSERVE_INLINE T load_readonly(const void* address) {
   return read_unaligned<T>(&word);
 #else
   return *static_cast<const T*>(address);  // A typed load lets UBSan check the alignment.
-#endif
-}
-
-EMBSERVE_INLINE void prefetch_near(const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 #endif
 }
 
@@ -98,8 +83,8 @@ EMBSERVE_INLINE float widen_fp16(uint16_t bits) {
 
 constexpr int kWidestFragment = 8;
 
-// Returns how many elements of a row each thread takes: 8 codes, or 4 floats. If a float row's width
-// isn't a multiple of 4, such loads would be misaligned, so a thread takes one.
+// Returns how many elements of a row each thread takes: 8 codes, or 4 floats. If a float row's
+// width isn't a multiple of 4, such loads would be misaligned, so a thread takes one.
 EMBSERVE_INLINE constexpr int fragment_width(RowType type, int dim) {
   return is_quantized(type) ? kWidestFragment : dim % 4 == 0 ? 4 : 1;
 }
@@ -114,7 +99,7 @@ class Fragment {
  public:
   static constexpr int kWidth = kElements;
   // How many rows a thread loads at once. More would not fit in its registers.
-  static constexpr int kInFlight = is_quantized(kType) ? 4 : TUNE_K;
+  static constexpr int kInFlight = bits_of(kType) == 16 ? 8 : 4;
   using Sums = Packet<float, kWidth>;
 
   EMBSERVE_INLINE void load(const uint8_t* row, int row_bytes, int index) {

@@ -1,8 +1,9 @@
 // Splits a CUDA lookup into tiles (see tile.h), and assigns one tile to each thread block.
 //
 // A launch is either even or balanced. In an even launch every tile has the same number of bags. In
-// a balanced launch every tile has about the same work, so a feature with long bags gets more tiles.
-// Only the GPU can read the offsets, so each block of a balanced launch searches for its feature.
+// a balanced launch every tile has about the same work, so a feature with long bags gets more
+// tiles. Only the GPU can read the offsets, so each block of a balanced launch searches for its
+// feature.
 #pragma once
 
 #include "tables/cuda/tile.h"
@@ -21,23 +22,18 @@ struct Launch {
   // The exponent of a tile's size: in bags if the launch is even, and else in bags plus ids.
   int32_t tile_bits;
   int32_t row_type;  // The row type that all features have, or kMixedTypes.
-  int32_t mean_length;
 };
 
-#ifndef TUNE_RESIDENT
-#define TUNE_RESIDENT 1024
-#endif
 // Returns how many threads should fit on a multiprocessor, which limits each thread's registers. A
 // kernel for one row type needs fewer registers than the kernel for mixed types.
-constexpr int resident_threads(int row_type) {
-  if (row_type == kMixedTypes) return 768;
-  return TUNE_RESIDENT;
-}
+constexpr int resident_threads(int row_type) { return row_type == kMixedTypes ? 768 : 1024; }
 
-inline Launch make_launch(const LookupCall& call, LookupStatus* status, bool balanced, int bits, int row_type) {
-  const int64_t work = call.id_count + call.batch * call.feature_count;
-  const int64_t tiles = balanced ? (work >> bits) + call.feature_count : ceil_div<int64_t>(call.batch, 1 << bits);
-  return {call, status, tiles + 1, balanced ? 1 : call.feature_count, balanced, bits, row_type, call.batch && call.id_count % (call.batch * call.feature_count) == 0 ? int(call.id_count / (call.batch * call.feature_count)) : 0};
+// Returns the exponent of a tile's size, for a GPU that runs `resident` blocks at once. A small
+// launch gets the smallest tiles that all run at once. In a large one, each tile costs a start, and
+// the last tiles leave the GPU partly idle, so the best size grows as the root of the work.
+inline int choose_tile_bits(int64_t work, int64_t resident) {
+  const int all_at_once = ceil_log2(work / resident + 1);
+  return least(all_at_once, greatest(kBlockBits, all_at_once / 2 + 2));
 }
 
 // `host_features` is the host's copy of `call.features`. The call must have at least one feature.
@@ -49,13 +45,14 @@ inline Launch plan_launch(const LookupCall& call, const Feature* host_features,
   }
   const int64_t bags = call.batch * call.feature_count;
   const int64_t resident = multiprocessors * resident_threads(row_type) / kBlockThreads;
-  const bool balanced = (call.id_count > bags && bags > resident) || call.feature_count > kMostGridRows;
-  const int64_t work = balanced ? call.id_count + bags : bags;
-  // Tiles grow until all blocks fit on the GPU at once, but no further than one window: larger
-  // tiles save little, and leave multiprocessors idle at the end unless there are many rounds.
-  const int64_t fitting = work / resident + 1;
-  const int bits = fitting > 8 * kBlockThreads ? kBlockBits + 1 : least(ceil_log2(fitting), kBlockBits);
-  return make_launch(call, status, balanced, bits, row_type);
+  if ((call.id_count > bags && bags > resident) || call.feature_count > kMostGridRows) {
+    const int64_t work = call.id_count + bags;
+    const int bits = choose_tile_bits(work, resident);
+    return {call, status, (work >> bits) + call.feature_count + 1, 1, true, bits, row_type};
+  }
+  const int bits = choose_tile_bits(bags, resident);
+  const int64_t tiles = ceil_div(call.batch, int64_t{1} << bits);
+  return {call, status, tiles + 1, call.feature_count, false, bits, row_type};
 }
 
 // A block's tile is number `index` of its feature's tiles, each of which has 2^bits bags.
@@ -125,14 +122,9 @@ EMBSERVE_INLINE void run_block(const Launch& launch, uint32_t column, int row, B
   if (first_bag >= slot.bag_count) return;
   const int bags = static_cast<int>(least<int64_t>(1 << place.bits, slot.bag_count - first_bag));
   const Indices offsets = call.offsets.from(slot.first_bag + first_bag);
-  if (TUNE_GUESS && launch.mean_length) {
-    block.each_thread([&](int thread) {
-      const int64_t id = (slot.first_bag + first_bag) * launch.mean_length + thread;
-      if (thread < bags * launch.mean_length && id < call.id_count) prefetch_near(call.ids.from(id).data);
-    });
-  }
   const Feature feature = call.features[place.feature];
-  Tile<kRowType>(call, feature, launch.status, offsets, bags, call.first_row(slot, first_bag)).run(block);
+  Tile<kRowType>(call, feature, launch.status, offsets, bags, call.first_row(slot, first_bag))
+      .run(block);
 }
 
 }  // namespace embserve::cuda

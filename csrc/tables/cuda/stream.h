@@ -1,5 +1,5 @@
-// Streams, copies and CUDA graphs, for a caller that doesn't include CUDA's headers. Failures of the
-// CUDA runtime are thrown as std::runtime_error. One thread uses a stream at a time.
+// Streams, copies and CUDA graphs, for a caller that doesn't include CUDA's headers. Failures of
+// the CUDA runtime are thrown as std::runtime_error. One thread uses a stream at a time.
 #pragma once
 
 #include <cstddef>

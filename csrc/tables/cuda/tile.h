@@ -17,7 +17,7 @@
 namespace embserve::cuda {
 
 constexpr int kWarpThreads = 32;
-constexpr int kShortBagIds = TUNE_SHORT ? TUNE_SHORT : 1;
+constexpr int kShortBagIds = 4;
 constexpr int kMixedTypes = kRowTypeCount;
 
 // Reports a fault through `status`, which may be null. If threads race, any one of them wins.
@@ -42,7 +42,7 @@ class Tile {
   template <class Block>
   EMBSERVE_INLINE void run(Block& block) const {
     const int fragments = fragment_count(type(), feature_.dim);
-    if (TUNE_SHORT && sum_if_short(block, fragments)) return;
+    if (sum_if_short(block, fragments)) return;
 
     Window& window = block.window();
     const int64_t begin = offsets_[0], end = offsets_[bag_count_];
@@ -156,7 +156,8 @@ class Tile {
   // Zeroes the empty bags. If any offset is invalid, it sets all bags to NaN and returns false.
   template <class Block>
   EMBSERVE_INLINE bool fill_bags_without_ids(Block& block) const {
-    const bool valid = !block.any_thread([&](int thread) { return has_bag_shorter_than(0, thread); });
+    const bool valid =
+        !block.any_thread([&](int thread) { return has_bag_shorter_than(0, thread); });
     if (!valid) report(status_, LookupStatus::kBadOffsets);
     if (feature_.pooling == Pooling::kNone) return valid;
     block.each_thread([&](int thread) {

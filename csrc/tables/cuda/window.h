@@ -10,12 +10,9 @@
 
 namespace embserve::cuda {
 
-#ifndef TUNE_IDS
-#define TUNE_IDS 2
-#endif
 constexpr int kBlockBits = 7;
 constexpr int kBlockThreads = 1 << kBlockBits;
-constexpr int kIdsPerThread = TUNE_IDS;
+constexpr int kIdsPerThread = 2;
 constexpr int kWindowIds = kIdsPerThread * kBlockThreads;
 
 // What to do with one id's row.
@@ -56,8 +53,8 @@ class WindowSums {
         lane_bits_(lane_bits_for(ceil_div<uint32_t>(dim, kWidth))),
         share_(round_up<uint32_t>(((count - 1) >> (kBlockBits - lane_bits_)) + 1, kInFlight)) {}
 
-  // `continues` says that the previous window left a sum to go on from, and `is_last` that no window
-  // will go on from this one.
+  // `continues` says that the previous window left a sum to go on from, and `is_last` that no
+  // window will go on from this one.
   template <class Block>
   EMBSERVE_INLINE void run(Block& block, bool continues, bool is_last) const {
     const bool split = block.any_thread([&](int thread) { return sum_share(thread, continues); });

@@ -184,7 +184,9 @@ def test_a_formula_keeps_its_answer_under_a_gpus_checks(graph, formula, device):
     stage, sample = stage_of(graph, formula), partial(dense_inputs, *graph.dense.reads("feature"))
     values = sample(9, 21)
     checked = CheckedStage(*simplify(stage, graph.constants, values), torch.device(device))
-    found, checks = checked(values, []) if device == "cpu" else replayed(checked, sample(9, 21), values)
+    found, checks = (
+        checked(values, []) if device == "cpu" else replayed(checked, sample(9, 21), values)
+    )
     assert not any(check.failed for check in checks)
     expected = Interpreter(stage, graph.constants)(values, [])
     close = {"rtol": 2e-5, "atol": 2e-5, "equal_nan": True, "check_device": False}

@@ -88,7 +88,9 @@ class CudaRunner:
         self._host_features = [i for i, f in enumerate(parts.features) if f.table.data.is_cpu]
         isa = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         row_types = dict.fromkeys(f.table.dtype for f in parts.features if f.table.data.is_cuda)
-        lookups = [Kernel("lookup", str(device), isa, "int64", t, "fp32", "fp32") for t in row_types]
+        lookups = [
+            Kernel("lookup", str(device), isa, "int64", t, "fp32", "fp32") for t in row_types
+        ]
         self._lookup_kernels = _native.KernelList(lookups) if lookups else None
         self._dense: CheckedStage | None = None
         if parts.graph:
