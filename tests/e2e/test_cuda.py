@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from itertools import count
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +17,7 @@ import embserve
 from embserve.model.sample_requests import raw_examples
 from embserve.runtime.memory import release_memory
 from embserve.storage.version_folder import read_manifest
+from tests.helpers.grpc_clients import GrpcClient, infer_request
 from tests.helpers.models import Attender, Ranker, T, bare_tables, converted, store
 from tests.helpers.reference import assert_close
 from tests.helpers.server import ADMIN_TOKEN, Server, body, wait_until
@@ -157,6 +159,32 @@ def test_swaps_and_row_updates_beside_requests_that_capture_graphs(tmp_path):
         assert set().union(*(caller.result() for caller in callers)) == {0, 1}
         assert [record for record in server.log() if record["level"] != "info"] == []
         assert server.stop() == 0
+
+
+@pytest.mark.gpu
+def test_a_trainer_on_the_gpu_pushes_to_http_workers_and_grpc_on_the_gpu(tmp_path):
+    def drawn(rows):
+        return {name: tensor.cuda() for name, tensor in Ranker.inputs(rows).items()}
+
+    module = Ranker().cuda()
+    embserve.save(module, tmp_path / "m", tuple(drawn(5).values()))
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    publisher = embserve.Publisher(module, tmp_path / "m")
+    with (
+        Server(tmp_path, "--device", "cuda", "--http-workers", 2, "--grpc-port", 0) as server,
+        GrpcClient(server.grpc_address) as client,
+    ):
+        for rows in 3, 40, 700:
+            optimizer.zero_grad()
+            module(**drawn(64))["logit"].square().mean().backward()
+            optimizer.step()
+            server.await_update(publisher.push())
+            inputs = drawn(rows)
+            expected = module(**inputs)["logit"].detach().cpu()
+            arrays = {name: tensor.cpu().numpy() for name, tensor in inputs.items()}
+            assert_close(server.infer("m", arrays).outputs["logit"], expected)
+            raw = client.call("ModelInfer", infer_request("m", arrays)).raw_output_contents[1]
+            assert_close(np.frombuffer(raw, np.float32).reshape(rows, 1).copy(), expected)
 
 
 @pytest.mark.gpu

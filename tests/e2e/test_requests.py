@@ -119,6 +119,7 @@ def test_top_k_of_candidates_for_one_user(server, k):
     assert outputs["probability"].tolist() == scores[best].tolist()
 
 
+@pytest.mark.cpu_only
 def test_requests_in_one_batch_keep_their_own_fate_options_and_dtypes(server):
     requests = [slow_body([index % 4], trace=True) for index in range(7)]
     requests[0]["inputs"][0]["datatype"] = "INT32"

@@ -87,6 +87,7 @@ def test_no_filter_starves_a_partitioned_search(large, retrieve):
     ],
     ids=str,
 )
+@pytest.mark.cpu_only
 def test_a_partitioned_search_keeps_its_recall_under_a_filter(large, condition, is_usual):
     model, vectors, printed = large
     assert float(printed.partition("best 100 is ")[2][:5]) >= 0.95
@@ -325,6 +326,7 @@ def test_any_width_and_any_scale_give_the_true_top(tmp_path, echo, width):
 
 
 @pytest.mark.parametrize("condition", [None, {"lot": {"$lt": 8}}])
+@pytest.mark.cpu_only
 def test_recall_holds_for_new_items_far_from_every_partition(tmp_path, echo, condition):
     columns = {"item": np.arange(40_000), "vector": as_lists(clustered(40_000))}
     columns["lot"] = columns["item"] % 100

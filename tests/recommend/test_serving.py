@@ -37,6 +37,7 @@ def server(towers):
         yield running
 
 
+@pytest.mark.cpu_only
 def test_a_trace_and_the_metrics_show_each_stage(towers, server):
     names = "items_searched", "short_results", "unknown_keys", "recommendations"
     before = [server.metric(f"embserve_{name}_total") for name in names]

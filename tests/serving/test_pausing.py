@@ -1,4 +1,4 @@
-"""Applies row updates while lookups run. The GPU check runs this with only torch and NumPy."""
+"""Applies row updates while lookups run."""
 
 import asyncio
 

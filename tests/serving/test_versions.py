@@ -290,6 +290,7 @@ def test_free_memory_follows_the_cgroup(tmp_path, group, files):
     assert available_memory(tmp_path) == 1024
 
 
+@pytest.mark.cpu_only
 def test_threads_are_sized_to_the_affinity_mask_and_not_the_host(model, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
@@ -302,6 +303,7 @@ def resident_bytes(file):
     return int(mapping.partition("Rss:")[2].split()[0]) << 10
 
 
+@pytest.mark.cpu_only
 def test_mapped_tables_are_touched_before_they_serve(tmp_path):
     first = publish(tmp_path / "m", 1, shape=(2**21, 2))
     with InProcess(tmp_path, table_memory="mmap") as server:

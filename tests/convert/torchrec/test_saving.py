@@ -155,6 +155,8 @@ def test_a_model_with_pooled_features_a_history_and_two_heads(tmp_path):
 
 @pytest.mark.parametrize("body", BODIES)
 def test_ways_to_read_bags(tmp_path, body):
+    if body == "padded by default":
+        pytest.importorskip("torchrec", "1.7", "before 1.7, TorchRec fixes the longest length")
     check(Custom(BODIES[body]), custom_batch(), tmp_path)
 
 
