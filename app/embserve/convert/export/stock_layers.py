@@ -31,7 +31,9 @@ def traceable() -> Iterator[None]:
         return is_causal is True
 
     causal = patch.object(transformer, "_detect_is_causal_mask", trust_the_hint)
-    with causal, torch.fx.traceback.preserve_node_meta():
+    # If opt_einsum is installed, torch plans an einsum with it, and that fixes every size.
+    unplanned = torch.backends.opt_einsum.flags(enabled=False)
+    with causal, unplanned, torch.fx.traceback.preserve_node_meta():
         yield
 
 
