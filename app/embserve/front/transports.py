@@ -44,9 +44,11 @@ class Transports:
     ) -> None:
         """`api` answers every route but inference. `Acceptor` explains `counts` and `place`."""
         limits, tls = options.limits, options.tls
-        app = App(InferHandler(link, options.access, limits.largest_body), api)
+        infer = InferHandler(link, options.access, limits.largest_body)
         self._link, self._grpc = link, None
-        self._http = HttpServer(app, listener, limits, tls, link.hold, counts, place)
+        self._http = HttpServer(
+            App(infer, api), listener, limits, tls, link.hold, counts, place, infer.shortcut
+        )
         if options.grpc_address:
             from embserve.grpc.server import GrpcServer
 

@@ -50,7 +50,7 @@ class ShardApp:
         named, update = _PATH.fullmatch(scope["path"]), headers.get(_UPDATE, b"")
         if not named or not update.isdigit():
             raise RequestError(f"a shard takes only inference requests, with {UPDATE_HEADER}")
-        body = scope.get("whole_body") or await read_body(headers, receive, ANY_SIZE)
+        body = await read_body(headers, receive, ANY_SIZE)
         part = self._shard.find(named[1])
         if named[2] == "search":
             return await asyncio.to_thread(part.search, body, int(update)), []

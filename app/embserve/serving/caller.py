@@ -1,6 +1,7 @@
 """The state of one client that transports share with the serving layer. It needs no torch."""
 
 import asyncio
+from collections.abc import Callable
 
 from embserve.errors import ErrorKind, RequestError
 
@@ -8,13 +9,16 @@ from embserve.errors import ErrorKind, RequestError
 class Caller:
     """One connection, which runs one request at a time. Use it only on the event loop."""
 
-    __slots__ = ("_waiting", "gone", "is_behind", "model", "reply_bytes")
+    __slots__ = ("_waiting", "gone", "is_behind", "model", "on_leave", "reply_bytes")
 
     def __init__(self) -> None:
         self.gone = False
         self.is_behind = False  # Whether the connection has replies that it hasn't read.
         self.model = ""  # The model of the last reply, whose budget pays for unsent replies.
         self.reply_bytes = 0  # The last reply stays in memory until all of it has been sent.
+        self.on_leave: Callable[[RequestError], None] | None = (
+            None  # Ends a request with no future.
+        )
         self._waiting: asyncio.Future[None] | None = None
 
     def watch(self, future: asyncio.Future[None]) -> asyncio.Future[None]:
@@ -30,6 +34,8 @@ class Caller:
         waiting, self._waiting = self._waiting, None
         if waiting and not waiting.done():
             waiting.set_exception(caller_left())
+        if self.on_leave:
+            self.on_leave(caller_left())
 
 
 def caller_left() -> RequestError:

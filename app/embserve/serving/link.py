@@ -7,6 +7,7 @@
 """
 
 import asyncio
+from collections.abc import Callable
 from enum import IntEnum
 from itertools import count
 
@@ -28,7 +29,7 @@ class Operation(IntEnum):
 
 
 class Exchange:
-    """One request. The attributes after `heard` are set once `has_ended` is true."""
+    """One request. The attributes from `request_id` on are set once `has_ended` is true."""
 
     __slots__ = (
         "body",
@@ -37,19 +38,24 @@ class Exchange:
         "heard",
         "json_bytes",
         "model",
+        "on_end",
         "request_id",
         "ticket",
     )
 
+    heard: asyncio.Future[None]  # An exchange with an `on_end` has no use for this.
     request_id: bytes
     model: str  # Empty if the request has reached none.
     body: bytes
     json_bytes: int  # The length of the reply's JSON if binary tensors follow it, or else 0.
 
-    def __init__(self, ticket: int, heard: asyncio.Future[None]) -> None:
-        self.ticket, self.heard = ticket, heard
+    def __init__(self, ticket: int, on_end: "OnEnd | None") -> None:
+        self.ticket, self.on_end = ticket, on_end
         self.has_ended = False
         self.error: Exception | None = None
+
+
+OnEnd = Callable[[Exchange], None]
 
 
 class Link:
@@ -86,15 +92,17 @@ class Link:
         size: int,
         json_bytes: int,
         body: bytes | None,
+        on_end: OnEnd | None = None,
     ) -> Exchange:
         """Begins a request. Without a `body`, send one by `more` once the engine wants it.
 
         `size` is the body's length, and `json_bytes` that of the JSON before its binary tensors.
-        Either is 0 if it is unknown.
+        Either is 0 if it is unknown. With a `body`, `on_end` can take the place of awaiting
+        `heard`, which costs a future and a turn of the loop. It must not raise.
         """
         ticket = next(self._tickets)
         self._end.ask(ticket, operation, model, version, traceparent, size, json_bytes, body)
-        return self._await_answer(ticket)
+        return self._await_answer(ticket, on_end)
 
     def more(self, exchange: Exchange, chunk: bytes, ends_body: bool) -> None:
         if not exchange.has_ended:
@@ -124,8 +132,10 @@ class Link:
             self._end.hold(model, size)
             self._plan_turn()
 
-    def _await_answer(self, ticket: int) -> Exchange:
-        self._open[ticket] = exchange = Exchange(ticket, self._loop.create_future())
+    def _await_answer(self, ticket: int, on_end: OnEnd | None = None) -> Exchange:
+        self._open[ticket] = exchange = Exchange(ticket, on_end)
+        if not on_end:
+            exchange.heard = self._loop.create_future()
         self._plan_turn()
         return exchange
 
@@ -161,7 +171,9 @@ class Link:
                     refusals += cause == ErrorKind.OVERLOADED
             elif (exchange := self._open[ticket]).error:
                 continue  # It has been aborted since the engine said to go on.
-            if not exchange.heard.done():
+            if exchange.on_end:
+                exchange.on_end(exchange)
+            elif not exchange.heard.done():
                 exchange.heard.set_result(None)
             if reply and held:  # By then the transport has sent the reply, or holds it itself.
                 self._loop.call_soon(self.hold, exchange.model, -held)

@@ -1,7 +1,10 @@
-"""The inference routes, in plain ASGI. They pass each request to the engine, and need no torch.
+"""The inference routes. They pass each request to the engine, and need no torch.
 
-They create no asyncio task or timer, because HTTP overhead is most of a small request's cost.
+They create no asyncio task or timer, because HTTP overhead is most of a small request's cost. The
+usual request takes `shortcut`, and the rest go through ASGI.
 """
+
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
@@ -9,7 +12,8 @@ from embserve.errors import RequestError
 from embserve.http.access import Access
 from embserve.http.transport.body import ENCODING, JSON_LENGTH, BodyReader, json_length, stated_size
 from embserve.http.transport.infer_paths import Route
-from embserve.http.transport.refusals import JSON, error_reply, refusal_for
+from embserve.http.transport.quick_request import Respond
+from embserve.http.transport.refusals import JSON, Headers, error_reply, refusal_for
 from embserve.serving.caller import Caller
 from embserve.serving.link import Exchange, Link, Operation
 
@@ -22,6 +26,34 @@ class InferHandler:
     def __init__(self, link: Link, access: Access, largest_body: int) -> None:
         self._link, self._access, self._limit = link, access, largest_body
 
+    def shortcut(self, route: Route, scope: Scope, body: bytes, respond: Respond) -> bool:
+        """Takes a request whose body has arrived whole, unless it needs more than passing on."""
+        link, headers, size = self._link, dict(scope["headers"]), len(body)
+        model, version, operation = route
+        if (
+            not 0 < size <= self._limit
+            or ENCODING in headers
+            # In overload, a large body is copied to the engine only once that has admitted it.
+            or (size > _LARGEST_BODY_UNASKED and link.pacer.is_refusing)
+            or self._access.refusal(operation, scope)
+        ):
+            return False
+        try:
+            json_bytes = _json_bytes(operation, headers)
+        except RequestError:
+            return False
+        caller, traceparent = scope["state"]["caller"], headers.get(b"traceparent", b"")
+
+        def end(exchange: Exchange) -> None:
+            caller.on_leave = None
+            respond(*_reply_to(exchange, caller))
+
+        exchange = link.ask(
+            _OPERATIONS[operation], model, version, traceparent, size, json_bytes, body, end
+        )
+        caller.on_leave = partial(link.abort, exchange)
+        return True
+
     async def __call__(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
         link, caller, headers = self._link, scope["state"]["caller"], dict(scope["headers"])
         model, version, operation = route
@@ -30,21 +62,15 @@ class InferHandler:
             exchange = link.refuse(refusal, traceparent)
             await exchange.heard
         else:
-            body, size, problem = None, 0, None
+            size, problem = 0, None
             try:
                 size = stated_size(headers, self._limit)
-                if JSON_LENGTH in headers and operation == "infer":
-                    json_bytes = json_length(headers[JSON_LENGTH])
-                # In overload, a large body is copied to the engine only once that has admitted it.
-                is_likely_refused = size > _LARGEST_BODY_UNASKED and link.pacer.is_refusing
-                if size and ENCODING not in headers and not is_likely_refused:
-                    body = scope.pop("whole_body", None)
+                json_bytes = _json_bytes(operation, headers)
             except RequestError as error:
                 problem = error
             exchange = link.ask(
-                _OPERATIONS[operation], model, version, traceparent, size, json_bytes, body
+                _OPERATIONS[operation], model, version, traceparent, size, json_bytes, None
             )
-            del body
             try:
                 if problem:
                     raise problem
@@ -56,19 +82,8 @@ class InferHandler:
                 if not exchange.has_ended:
                     await exchange.heard
 
-        if exchange.error:
-            refusal = refusal_for(exchange.error, exchange.request_id, exchange.model)
-            # The traceback would keep the body in memory until the next garbage collection.
-            exchange.error.__traceback__ = None
-            status, (reply, reply_headers) = refusal.status, error_reply(refusal)
-        elif exchange.json_bytes:
-            status, reply = 200, exchange.body
-            reply_headers = [_BINARY, (JSON_LENGTH, b"%d" % exchange.json_bytes)]
-        else:
-            status, reply, reply_headers = 200, exchange.body, [JSON]
+        status, reply_headers, reply = _reply_to(exchange, caller)
         size = len(reply)
-        reply_headers += (b"content-length", b"%d" % size), (b"x-request-id", exchange.request_id)
-        caller.model, caller.reply_bytes = exchange.model, size
         # Sending waits if the caller hasn't read an earlier reply on this connection.
         if is_behind := caller.is_behind:
             link.hold(exchange.model, size)
@@ -87,3 +102,25 @@ class InferHandler:
         while not exchange.has_ended:
             self._link.more(exchange, await reader.read(), reader.has_ended)
             await caller.watch(exchange.heard)
+
+
+def _json_bytes(operation: str, headers: dict[bytes, bytes]) -> int:
+    is_stated = JSON_LENGTH in headers and operation == "infer"
+    return json_length(headers[JSON_LENGTH]) if is_stated else 0
+
+
+def _reply_to(exchange: Exchange, caller: Caller) -> tuple[int, Headers, bytes]:
+    """Returns the status, headers and body, and notes on the caller what it has yet to read."""
+    if exchange.error:
+        refusal = refusal_for(exchange.error, exchange.request_id, exchange.model)
+        # The traceback would keep the body in memory until the next garbage collection.
+        exchange.error.__traceback__ = None
+        status, (body, headers) = refusal.status, error_reply(refusal)
+    elif exchange.json_bytes:
+        status, body = 200, exchange.body
+        headers = [_BINARY, (JSON_LENGTH, b"%d" % exchange.json_bytes)]
+    else:
+        status, body, headers = 200, exchange.body, [JSON]
+    headers += (b"content-length", b"%d" % len(body)), (b"x-request-id", exchange.request_id)
+    caller.model, caller.reply_bytes = exchange.model, len(body)
+    return status, headers, body

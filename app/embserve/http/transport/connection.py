@@ -15,13 +15,13 @@ from uvicorn.server import ServerState
 
 from embserve import _native
 from embserve.errors import is_out_of_memory
-from embserve.http.transport.infer_paths import plain_inference_path
+from embserve.http.transport.infer_paths import plain_inference
 from embserve.http.transport.outlet import Outlet, TlsOutlet
-from embserve.http.transport.quick_request import CLOSE, QuickRequest, head
+from embserve.http.transport.quick_request import CLOSE, QuickRequest, Shortcut, head
 from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
 from embserve.serving.caller import Caller
 
-_LARGEST_HEAD = 64 << 10
+_LARGEST_HEAD = _LARGEST_BODY_AWAITED = 64 << 10
 
 
 class _Phase(Enum):
@@ -51,6 +51,7 @@ class Connection(HttpToolsProtocol):
         self,
         config: Config,
         state: ServerState,
+        shortcut: Shortcut | None,
         largest_body: int,
         most_seconds: float,
         hold: Callable[[str, int], None],
@@ -60,13 +61,13 @@ class Connection(HttpToolsProtocol):
         # Tells a waiting request of a disconnect. Plain ASGI would need a task for each request.
         self._caller = Caller()
         self.app_state = {"caller": self._caller}
+        self._shortcut = shortcut
         self._largest_body, self._hold, self._on_lost = largest_body, hold, on_lost
         # The spread keeps connections that opened together from all reconnecting together.
         self._too_old_at = self.loop.time() + most_seconds * random.uniform(1, 1.1)
         self._unsent = "", 0
         self._head_bytes = 0
         self._answered = 0
-        # A quick request starts after the read that brought its head, with all that has come.
         self._is_unstarted = False
         self._quick: QuickRequest | None = None  # Set while such a request's body arrives.
         self._discarding = False
@@ -76,6 +77,8 @@ class Connection(HttpToolsProtocol):
 
     def sweep(self, now: float, idle_seconds: float, transfer_seconds: float) -> None:
         """Times out the connection if it has been in one phase of one request for too long."""
+        if self._quick:
+            self._wake(self._quick)
         if self._answered != self._seen_answered:  # A busy connection needs no closer look.
             self._seen, self._seen_answered = None, self._answered
             return
@@ -112,6 +115,8 @@ class Connection(HttpToolsProtocol):
         )
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self._quick:
+            self._wake(self._quick)  # A request must have started to be counted as abandoned.
         super().connection_lost(exc)
         self._count_unsent(0)
         self._caller.leave()
@@ -154,7 +159,9 @@ class Connection(HttpToolsProtocol):
                 # Ignores the upgrade, as HTTP allows. A new parser reads the request without it.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
                 self.parser = httptools.HttpRequestParser(self)
-        if self._quick:
+        # Many clients write the head and the body apart. A head alone waits for the body or for the
+        # next sweep, so that such a request can take the shortcut too.
+        if self._quick and (not self._is_unstarted or self._quick.has_unread or self._is_large()):
             self._wake(self._quick)
         if self.scope is not earlier:
             self._head_bytes = 0
@@ -166,7 +173,7 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         parser, cycle = self.parser, self.cycle
         if (
-            (path := plain_inference_path(self.url))
+            (target := plain_inference(self.url))
             and (cycle is None or cycle.response_complete)
             and parser.get_method() == b"POST"
             and parser.get_http_version() == "1.1"
@@ -175,8 +182,8 @@ class Connection(HttpToolsProtocol):
             and CLOSE not in self.server_state.default_headers
             and self.loop.time() < self._too_old_at
         ):
-            self.scope["method"], self.scope["path"] = "POST", path
             scope: Any = self.scope
+            scope["method"], (scope["path"], self._route) = "POST", target
             headers, done = self.server_state.default_headers, self.on_response_complete
             self._quick = QuickRequest(scope, self._outlet, self.flow, headers, done)
             self.cycle, self._is_unstarted = self._quick, True  # type: ignore[assignment]
@@ -195,6 +202,9 @@ class Connection(HttpToolsProtocol):
         if not request:
             return super().on_message_complete()
         request.more_body = False
+        if self._is_unstarted and self._shortcut and request.offer(self._shortcut, self._route):
+            self._is_unstarted = False
+            return None
         return self._wake(request)
 
     def on_response_complete(self) -> None:
@@ -210,6 +220,11 @@ class Connection(HttpToolsProtocol):
             request.start(self.app)
         else:
             request.message_event.set()
+
+    def _is_large(self) -> bool:
+        """A large body is refused or admitted before it comes, since its caller may be waiting."""
+        size = int(dict(self.headers).get(b"content-length", 0))
+        return size > min(_LARGEST_BODY_AWAITED, self._largest_body)
 
     def _resume_reading(self) -> None:
         if not self.transport.is_closing():
@@ -235,7 +250,7 @@ class Connection(HttpToolsProtocol):
         """
         if self._discarding or self.transport.is_closing():
             return
-        self._discarding = True
+        self._discarding, self._quick = True, None
         self._outlet.shut()
         self.pipeline.clear()
         if self.cycle and not self.cycle.response_complete:

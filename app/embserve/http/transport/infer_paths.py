@@ -18,7 +18,8 @@ def infer_route(path: str) -> Route | None:
 
 
 @lru_cache(maxsize=256)
-def plain_inference_path(url: bytes) -> str | None:
-    """Returns the URL as text if it is an inference route with no query and no escapes."""
+def plain_inference(url: bytes) -> tuple[str, Route] | None:
+    """Returns the path and route, if the URL is an inference route with no query and no escapes."""
     path = url.decode("latin-1")
-    return path if path.isascii() and set(path).isdisjoint("%?#") and infer_route(path) else None
+    route = infer_route(path) if path.isascii() and set(path).isdisjoint("%?#") else None
+    return (path, route) if route else None

@@ -1,8 +1,8 @@
 """A faster replacement for uvicorn's request cycle, for ordinary inference requests.
 
 uvicorn's cycle needs a task, an event and two checked writes, which cost more than a small
-inference. Here the same application runs without a task, so it may await only futures. It must also
-send its reply's body in one piece.
+inference. Here a whole body is first offered to a shortcut, which needs no coroutine. Otherwise the
+application runs without a task, so it may await only futures, and must send its reply in one piece.
 """
 
 import asyncio
@@ -14,11 +14,17 @@ from starlette.types import ASGIApp, Message, Scope
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
+from embserve.http.transport.infer_paths import Route
 from embserve.http.transport.refusals import Headers
 
 CLOSE = (b"connection", b"close")
 # Reading pauses while this much of a body waits for the application.
 _MOST_UNREAD_BYTES = 256 << 10
+
+# Sends a reply's status, headers and body.
+Respond = Callable[[int, Headers, bytes], None]
+# Returns whether it has taken the request. If it has, it responds on a later turn of the loop.
+Shortcut = Callable[[Route, Scope, bytes, Respond], bool]
 
 _log = logging.getLogger("embserve.http")
 
@@ -42,11 +48,21 @@ class QuickRequest:
         self._transport, self._flow, self._on_response = transport, flow, on_response
         self._default_headers = default_headers
         self._chunks: list[bytes] = []
-        self._unread, self._head = 0, b""
+        self._unread = 0
+
+    @property
+    def has_unread(self) -> bool:
+        return self._unread > 0
+
+    def offer(self, shortcut: Shortcut, route: Route) -> bool:
+        """Returns whether the shortcut has taken the request. All of the body must have arrived."""
+        if is_taken := shortcut(route, self.scope, b"".join(self._chunks), self._respond):
+            self._chunks.clear()
+            if self._unread > _MOST_UNREAD_BYTES:
+                self._flow.resume_reading()
+        return is_taken
 
     def start(self, app: ASGIApp) -> None:
-        if not self.more_body:  # The application may take the body from here, without receiving.
-            self.scope["whole_body"] = self._read()
         self._run: Any = app(self.scope, self._receive, self._send)  # A coroutine.
         self._step()
 
@@ -58,18 +74,13 @@ class QuickRequest:
             if self._unread > _MOST_UNREAD_BYTES:
                 self._flow.pause_reading()
 
-    def _read(self) -> bytes:
-        chunks, self._chunks, self._unread = self._chunks, [], 0
-        return b"".join(chunks)
-
     def _step(self, _ended: object = None) -> None:
         try:
             awaited: asyncio.Future[Any] = self._run.send(None)
         except StopIteration:
             pass
         except BaseException:
-            _log.exception("a request failed")
-            self._transport.close()
+            self._fail()
         else:
             awaited.add_done_callback(self._step)
 
@@ -79,27 +90,35 @@ class QuickRequest:
             await self.message_event.wait()
         if self.disconnected:
             return {"type": "http.disconnect"}
-        body = self.scope.pop("whole_body", None) or self._read()
+        body, self._chunks, self._unread = b"".join(self._chunks), [], 0
         self._flow.resume_reading()
         return {"type": "http.request", "body": body, "more_body": self.more_body}
 
     async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._start = message["status"], message["headers"]
+        else:
+            self._respond(*self._start, message["body"])
+
+    def _respond(self, status: int, headers: Headers, body: bytes) -> None:
         if self.disconnected:
             return
-        if not self.response_started:
-            self.response_started = True
-            headers = self._default_headers + message["headers"]
-            if not self.keep_alive:
-                headers.append(CLOSE)
-            self._head = head(STATUS_LINE[message["status"]], headers)
-            return
-        self._transport.writelines((self._head, message["body"]))
-        self.response_complete = True
+        headers = self._default_headers + headers
+        if not self.keep_alive:
+            headers.append(CLOSE)
+        try:
+            self._transport.writelines((head(STATUS_LINE[status], headers), body))
+        except Exception:
+            return self._fail()
+        self.response_started = self.response_complete = True
         self._chunks.clear()
-        self.scope.pop("whole_body", None)
         if not self.keep_alive:
             self._transport.close()
         self._on_response()
+
+    def _fail(self) -> None:
+        _log.exception("a request failed")
+        self._transport.close()
 
 
 def head(start_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:

@@ -17,7 +17,7 @@ from uvicorn.server import ServerState
 from embserve.http.transport.acceptor import Acceptor
 from embserve.http.transport.connection import Connection
 from embserve.http.transport.listening import Tls
-from embserve.http.transport.quick_request import CLOSE
+from embserve.http.transport.quick_request import CLOSE, Shortcut
 from embserve.machine import raise_open_files_limit
 
 _SWEEP_SECONDS = 0.5
@@ -46,6 +46,7 @@ class HttpServer:
         hold: Callable[[str, int], None] = lambda *_: None,
         counts: MutableSequence[int] | None = None,
         place: int = 0,
+        shortcut: Shortcut | None = None,
     ) -> None:
         """`hold` counts a model's unsent replies. `Acceptor` explains `counts` and `place`."""
         self._config = uvicorn.Config(
@@ -61,6 +62,7 @@ class HttpServer:
         )
         logging.getLogger("uvicorn.error").setLevel(max(logging.root.level, logging.WARNING))
         self._state, self._limits, self._hold = ServerState(), limits, hold
+        self._shortcut = shortcut
         self._tls = tls.context() if tls else None
         self._acceptor = Acceptor(
             listener, self._set_up, self._state.connections.__len__, counts or [0], place
@@ -104,6 +106,7 @@ class HttpServer:
         return Connection(
             self._config,
             self._state,
+            self._shortcut,
             largest_body=self._limits.largest_body,
             most_seconds=self._limits.most_seconds,
             hold=self._hold,
