@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import resource
 from collections.abc import Iterator
@@ -15,6 +16,12 @@ def usable_cpus(root: Path = Path("/")) -> int:
     """Counts the CPUs in the affinity mask, capped by the lowest cgroup CPU quota."""
     cpus = len(os.sched_getaffinity(0))
     return max(1, min([cpus, *(int(quota) for quota in _cpu_quotas(root))]))
+
+
+def cpu_name() -> str:
+    """Returns the CPU's model, or its architecture if the kernel names no model, as on Arm."""
+    named = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
+    return named[1] if named else platform.machine()
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -1,14 +1,12 @@
 """Times contenders in turn, checks that they agree, and prints the results as Markdown."""
 
-import platform
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from statistics import median
 
 import torch
 
 from embserve import _native
+from embserve.machine import cpu_name
 
 
 def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
@@ -33,10 +31,7 @@ def require_equal(name: str, found: torch.Tensor, expected: torch.Tensor, tolera
 
 
 def describe_cpu() -> str:
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return (
-        f"{named[1] if named else platform.machine()}, {_native.isa()}, torch {torch.__version__}"
-    )
+    return f"{cpu_name()}, {_native.isa()}, torch {torch.__version__}"
 
 
 def print_header(columns: Sequence[str]) -> None:

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from dataclasses import replace
 from inspect import Parameter, signature
 from pathlib import Path
 from threading import Event
@@ -62,7 +61,7 @@ def loadtest(
             "--admin-token",
             "TOKEN",
             "Server",
-            "Lets the tester read vocabulary entries from the model's metadata.",
+            "Lets the tester draw from the model's vocabularies.",
             envvar="EMBSERVE_ADMIN_TOKEN",
         ),
     ] = None,
@@ -82,8 +81,9 @@ def loadtest(
     **flags: Any,
 ) -> None:
     """Measure a server's latency and throughput. Exits with 3 if a threshold is missed."""
-    from embserve.loadgen import bodies, console, run
+    from embserve.loadgen import console, run, wording
     from embserve.loadgen.target import locate
+    from embserve.loadgen.vocabularies import Vocabularies
 
     given = {name: value for name, value in flags.items() if value not in (None, [], ())}
     scenario = scenarios.build(scenario_file, given)
@@ -91,14 +91,16 @@ def loadtest(
     target = locate(
         url, scenario.model, scenario.model_version, scenario.timeout, lines, ca_file, insecure
     )
-    examples = _examples_in(model_folder) if model_folder else {}
-    target = replace(target, admin_token=admin_token, examples=examples)
+    vocabularies = Vocabularies(target, admin_token, model_folder)
     _require_writable([json_file, report_file, input_data_file], [scenario_file, scenario.requests])
     if input_data_file:
-        _write(input_data_file, bodies.as_input_data(run.infer_requests(target, scenario)))
+        text, warnings = run.input_data(target, scenario, vocabularies)
+        sys.stderr.writelines(f"warning: {warning}\n" for warning in warnings)
+        _write(input_data_file, text)
         return
 
-    test, stop, progress = run.LoadTest(target, scenario), Event(), console.Progress(sys.stderr)
+    test = run.LoadTest(target, scenario, vocabularies)
+    stop, progress = Event(), console.Progress(sys.stderr)
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: stop.set())
     results = test.run(stop, progress)
@@ -106,26 +108,13 @@ def loadtest(
     is_output_taken = _STANDARD_OUTPUT in (json_file, report_file)
     print(console.summary(results), file=sys.stderr if is_output_taken else sys.stdout)
     if json_file:
-        _write(json_file, results.as_json())
+        _write(json_file, results.as_json(wording.headline(results)))
     if report_file:
         from embserve.loadgen.report import page
 
         _write(report_file, page(results))
     if results.interrupted or results.failures:
         raise typer.Exit(_INTERRUPTED if results.interrupted else _THRESHOLD_MISSED)
-
-
-def _examples_in(model: Path) -> dict[str, dict[str, list[Any]]]:
-    """Returns raw values for the metadata's `inputs` and `context`, as the server would choose."""
-    from embserve.model.sample_requests import raw_examples
-    from embserve.storage import version_folder
-
-    manifest = version_folder.read_manifest(version_folder.served_version(model))
-    found = {
-        name: {spec.name: raw_examples(spec) for spec in stage.inputs if spec.raw}
-        for name, stage in manifest.stages.items()
-    }
-    return {"inputs": found[""], "context": found[""] | found[manifest.query_stage or ""]}
 
 
 def _require_writable(outputs: list[Path | None], inputs: list[Path | None]) -> None:

@@ -5,6 +5,7 @@ import resource
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from threading import Event
+from time import monotonic
 
 import uvloop
 
@@ -50,7 +51,9 @@ def measure(
 
     gc.freeze()  # A full collection would pause the generator for tens of milliseconds.
     try:
+        began = monotonic()
         generator = uvloop.run(generate())
+        whole = round(monotonic() - began, 3)
     finally:
         gc.unfreeze()
     late = generator.lateness.milliseconds([99]).get("p99", 0)
@@ -64,7 +67,7 @@ def measure(
             f"{generator.held_back:,} requests waited for one. Either the server was overloaded, "
             "or --max-connections is too low."
         )
-    return replace(step, generator=replace(health, limited=bool(reason)))
+    return replace(step, whole_seconds=whole, generator=replace(health, limited=bool(reason)))
 
 
 def _why_limited(step: Step) -> str | None:

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterable
 from html import escape
+from itertools import zip_longest
 from typing import Any
 
 import matplotlib
@@ -12,10 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from embserve.loadgen.console import findings, table
+from embserve.loadgen import wording
 from embserve.loadgen.recorder import PERCENTILES
 from embserve.loadgen.results import Results, Step, figure
-from embserve.loadgen.scenario import ROUTE_NAMES
 
 _COLOURS = {"p50": "#2563eb", "p99": "#d97706", "max": "#9ca3af"}
 _RED, _GREEN = "#dc2626", "#059669"
@@ -41,11 +41,15 @@ h1, h2 { margin: 0 } h2 { font-size: 1.05rem }
 .finding { margin: .4rem 0; padding: .4rem .8rem; border-left: 4px solid #dc2626;
            background: #fef2f2 }
 .warning { border-color: #d97706; background: #fffbeb }
+.saturated { border-color: #d97706; background: #fffbeb }
+.headline { font-size: 1.25rem; font-weight: 600; margin: 1rem 0 0 }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem; margin: 1.25rem 0 }
+dt { color: #4b5563 } dd { margin: 0 }
 .result { border-color: #059669; background: #ecfdf5 }
 .charts { display: grid; gap: 1.5rem 2rem; margin: 1.5rem 0;
           grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)) }
 svg { width: 100%; height: auto }
-.scroll { overflow-x: auto; margin: .5rem 0 1.5rem }
+.scroll { overflow-x: auto; margin: .5rem 0 }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .6rem; text-align: right; white-space: nowrap;
          border-bottom: 1px solid #e5e7eb }
@@ -54,18 +58,32 @@ th:first-child, td:first-child { text-align: left }
 
 
 def page(results: Results) -> str:
-    step, title = results.headline, escape(f"Load test of {results.model}")
+    step, title = results.featured, escape(f"Load test of {results.model}")
     stages = "The server's own stage times"
     charts = [
         _against_throughput(results),
         _chart("Percentiles", f"At {step.load}.", _percentiles, step),
-        _chart("Timeline of latency", "By when requests were due.", _latency_timeline, step),
-        _chart("Timeline of throughput", "By when answers came.", _throughput_timeline, step),
-        _chart(stages, "Means over all its callers, with the warm-up.", _stages, step)
+        _chart(
+            "Timeline of latency",
+            f"At {step.load}, by when requests were due.",
+            _latency_timeline,
+            step,
+        ),
+        _chart(
+            "Timeline of throughput",
+            f"At {step.load}, by when answers came.",
+            _throughput_timeline,
+            step,
+        ),
+        _chart(
+            stages, f"At {step.load}. Means over all its callers, with the warm-up.", _stages, step
+        )
         if step.server_stages_ms
         else _section(stages, "The server reports none.", ""),
     ]
-    notices = (f'<p class="finding {k}">{k.title()}: {escape(t)}</p>' for k, t in findings(results))
+    if limit := next((s for s in results.steps if _is_limit(s, results)), None):
+        charts.append(_chart("How busy each part was", f"At {limit.load}.", _busy, limit))
+    facts = "".join(f"<dt>{k}</dt><dd>{escape(v)}</dd>" for k, v in wording.facts(results).items())
     settings = [
         [key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
         for key, value in results.scenario.items()
@@ -79,31 +97,53 @@ def page(results: Results) -> str:
 <title>{title}</title>
 <style>{_PAGE_STYLE}</style>
 <h1>{title}</h1>
-<p class="note">{escape(results.url)} · {ROUTE_NAMES[results.route]} · {results.started_at} ·
-{step.load} for {step.seconds:g} s</p>
-<div class="tiles">{_tiles(step)}</div>
-{"".join(notices)}
-<div class="charts">{"".join(charts)}</div>
+<p class="note">{results.started_at}</p>
+<p class="headline">{escape(wording.headline(results))}</p>
+<div class="tiles">{_tiles(results)}</div>
+{_notices(wording.conclusions(results))}
+<dl>{facts}</dl>
 <h2>Steps</h2>
-{_table(table(results.steps))}
+<p class="note">{escape(results.sustained_rule)}</p>
+{_table(wording.table(results.steps), [step.saturated for step in results.steps])}
+{_notices(wording.findings(results))}
+<div class="charts">{"".join(charts)}</div>
 <details><summary>Scenario</summary>{_table([["Key", "Value"], *settings])}</details>
 </html>
 """
 
 
-def _tiles(step: Step) -> str:
-    tiles = {"answers a second": figure(step.throughput)}
-    for name in ("p50", "p99", "max") if step.latency_ms else ():
-        tiles[name] = f"{figure(step.latency_ms[name])} ms"
+def _is_limit(step: Step, results: Results) -> bool:
+    """Whether the step is the one that shows the bottleneck, and the server reported on it."""
+    shown = results.bottleneck or results.featured
+    return step.load == shown.load and bool(step.server_busy)
+
+
+def _notices(notes: list[tuple[str, str]]) -> str:
+    return "".join(
+        f'<p class="finding {kind}">{f"{kind.title()}: " * (kind != "result")}{escape(text)}</p>'
+        for kind, text in notes
+    )
+
+
+def _tiles(results: Results) -> str:
+    if not (held := results.sustained):
+        return ""
+    step, tiles = results.featured, {"requests a second": figure(held.rate)}
+    if held.candidates_per_second is not None:
+        tiles["candidates a second"] = figure(held.candidates_per_second)
+    tiles |= {name: f"{figure(held.latency_ms[name])} ms" for name in ("p50", "p99")}
     tiles[f"errors in {step.requests:,}"] = f"{step.requests - step.answered:,}"
+    if fleet := results.replicas:
+        tiles[f"replicas for {figure(fleet.target_rate)}/s"] = f"{fleet.count:,}"
     return "".join(f"<div><b>{value}</b>{name}</div>" for name, value in tiles.items())
 
 
-def _table(rows: list[list[str]]) -> str:
-    def line(cells: list[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+def _table(rows: list[list[str]], saturated: Iterable[bool] = ()) -> str:
+    def line(cells: list[str], tag: str, is_marked: bool | None = False) -> str:
+        start = '<tr class="saturated">' if is_marked else "<tr>"
+        return start + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    body = "".join(line(row, "td") for row in rows[1:])
+    body = "".join(line(row, "td", mark) for row, mark in zip_longest(rows[1:], saturated))
     return f'<div class="scroll"><table>{line(rows[0], "th")}{body}</table></div>'
 
 
@@ -127,20 +167,25 @@ def _chart(title: str, note: str, draw: Callable[[Axes, Step], None], step: Step
 
 def _against_throughput(results: Results) -> str:
     steps = [step for step in results.steps if step.load.rate or not results.sla]
-    steps.sort(key=lambda step: step.load.rate or step.load.concurrency or 0)
+    steps.sort(key=lambda step: step.load.size)
     is_sweep = len(steps) > 1
 
-    def draw(axes: Axes, headline: Step) -> None:
-        points = steps if is_sweep else headline.timeline
+    def draw(axes: Axes, featured: Step) -> None:
+        points = steps if is_sweep else featured.timeline
         throughputs, latencies = [p.throughput for p in points], [p.latency_ms for p in points]
         _plot_latencies(axes, throughputs, latencies, ("p50", "p99"), "o-" if is_sweep else "o")
+        if beyond := [step for step in steps if is_sweep and step.saturated and step.latency_ms]:
+            marked = [(s.throughput, s.latency_ms[name]) for s in beyond for name in ("p50", "p99")]
+            axes.plot(*zip(*marked, strict=True), "x", color=_RED, markersize=9, label="saturated")
+        if is_sweep and results.sustained:
+            axes.axvline(featured.throughput, color=_GREEN, linewidth=1, label="sustained")
         if results.sla:
             axes.axhline(results.sla.p99_ms, color=_RED, linestyle="--", linewidth=1, label="SLA")
         axes.set(xlabel="answers a second", xlim=(0, max([1, *throughputs]) * 1.05))
 
     alone = "A point for each interval. Several rates give the whole curve."
     note = "A point for each step." if is_sweep else alone
-    return _chart("Latency against throughput", note, draw, results.headline)
+    return _chart("Latency against throughput", note, draw, results.featured)
 
 
 def _percentiles(axes: Axes, step: Step) -> None:
@@ -174,6 +219,16 @@ def _stages(axes: Axes, step: Step) -> None:
         axes.barh(list(stages), list(stages.values()), color=colours), fmt=figure, padding=3
     )
     axes.set(xlabel="ms", xmargin=0.12)
+    axes.grid(axis="y", visible=False)
+    axes.invert_yaxis()
+
+
+def _busy(axes: Axes, step: Step) -> None:
+    shares = {wording.PART_NAMES[part]: share for part, share in step.server_busy.items()}
+    shares["load tester"] = step.generator.busy
+    bars = axes.barh(list(shares), [100 * share for share in shares.values()], color=_GREEN)
+    axes.bar_label(bars, fmt="%.0f%%", padding=3)
+    axes.set(xlabel="% of its capacity", xlim=(0, 110))
     axes.grid(axis="y", visible=False)
     axes.invert_yaxis()
 

@@ -2,10 +2,16 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Literal
 
 from embserve.loadgen.scenario import Route
 
 FORMAT_VERSION = 1
+
+# Where an input's values come from. A `hidden` vocabulary's values are made up.
+Source = Literal[
+    "vocabulary", "catalog", "ids", "hash", "modulus", "buckets", "examples", "hidden", "constant"
+]
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,10 @@ class Load:
 
     rate: float | None = None
     concurrency: int | None = None
+
+    @property
+    def size(self) -> float:
+        return self.rate or self.concurrency or 0
 
     def __str__(self) -> str:
         if self.rate:
@@ -53,7 +63,13 @@ class Step:
     generator: GeneratorHealth
     warnings: list[str]
     timeline: list[Interval]
+    whole_seconds: float = 0  # The time with the warm-up and the wait for the last replies.
     server_stages_ms: dict[str, float] = field(default_factory=dict)
+    server_busy: dict[str, float] = field(default_factory=dict)
+    candidates_per_request: float | None = None
+    candidates_per_second: float | None = None
+    saturated: bool = False
+    saturation: str | None = None  # Why the step wasn't sustained.
 
 
 @dataclass(frozen=True)
@@ -64,25 +80,104 @@ class Sla:
 
 
 @dataclass(frozen=True)
+class Sustained:
+    rate: float
+    candidates_per_second: float | None
+    load: Load
+    latency_ms: dict[str, float]
+    step: int  # Its index among the steps.
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    part: str
+    title: str
+    load: Load
+    evidence: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Replicas:
+    count: int  # It includes the spares.
+    target_rate: float
+    rate_per_replica: float
+    utilization: float
+    spares: int
+
+
+@dataclass(frozen=True)
+class Host:
+    cpu: str
+    isa: str
+    cores: int
+    memory_bytes: int
+    gpu: str | None
+    threads: int
+    http_workers: int
+    embserve: str
+
+
+@dataclass(frozen=True)
+class Drawn:
+    source: Source
+    distinct: int  # It counts only the values that were sent.
+    of: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    min: int
+    mean: float
+    max: int
+
+
+@dataclass(frozen=True)
+class Sent:
+    file: str | None
+    bodies: int
+    routes: dict[Route, int]
+    sent: int
+    rows: Rows | None
+    values: dict[str, Drawn]
+
+
+@dataclass(frozen=True)
 class Results:
+    sustained: Sustained | None
+    sustained_rule: str
+    bottleneck: Bottleneck | None
+    replicas: Replicas | None
     url: str
     model: str
-    route: Route
+    model_version: str | None
+    server: Host | None
+    route: Route | Literal["mixed"]
+    workload: Sent
     started_at: str
     scenario: dict[str, object]
     steps: list[Step]
-    headline: Step  # The step at the rate that the search found, or else the last step.
     sla: Sla | None
     interrupted: bool
     warnings: list[str]
     failures: list[str]
 
-    def as_json(self) -> str:
+    @property
+    def featured(self) -> Step:
+        """The step with the highest sustained rate, or else the lightest step."""
+        if self.sustained:
+            return self.steps[self.sustained.step]
+        return min(self.steps, key=lambda step: (not step.load.rate, step.load.size))
+
+    def as_json(self, headline: str) -> str:
         fields = asdict(self)
-        headline = fields.pop("headline")
-        headline["warnings"] += fields.pop("warnings")
-        whole = {"format_version": FORMAT_VERSION, "passed": not self.failures} | headline | fields
-        return json.dumps(whole, indent=2) + "\n"
+        leading = "sustained", "sustained_rule", "bottleneck", "replicas"
+        whole = {"headline": headline} | {key: fields.pop(key) for key in leading}
+        whole |= {"format_version": FORMAT_VERSION, "passed": not self.failures}
+        # Programs rely on these keys being those of the last step, or of the rate that was found.
+        step = asdict(self.featured if self.sla and self.sla.rate else self.steps[-1])
+        step["warnings"] += fields.pop("warnings")
+        return json.dumps(whole | step | fields, indent=2) + "\n"
 
 
 def figure(value: float) -> str:

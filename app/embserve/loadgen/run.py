@@ -4,59 +4,60 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import cycle
 from threading import Event
+from time import monotonic
 
 from embserve.errors import EmbserveError
-from embserve.loadgen import bodies, stages
-from embserve.loadgen.bodies import Body, Recording, Request
+from embserve.loadgen import bodies, capacity, readings
+from embserve.loadgen.bodies import Body
+from embserve.loadgen.bottleneck import find_bottleneck
 from embserve.loadgen.measure import Watcher, measure
-from embserve.loadgen.results import Load, Results, Step, figure
-from embserve.loadgen.scenario import ROUTE_NAMES, Scenario
+from embserve.loadgen.replay import Recording
+from embserve.loadgen.results import Load, Results, Sent, Step, figure
+from embserve.loadgen.scenario import Scenario
 from embserve.loadgen.search import PROBE, RateSearch
 from embserve.loadgen.target import Target
-from embserve.loadgen.workload import Workload
+from embserve.loadgen.traffic import Traffic
+from embserve.loadgen.vocabularies import Vocabularies
+from embserve.loadgen.workload import HOW_TO_SEE_ENTRIES, Workload
 
 _USUAL_LOAD = Load(concurrency=8)
 _WRONG_PLACE_OR_KEY = (401, 403, 404, 405)
 _NO_ITEMS = re.compile(rb'\{"items": ?\[\]')
+# The table rows for fewer rows of requests than this are likely to fit in a CPU's cache.
+_ROWS_THAT_A_CACHE_HOLDS = 10_000
 
 
-def infer_requests(target: Target, scenario: Scenario) -> Iterator[Request]:
-    source = _source(target, scenario)
-    if source.route != "infer":
+def input_data(
+    target: Target, scenario: Scenario, vocabularies: Vocabularies
+) -> tuple[str, list[str]]:
+    """Returns the requests as perf_analyzer reads them, and the warnings about them."""
+    if scenario.requests:
+        return bodies.as_input_data(Recording(scenario.requests, scenario).requests()), []
+    workload = Workload(target.metadata(), scenario, vocabularies)
+    if workload.route != "infer":
         raise EmbserveError(
             "--input-data is for perf_analyzer, which can't call :recommend: give --no-recommend "
             "or a file of infer requests"
         )
-    return source.requests()
-
-
-def _source(target: Target, scenario: Scenario) -> Recording | Workload:
-    if not scenario.requests:
-        return Workload(target.metadata(), scenario)
-    recording = Recording(scenario.requests)
-    if scenario.route(recording.route) != recording.route:
-        raise EmbserveError(
-            f"{scenario.requests} holds requests for {ROUTE_NAMES[recording.route]}: leave out "
-            + ("--recommend" if scenario.recommend else "--no-recommend")
-        )
-    return recording
+    return bodies.as_input_data(workload.requests()), workload.warnings()
 
 
 class LoadTest:
-    def __init__(self, target: Target, scenario: Scenario) -> None:
-        """Prepares the requests and tries one, so that a mistake is found before any load."""
-        source = _source(target, scenario)
-        self._target, self._scenario = replace(target, route=source.route), scenario
-        self._warnings: list[str] = []
-        if isinstance(source, Recording):
-            encoded = source.bodies(scenario.binary)
+    def __init__(self, target: Target, scenario: Scenario, vocabularies: Vocabularies) -> None:
+        """Prepares the requests and tries each route, so that mistakes show before any load."""
+        self._target, self._scenario = target, scenario
+        self._asked = replace(target, timeout=min(target.timeout, 2))
+        self._workload: Workload | None = None
+        if scenario.requests:
+            encoded = Recording(scenario.requests, scenario).bodies()
         else:
-            encoded = [bodies.encode(request, scenario.binary) for request in source.requests()]
-            self._warnings += source.warnings()
-        self._try(encoded[0])
-        self._requests = cycle([self._target.as_bytes(body) for body in encoded])
+            self._workload = made = Workload(target.metadata(), scenario, vocabularies)
+            encoded = [bodies.encode(own, made.route, scenario.binary) for own in made.requests()]
+        self._warnings = self._workload.warnings() if self._workload else []
+        self._traffic = Traffic(target, encoded)
+        self._lone_ms = max(self._try(body) for body in self._traffic.trials)
+        self._version, self._host = readings.read_host(self._asked)
 
     def run(self, stop: Event, watch: Watcher) -> Results:
         """Runs the steps. If `stop` gets set, returns what has been measured so far."""
@@ -74,42 +75,89 @@ class LoadTest:
                 break
             if search:
                 search.record(steps[-1])
-        if len(steps) > 1 and not steps[-1].seconds:  # The last step was stopped during warm-up.
+        # A step that was stopped is left out if it measured nothing, or if a search never saw it.
+        if len(steps) > 1 and stop.is_set() and (search or not steps[-1].seconds):
             steps.pop()
+        return self._results(steps, search, started_at, stop.is_set())
+
+    def _results(
+        self, steps: list[Step], search: RateSearch | None, started_at: datetime, interrupted: bool
+    ) -> Results:
+        scenario, traffic, target_rate = self._scenario, self._traffic, self._scenario.target_rate
+        steps = capacity.judge(steps, scenario, self._lone_ms)
+        best = capacity.best_of(steps, scenario)
+        held = best and capacity.sustained(steps, best)
+        # The lightest saturated step shows what fills up first, before a backlog strains the rest.
+        beyond = [s for s in steps if s.saturated and s.load.size > (best.load.size if best else 0)]
+        limit = min(beyond, key=lambda step: step.load.size, default=best)
+        drawn = self._workload.drawn(traffic.sent) if self._workload else {}
+        sent = traffic.describe(scenario.requests and str(scenario.requests), drawn)
         return Results(
+            sustained=held,
+            sustained_rule=capacity.rule(scenario),
+            bottleneck=limit and find_bottleneck(limit, self._host, scenario.max_connections),
+            replicas=capacity.replicas(target_rate, held.rate) if target_rate and held else None,
             url=self._target.url,
             model=scenario.model,
-            route=self._target.route,
+            model_version=self._version,
+            server=self._host,
+            route="mixed" if len(traffic.routes) > 1 else next(iter(traffic.routes)),
+            workload=sent,
             started_at=started_at.isoformat(timespec="seconds"),
-            scenario=scenario.settings_for(self._target.route),
+            scenario=scenario.settings_for(traffic.routes),
             steps=steps,
-            headline=(search and search.best) or steps[-1],
             sla=search.outcome() if search else None,
-            interrupted=stop.is_set(),
-            warnings=self._warnings + (_doubts(search) if search else []),
+            interrupted=interrupted,
+            warnings=self._warnings + _repeats(sent) + (_doubts(search) if search else []),
             failures=_failures(scenario, steps, search),
         )
 
-    def _try(self, body: Body) -> None:
-        path = self._target.route_path
+    def _try(self, body: Body) -> float:
+        """Returns the milliseconds that the request took."""
+        path, began = self._target.path_of(body.route), monotonic()
         status, content = self._target.ask(path, body)
+        took = (monotonic() - began) * 1e3
+        if status == 400 and self._workload and (hidden := self._workload.named("hidden")):
+            raise EmbserveError(
+                f"the server hides the vocabulary of {hidden}, and refused made-up values: "
+                f"{HOW_TO_SEE_ENTRIES} ({self._target.refusal(path, status, content)})"
+            )
         # A replayed file may hold bad requests on purpose, and server errors are only counted.
-        is_our_mistake = status in (400, 413, 415) and not self._scenario.requests
+        is_our_mistake = status in (400, 413, 415) and self._workload
         if is_our_mistake or status in _WRONG_PLACE_OR_KEY or 300 <= status < 400:
             raise self._target.refusal(path, status, content)
         if _NO_ITEMS.match(content):
             self._warnings.append(
-                "The first request got no items, so the test may measure little work: check the "
+                "A trial request got no items, so the test may measure little work: check the "
                 "filter and the catalog."
             )
+        return took
 
     def _step(self, load: Load, stop: Event, watch: Watcher) -> Step:
         # The totals include the warm-up, because a scrape under load would raise the tail latency.
-        asked = replace(self._target, timeout=min(self._target.timeout, 2))
-        before = stages.read_totals(asked)
-        step = measure(self._target, self._requests, load, self._scenario, stop, watch)
-        after = stages.read_totals(asked) if before else {}
-        return replace(step, server_stages_ms=stages.mean_milliseconds(before, after))
+        traffic = self._traffic
+        before, first = readings.read_totals(self._asked), traffic.sent
+        step = measure(self._target, traffic.requests, load, self._scenario, stop, watch)
+        gains = readings.Gains(before, readings.read_totals(self._asked) if before else {})
+        each = traffic.mean_rows(first) or gains.candidates()
+        return replace(
+            step,
+            server_stages_ms=gains.stages_ms(traffic.routes),
+            server_busy=gains.busy(step.whole_seconds, self._host),
+            candidates_per_request=each and round(each, 3),
+            candidates_per_second=each and round(each * step.throughput, 3),
+        )
+
+
+def _repeats(sent: Sent) -> list[str]:
+    is_small = sent.bodies * (sent.rows.mean if sent.rows else 1) < _ROWS_THAT_A_CACHE_HOLDS
+    is_partial = sent.file or any(2 * own.distinct < own.of for own in sent.values.values())
+    if not (is_small and is_partial and sent.sent > 2 * sent.bodies):
+        return []
+    advice = "replay more requests" if sent.file else "raise --distinct"
+    return [
+        f"The test repeated only {sent.bodies:,} requests, so it may measure the cache: {advice}."
+    ]
 
 
 def _doubts(search: RateSearch) -> list[str]:

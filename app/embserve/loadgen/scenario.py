@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -19,8 +19,12 @@ from pydantic_core import to_jsonable_python
 
 from embserve.errors import EmbserveError, first_line, suggest
 
-Route = Literal["infer", "recommend"]
-ROUTE_NAMES: dict[Route, str] = {"infer": "the infer route", "recommend": "the :recommend route"}
+Route = Literal["infer", "predict", "recommend"]
+ROUTE_NAMES: dict[Route, str] = {
+    "infer": "the infer route",
+    "predict": "the :predict route",
+    "recommend": "the :recommend route",
+}
 
 ALL_INPUTS = "*"
 # These settings shape generated requests, so they can't be combined with `--requests`.
@@ -93,7 +97,7 @@ class Scenario(BaseModel):
     """The model's version. By default, the server chooses."""
 
     requests: Path | None = None
-    """Replay this JSON Lines file of request bodies, instead of generating requests."""
+    """Replay these infer, :predict or :recommend bodies, as JSON lines or one JSON array."""
     recommend: bool | None = None
     """Call :recommend instead of the infer route. This is the default for a composed model."""
     recommend_with: Annotated[dict[str, Any] | None, BeforeValidator(_body_keys)] = None
@@ -117,7 +121,7 @@ class Scenario(BaseModel):
     binary: bool = False
     """Send and receive tensors in binary, not as JSON."""
     distinct: int | None = Field(None, ge=1, le=1_000_000)
-    """How many requests to generate and cycle through. The default totals about 1M values."""
+    """How many requests to generate and cycle through. By default it follows the load."""
     seed: int = Field(0, ge=0)
     """The random seed for the requests and their arrival times."""
 
@@ -135,6 +139,8 @@ class Scenario(BaseModel):
     """Seconds after which a request counts as failed."""
     max_connections: int = Field(512, ge=1)
     """The most connections in an open loop. Time spent waiting for one counts as latency."""
+    target_rate: float | None = Field(None, gt=0, le=1e12)
+    """Count the replicas that this many requests a second need, with 30% headroom and a spare."""
 
     max_p50: float | None = Field(None, gt=0)
     """Fail if the median latency is over this many milliseconds."""
@@ -167,16 +173,16 @@ class Scenario(BaseModel):
             return "infer"
         for name in _INFER_ONLY:
             if name in self.model_fields_set and getattr(self, name):
-                advice = "" if is_asked or self.requests else ", or give --no-recommend"
+                advice = "" if is_asked else ", or give --no-recommend"
                 raise EmbserveError(
                     f"{flag(name)} applies only to the infer route, and this test calls "
                     f":recommend: leave it out{advice}"
                 )
         return "recommend"
 
-    def settings_for(self, route: Route) -> dict[str, Any]:
+    def settings_for(self, routes: Collection[Route]) -> dict[str, Any]:
         """Returns the settings as JSON values, with None for those that don't apply to the test."""
-        unused = _SHAPING * bool(self.requests) + _INFER_ONLY * (route == "recommend")
+        unused = _SHAPING * bool(self.requests) + _INFER_ONLY * ("infer" not in routes)
         return self.model_dump(mode="json") | dict.fromkeys(unused)
 
 

@@ -10,7 +10,7 @@ PROBE = Load(concurrency=32)
 _MOST_STEPS = 12
 _PRECISION = 1.05
 _FIRST_PART_OF_CAPACITY = 0.8
-_KEEPING_UP = 0.95
+KEEPING_UP = 0.95
 _FEWEST_REQUESTS = 10
 
 
@@ -47,15 +47,18 @@ class RateSearch:
         return Sla(self._p99_ms, _rate(self.best) or None, limited)
 
     def _holds(self, step: Step) -> bool:
-        if not step.answered:
-            return False
-        # A short step can meet a loose p99 while a backlog grows, so answers must also keep up.
-        on_their_way = _rate(step) * step.latency_ms["min"] / 1e3
-        return (
-            step.latency_ms["p99"] <= self._p99_ms
+        return bool(
+            step.answered
+            and step.latency_ms["p99"] <= self._p99_ms
             and step.error_rate <= self._most_errors
-            and step.throughput * step.seconds + on_their_way + 1 >= _KEEPING_UP * step.answered
+            and keeps_up(step)
         )
+
+
+def keeps_up(step: Step) -> bool:
+    """Whether no backlog built up. A short step can meet a loose p99 while a backlog grows."""
+    on_their_way = _rate(step) * step.latency_ms["min"] / 1e3
+    return step.throughput * step.seconds + on_their_way + 1 >= KEEPING_UP * step.answered
 
 
 def _rate(step: Step | None) -> float:

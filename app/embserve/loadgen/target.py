@@ -4,12 +4,12 @@ import json
 import re
 import ssl
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 from embserve.errors import EmbserveError, first_line
@@ -17,7 +17,7 @@ from embserve.loadgen.bodies import Body
 from embserve.loadgen.scenario import Route
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~\t]*)", re.ASCII)
-_ENDING_OF_A_URL = re.compile(r"(/v2(/models(/.*)?)?|/v1/models/.*:recommend)?/*$")
+_ENDING_OF_A_URL = re.compile(r"(/v2(/models(/.*)?)?|/v1/models/.*:(predict|recommend))?/*$")
 _OWN_HEADERS = ("Content-Length", "Transfer-Encoding")
 
 
@@ -31,30 +31,28 @@ class Target:
     tls: ssl.SSLContext | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     timeout: float = 10
-    # Two sources of vocabulary entries. The token is sent only to read them from the metadata.
-    admin_token: str | None = field(default=None, repr=False)
-    # The keys are those of the metadata's lists, `inputs` and `context`, and then inputs' names.
-    examples: Mapping[str, Mapping[str, list[Any]]] = field(default_factory=dict)
-    route: Route = "infer"
 
     @property
     def url(self) -> str:
         return f"{'https' if self.tls else 'http'}://{self._authority}{self.prefix}"
 
-    @property
+    @cached_property
     def model_path(self) -> str:
         version = f"/versions/{quote(self.version, safe='')}" if self.version else ""
         return f"/v2/models/{quote(self.model, safe='')}{version}"
 
-    @property
-    def route_path(self) -> str:
-        if self.route == "recommend":
-            return f"/v1{self.model_path.removeprefix('/v2')}:recommend"
-        return f"{self.model_path}/infer"
+    def path_of(self, route: Route) -> str:
+        if route == "infer":
+            return f"{self.model_path}/infer"
+        return f"/v1{self.model_path.removeprefix('/v2')}:{route}"
+
+    def with_token(self, token: str) -> Self:
+        name, value = _header(f"Authorization: Bearer {token}")
+        return replace(self, headers={**self.headers, name: value})
 
     def as_bytes(self, body: Body) -> bytes:
-        """Returns the complete HTTP request that posts `body` to the route."""
-        lines = [f"POST {self.prefix}{self.route_path} HTTP/1.1"]
+        """Returns the complete HTTP request that posts `body` to its route."""
+        lines = [f"POST {self.prefix}{self.path_of(body.route)} HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in self._headers(body).items()]
         return "\r\n".join([*lines, "", ""]).encode() + body.content
 
@@ -71,23 +69,6 @@ class Target:
             raise EmbserveError(f"can't reach {self.url}: {self._explain(error)}") from error
 
     def metadata(self) -> Any:
-        """Returns the model's metadata, with example entries of each vocabulary if available."""
-        described = self._read_metadata()
-        with suppress(LookupError, TypeError, AttributeError):  # `Workload` reports bad metadata.
-            hidden = [
-                (tensor, self.examples.get(key, {}))
-                for key in ("inputs", "context")
-                for tensor in described.get(key) or []
-                if (tensor.get("parameters") or {}).get("vocabulary")
-            ]
-            for tensor, examples in hidden:
-                tensor["parameters"]["examples"] = examples.get(tensor["name"], [])
-            if self.admin_token and hidden and not self.examples:
-                name, value = _header(f"Authorization: Bearer {self.admin_token}")
-                return replace(self, headers={**self.headers, name: value})._read_metadata()
-        return described
-
-    def _read_metadata(self) -> Any:
         status, content = self.ask(self.model_path)
         if status != 200:
             raise self.refusal(self.model_path, status, content)
@@ -98,8 +79,10 @@ class Target:
                 f"{self.url}{self.model_path} gave no JSON: is that an inference server's URL?"
             ) from error
 
-    def refusal(self, path: str, status: int, content: bytes) -> EmbserveError:
-        advice = {401: " (give --api-key or --header)", 404: " (check the URL and --model)"}
+    def refusal(
+        self, path: str, status: int, content: bytes, if_denied: str = "give --api-key or --header"
+    ) -> EmbserveError:
+        advice = {401: f" ({if_denied})", 404: " (check the URL and --model)"}
         return EmbserveError(
             f"{self.url}{path} answered {status}{advice.get(status, '')}: {error_text(content)}"
         )

@@ -6,27 +6,42 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
 from embserve.errors import EmbserveError, describe_invalid, suggest
 from embserve.loadgen.bodies import NUMPY_TYPES, Request
-from embserve.loadgen.ids import zipf
+from embserve.loadgen.results import Drawn, Source
 from embserve.loadgen.scenario import ALL_INPUTS, USUAL_BAG, Route, Scenario, Span, flag
+from embserve.loadgen.values import Pool, Values, raw_pool
+from embserve.loadgen.vocabularies import Domain, Domains, Listing, Vocabularies
 
 Setting = TypeVar("Setting")
 
 # At any usual width, the table rows of this many ids take far more than a CPU's cache.
-_VALUES_IN_ALL = 1_000_000
-_FEWEST_REQUESTS, _MOST_REQUESTS = 16, 4096
+_VALUES_IN_ALL = 2_000_000
+_FEWEST_REQUESTS, _USUAL_REQUESTS, _MOST_REQUESTS = 16, 4096, 200_000
 _MOST_VALUES_IN_A_REQUEST = 1 << 24
-_DRAWN_AT_ONCE = 4096
+# About the most requests that one tester sends in a second.
+_HIGHEST_RATE = 20_000
+# In `--recommend-with`, a number in place of one of these lists asks for that many random keys.
+_LISTS_OF_KEYS = "exclude", "include", "similar_to"
+_MOST_KEYS = 100_000
+HOW_TO_SEE_ENTRIES = (
+    "give --admin-token with the server's admin token, --model-folder or --requests"
+)
+_WARNINGS: dict[Source, str] = {
+    "hidden": "The server hides the vocabulary of {}, so the tester made up unknown values. They "
+    f"read at most a default row, so this test measures the cache: {HOW_TO_SEE_ENTRIES}.",
+    "examples": "The server gives only a few examples for {}, so this test measures the cache: "
+    "give --id-count INPUT=N or --requests.",
+    "constant": "No range is known for {}, so each value is 1: give --id-count INPUT=N or "
+    "--requests, or the server reads only one row.",
+}
 
 
 class _Hints(BaseModel):
     id_count: int | None = Field(None, ge=1)
     examples: list[Any] = []
-    vocabulary: bool = False  # Set if the input has a vocabulary whose entries the server hides.
     longer_by: int = Field(0, ge=0)
     ids_per_row: tuple[int, int] | None = None
 
@@ -43,51 +58,6 @@ class _Metadata(BaseModel):
     outputs: list[_Tensor] = []
     context: list[_Tensor] | None = None  # It is None if the model has no items to recommend.
     composed: bool | None = None
-
-
-class _Values:
-    """An endless supply of one input's values. They are drawn in bulk, which is much faster."""
-
-    def __init__(self, tensor: _Tensor, scenario: Scenario, random: np.random.Generator) -> None:
-        self._datatype, self._scenario, self._random = tensor.datatype, scenario, random
-        hints = tensor.parameters or _Hints()
-        chosen = _for_input(scenario.id_count, tensor.name)
-        if hints.vocabulary and not (chosen or hints.examples):
-            raise EmbserveError(
-                f"input {tensor.name!r} takes the entries of a vocabulary, which the server shows "
-                "only to its admin token: give --admin-token, --model-folder or --requests"
-            )
-        self._examples = np.array([] if chosen else hints.examples, dtype=object)
-        self._count = chosen or len(self._examples) or hints.id_count
-        self._is_float = self._datatype.startswith(("FP", "BF"))
-        if "INT" in self._datatype and self._count:
-            self._count = min(self._count, int(np.iinfo(NUMPY_TYPES[self._datatype]).max))
-        self.is_constant = not (self._count or self._is_float or self._datatype == "BOOL")
-        self._ready: list[Any] = []
-
-    def take(self, size: int) -> list[Any]:
-        if size > len(self._ready):
-            self._ready = self._draw(max(size, _DRAWN_AT_ONCE)).tolist()
-        start = len(self._ready) - size
-        taken = self._ready[start:]
-        del self._ready[start:]
-        return taken
-
-    def _draw(self, size: int) -> NDArray[Any]:
-        if len(self._examples):
-            return self._examples[self._ids(size)]
-        if self._is_float:
-            return self._random.random(size).round(6)
-        if self._datatype == "BOOL":
-            return self._random.random(size) < 0.5
-        return self._ids(size).astype(str if self._datatype == "BYTES" else np.int64)
-
-    def _ids(self, size: int) -> NDArray[np.int64]:
-        if not self._count:
-            return np.ones(size, np.int64)  # 1 is safer than 0, which often means padding.
-        if self._scenario.ids == "zipf":
-            return zipf(self._random, self._count, size, self._scenario.zipf_exponent)
-        return self._random.integers(self._count, size=size)
 
 
 class _Input:
@@ -109,9 +79,9 @@ class _Input:
         if hints.ids_per_row:
             fewest, most = hints.ids_per_row
             self._length = Span(*(min(max(end, fewest), most) for end in self._length))
-        parts = filter(None, [tensor, tensors.get(f"{tensor.name}.weights")])
-        self._parts = [(part, _Values(part, scenario, random)) for part in parts]
-        self.name, self.is_constant = tensor.name, self._parts[0][1].is_constant
+        self.name = tensor.name
+        self.parts = [tensor, *filter(None, [tensors.get(f"{tensor.name}.weights")])]
+        self.values: list[Values] = []  # The workload draws these, one for each of the parts.
 
     def tensors(self, rows: int, free_sizes: Mapping[Span, int]) -> list[dict[str, Any]]:
         rows = 1 if self._shared else rows
@@ -123,12 +93,13 @@ class _Input:
         else:
             shape = self._filled(rows, free_sizes.get(self._length, self._length.low))
         size = math.prod(shape)
-        return [_described(part, shape, values.take(size)) for part, values in self._parts] + made
+        parts = zip(self.parts, self.values, strict=True)
+        return [_described(part, shape, values.take(size)) for part, values in parts] + made
 
     def row(self, free_sizes: Mapping[Span, int]) -> dict[str, Any]:
         """Returns one row, as the entries of a `context`."""
         row = {}
-        for made in self.tensors(1, free_sizes)[: len(self._parts)]:
+        for made in self.tensors(1, free_sizes)[: len(self.parts)]:
             shape = [len(made["data"])] if self._lengths else made["shape"][1:]
             row[made["name"]] = np.array(made["data"], object).reshape(shape).tolist()
         return row
@@ -144,8 +115,10 @@ class _Input:
 
 
 class Workload:
-    def __init__(self, metadata: Any, scenario: Scenario) -> None:
-        described = _checked(metadata, scenario)
+    def __init__(
+        self, metadata: Any, scenario: Scenario, vocabularies: Vocabularies | None = None
+    ) -> None:
+        described, self._vocabularies = _checked(metadata, scenario), vocabularies
         self._scenario, self._random = scenario, np.random.default_rng(scenario.seed)
         self.route: Route = scenario.route("recommend" if described.composed else "infer")
         sent = _context(described, scenario) if self.route == "recommend" else described.inputs
@@ -159,25 +132,98 @@ class Workload:
         ]
         for setting in "bag_length", "id_count", "shared":
             _require_matches(setting, getattr(scenario, setting), [i.name for i in self._inputs])
-        self._most_values = sum(i.most_values(scenario.batch.high) for i in self._inputs)
-        if self._most_values > _MOST_VALUES_IN_A_REQUEST:
-            flags = "--batch or --bag-length" if self.route == "infer" else "--bag-length"
-            raise EmbserveError(f"a request would hold {self._most_values:,} values: lower {flags}")
+        self._key_counts = _key_counts(scenario)
+        self._listing: Listing = "context" if self.route == "recommend" else "inputs"
+        domains = vocabularies.domains() if vocabularies else Domains()
+        self._domains: dict[str, Domain] = getattr(domains, self._listing)
+        self._count = self._request_count(domains.items or 0)
+        for own in self._inputs:
+            draws = self._count * own.most_values(scenario.batch.high)
+            own.values = [self._values(part, draws) for part in own.parts]
+        self._keys = [self._drawn_keys(name, count) for name, count in self._key_counts.items()]
+        every = [values for own in self._inputs for values in own.values] + self._keys
+        self._pooled = [values for values in every if values.pool]
+        # How many of each input's values the first n requests hold.
+        self._taken = np.zeros((self._count + 1, len(self._pooled)), np.int64)
+
+    def named(self, source: Source) -> str:
+        """Lists the inputs whose values come from this source."""
+        return ", ".join(repr(v.name) for v in self._pooled if v.pool and v.pool.source == source)
 
     def warnings(self) -> list[str]:
-        constant = ", ".join(repr(i.name) for i in self._inputs if i.is_constant)
-        advice = "give --id-count INPUT=N or --requests, or the server reads only one row"
-        return [f"No range is known for {constant}, so each value is 1: {advice}."] * bool(constant)
+        return [text.format(names) for own, text in _WARNINGS.items() if (names := self.named(own))]
+
+    def drawn(self, sent: int) -> dict[str, Drawn]:
+        """Describes each input's values in the first `sent` requests."""
+        counts = zip(self._pooled, self._taken[min(sent, self._count)], strict=True)
+        return {values.name: values.drawn(taken) for values, taken in counts}
 
     def requests(self) -> Iterator[Request]:
+        """Call it only once."""
         scenario = self._scenario
-        enough = _VALUES_IN_ALL // max(1, self._most_values)
-        for _ in range(scenario.distinct or min(max(enough, _FEWEST_REQUESTS), _MOST_REQUESTS)):
+        for number in range(1, self._count + 1):
             rows = self._pick(scenario.batch)
             # Inputs with the same span get one length, because a sequence and its mask must match.
             free_sizes = {span: self._pick(span) for span in scenario.bag_length.values()}
             is_infer = self.route == "infer"
-            yield self._to_infer(rows, free_sizes) if is_infer else self._to_recommend(free_sizes)
+            body = self._to_infer(rows, free_sizes) if is_infer else self._to_recommend(free_sizes)
+            self._taken[number] = [values.taken for values in self._pooled]
+            yield body
+
+    def _request_count(self, items: int) -> int:
+        """Aims for a fresh request each time, unless fewer requests already cover every table."""
+        scenario = self._scenario
+        # For each input: its most values in a request, and how many values it accepts.
+        sizes = [(i.most_values(scenario.batch.high), self._size_of(i)) for i in self._inputs]
+        sizes += [(count, items) for count in self._key_counts.values()]
+        if (most := sum(count for count, _ in sizes)) > _MOST_VALUES_IN_A_REQUEST:
+            flags = "--batch or --bag-length" if self.route == "infer" else "--bag-length"
+            raise EmbserveError(f"a request would hold {most:,} values: lower {flags}")
+        covering = max((4 * size // count for count, size in sizes if count), default=0)
+        rate = sum(scenario.rate) if scenario.rate and not scenario.sla_p99 else _HIGHEST_RATE
+        planned = int(1.05 * rate * (scenario.warmup + scenario.duration))
+        wanted = max(_USUAL_REQUESTS, min(covering, planned, _MOST_REQUESTS))
+        affordable = max(_FEWEST_REQUESTS, _VALUES_IN_ALL // max(1, most))
+        return scenario.distinct or min(wanted, affordable)
+
+    def _size_of(self, own: _Input) -> int:
+        domain, hints = self._domains.get(own.name), own.parts[0].parameters or _Hints()
+        chosen = _for_input(self._scenario.id_count, own.name)
+        return chosen or (domain.count if domain else hints.id_count or 0)
+
+    def _values(self, tensor: _Tensor, draws: int) -> Values:
+        pool = self._pool(tensor, max(1, draws))
+        return Values(tensor.name, tensor.datatype, pool, draws, self._scenario, self._random)
+
+    def _pool(self, tensor: _Tensor, draws: int) -> Pool | None:
+        """Returns None for plain floats and booleans."""
+        name, hints = tensor.name, tensor.parameters or _Hints()
+        is_plain = tensor.datatype.startswith(("FP", "BF", "BOOL"))
+        if (chosen := _for_input(self._scenario.id_count, name)) and not is_plain:
+            return Pool("ids", chosen)
+        if self._vocabularies and (domain := self._domains.get(name)):
+            found = raw_pool(self._vocabularies, self._listing, name, domain, draws, self._seed())
+            if found:
+                return found
+        if hints.examples:
+            return Pool.listing("examples", hints.examples)
+        if is_plain:
+            return None
+        # 1 is a safer constant than 0, which often means padding.
+        return Pool("ids", hints.id_count) if hints.id_count else Pool.listing("constant", [1])
+
+    def _drawn_keys(self, name: str, count: int) -> Values:
+        draws = self._count * count
+        if not (sample := self._vocabularies and self._vocabularies.keys(draws, self._seed())):
+            raise EmbserveError(
+                f"--recommend-with: the server shows no keys to draw {name!r} from: give "
+                "--admin-token, or a list of keys"
+            )
+        pool = Pool.sampled("catalog", sample)
+        return Values(name, "BYTES", pool, draws, self._scenario, self._random)
+
+    def _seed(self) -> int:
+        return int(self._random.integers(2**32))
 
     def _to_infer(self, rows: int, free_sizes: Mapping[Span, int]) -> Request:
         body: Request = {"inputs": [t for i in self._inputs for t in i.tensors(rows, free_sizes)]}
@@ -190,6 +236,7 @@ class Workload:
     def _to_recommend(self, free_sizes: Mapping[Span, int]) -> Request:
         drawn = {name: value for i in self._inputs for name, value in i.row(free_sizes).items()}
         body = (self._scenario.recommend_with or {}) | {"context": drawn | self._fixed_context}
+        body |= {keys.name: keys.take(self._key_counts[keys.name]) for keys in self._keys}
         if outputs := self._scenario.output:
             body["outputs"] = outputs
         if top_k := self._scenario.top_k:
@@ -197,7 +244,21 @@ class Workload:
         return body
 
     def _pick(self, span: Span) -> int:
-        return int(self._random.integers(*span, endpoint=True))
+        return (
+            span.low if span.low == span.high else int(self._random.integers(*span, endpoint=True))
+        )
+
+
+def _key_counts(scenario: Scenario) -> dict[str, int]:
+    given = scenario.recommend_with or {}
+    counts = {name: given[name] for name in _LISTS_OF_KEYS if type(given.get(name)) is int}
+    for name, count in counts.items():
+        if not 1 <= count <= _MOST_KEYS:
+            raise EmbserveError(
+                f"--recommend-with: {name!r} must be a list of keys, or a number of random keys "
+                f"from 1 to {_MOST_KEYS:,}"
+            )
+    return counts
 
 
 def _checked(metadata: Any, scenario: Scenario) -> _Metadata:

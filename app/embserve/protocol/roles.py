@@ -25,6 +25,11 @@ ROLES = {
     "model_metadata": Role.CALLER,
     "model_config": Role.CALLER,
     "model_ready": Role.CALLER,
+    "model_host": Role.CALLER,
+    "value_domains": Role.CALLER,
+    # These two also check `see_vocabulary_entries`, which depends on the model.
+    "vocabulary_sample": Role.CALLER,
+    "key_sample": Role.CALLER,
     "model_statistics": Role.CALLER,
     "all_statistics": Role.CALLER,
     "metrics": Role.CALLER,

@@ -15,6 +15,7 @@ from embserve.http.routes import schemas
 from embserve.http.transport.body import read_body
 from embserve.protocol.roles import ROLES, Role
 from embserve.runtime.engine import Engine
+from embserve.serving.served import Served
 from embserve.serving.service import Service
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -109,17 +110,28 @@ async def _service(request: Request) -> Service:
 TheService = Annotated[Service, Depends(_service)]
 
 
-async def _engine(name: str, request: Request, service: TheService) -> Engine:
-    return service.repository.find(name, request.path_params.get("version")).engine
+async def _served(name: str, request: Request, service: TheService) -> Served:
+    return service.repository.find(name, request.path_params.get("version"))
+
+
+TheVersion = Annotated[Served, Depends(_served)]
+
+
+async def _engine(served: TheVersion) -> Engine:
+    return served.engine
 
 
 TheEngine = Annotated[Engine, Depends(_engine)]
 
 
+def quoting_refusal(request: Request, service: Service, model: str) -> RequestError | None:
+    """Returns why the caller may not see vocabulary entries, which can be users' ids, or None."""
+    of_demo = service.repository.is_built_in(model)
+    return access_of(request).refusal("see_vocabulary_entries", request.scope, of_demo)
+
+
 def may_quote(request: Request, service: Service, engine: Engine) -> bool:
-    """Whether the caller may see entries of the model's vocabularies, which can be users' ids."""
-    of_demo = service.repository.is_built_in(engine.name)
-    return not access_of(request).refusal("see_vocabulary_entries", request.scope, of_demo)
+    return not quoting_refusal(request, service, engine.name)
 
 
 @asynccontextmanager

@@ -26,6 +26,18 @@ class ServerMetadata(BaseModel):
     extensions: list[str]
 
 
+class Host(BaseModel):
+    model_version: str
+    embserve: str
+    cpu: str
+    isa: str
+    cores: int
+    memory_bytes: int
+    gpu: str | None
+    threads: int
+    http_workers: int
+
+
 class IndexEntry(BaseModel):
     name: str
     version: str
