@@ -38,10 +38,22 @@ def test_the_shipped_scenarios_are_valid_and_the_ranking_one_ranks(loadtest, rea
         build(file, {"model": "demo"})
     flags = "--scenario", SCENARIOS / "ranking.toml", "--rate", 30, "--distinct", 4
     flags += "--admin-token", ""
-    with pytest.raises(EmbserveError, match=r"'user' takes the entries .* --admin-token"):
-        loadtest(real.address, *flags, model=None)
+    hidden = loadtest(real.address, *flags, model=None)
+    assert "hides the vocabulary of 'user', 'genres', so" in hidden.printed.splitlines()[1]
+    sources = {name: own["source"] for name, own in hidden.json["workload"]["values"].items()}
+    assert sources == {
+        "user": "hidden",
+        "history": "catalog",
+        "item": "catalog",
+        "genres": "hidden",
+    }
     run = loadtest(real.address, *flags, "--model-folder", ROOT / "models" / "demo", model=None)
     assert (run.status, run.json["errors"]) == (0, {})
+    assert run.json["workload"]["values"]["genres"] == {
+        "source": "vocabulary",
+        "distinct": 8,
+        "of": 8,
+    }
     trace = real.get("/v2/traces?limit=1", ADMIN).json()["recent"][0]
     assert (trace["model"], trace["rows"]) == ("demo", 500)
 

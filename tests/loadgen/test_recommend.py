@@ -5,7 +5,7 @@ import json
 import pytest
 
 from embserve.errors import EmbserveError
-from tests.helpers.server import ADMIN_TOKEN, Server, body
+from tests.helpers.server import ADMIN, ADMIN_TOKEN, Server, body
 from tests.helpers.tools import ROOT
 from tests.recommend import shop
 
@@ -71,10 +71,37 @@ def test_only_a_composed_model_is_asked_to_recommend_by_default(loadtest, server
 
 def test_a_model_folder_gives_the_vocabularies_of_every_stage(loadtest, server, models):
     flags = *LIGHT, "--admin-token", ""
-    with pytest.raises(EmbserveError, match="takes the entries of a vocabulary"):
-        loadtest(server.address, *flags, model="home")
+    assert (
+        "hides the vocabulary of 'user', so"
+        in loadtest(server.address, *flags, model="home").printed
+    )
     run = loadtest(server.address, *flags, "--model-folder", models / "home", model="home")
     assert (run.status, run.json["errors"]) == (0, {})
+    drawn = {
+        name: (own["source"], own["of"]) for name, own in run.json["workload"]["values"].items()
+    }
+    assert drawn == {"user": ("vocabulary", 20), "history": ("vocabulary", 60)}
+
+
+@pytest.mark.parametrize(("model", "candidates"), [("home", 25), ("towers", 60)])
+def test_keys_are_drawn_from_the_catalog_and_candidates_are_counted(
+    loadtest, server, model, candidates
+):
+    flags = "--recommend-with", '{"exclude": 2, "retrieve": 25, "exact": true}'
+    before = server.metric("embserve_unknown_keys_total", model=model)
+    run = loadtest(server.address, *LIGHT, *flags, model=model)
+    assert (run.status, run.json["errors"]) == (0, {})
+    assert run.json["workload"]["values"]["exclude"]["distinct"] > 10
+    assert server.metric("embserve_unknown_keys_total", model=model) == before
+    assert run.json["candidates_per_request"] == pytest.approx(candidates, abs=2)
+
+
+def test_only_the_keys_of_a_stored_catalog_are_shown_to_any_caller(server):
+    assert server.put_items("ranker", remove=["m7"]).status == 200
+    keys = server.get("/v2/models/ranker/values/keys").json()
+    assert (keys["total"], {*keys["values"]}) == (59, {*shop.keys(60)} - {"m7"})
+    server.get("/v2/models/sequential/values/keys").assert_refused(401, "admin token")
+    assert server.get("/v2/models/sequential/values/keys", ADMIN).json()["total"] == 60
 
 
 def test_a_filter_that_nothing_passes_earns_a_warning(loadtest, server):
@@ -84,7 +111,6 @@ def test_a_filter_that_nothing_passes_earns_a_warning(loadtest, server):
 
 def test_a_file_is_replayed_to_its_route(loadtest, server, tmp_path):
     file, context = tmp_path / "r.jsonl", {"user": "u1"}
-    # The first request, which is tried before the load, skips the query and the search.
     lines = [{"context": context, "retrieve": 0, "include": ["m1"]}, {"context": context}]
     file.write_text("\n".join(map(json.dumps, lines)))
     url = f"http://{server.address}/v1/models/home:recommend"

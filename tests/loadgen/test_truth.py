@@ -13,22 +13,11 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from embserve.loadgen.recorder import Recorder
-from embserve.loadgen.results import GeneratorHealth, Load
+from embserve.loadgen.results import Load
 from embserve.loadgen.search import RateSearch
 from tests.helpers.server import die_with_parent, wait_until
 from tests.loadgen.fake_server import FakeServer, reply
-
-HEALTHY = GeneratorHealth(limited=False, busy=0, late_p99_ms=0, connections=1)
-
-
-def step_of(latencies, load, seconds=1):
-    """Returns a step with these latencies, as if the requests had been due at even intervals."""
-    recorder = Recorder(seconds)
-    recorder.start, recorder.end = 0, seconds
-    for due, latency in zip(np.linspace(0, seconds, len(latencies), False), latencies, strict=True):
-        recorder.answer(due, due + latency)
-    return recorder.step(load, HEALTHY)
+from tests.loadgen.steps import step_of
 
 
 @contextmanager

@@ -1,4 +1,3 @@
-import gzip
 import json
 import struct
 from datetime import date
@@ -73,8 +72,8 @@ def test_ids_are_fresh_seeded_and_in_range():
 
 
 def test_an_input_of_unknown_range_is_reported_and_can_be_given_one():
-    (warning,) = Workload(METADATA, Scenario(model="m")).warnings()
-    assert "for 'code', so" in warning
+    few, none = Workload(METADATA, Scenario(model="m")).warnings()
+    assert "a few examples for 'city', so" in few and "for 'code', so" in none
     assert {request["code"]["data"][0] for request in made(id_count="code=3")} == {0, 1, 2}
 
 
@@ -82,7 +81,9 @@ def test_a_context_holds_one_row_of_each_input_beside_the_given_keys():
     hidden = described("user", "BYTES", vocabulary=True)
     metadata = METADATA | {"context": [*METADATA["inputs"], hidden], "outputs": [described("ctr")]}
     keys = {"context": {"user": "u1"}, "top_k": 9, "filter": {"added": date(2024, 1, 2)}}
-    scenario = Scenario(model="m", bag_length="0-3", top_k=2, output="ctr", recommend_with=keys)
+    scenario = Scenario(
+        model="m", distinct=100, bag_length="0-3", top_k=2, output="ctr", recommend_with=keys
+    )
     requests = list(Workload(metadata, scenario).requests())
     contexts = [request.pop("context") for request in requests]
     assert requests[0] == {"top_k": 2, "filter": {"added": "2024-01-02"}, "outputs": ["ctr"]}
@@ -101,7 +102,7 @@ def test_binary_tensors_are_laid_out_as_the_protocol_says():
         {"name": "b", "datatype": "INT64", "shape": [2, 1], "data": [[2**53 + 1], [-1]]},
         {"name": "c", "datatype": "BF16", "shape": [1], "data": [1.0]},
     ]
-    body = bodies.encode({"inputs": inputs}, binary=True)
+    body = bodies.encode({"inputs": inputs}, "infer", binary=True)
     split = body.headers["Inference-Header-Content-Length"]
     sizes = [
         t["parameters"]["binary_data_size"] for t in json.loads(body.content[:split])["inputs"]
@@ -110,42 +111,6 @@ def test_binary_tensors_are_laid_out_as_the_protocol_says():
     assert body.content[split:] == struct.pack(
         "<I2sIqqH", 2, "é".encode(), 0, 2**53 + 1, -1, 0x3F80
     )
-
-
-LINE = '{"inputs": [], "id": "a\u2028b"}'
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        f"{LINE}\n{LINE}".encode(),
-        f"\ufeff{LINE}\r\n\r\n{LINE}\r\n".encode(),
-        f"{LINE}\r\n{LINE}\r\n".encode("utf-16"),
-        gzip.compress(f"{LINE}\n{LINE}\n".encode(), mtime=0),
-    ],
-)
-def test_request_files_come_in_many_forms(tmp_path, content):
-    (tmp_path / "r").write_bytes(content)
-    read = bodies.Recording(tmp_path / "r").bodies(False)
-    assert [body.content for body in read] == [LINE.encode()] * 2
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"\n", "holds no requests"),
-        (b'{"inputs": []}\n\n{"inputs": [', "line 3 is not JSON"),
-        (b"[1]", "line 1 must be a request body"),
-        (b'{"context": {}, "instances": []}', "line 1 must be a request body"),
-        (b'{"inputs": []}\n{"top_k": 1}', "line 2 is for the :recommend route, but the first"),
-        (b'{"inputs": [{"name": "x"}]}', "line 1 has no binary form"),
-        (b"\x1f\x8b\x08", "can't be read as text"),
-    ],
-)
-def test_a_bad_request_file_is_refused_by_line(tmp_path, content, message):
-    (tmp_path / "r").write_bytes(content)
-    with pytest.raises(EmbserveError, match=message):
-        bodies.Recording(tmp_path / "r").bodies(True)
 
 
 def test_flags_override_a_scenario_and_its_files_lie_beside_it(tmp_path):

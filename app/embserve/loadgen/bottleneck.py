@@ -5,7 +5,8 @@ from embserve.loadgen.results import Bottleneck, Host, Step, figure
 
 _FULL = 0.85
 # A server that is only this busy can miss a latency goal, or be full if its cores are shared.
-_SUSPECT = 0.5
+_SUSPECT = 0.3
+_NOT_FULL = "That is the busiest part but not a full one, so other processes may share its cores"
 _MORE_CORES = "Add cores and --threads, or replicas."
 # For each part: what the report calls it, and what to change.
 _PARTS = {
@@ -21,7 +22,8 @@ _PARTS = {
     "decode": ("decoding", f"Send binary tensors and shared rows. {_MORE_CORES}"),
     "queue": (
         "the queue",
-        "Look for other models or updates that hold up the workers, or raise --threads.",
+        "Look for what holds up the workers: other processes on the server's cores, such as this "
+        "tester, or other models. If there are none, raise --threads.",
     ),
     "lookup": ("the lookup", f"Store the tables in a smaller dtype. {_MORE_CORES}"),
     "dense": ("the dense stage", f"Send shared rows, or consider a GPU. {_MORE_CORES}"),
@@ -48,20 +50,18 @@ def _diagnose(step: Step, host: Host | None, most_connections: int) -> tuple[str
     fullest = max(busy.get("http", 0), busy.get("cores", 0), _workers(busy))
     if fullest >= _FULL:
         return _busiest(step, host)
-    if step.generator.limited:
-        return "tester", (
-            f"it was busy {step.generator.busy:.0%} of the time, and sent 1% of the requests "
-            f"{figure(step.generator.late_p99_ms)} ms late or more"
-            if step.load.rate
-            else f"it was busy {step.generator.busy:.0%} of the time"
-        )
+    if (tester := step.generator).limited:
+        is_late = step.load.rate and tester.busy < _FULL
+        late = f"it sent 1% of the requests {figure(tester.late_p99_ms)} ms late or more"
+        return "tester", late if is_late else f"it was busy {tester.busy:.0%} of the time"
     if not step.saturated:
         return None
     if fullest >= _SUSPECT:
         part, evidence = _busiest(step, host)
-        return part, f"{evidence}. It was the busiest part, though not fully busy"
+        return part, f"{evidence}. {_NOT_FULL}"
     if 2 * stages.get("queue", 0) > stages.get("total", 0):
-        return "queue", f"requests waited there {_of_total(stages, 'queue')}"
+        waited = f"{figure(stages['queue'])} ms of their {figure(stages['total'])} ms"
+        return "queue", f"requests waited there for {waited} in the server"
     if step.load.rate and step.generator.connections >= most_connections and busy:
         return "connections", f"all {most_connections} were in use, and the server was mostly idle"
     if busy:
@@ -83,7 +83,7 @@ def _busiest(step: Step, host: Host | None) -> tuple[str, str]:
     if busy["http"] > _workers(busy) and protocol > busy["http"] / 2:
         return "http", f"it was busy {busy['http']:.0%} of the time"
     if busy["decode"] > busy["workers"]:
-        return "decode", f"it kept {figure(busy['decode'] * threads)} of {threads} threads busy"
+        return "decode", f"it took {busy['decode']:.0%} of the threads' time"
     longest = max(MODEL_STAGES, key=lambda stage: stages.get(stage, 0))
     model = sum(stages.get(stage, 0) for stage in MODEL_STAGES)
     share = stages.get(longest, 0) / model if model else 0
@@ -91,7 +91,3 @@ def _busiest(step: Step, host: Host | None) -> tuple[str, str]:
         f"the workers were busy {_workers(busy):.0%} of the time, and this stage took "
         f"{share:.0%} of the model's time"
     )
-
-
-def _of_total(stages: dict[str, float], stage: str) -> str:
-    return f"{figure(stages[stage])} ms of their {figure(stages['total'])} ms in the server"

@@ -22,11 +22,12 @@ def rule(scenario: Scenario) -> str:
     else:
         latency = f"its median is within {_MOST_SLOWDOWN} times the median at light load"
     goals = [f", its {name} is within {most:g} ms" for name, most in _thresholds(scenario).items()]
+    excused = "" if scenario.sla_p99 else ", not counting invalid ones"
     closed = f" More connections must also add {_LEAST_GAIN - 1:.0%} to the throughput."
     return (
         f"A step is sustained if {latency}{''.join(goals)}, at least {KEEPING_UP:.0%} of its "
         f"answers arrive before it ends, and at most {_most_errors(scenario) * 100:g}% of its "
-        f"requests fail.{closed * (len(scenario.concurrency) > 1)}"
+        f"requests fail{excused}.{closed * (len(scenario.concurrency) > 1)}"
     )
 
 

@@ -75,7 +75,7 @@ class Gains:
     def stages_ms(self, routes: Collection[Route]) -> dict[str, float]:
         """Averages over all answered requests, so a request that skips a stage counts as 0."""
         # A recommendation's `query` and `rank` include its time in the stages of a batch.
-        left_out = _BATCH_STAGES if set(routes) == {"recommend"} else ()
+        left_out: tuple[str, ...] = _BATCH_STAGES if set(routes) == {"recommend"} else ()
         left_out += () if "recommend" in routes else _RECOMMEND_STAGES
         return {
             stage: round(self._gains[f"{stage}.sum"] / self._answered * 1e3, 6)

@@ -36,7 +36,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
 h1, h2 { margin: 0 } h2 { font-size: 1.05rem }
 .note { color: #4b5563; font-size: .875rem; margin: .1rem 0 .5rem }
 .tiles { display: flex; flex-wrap: wrap; gap: .75rem; margin: 1.25rem 0 }
-.tiles div { flex: 1 1 9rem; padding: .6rem 1rem; background: #f3f4f6; border-radius: .5rem }
+.tiles div { flex: 1 1 7.5rem; padding: .6rem 1rem; background: #f3f4f6; border-radius: .5rem }
 .tiles b { display: block; font-size: 1.6rem }
 .finding { margin: .4rem 0; padding: .4rem .8rem; border-left: 4px solid #dc2626;
            background: #fef2f2 }

@@ -78,6 +78,8 @@ class LoadTest:
         # A step that was stopped is left out if it measured nothing, or if a search never saw it.
         if len(steps) > 1 and stop.is_set() and (search or not steps[-1].seconds):
             steps.pop()
+        if (version := readings.read_host(self._asked)[0]) not in (None, self._version):
+            self._warnings.append(f"The server changed to version {version} during the test.")
         return self._results(steps, search, started_at, stop.is_set())
 
     def _results(
@@ -86,16 +88,17 @@ class LoadTest:
         scenario, traffic, target_rate = self._scenario, self._traffic, self._scenario.target_rate
         steps = capacity.judge(steps, scenario, self._lone_ms)
         best = capacity.best_of(steps, scenario)
-        held = best and capacity.sustained(steps, best)
+        held = capacity.sustained(steps, best) if best else None
         # The lightest saturated step shows what fills up first, before a backlog strains the rest.
         beyond = [s for s in steps if s.saturated and s.load.size > (best.load.size if best else 0)]
         limit = min(beyond, key=lambda step: step.load.size, default=best)
+        found = find_bottleneck(limit, self._host, scenario.max_connections) if limit else None
         drawn = self._workload.drawn(traffic.sent) if self._workload else {}
-        sent = traffic.describe(scenario.requests and str(scenario.requests), drawn)
+        sent = traffic.describe(str(scenario.requests) if scenario.requests else None, drawn)
         return Results(
             sustained=held,
             sustained_rule=capacity.rule(scenario),
-            bottleneck=limit and find_bottleneck(limit, self._host, scenario.max_connections),
+            bottleneck=found,
             replicas=capacity.replicas(target_rate, held.rate) if target_rate and held else None,
             url=self._target.url,
             model=scenario.model,
@@ -155,9 +158,7 @@ def _repeats(sent: Sent) -> list[str]:
     if not (is_small and is_partial and sent.sent > 2 * sent.bodies):
         return []
     advice = "replay more requests" if sent.file else "raise --distinct"
-    return [
-        f"The test repeated only {sent.bodies:,} requests, so it may measure the cache: {advice}."
-    ]
+    return [f"The test repeated a few requests, so it may measure the cache: {advice}."]
 
 
 def _doubts(search: RateSearch) -> list[str]:

@@ -51,7 +51,7 @@ class Vocabularies:
         return Domains()
 
     def entries(self, listing: Listing, name: str, count: int, seed: int) -> Sample | None:
-        """Returns None if the server hides the entries."""
+        """Returns None if the server hides the entries, or if there are none."""
         if self.folder:
             return _stored_entries(self.folder, self.target.version, listing, name, count, seed)
         return self._sample("vocabulary", count, seed=seed, input=name, of=listing)
@@ -77,7 +77,7 @@ class Vocabularies:
 
 def _stored_entries(
     folder: Path, version: str | None, listing: Listing, name: str, count: int, seed: int
-) -> Sample:
+) -> Sample | None:
     # These modules import torch, which only a test with --model-folder should wait for.
     from embserve.model.preprocessing import Vocabulary
     from embserve.protocol import values
@@ -90,4 +90,4 @@ def _stored_entries(
         raise EmbserveError(f"{stored} has no vocabulary for {name!r}: check --model-folder")
     vocabulary = vocabulary_file.read_vocabulary(stored / found[0] / about.file, about)
     sample = values.sample_entries(vocabulary, count, seed)
-    return Sample(sample.total, sample.values)
+    return Sample(sample.total, sample.values) if sample.values else None

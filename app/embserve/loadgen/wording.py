@@ -4,6 +4,7 @@ from embserve.loadgen.results import Drawn, Host, Load, Results, Sent, Step, fig
 from embserve.loadgen.scenario import ROUTE_NAMES
 
 _SHOWN = ("p50", "p90", "p99", "p99.9", "max")
+_WIDE_GAP = 1.25
 _SOURCES = {
     "vocabulary": "of {:,} vocabulary entries",
     "catalog": "of {:,} catalog keys",
@@ -24,10 +25,12 @@ def headline(results: Results) -> str:
     candidates = held.candidates_per_second
     scored = "" if candidates is None else f" ({figure(candidates)} candidates/s)"
     closed = "" if held.load.rate else f" at {held.load}"
+    errors = results.featured.error_rate
+    failed = f" In that step, {figure(errors * 100)}% of the requests failed." if errors else ""
     p50, p99 = (figure(held.latency_ms[name]) for name in ("p50", "p99"))
     return (
         f"Highest sustained rate: {Load(rate=held.rate)}{scored}{closed}, with a p50 of {p50} ms "
-        f"and a p99 of {p99} ms."
+        f"and a p99 of {p99} ms.{failed}"
     )
 
 
@@ -42,6 +45,10 @@ def conclusions(results: Results) -> list[tuple[str, str]]:
     if limit:
         named = f"At {limit.load} the bottleneck was {limit.title}: {limit.evidence}."
         found.append(("result", f"{named} {limit.advice}"))
+    rate = results.sustained and results.sustained.load.rate
+    if rate and limit and limit.load.size > _WIDE_GAP * rate and not results.sla:
+        between = f"The limit lies between {figure(rate)} and {limit.load}"
+        found.append(("result", f"{between}: try rates in between, or --sla-p99."))
     if results.sustained and not is_any_saturated:
         more = "" if limit else ", so the server may sustain more: try a higher load, or --sla-p99"
         found.append(("result", f"No step was saturated{more}."))
@@ -132,7 +139,7 @@ def _requests(sent: Sent) -> str:
         text += ", apart from :recommend" * ("recommend" in sent.routes)
     if sent.sent <= sent.bodies:
         return f"{text}; the first {sent.sent:,} were sent"
-    return f"{text}; each was sent about {figure(round(sent.sent / sent.bodies, 1))} times"
+    return f"{text}; they were sent in a cycle, {sent.sent:,} times in all"
 
 
 def _drawn(drawn: Drawn) -> str:

@@ -1,21 +1,25 @@
 """Generates valid requests from a model's metadata."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
 
-from embserve.errors import EmbserveError, describe_invalid, suggest
-from embserve.loadgen.bodies import NUMPY_TYPES, Request
+from embserve.errors import EmbserveError
+from embserve.loadgen.bodies import Request
+from embserve.loadgen.inputs import (
+    Hints,
+    Input,
+    Tensor,
+    checked,
+    context_of,
+    for_input,
+    require_matches,
+)
 from embserve.loadgen.results import Drawn, Source
-from embserve.loadgen.scenario import ALL_INPUTS, USUAL_BAG, Route, Scenario, Span, flag
+from embserve.loadgen.scenario import Route, Scenario, Span
 from embserve.loadgen.values import Pool, Values, raw_pool
 from embserve.loadgen.vocabularies import Domain, Domains, Listing, Vocabularies
-
-Setting = TypeVar("Setting")
 
 # At any usual width, the table rows of this many ids take far more than a CPU's cache.
 _VALUES_IN_ALL = 2_000_000
@@ -39,99 +43,24 @@ _WARNINGS: dict[Source, str] = {
 }
 
 
-class _Hints(BaseModel):
-    id_count: int | None = Field(None, ge=1)
-    examples: list[Any] = []
-    longer_by: int = Field(0, ge=0)
-    ids_per_row: tuple[int, int] | None = None
-
-
-class _Tensor(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int]
-    parameters: _Hints | None = None
-
-
-class _Metadata(BaseModel):
-    inputs: list[_Tensor] = Field(min_length=1)
-    outputs: list[_Tensor] = []
-    context: list[_Tensor] | None = None  # It is None if the model has no items to recommend.
-    composed: bool | None = None
-
-
-class _Input:
-    """One of the model's inputs, with its `.lengths` and `.weights` if it has them."""
-
-    def __init__(
-        self,
-        tensor: _Tensor,
-        tensors: Mapping[str, _Tensor],
-        scenario: Scenario,
-        random: np.random.Generator,
-    ) -> None:
-        self._random, self._shape = random, tensor.shape
-        hints = tensor.parameters or _Hints()
-        self._longer_by = hints.longer_by
-        self._lengths = tensors.get(f"{tensor.name}.lengths")
-        self._shared = any(_matches(tensor.name, pattern) for pattern in scenario.shared)
-        self._length = _for_input(scenario.bag_length, tensor.name) or USUAL_BAG
-        if hints.ids_per_row:
-            fewest, most = hints.ids_per_row
-            self._length = Span(*(min(max(end, fewest), most) for end in self._length))
-        self.name = tensor.name
-        self.parts = [tensor, *filter(None, [tensors.get(f"{tensor.name}.weights")])]
-        self.values: list[Values] = []  # The workload draws these, one for each of the parts.
-
-    def tensors(self, rows: int, free_sizes: Mapping[Span, int]) -> list[dict[str, Any]]:
-        rows = 1 if self._shared else rows
-        made = []
-        if self._lengths and self._length.low < self._length.high:
-            lengths = self._random.integers(*self._length, size=rows, endpoint=True).tolist()
-            made.append(_described(self._lengths, [rows], lengths))
-            shape = [sum(lengths)]
-        else:
-            shape = self._filled(rows, free_sizes.get(self._length, self._length.low))
-        size = math.prod(shape)
-        parts = zip(self.parts, self.values, strict=True)
-        return [_described(part, shape, values.take(size)) for part, values in parts] + made
-
-    def row(self, free_sizes: Mapping[Span, int]) -> dict[str, Any]:
-        """Returns one row, as the entries of a `context`."""
-        row = {}
-        for made in self.tensors(1, free_sizes)[: len(self.parts)]:
-            shape = [len(made["data"])] if self._lengths else made["shape"][1:]
-            row[made["name"]] = np.array(made["data"], object).reshape(shape).tolist()
-        return row
-
-    def most_values(self, rows: int) -> int:
-        return math.prod(self._filled(1 if self._shared else rows, self._length.high))
-
-    def _filled(self, rows: int, length: int) -> list[int]:
-        if self._lengths:
-            return [rows, length]
-        free = {0: rows, 1: length + self._longer_by}
-        return [n if n >= 0 else free.get(axis, length) for axis, n in enumerate(self._shape)]
-
-
 class Workload:
     def __init__(
         self, metadata: Any, scenario: Scenario, vocabularies: Vocabularies | None = None
     ) -> None:
-        described, self._vocabularies = _checked(metadata, scenario), vocabularies
+        described, self._vocabularies = checked(metadata, scenario), vocabularies
         self._scenario, self._random = scenario, np.random.default_rng(scenario.seed)
         self.route: Route = scenario.route("recommend" if described.composed else "infer")
-        sent = _context(described, scenario) if self.route == "recommend" else described.inputs
+        sent = context_of(described, scenario) if self.route == "recommend" else described.inputs
         tensors = {tensor.name: tensor for tensor in sent}
         companions = {f"{name}.{part}" for name in tensors for part in ("lengths", "weights")}
         self._fixed_context = (scenario.recommend_with or {}).get("context", {})
         self._inputs = [
-            _Input(tensor, tensors, scenario, self._random)
+            Input(tensor, tensors, scenario, self._random)
             for name, tensor in tensors.items()
             if name not in companions and name not in self._fixed_context
         ]
         for setting in "bag_length", "id_count", "shared":
-            _require_matches(setting, getattr(scenario, setting), [i.name for i in self._inputs])
+            require_matches(setting, getattr(scenario, setting), [i.name for i in self._inputs])
         self._key_counts = _key_counts(scenario)
         self._listing: Listing = "context" if self.route == "recommend" else "inputs"
         domains = vocabularies.domains() if vocabularies else Domains()
@@ -186,20 +115,20 @@ class Workload:
         affordable = max(_FEWEST_REQUESTS, _VALUES_IN_ALL // max(1, most))
         return scenario.distinct or min(wanted, affordable)
 
-    def _size_of(self, own: _Input) -> int:
-        domain, hints = self._domains.get(own.name), own.parts[0].parameters or _Hints()
-        chosen = _for_input(self._scenario.id_count, own.name)
+    def _size_of(self, own: Input) -> int:
+        domain, hints = self._domains.get(own.name), own.parts[0].parameters or Hints()
+        chosen = for_input(self._scenario.id_count, own.name)
         return chosen or (domain.count if domain else hints.id_count or 0)
 
-    def _values(self, tensor: _Tensor, draws: int) -> Values:
+    def _values(self, tensor: Tensor, draws: int) -> Values:
         pool = self._pool(tensor, max(1, draws))
         return Values(tensor.name, tensor.datatype, pool, draws, self._scenario, self._random)
 
-    def _pool(self, tensor: _Tensor, draws: int) -> Pool | None:
+    def _pool(self, tensor: Tensor, draws: int) -> Pool | None:
         """Returns None for plain floats and booleans."""
-        name, hints = tensor.name, tensor.parameters or _Hints()
+        name, hints = tensor.name, tensor.parameters or Hints()
         is_plain = tensor.datatype.startswith(("FP", "BF", "BOOL"))
-        if (chosen := _for_input(self._scenario.id_count, name)) and not is_plain:
+        if (chosen := for_input(self._scenario.id_count, name)) and not is_plain:
             return Pool("ids", chosen)
         if self._vocabularies and (domain := self._domains.get(name)):
             found = raw_pool(self._vocabularies, self._listing, name, domain, draws, self._seed())
@@ -259,52 +188,3 @@ def _key_counts(scenario: Scenario) -> dict[str, int]:
                 f"from 1 to {_MOST_KEYS:,}"
             )
     return counts
-
-
-def _checked(metadata: Any, scenario: Scenario) -> _Metadata:
-    try:
-        described = _Metadata.model_validate(metadata)
-    except ValidationError as error:
-        problems = describe_invalid(error.errors()[:1])
-        raise EmbserveError(
-            f"the metadata doesn't describe the model's inputs ({problems}): give --requests FILE"
-        ) from error
-    for tensor in described.inputs + (described.context or []):
-        if tensor.datatype not in (*NUMPY_TYPES, "BF16", "BYTES"):
-            raise EmbserveError(f"no {tensor.datatype!r} can be made up: give --requests FILE")
-    outputs = [tensor.name for tensor in described.outputs] + ["index"] * bool(scenario.top_k)
-    for name in scenario.output:
-        if name not in outputs:
-            raise EmbserveError(f"--output: the model has no {name!r}; {suggest(name, outputs)}")
-    return described
-
-
-def _context(described: _Metadata, scenario: Scenario) -> list[_Tensor]:
-    if described.context is None:
-        raise EmbserveError(
-            f"model {scenario.model!r} has no items to recommend: give it a catalog with "
-            "`embserve catalog`, or call the infer route with --no-recommend"
-        )
-    return described.context
-
-
-def _described(tensor: _Tensor, shape: list[int], data: list[Any]) -> dict[str, Any]:
-    return {"name": tensor.name, "datatype": tensor.datatype, "shape": shape, "data": data}
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
-
-
-def _for_input(settings: Mapping[str, Setting], name: str) -> Setting | None:
-    """Returns the setting of the last pattern that matches `name`, or else that for all inputs."""
-    matching = [s for p, s in settings.items() if p != ALL_INPUTS and _matches(name, p)]
-    return matching[-1] if matching else settings.get(ALL_INPUTS)
-
-
-def _require_matches(setting: str, patterns: Iterable[str], names: list[str]) -> None:
-    for pattern in patterns:
-        if not any(_matches(name, pattern) for name in names):
-            raise EmbserveError(
-                f"{flag(setting)}: the model has no input {pattern!r}; {suggest(pattern, names)}"
-            )
