@@ -103,12 +103,12 @@ def main(scratch: Path, table_rows: int, rounds: int) -> None:
 
     print(describe_cpu())
     print_header(["Comparison", "First, ms", "Second, ms", "Ratio", "Target"])
-    compare("One thread against two, 512 rows", "at least 1.7x", dlrm(one, 512), dlrm(two, 512))
+    compare("One thread against two, 512 rows", "", dlrm(one, 512), dlrm(two, 512))
     compare(
-        "One caller against two, each with one thread",
-        "",
-        dlrm(one, 512),
+        "Two callers with one thread each, against one with two threads",
+        "at least 0.95x",
         partial(side_by_side, one, partial(dlrm_inputs, table_rows, 512)),
+        dlrm(two, 512),
     )
     compare(
         f"Repeated rows against shared ones, {CANDIDATES} candidates",

@@ -32,6 +32,7 @@ CASES = {
     "v2": (Case(f"DLRM-v2, batch 16, requests/s at a p99 of {SLA_MS} ms", 16, 4, "sla"),),
 }
 OURS = {"embserve, JSON": False, "embserve, binary": True}
+INT8 = "embserve, int8"
 PEERS = "Triton", "mosec", "FastAPI"
 REPEATED = ", rows repeated"
 VERSIONS = (
@@ -68,28 +69,35 @@ def arguments() -> argparse.Namespace:
 
 
 def embserve(stack: ExitStack, deployment: Deployment) -> Iterator[Contender]:
-    command = ["-m", "embserve", "serve", deployment.stored, "--port"]
-    server = stack.enter_context(wrk.running(command, route(deployment.stored.name)))
-    for column, binary in OURS.items():
+    def start(*flags: str) -> wrk.Server:
+        command = ["-m", "embserve", "serve", deployment.stored, *flags, "--port"]
+        return stack.enter_context(wrk.running(command, route(deployment.stored.name)))
+
+    exact, rounded = start(), start("--dense-dtype", "int8")
+    for column, binary in (OURS | {INT8: False}).items():
+        server = rounded if column == INT8 else exact
         encode = partial(Sample.for_embserve, binary=binary)
-        yield Contender(column, "default flags", server, encode)
+        yield Contender(column, "default flags", server, encode, server is exact)
         if deployment.shared_features:
             repeated = partial(lambda encode, sample: encode(sample.repeated()), encode)
-            yield Contender(column + REPEATED, "default flags", server, repeated)
+            yield Contender(column + REPEATED, "default flags", server, repeated, server is exact)
 
 
 def rows_of(case: Case, figures: Figures) -> Iterator[list[str]]:
     by_column = {contender.column: figure for contender, figure in figures.items()}
     peers = [by_column[peer] for peer in PEERS if peer in by_column]
+
+    def lead(ours: float) -> str:
+        if not (ours and any(peers)):
+            return ""
+        return f"{min(peers) / ours if case.measures == 'latency' else ours / max(peers):.2f}x"
+
     for suffix in "", REPEATED:
-        columns = [column + suffix for column in OURS] + list(PEERS)
-        if (ours := by_column.get(columns[0])) is None:
-            continue
-        lead = ""
-        if ours and any(peers):
-            lead = f"{min(peers) / ours if case.measures == 'latency' else ours / max(peers):.2f}x"
-        cells = [_number(by_column[column]) if column in by_column else "" for column in columns]
-        yield [case.title.replace(",", suffix + ",", 1), *cells, lead]
+        columns = [column + suffix for column in (*OURS, INT8)] + list(PEERS)
+        if columns[0] in by_column:
+            cells = [_number(by_column[own]) if own in by_column else "" for own in columns]
+            leads = lead(by_column[columns[0]]), lead(by_column[INT8 + suffix])
+            yield [case.title.replace(",", suffix + ",", 1), *cells, *leads]
 
 
 def settings_of(case: Case, figures: Figures) -> list[str]:
@@ -132,7 +140,7 @@ def compare(options: argparse.Namespace, scratch: Path) -> str:
     return "\n\n".join(
         [
             "![The servers compared](charts/server.svg)",
-            _table(["", *OURS, *PEERS, "JSON's lead over the best peer"], results),
+            _table(["", *OURS, INT8, *PEERS, "JSON's lead", "int8's lead"], results),
             _table(["Best setting", *PEERS[:2]], settings),
             f"embserve's peak resident memory, loading included: {'; '.join(memory)}.",
             f"{', '.join([describe_cpu(), *versions])}. `{_command(options)}`",

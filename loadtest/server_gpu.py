@@ -1,4 +1,7 @@
-"""Compares the server on a GPU with eager PyTorch behind FastAPI: `python -m loadtest.server_gpu`."""
+"""Compares the server on a GPU with eager PyTorch behind FastAPI.
+
+Run it with `python -m loadtest.server_gpu`.
+"""
 
 import argparse
 import json

@@ -25,6 +25,8 @@ SLA_MS = 60
 # The embeddings of this many request rows take 200 MB or more, which no CPU cache holds.
 DISTINCT_ROWS = 8192
 _TOLERANCE = 2e-6
+# In int8, the largest error may be this share of the range of the scores.
+_ROUNDED_TOLERANCE = 0.06
 Figures = dict[Contender, float]
 
 
@@ -78,10 +80,14 @@ class Contest:
         return case.best({c: median(round_[c] for round_ in rounds) for c in rounds[0]})
 
     def _check(self, contender: Contender) -> None:
+        tolerance = _TOLERANCE
+        if not contender.is_exact:
+            scores = self._deployment.probabilities(next(self._deployment.samples(256, 1)))
+            tolerance = _ROUNDED_TOLERANCE * float(scores.max() - scores.min())
         for sample in self._samples[:3]:
             reply = contender.server.ask(contender.encode(sample))
             outputs = {output["name"]: output["data"] for output in reply.get("outputs", ())}
-            if problem := _mistake(outputs or reply, self._deployment, sample):
+            if problem := _mistake(outputs or reply, self._deployment, sample, tolerance):
                 sys.exit(f"{contender.column}, {contender.setting} gives other answers: {problem}")
 
     def _closed_loops(self, case: Case, contenders: Iterable[Contender], seconds: int) -> Figures:
@@ -117,7 +123,9 @@ def _bodies(requests: Iterable[wrk.Request]) -> Iterable[Body]:
     return (Body(content, headers) for headers, content in requests)
 
 
-def _mistake(outputs: Mapping[str, list], deployment: Deployment, sample: Sample) -> str | None:
+def _mistake(
+    outputs: Mapping[str, list], deployment: Deployment, sample: Sample, tolerance: float
+) -> str | None:
     if "probability" not in outputs:
         return str(outputs)[:500]
     found, expected = (
@@ -130,6 +138,6 @@ def _mistake(outputs: Mapping[str, list], deployment: Deployment, sample: Sample
         index = torch.tensor(outputs["index"]).flatten()
         rights = [expected.topk(sample.top_k).values, expected[index]]
     for right in rights:
-        if found.shape != right.shape or not (found - right).abs().max() <= _TOLERANCE:
+        if found.shape != right.shape or not (found - right).abs().max() <= tolerance:
             return f"{found[:4].tolist()} in place of {right[:4].tolist()}"
     return None

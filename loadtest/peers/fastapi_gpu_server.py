@@ -57,7 +57,7 @@ def serve(models: dict[str, GpuModel], device: str, cores: int, port: int, ready
             return Reply(scores=models[name].eager(on_device(request, device)).flatten().tolist())
 
     ready.wait()
-    # The kernel spreads connections over sockets that share a port more evenly than over one socket.
+    # Connections spread more evenly over sockets that share a port than over one shared socket.
     listener = socket.create_server(("127.0.0.1", port), reuse_port=True)
     config = uvicorn.Config(app, loop="uvloop", http="httptools", log_level="warning")
     uvicorn.Server(config).run([listener])

@@ -34,6 +34,7 @@ class Contender:
     setting: str
     server: wrk.Server
     encode: Callable[[Sample], wrk.Request]
+    is_exact: bool = True  # Whether it computes in fp32.
 
     @property
     def target(self) -> Target:

@@ -61,7 +61,7 @@ def sasrec() -> Workload:
     from recbole.config import Config
     from recbole.model.sequential_recommender import SASRec
 
-    # RecBole's Config reads the command line, hides the GPUs, and sets aliases that NumPy 2 refuses.
+    # RecBole's Config reads the command line, hides GPUs, and sets aliases that NumPy 2 refuses.
     with (
         mock.patch("sys.argv", [""]),
         mock.patch.dict(os.environ),

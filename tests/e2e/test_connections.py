@@ -144,6 +144,36 @@ def test_no_memory_for_a_body_is_a_503(repository):
         wait_until(lambda: open_contexts(server) == 0)
 
 
+def test_a_plain_request_needs_no_coroutine(repository):
+    script = """if True:
+        from embserve.cli.main import main
+        from embserve.http.routes.infer import InferHandler
+        from embserve.http.transport.connection import Connection
+        del InferHandler.__call__
+        Connection.sweep = lambda *_: None
+        main()
+    """
+    command = sys.executable, "-c", script
+    with Server(repository / "sum", "--http-workers", 1, command=command) as server:
+        assert read_reply(server.send_raw(asking(1))).outputs["f"].tolist() == [[20, 20]]
+        read_reply(server.send_raw(asking(99))).assert_refused(400, "99")
+        head, content = asking(2).split(b"\r\n\r\n")
+        connection = server.send_raw(head + b"\r\n\r\n")
+        assert server.get("/v2/health/live").status == 200  # By now the head has been read alone.
+        connection.sendall(content)
+        assert read_reply(connection).outputs["f"].tolist() == [[30, 30]]
+
+
+def test_a_caller_that_sends_only_a_head_is_counted(server):
+    left = server.metric("embserve_requests_total", status=499)
+    head = asking(1).partition(b"\r\n\r\n")[0] + b"\r\n\r\n"
+    server.send_raw(head).close()
+    with server.send_raw(head):
+        wait_until(lambda: open_contexts(server) == 1)
+    wait_until(lambda: server.metric("embserve_requests_total", status=499) == left + 2)
+    wait_until(lambda: open_contexts(server) == 0)
+
+
 def test_the_port_is_held_before_any_model_loads():
     with listen("127.0.0.1", 0, print) as held, pytest.raises(OSError, match="in use"):
         socket.create_server(held.getsockname())

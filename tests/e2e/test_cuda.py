@@ -138,7 +138,8 @@ def test_swaps_and_row_updates_beside_requests_that_capture_graphs(tmp_path):
             matches = [torch.allclose(found, m(**inputs), atol=1e-5) for m in (module, updated)]
             seen.add(matches.index(True))
             if stop.is_set():
-                return seen
+                break
+        return seen
 
     with (
         Server(tmp_path, "--device", "cuda", "--admin-token", ADMIN_TOKEN) as server,

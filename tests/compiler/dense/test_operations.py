@@ -165,7 +165,7 @@ def test_a_formula_matches_the_interpreter(graph, formula):
 
 
 def replayed(stage, first, then):
-    """Captures a CUDA graph on the values `first`, and returns its results for the values `then`."""
+    """Captures a CUDA graph on the values `first`, and returns its results for `then`."""
     lane = Lane(torch.device("cuda", 0))
     with lane.current():
         held = {ref: t.cuda() if torch.is_tensor(t) else t for ref, t in first.items()}

@@ -63,7 +63,7 @@ def test_the_checks_flag_exactly_the_indices_that_torch_refuses(kind):
 def test_the_checks_flag_an_integer_that_is_divided_by_zero(device):
     module = Picker(lambda x, k: x * (7 // k))
     engine = engine_of(module.converted, device)
-    with pytest.raises(RequestError, match="ZeroDivision|divided by zero"):
+    with pytest.raises(RequestError, match=r"ZeroDivision|divided by zero"):
         engine.infer(request(0))
     assert_close(engine.infer(request(2))["output_0"], module(**request(2)))
 

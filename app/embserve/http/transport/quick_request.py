@@ -109,7 +109,8 @@ class QuickRequest:
         try:
             self._transport.writelines((head(STATUS_LINE[status], headers), body))
         except Exception:
-            return self._fail()
+            self._fail()
+            return
         self.response_started = self.response_complete = True
         self._chunks.clear()
         if not self.keep_alive:

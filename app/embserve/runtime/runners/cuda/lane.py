@@ -65,7 +65,7 @@ class Lane:
             )
 
     def download(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Queues copies of contiguous tensors to the host. The lane's next batch overwrites them."""
+        """Queues copies of contiguous tensors to the host. The next batch overwrites them."""
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         if sum(sizes) > self._outputs.numel():
             # Earlier graphs keep the old memory. Doubling it bounds what they keep.
@@ -81,7 +81,7 @@ class Lane:
     def capture(self, enqueue: Callable[[], T]) -> tuple["_cuda.Graph", T]:
         """Records what `enqueue` queues, and runs none of it. Raises if it waits for the GPU.
 
-        This thread must have just run the same work, so that cuBLAS and cuDNN have set themselves up.
+        This thread must have just run the same work, so that cuBLAS and cuDNN are set up.
         `torch.cuda.CUDAGraph` would not do here: it can't recover from a capture that fails, and no
         other thread may capture or free a graph beside it.
         """

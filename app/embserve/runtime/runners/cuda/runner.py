@@ -56,8 +56,11 @@ class _Result:
 
 @dataclass(frozen=True)
 class _Placed:
-    """Where a batch lies in its buffers. The results of host tables come first, and the merged batch
-    follows from `start`, so that one copy uploads both."""
+    """Where a batch lies in its buffers.
+
+    Host tables' results come first, and the merged batch follows from `start`, so that one copy
+    uploads both.
+    """
 
     buffers: Buffers
     layout: _native.BatchLayout
@@ -103,7 +106,7 @@ class CudaRunner:
         self._capture_has_failed = False
 
     def prepare(self, sample: Callable[[], _native.Batch], limits: Limits, workers: int) -> None:
-        """Creates the lanes, with a graph for each number of rows that are shaped like the sample's."""
+        """Creates the lanes, and captures a graph for each size of batch like the sample."""
         self._prepared_with = sample, limits, workers
         batch, self._most_rows = sample(), limits.max_batch_rows
         padded = {self._padded(1 << bits) for bits in range(_LARGEST_GRAPH_ROWS.bit_length())}

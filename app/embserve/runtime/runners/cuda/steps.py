@@ -2,8 +2,8 @@
 
 On a GPU, an index that is out of range triggers an assertion that stops every model in the process,
 and an integer divided by zero gives an arbitrary number. Checking either on the host would make it
-wait for the GPU, which a CUDA graph can't do. So a step runs on harmless values instead, and leaves a
-flag on the GPU that the caller reads together with the outputs.
+wait for the GPU, which a CUDA graph can't do. So a step runs on harmless values instead, and leaves
+a flag on the GPU that the caller reads together with the outputs.
 """
 
 import threading
@@ -125,8 +125,10 @@ def _division_by_zero() -> Exception:
 def _as_masked_fill(
     family: str, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Returns the mask and the value if the operation fills what a mask selects with one tensor
-    element. Torch would copy that element or the mask to the host, and wait for it."""
+    """Returns the mask and the value, if the operation fills a mask from a one-element tensor.
+
+    Torch would copy that element or the mask to the host, and wait for it.
+    """
     if family not in ("masked_fill", "index_put") or kwargs or any(args[3:]):
         return None
     filled, mask, value = args[:3]
