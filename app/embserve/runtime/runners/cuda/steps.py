@@ -125,9 +125,9 @@ def _division_by_zero() -> Exception:
 def _as_masked_fill(
     family: str, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Returns the mask and the value, if the operation fills a mask from a one-element tensor.
+    """Returns the mask and the value, if the operation fills a mask with a single value.
 
-    Torch would copy that element or the mask to the host, and wait for it.
+    Torch would copy that value, which is a tensor, or the mask to the host, and wait for it.
     """
     if family not in ("masked_fill", "index_put") or kwargs or any(args[3:]):
         return None
