@@ -125,7 +125,7 @@ def _division_by_zero() -> Exception:
 def _as_masked_fill(
     family: str, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Returns the mask and the value, if the operation fills a mask with a single value.
+    """Returns the mask and the value, if the operation fills a mask with one value.
 
     Torch would copy that value, which is a tensor, or the mask to the host, and wait for it.
     """
