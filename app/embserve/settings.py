@@ -55,8 +55,8 @@ class Settings(BaseSettings):
     """cpu, cuda, cuda:N, or auto for a GPU if there is a usable one."""
     threads: int | None = Field(None, ge=1)
     """Compute threads. By default, as many as the CPU quota and the affinity mask allow."""
-    dense_dtype: Literal["fp32", "bf16"] = "fp32"
-    """bf16 is faster and less exact in linear layers. It needs a CPU with AVX512-BF16."""
+    dense_dtype: Literal["fp32", "bf16", "int8"] = "fp32"
+    """bf16 and int8 are faster and less exact in linear layers. bf16 needs AVX512-BF16."""
     table_memory: Literal["copy", "mmap"] = "copy"
     """Copy tables into huge pages, or memory-map them to exceed RAM or to share memory."""
     gpu_table_bytes: ByteSize | None = None

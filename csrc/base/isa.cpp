@@ -4,6 +4,10 @@
 #include <stdexcept>
 #include <string>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace embserve {
 
 const char* name_of(Isa isa) {
@@ -30,6 +34,16 @@ std::vector<Isa> supported_isas() {
 bool has_bf16_instructions([[maybe_unused]] Isa isa) {
 #if defined(__x86_64__)
   return isa == Isa::kAvx512 && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+bool has_int8_dot_product([[maybe_unused]] Isa isa) {
+#if defined(__x86_64__)
+  return isa == Isa::kAvx512 && __builtin_cpu_supports("avx512vnni");
+#elif defined(__aarch64__) && defined(__linux__)
+  return isa == Isa::kNeon && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
 #else
   return false;
 #endif

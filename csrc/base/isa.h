@@ -19,6 +19,9 @@ Isa default_isa();
 // Returns whether the kernels for `isa` multiply bf16 in hardware on this processor.
 bool has_bf16_instructions(Isa isa);
 
+// Returns whether this processor adds a dot product of bytes to `isa`: VNNI, or Arm's `sdot`.
+bool has_int8_dot_product(Isa isa);
+
 }  // namespace embserve
 
 // Repeats a declaration in every instruction set's namespace. Only compiled sets define it.

@@ -188,10 +188,11 @@ std::optional<std::vector<Array>> run(const Program& program, const Feeds& feeds
 
 void bind_dense(nb::module_& module) {
   module.def("has_bf16_instructions", [] { return has_bf16_instructions(default_isa()); });
+  module.attr("MOST_INT8_INPUTS") = Int8Layer::kMostInputs;
 
   nb::class_<Layer>(module, "Layer")
       .def(nb::new_([](Address weight, int64_t inputs, int64_t outputs, std::string_view dtype) {
-        const auto precision = choice<Precision>(dtype, {"fp32", "bf16"});
+        const auto precision = choice<Precision>(dtype, {"fp32", "bf16", "int8"});
         return std::make_shared<Layer>(default_isa(), precision, at<float>(weight), inputs,
                                        outputs);
       }));

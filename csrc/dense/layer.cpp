@@ -43,6 +43,10 @@ int64_t panel_width(const DenseKernels& kernels, int64_t outputs) {
 
 Layer::Layer(Isa isa, Precision precision, const float* weight, int64_t inputs, int64_t outputs)
     : kernels_(kernels_for(isa, precision)), precision_(precision) {
+  if (precision == Precision::kInt8) {
+    int8_.emplace(int8_kernels_for(isa), weight, inputs, outputs);
+    return;
+  }
   const int64_t width = panel_width(*kernels_, outputs), padded = round_up(outputs, width);
   const int64_t depth = precision == Precision::kBf16 ? ceil_div<int64_t>(inputs, 2) : inputs;
   // Padding each panel by one input keeps panels that are read together in different cache sets.
@@ -63,6 +67,11 @@ Layer::Layer(Isa isa, Precision precision, const float* weight, int64_t inputs, 
 void Layer::apply(std::vector<Segment>& segments, LinearCall& call) const {
   const bool bf16 = precision_ == Precision::kBf16;
   bf16 ? round_inputs(segments, call.rows) : merge_neighbours(segments);
+  if (int8_) {
+    call.segments = segments.data();
+    call.segment_count = std::ssize(segments);
+    return int8_->apply(call);
+  }
   call.weights = panels_;
   const bool relu = call.relu;
   // Each pass continues the sums that the last one stored, which leaves the order of a sum as it

@@ -15,9 +15,7 @@ int groups_for(int64_t dim) { return static_cast<int>(2 * ceil_div<int64_t>(dim,
 SearchKernels search_kernels_for(Isa isa) {
   SearchKernels kernels = EMBSERVE_FOR_ISA(isa, kSearchKernels);
 #if defined(__x86_64__)
-  if (isa == Isa::kAvx512 && __builtin_cpu_supports("avx512vnni")) {
-    kernels.scan = avx512::scan_with_vnni;
-  }
+  if (has_int8_dot_product(isa)) kernels.scan = avx512::scan_with_vnni;
 #endif
   return kernels;
 }

@@ -1,22 +1,24 @@
 """Builds an engine from a version's parts, and tests it before it takes traffic."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from embserve import _native
-from embserve.compiler.dense.precision import DenseDtype, usable_dense_dtype
+from embserve.compiler.dense.precision import DenseDtype, Precision, usable_dense_dtype
 from embserve.compiler.index_origins import indexed_by_weights
 from embserve.errors import ModelError, RequestError
 from embserve.limits import Limits
 from embserve.model.parts import Parts
 from embserve.model.sample_requests import sample_request
 from embserve.runtime.decode.decoder import Decoder
+from embserve.runtime.drift import Request
 from embserve.runtime.engine import Engine
 from embserve.runtime.executor import Executor
 from embserve.runtime.health import Health, Probe
+from embserve.runtime.int8 import switch_to_int8
 from embserve.runtime.runners.cpu import CpuRunner
 from embserve.runtime.runners.cuda import CudaRunner
 from embserve.runtime.tolerance import require_close
@@ -44,16 +46,19 @@ def build_engine(
     compute: Compute = Compute(),
     limits: Limits = _DEFAULT_LIMITS,
     on_gpu: Set[str] = frozenset(),
-    check: Callable[[Engine], None] = lambda _: None,
+    check: Callable[[Engine], Sequence[Request]] = lambda _: (),
 ) -> Engine:
     """Returns a warmed-up engine, with the tables named in `on_gpu` copied to the GPU.
 
-    `check` may run its own requests on the engine. Those requests and the warm-up don't count in
-    the statistics, and the configured limits on a request's size don't apply to them.
+    `check` may run its own requests on the engine, and returns those on which to measure int8's
+    drift. Those requests and the warm-up don't count in the statistics, and the configured limits
+    on a request's size don't apply to them.
     """
-    dense_dtype = usable_dense_dtype(compute.dense_dtype, compute.device)
+    usable = usable_dense_dtype(compute.dense_dtype, compute.device)
+    # An int8 version is first checked in fp32, so that its drift can't hide a damaged file.
+    dense_dtype: DenseDtype = "fp32" if usable == "int8" else usable
     health = Health(name, parts.remote)
-    runner = CpuRunner(parts, compute.threads, dense_dtype)
+    runner = CpuRunner(parts, compute.threads, Precision(dense_dtype))
     own_indexing = indexed_by_weights(parts.graph.dense) if parts.graph else frozenset()
     engine = Engine(
         name=name,
@@ -79,7 +84,9 @@ def build_engine(
         engine.executor.runner = cuda
         engine.parts = placed
         require_close(expected, _answer(engine, sample), "on the GPU, against the CPU")
-    check(engine)
+    cases = check(engine)
+    if usable == "int8":
+        switch_to_int8(engine, cases)
     return replace(engine, decoder=Decoder(parts, name, version, limits))
 
 
@@ -88,10 +95,10 @@ def build_view(engine: Engine, parts: Parts, compute: Compute) -> Engine:
     health = Health(engine.name, parts.remote)
     health.probes = engine.health.probes
     runner: CpuRunner | CudaRunner
-    if compute.device.type == "cuda":
-        runner = CudaRunner(parts, compute.device, compute.threads)
+    if isinstance(whole := engine.executor.runner, CpuRunner):
+        runner = CpuRunner(parts, compute.threads, whole.precision)
     else:
-        runner = CpuRunner(parts, compute.threads, engine.dense_dtype)
+        runner = CudaRunner(parts, compute.device, compute.threads)
     view = replace(
         engine,
         parts=parts,

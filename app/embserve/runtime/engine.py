@@ -1,6 +1,6 @@
 """One loaded version, which both the server and `Model.infer` use. `build.py` creates it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,10 @@ from embserve.model.tensors import Staged
 from embserve.runtime.decode.decoder import Decoder
 from embserve.runtime.executor import Executor
 from embserve.runtime.health import Health
+from embserve.runtime.runners.base import Runner
+
+# Takes a runner and parts with new dense weights, and returns the runner for those.
+Reweigh = Callable[[Runner, Parts], Runner]
 
 
 @dataclass(eq=False)
@@ -23,10 +27,11 @@ class Engine:
     version: str
     parts: Parts
     device: torch.device
-    dense_dtype: DenseDtype
+    dense_dtype: DenseDtype  # That in which the recorded cases are checked, so never int8.
     decoder: Decoder
     executor: Executor
     health: Health
+    reweigh: Reweigh | None = None  # If it is set, it replaces `Runner.renewed` for a push.
 
     @property
     def manifest(self) -> Manifest:

@@ -197,8 +197,8 @@ def load(
     """
     if table_memory not in ("copy", "mmap"):
         raise ValueError(f"table_memory must be 'copy' or 'mmap', not {table_memory!r}")
-    if dense_dtype not in ("fp32", "bf16"):
-        raise ValueError(f"dense_dtype must be 'fp32' or 'bf16', not {dense_dtype!r}")
+    if dense_dtype not in ("fp32", "bf16", "int8"):
+        raise ValueError(f"dense_dtype must be 'fp32', 'bf16' or 'int8', not {dense_dtype!r}")
     if threads is not None and threads < 1:
         raise ValueError("threads must be at least 1")
     compute = Compute(placement.choose_device(device), threads or usable_cpus(), 1, dense_dtype)

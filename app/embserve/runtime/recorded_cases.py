@@ -1,6 +1,7 @@
 """Writes and checks `cases.json`: sample requests, and a version's answers to them at import."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from embserve.errors import ModelError, RequestError, describe_invalid
 from embserve.model.sample_requests import sample_request
+from embserve.runtime.drift import Answer, Request
 from embserve.runtime.engine import Engine
 from embserve.runtime.in_process import Model
 from embserve.runtime.tolerance import require_close
@@ -45,25 +47,33 @@ def record_cases(
     version_folder.write_manifest(version, stored.manifest)
 
 
-def check_cases(version: Path, engine: Engine) -> None:
-    """Raises ModelError if an answer has changed. Call it before any row update is applied."""
-    for index, case in enumerate(read_record(version).cases):
+def check_cases(version: Path, engine: Engine) -> list[Request]:
+    """Returns the cases' requests, or raises ModelError if an answer has changed. Call it before
+    any row update is applied."""
+    cases = read_record(version).cases
+    requests: list[Request] = [partial(_ask, case.inputs, case.raw) for case in cases]
+    for index, (case, request) in enumerate(zip(cases, requests, strict=True)):
         about = f"in case {index} of {version_folder.CASES}"
         try:
-            found = Model(engine, raw=case.raw).infer(case.inputs)
+            found = request(engine)
         except RequestError as error:
             # Any caller can read this message, so omit a refusal's text, which may quote users.
             why = error if error.is_servers_fault else f"the request is refused ({error.kind})"
             raise ModelError(f"{about}, {why}") from error
         expected = {n: torch.tensor(v, dtype=torch.float64) for n, v in case.outputs.items()}
         require_close(expected, found, about, engine.dense_dtype)
+    return requests
+
+
+def _ask(inputs: Mapping[str, Any], raw: bool, engine: Engine) -> Answer:
+    return Model(engine, raw=raw).infer(inputs)
 
 
 def _answered(stored: Engine, request: Mapping[str, Any], raw: bool) -> _Case | None:
     # Convert the inputs to lists first, so that they run exactly as they will at load.
     inputs = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in request.items()}
     try:
-        found = Model(stored, raw=raw).infer(inputs)
+        found = _ask(inputs, raw, stored)
     except RequestError:
         return None
     # JSON has no infinity, so a masked score is stored as its type's lowest number.

@@ -9,7 +9,7 @@ from embserve.model.graph import Stage
 from embserve.model.parts import Parts
 from embserve.model.table_product import TABLE_CONSTANT
 from embserve.runtime.decode.decoder import Decoder
-from embserve.runtime.engine import Engine
+from embserve.runtime.engine import Engine, Reweigh
 from embserve.runtime.runners.base import Runner
 
 T = TypeVar("T")
@@ -20,10 +20,11 @@ class Renewal:
     parts: Parts
     decoder: Decoder
     runner: Runner
+    reweigh: Reweigh | None
 
     @staticmethod
     def of(engine: Engine) -> "Renewal":
-        return Renewal(engine.parts, engine.decoder, engine.executor.runner)
+        return Renewal(engine.parts, engine.decoder, engine.executor.runner, engine.reweigh)
 
     def changed_to(self, parts: Parts) -> "Renewal":
         """Rebuilds only what reads the weights, vocabularies or tables that are new."""
@@ -43,13 +44,18 @@ class Renewal:
             or _replaced(old.vocabularies, parts.vocabularies)
             or (graph and reads_any(graph.ids))
         )
+        changes_dense = graph and reads_any(graph.dense)
         changes_runs = (
             _replaced(old.tables, parts.tables)
             or _replaced(old.host_copies, parts.host_copies)
-            or (graph and reads_any(graph.dense))
+            or changes_dense
         )
         decoder = self.decoder.renewed(parts) if changes_ids else self.decoder
-        return Renewal(parts, decoder, self.runner.renewed(parts) if changes_runs else self.runner)
+        if changes_dense and self.reweigh:
+            runner = self.reweigh(self.runner, parts)
+        else:
+            runner = self.runner.renewed(parts) if changes_runs else self.runner
+        return Renewal(parts, decoder, runner, self.reweigh)
 
     def put_into(self, engine: Engine) -> None:
         engine.parts, engine.decoder, engine.executor.runner = self.parts, self.decoder, self.runner

@@ -52,10 +52,12 @@ def require_close(
             raise ModelError(f"{about}, output {name!r} is missing or has another shape")
         if not wanted.numel():
             continue
-        given, wanted = found[name].double().flatten(), wanted.double().flatten()
         if not found[name].is_floating_point():
-            _require_same_choices(given, wanted, len(found[name]), f"{about}, output {name!r}")
+            if not has_same_choices(found[name], wanted):
+                changed = f"{_changed_choices(found[name], wanted)} of its {wanted.numel()} places"
+                raise ModelError(f"{about}, output {name!r} has other values in {changed}")
             continue
+        given, wanted = found[name].double().flatten(), wanted.double().flatten()
         masked = is_masked(given) & is_masked(wanted)
         given, wanted = given.masked_fill(masked, 0), wanted.masked_fill(masked, 0)
         error = float((given - wanted).abs().max())
@@ -65,9 +67,11 @@ def require_close(
             raise ModelError(f"{about}, output {name!r} is off by {error:.3g}")
 
 
-def _require_same_choices(given: torch.Tensor, wanted: torch.Tensor, rows: int, what: str) -> None:
+def has_same_choices(given: torch.Tensor, wanted: torch.Tensor) -> bool:
     """Compares an output of whole numbers, such as the indices of a ranking, in any order."""
-    pairs = zip(given.view(rows, -1), wanted.view(rows, -1), strict=True)
-    changed = sum(int(torch.isin(own, row, invert=True).sum()) for own, row in pairs)
-    if changed > max(1, _MOST_CHANGED_CHOICES * len(given)):
-        raise ModelError(f"{what} has other values in {changed} of its {len(given)} places")
+    return _changed_choices(given, wanted) <= max(1, _MOST_CHANGED_CHOICES * given.numel())
+
+
+def _changed_choices(given: torch.Tensor, wanted: torch.Tensor) -> int:
+    pairs = zip(given.double(), wanted.double().reshape(given.shape), strict=True)
+    return sum(int(torch.isin(own, row, invert=True).sum()) for own, row in pairs)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from embserve.compiler.dense.backend.packing import Packer
 from embserve.compiler.dense.compiler import DenseCompiler
+from embserve.compiler.dense.precision import FP32
 from embserve.compiler.dense.standalone import CompiledStage
 from embserve.compiler.interpreter import Interpreter
 from embserve.convert.export.entry import Entry
@@ -149,7 +150,7 @@ def test_a_formula_matches_the_interpreter(graph, formula):
     result = graph.dense.outputs[f"case_{list(CASES).index(formula)}"]
     stage = Stage(graph.dense.nodes, {"result": result}).pruned()
     sample = partial(dense_inputs, *graph.dense.reads("feature"))
-    inputs, packer = stage.reads("input", "feature"), Packer("fp32")
+    inputs, packer = stage.reads("input", "feature"), Packer(FP32)
     compiler = DenseCompiler(stage, graph.constants, inputs, lambda *s: alike(sample(*s)), packer)
     assert compiler.plan(compiler.usual_feeds).calls_torch != CASES[formula]
     compiled, oracle = CompiledStage(compiler), Interpreter(stage, graph.constants)

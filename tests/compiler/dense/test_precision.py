@@ -6,7 +6,7 @@ from torch.nn import functional as F
 import embserve
 from embserve import _native
 from embserve.compiler.dense.compiler import DenseCompiler
-from embserve.compiler.dense.precision import usable_dense_dtype
+from embserve.compiler.dense.precision import Precision, usable_dense_dtype
 from embserve.compiler.dense.standalone import CompiledStage
 from embserve.model.graph import ROWS
 from tests.compiler.dense.networks import Network
@@ -17,7 +17,7 @@ from tests.helpers.reference import assert_close
 def test_bf16_rounds_each_layers_weights_and_inputs():
     layer = nn.Linear(17, 20)
     network = Network(lambda x, ids, h, a: a(torch.cat([x, h[:, 0]], 1)), layer, dim=7)
-    compiler, ran = DenseCompiler.of_dense_stage(parts_of(network.converted), "bf16"), []
+    compiler, ran = DenseCompiler.of_dense_stage(parts_of(network.converted), Precision("bf16")), []
     x, h = torch.randn(9, 10), torch.randn(9, 1, 7)
     inputs = {ROWS: 9} | dict(zip(compiler.inputs, (x, h), strict=True))
     (found,) = CompiledStage(compiler)(inputs, ran).values()
@@ -36,5 +36,5 @@ def test_bf16_is_used_only_where_it_pays(tmp_path, caplog):
 
     assert usable_dense_dtype("bf16", torch.device("cuda")) == "fp32"
     assert "only for the CPU" in caplog.text
-    with pytest.raises(ValueError, match="'fp32' or 'bf16'"):
+    with pytest.raises(ValueError, match="'fp32', 'bf16' or 'int8'"):
         embserve.load(tmp_path, dense_dtype="fp16")

@@ -19,15 +19,13 @@ from embserve.compiler.dense.passes.demand import compute_on_demand
 from embserve.compiler.dense.passes.fuse import fuse
 from embserve.compiler.dense.passes.hoist import hoist
 from embserve.compiler.dense.passes.masks import skip_masked
-from embserve.compiler.dense.precision import DenseDtype
+from embserve.compiler.dense.precision import FP32, Precision
 from embserve.compiler.dry_run import SAMPLE_SIZES, sample_dense_inputs
 from embserve.compiler.interpreter import Values
 from embserve.compiler.simplify import Constants, simplify
 from embserve.model.graph import Ref, Stage
 from embserve.model.parts import Parts
 from embserve.model.tensors import DATATYPES
-
-_PASSES = compute_on_demand, hoist, skip_masked, fuse
 
 
 class Feed(NamedTuple):
@@ -49,7 +47,7 @@ class DenseCompiler:
         packer: Packer,
     ) -> None:
         """`sample(rows, length)` returns the stage's inputs, with all the rows alike."""
-        self.inputs, self._packer = inputs, packer
+        self.inputs, self.packer = inputs, packer
         short, long = (sample(*sizes) for sizes in SAMPLE_SIZES)
         self.usual_feeds = [Feed(long[ref].shape[1:], False) for ref in self.inputs]
         self._dtypes = [long[ref].dtype for ref in self.inputs]
@@ -58,13 +56,13 @@ class DenseCompiler:
         self._samples = Samples(self.stage, self.constants, sample)
 
     @classmethod
-    def of_dense_stage(cls, parts: Parts, dtype: DenseDtype = "fp32") -> Self:
+    def of_dense_stage(cls, parts: Parts, precision: Precision = FP32) -> Self:
         """The inputs are in the order in which a batch holds them."""
         assert parts.graph
         inputs = [Ref("input", spec.name) for spec in parts.dense_inputs]
         inputs += [Ref("feature", feature.name) for feature in parts.manifest.features]
         sample = partial(sample_dense_inputs, parts)
-        return cls(parts.graph.dense, parts.graph.constants, inputs, sample, Packer(dtype))
+        return cls(parts.graph.dense, parts.graph.constants, inputs, sample, Packer(precision))
 
     def compile(self, feeds: Sequence[Feed], *, exact: bool = False) -> _native.DenseProgram:
         return _native.DenseProgram(self.plan(feeds, exact=exact))
@@ -84,9 +82,9 @@ class DenseCompiler:
         outputs = lower(build, self.stage, self.constants, self._samples, inputs)
 
         roots = [as_output(index, tensor) for index, tensor in enumerate(outputs)]
-        for run_pass in _PASSES:
-            roots = run_pass(build, roots)
-        steps = Steps(roots, build.symbols, self._packer)
+        roots = hoist(build, compute_on_demand(build, roots), self.packer.precision)
+        roots = fuse(build, skip_masked(build, roots))
+        steps = Steps(roots, build.symbols, self.packer)
         return program.Program(
             inputs=[
                 (inputs[r].shape[1:], f.shared) for r, f in zip(self.inputs, feeds, strict=True)

@@ -8,6 +8,7 @@ import torch
 from embserve import _native
 from embserve.compiler.dense.backend.packing import Packer
 from embserve.compiler.dense.compiler import DenseCompiler
+from embserve.compiler.dense.precision import FP32
 from embserve.compiler.dense.standalone import CompiledStage
 from embserve.compiler.dry_run import SAMPLE_SIZES, sample_ids_stage, sample_inputs
 from embserve.compiler.id_recipes import Folded, cast_inputs, fold_ids
@@ -53,7 +54,7 @@ class IdsStage:
             spec.name: (index, spec) for index, spec in enumerate(manifest.graph_inputs)
         }
         self._reads = self.left.reads("input", "weights")
-        self._sample, self._packer = partial(sample_inputs, manifest), Packer("fp32")
+        self._sample, self._packer = partial(sample_inputs, manifest), Packer(FP32)
         self._with_rows = {
             ref
             for ref, value in samples[0].items()

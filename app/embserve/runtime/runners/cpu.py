@@ -8,7 +8,7 @@ import torch
 from embserve import _native
 from embserve.compiler.dense.compiler import DenseCompiler, Feed
 from embserve.compiler.dense.lowering.foreign import ShapeSurprise
-from embserve.compiler.dense.precision import DenseDtype
+from embserve.compiler.dense.precision import FP32, Precision
 from embserve.model.parts import Parts
 from embserve.tables.lookup import Lookup
 
@@ -19,14 +19,16 @@ _MOST_RENEWED_PROGRAMS = 16
 class CpuRunner:
     repeats_shared_rows = False
 
-    def __init__(self, parts: Parts, threads: int, dense_dtype: DenseDtype = "fp32") -> None:
-        self._threads, self._dense_dtype = threads, dense_dtype
+    def __init__(self, parts: Parts, threads: int, precision: Precision = FP32) -> None:
+        self._threads, self.precision = threads, precision
         self._compiled = deque[tuple[list[Feed], bool]](maxlen=_MOST_RENEWED_PROGRAMS)
         self._lookup = Lookup(parts.features, torch.device("cpu"))
         usual = None
+        self.int8_layers = frozenset[str]()
         if parts.graph:
-            self._compiler = DenseCompiler.of_dense_stage(parts, dense_dtype)
+            self._compiler = DenseCompiler.of_dense_stage(parts, precision)
             usual = self._compiler.compile(self._compiler.usual_feeds)
+            self.int8_layers = frozenset(self._compiler.packer.int8_layers)
         remote = parts.remote.lookup if parts.remote else None
         self._pipeline = _native.Pipeline(self._lookup.plan, usual, remote)
         # A batch that fails there runs again here, which would double the wait for a lost shard.
@@ -42,8 +44,8 @@ class CpuRunner:
         assert ended is not None
         return ended
 
-    def renewed(self, parts: Parts) -> Self:
-        runner = type(self)(parts, self._threads, self._dense_dtype)
+    def renewed(self, parts: Parts, precision: Precision | None = None) -> Self:
+        runner = type(self)(parts, self._threads, precision or self.precision)
         for feeds, exact in self._compiled.copy():
             runner._add_program(feeds, exact)
         return runner

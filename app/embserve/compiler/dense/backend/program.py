@@ -50,7 +50,7 @@ class IntegerLoop(NamedTuple):
 
 class Linear(NamedTuple):
     layer: _native.Layer
-    spans: list[tuple[int, Size]]
+    spans: list[tuple[int, int]]
     relu: bool
 
 

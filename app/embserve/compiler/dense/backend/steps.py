@@ -5,6 +5,7 @@ only if a kernel needs it contiguous along an axis where it isn't.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from embserve.compiler.dense.backend.program import Access, Buffer, Instruction,
 from embserve.compiler.dense.ir import values as ir
 from embserve.compiler.dense.ir.sizes import Polynomial, Shape, Size, Symbols, product, symbols_in
 from embserve.compiler.dense.ir.values import BOOL, FLOAT, Scope, Use, Value
+from embserve.compiler.dense.precision import DenseDtype
 from embserve.compiler.interpreter import Kernel
 from embserve.model.graph import find_all
 from embserve.model.tensors import DATATYPES
@@ -29,6 +31,13 @@ _DATATYPES = DATATYPES | {BOOL: "FP32", torch.uint8: "BOOL"}
 
 def _row_major(shape: Shape) -> Shape:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _report_dtype(step: Step, dtype: DenseDtype) -> None:
+    """Makes a trace show a layer's dtype, unless it is fp32."""
+    if dtype != "fp32":
+        sums = "int32" if dtype == "int8" else "fp32"
+        step.kernels = [step.kernels[0]._replace(rows=dtype, accumulator=sums)]
 
 
 class Steps:
@@ -209,15 +218,21 @@ class Steps:
             self._contiguous(u, run, vectors) for u, run in zip(value.operands, runs, strict=False)
         ]
         self._allocate(value)
-        spans = list(zip(op.firsts, value.inner, strict=True))
-        operation = program.Linear(self._packer.layer(op.weights), spans, op.relu)
-        count = self._symbols.hint(sum(value.inner) * product(value.shape[a] for a in value.made))
+        sizes = [self._symbols.hint(size) for size in value.inner]
+        outputs = self._symbols.hint(product(value.shape[a] for a in value.made))
+        weights, spans = op.weights, list(zip(op.firsts, sizes, strict=True))
+        dtype = self._packer.precision.of_layer(weights, sum(sizes), outputs)
+        if dtype == "int8":
+            # An int8 layer reads all of its inputs, so it gets only the columns that the step has.
+            weights = weights.columns(spans)
+            spans = list(zip(accumulate(sizes, initial=0), sizes, strict=False))
+        operation = program.Linear(self._packer.layer(weights, dtype), spans, op.relu)
+        count = sum(sizes) * outputs
         extents = tuple(value.shape[axis] for axis in vectors)
         operands = [self._access(value.whole, vectors), *reads]
         step = self._add("linear" + "_relu" * op.relu, operation, extents, operands, count)
         step.weight_count = count
-        if self._packer.dtype == "bf16":
-            step.kernels = [step.kernels[0]._replace(rows="bf16")]
+        _report_dtype(step, dtype)
 
     def _right_side(self, use: Use, inputs: int, outputs: int, labels: list[int | None]) -> Access:
         is_transposed = self._access(use, [inputs]).strides == (1,)
@@ -286,9 +301,11 @@ class Steps:
         reads = [self._contiguous(use, [gate, state], [*others, time]) for use in value.operands]
         self._allocate(value)
         axes, size = [*others, value.made[0]], self._symbols.hint(gates) // _GATES[op.cell]
-        operation = program.Recurrence(self._packer.layer(op.weights), op.cell, size)
+        dtype = self._packer.precision.of_layer(op.weights, size, size * _GATES[op.cell])
+        operation = program.Recurrence(self._packer.layer(op.weights, dtype), op.cell, size)
         operands = [self._access(value.whole, axes), *reads]
-        self._add(op.cell, operation, tuple(value.shape[a] for a in axes), operands, gates * size)
+        extents = tuple(value.shape[axis] for axis in axes)
+        _report_dtype(self._add(op.cell, operation, extents, operands, gates * size), dtype)
 
     def _foreign(self, value: Value, op: ir.Foreign) -> None:
         buffers = self._results[value] = [self._new_buffer(t, shape) for shape, t in op.results]

@@ -3,6 +3,10 @@
 A value that depends only on a request's shared rows already has that scope. This pass finds the
 shared work that hides inside a value of each row: the user's half of a layer over user and item,
 or the candidate's part of a layer that runs for each token of a history.
+
+In int8, a split would give each part of a row's inputs a scale of its own, and a row's answer would
+depend on which inputs its request shares. There the pass splits no sum by scope, except in a layer
+that was left in fp32 for being lossy.
 """
 
 from collections import defaultdict
@@ -17,26 +21,29 @@ from embserve.compiler.dense.ir.rewrite import remake, rewrite
 from embserve.compiler.dense.ir.sizes import Size
 from embserve.compiler.dense.ir.values import FLOAT, Scope, Use, Value
 from embserve.compiler.dense.ir.weights import Weights
+from embserve.compiler.dense.precision import Precision
 
 # How often something runs: its scope, and the axes along which it runs again.
 _Rate = tuple[Scope, frozenset[int]]
 
 
-def hoist(build: Builder, roots: Sequence[Value]) -> list[Value]:
+def hoist(build: Builder, roots: Sequence[Value], precision: Precision) -> list[Value]:
     def split(value: Value, operands: list[Use]) -> Use:
-        return _split(build, remake(build, value, operands))
+        return _split(build, remake(build, value, operands), precision)
 
     return rewrite(roots, split)
 
 
-def _split(build: Builder, use: Use) -> Use:
+def _split(build: Builder, use: Use, precision: Precision) -> Use:
     value = use.value
-    result = _distribute(build, value)
+    result = _distribute(build, value, precision)
     if not result and isinstance(value.op, ir.Linear):
-        result = _split_linear(build, value, value.op)
+        result = _split_linear(
+            build, value, value.op, by_scope=not precision.quantizes(value.op.weights)
+        )
     elif not result and isinstance(value.op, ir.Pairs):
         result = _split_pairs(build, value, value.op)
-    elif not result and isinstance(value.op, ir.Reduce):
+    elif not result and isinstance(value.op, ir.Reduce) and precision.dtype != "int8":
         result = _split_reduction(build, value, value.op)
     return result.within(use.axes) if result else use
 
@@ -52,7 +59,7 @@ def _runs(build: Builder, use: Use, label: int) -> list[tuple[bool, Size, Size]]
     return [(shared, run[0].first, sum(part.size for part in run)) for shared, run in groups]
 
 
-def _distribute(build: Builder, value: Value) -> Use | None:
+def _distribute(build: Builder, value: Value, precision: Precision) -> Use | None:
     """Applies an operation to each stretch of a concatenation, if that leaves some of it shared."""
     if value.scope < Scope.ROW or isinstance(value.op, ir.Output | ir.Concat):
         return None
@@ -60,10 +67,13 @@ def _distribute(build: Builder, value: Value) -> Use | None:
         label = use.axes[use.value.made[0]] if isinstance(use.value.op, ir.Concat) else None
         if label is None or label >= len(value.shape):
             continue
+        parts = build.parts(use, label, use.sizes[label])
+        if precision.dtype == "int8" and len({frozenset({*p.use.axes, label}) for p in parts}) > 1:
+            continue  # A later layer would split by these parts' axes only if one is shared.
         runs = _runs(build, use, label)
         cut = [[build.slice(u, label, *run[1:]) for u in value.operands] for run in runs]
         if any(all(u.value.scope < Scope.ROW for u in operands) for operands in cut):
-            pieces = [_split(build, remake(build, value, operands)) for operands in cut]
+            pieces = [_split(build, remake(build, value, operands), precision) for operands in cut]
             return build.concat(zip(pieces, (size for _, _, size in runs), strict=True), label)
     return None
 
@@ -85,14 +95,15 @@ def _split_reduction(build: Builder, value: Value, op: ir.Reduce) -> Use | None:
     return None
 
 
-def _split_linear(build: Builder, value: Value, op: ir.Linear) -> Use:
+def _split_linear(build: Builder, value: Value, op: ir.Linear, by_scope: bool) -> Use:
     """Gives the inputs of each rate a layer of their own, whose sums the next layer starts from."""
     parts, pending = build.open_linear(value.whole, label := build.new_label())
     outputs = {axis: value.shape[axis] for axis in value.made}
     parts, weights = _fold_differences(build, parts, op.weights)
 
     def rate(use: Use) -> _Rate:
-        return use.value.scope, frozenset(use.axes) - {label, *outputs}
+        scope = use.value.scope if by_scope else Scope.ROW
+        return scope, frozenset(use.axes) - {label, *outputs}
 
     groups: dict[_Rate, list[Part]] = defaultdict(list)
     for part in parts:
