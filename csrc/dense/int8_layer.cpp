@@ -46,9 +46,9 @@ float quantize_weights(std::span<const float> weights, int8_t* codes) {
     bits = std::max(bits, read_unaligned<int32_t>(&weight) & 0x7fffffff);
   }
   const double largest = float_from_bits(bits);
-  if (!std::isfinite(largest)) {
+  if (largest == 0 || !std::isfinite(largest)) {
     std::fill_n(codes, count, 0);
-    return NAN;
+    return largest == 0 ? 0 : NAN;
   }
   // Rounding adds at most half a code to each of a half's weights, so this leaves room for that.
   constexpr int kRoom = kMostCodesInHalf - kStepInputs / 4;

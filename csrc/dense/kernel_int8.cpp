@@ -138,7 +138,7 @@ void coded_tiles(const LinearCall& call, CodedRows rows, const CodedWeights& wei
       const auto [scale, zero] = rows.scales[row + r];
       const int64_t output = first + c * kLanes;
       const Ints sum = sums[r][c] - zero * read_unaligned<Ints>(weights.totals + output);
-      results[r][c] = __builtin_convertvector(sum, Vec) * load(weights.scales + output) * scale;
+      results[r][c] = __builtin_convertvector(sum, Vec) * (load(weights.scales + output) * scale);
     });
     for (int i = 0; i < call.addend_count; ++i) {
       const Matrix addend = call.addends[i];

@@ -79,6 +79,8 @@ EMBSERVE_INLINE RowScale scale_for(float above, float below) {
   constexpr float kLeastScale = 0x1p-126f;               // Its inverse must be finite.
   const float half_range = above * 0.5f + below * 0.5f;  // The whole range could overflow.
   if (half_range == __builtin_inff()) return {__builtin_nanf(""), 0};
+  // The least scale would give a row of padding subnormal products, which are slow.
+  if (half_range == 0) return {0, 0};
   const float scale = greatest(half_range * (2.f / kLargestInputCode), kLeastScale);
   return {scale, static_cast<int32_t>(below / scale + 0.5f)};
 }
@@ -87,7 +89,8 @@ EMBSERVE_INLINE void write_codes(const LinearCall& call, int64_t row, RowScale o
                                  uint8_t* codes) {
   const Vec inverse = splat(1 / own.scale), most = splat(kLargestInputCode - own.zero);
   const Vec offset = splat(own.zero + 0.5f);
-  // A rounded zero can push the highest input past the last code. The limit also replaces a NaN.
+  // A rounded zero can push the highest input past the last code. The limit also replaces the NaN
+  // that a scale of 0 or NaN gives, with which the codes don't matter.
   const auto code = [&](Vec x) {
     const Vec steps = x * inverse;
     return __builtin_convertvector((steps < most ? steps : most) + offset, Ints);

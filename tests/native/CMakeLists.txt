@@ -92,6 +92,11 @@ if(qemu_arm AND arm_compiler)
       -DCMAKE_CXX_COMPILER=${arm_compiler} -DCMAKE_CXX_FLAGS_RELEASE=-O0
       -DCMAKE_EXE_LINKER_FLAGS=-static
     COMMAND ${qemu_arm} tests/native/native_tests --isas=portable,neon kernel_ fuzzed_ log_)
+  # The emulator's default processor has the dot product of bytes, and this one lacks it.
+  add_test(NAME cortex-a53 COMMAND ${qemu_arm} -cpu cortex-a53
+    ${PROJECT_BINARY_DIR}/arm/tests/native/native_tests kernel_int8_)
+  set_tests_properties(arm PROPERTIES FIXTURES_SETUP built_for_arm)
+  set_tests_properties(cortex-a53 PROPERTIES LABELS emulators FIXTURES_REQUIRED built_for_arm)
 else()
   test_lacks_tool(arm emulators "qemu-aarch64 and aarch64-linux-gnu-g++")
 endif()

@@ -48,7 +48,7 @@ struct Int8Case {
       allowed +=
           0.501 * (std::abs(double{x[i]}) + std::abs(codes[i]) * double{scale}) * weight_scale;
     }
-    const float result = static_cast<float>(sum) * weight_scale * scale;
+    const float result = static_cast<float>(sum) * (weight_scale * scale);
     CHECK(std::abs(result - exact) <= allowed);
     return result;
   }

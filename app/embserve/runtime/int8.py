@@ -67,7 +67,7 @@ def switch_to_int8(engine: Engine, cases: Sequence[Request]) -> None:
     found = {
         "int8_layers": count,
         "lossy_layers": ", ".join(sorted(lossy)),
-        "drift": round(drift, 6),
+        "drift": drift,
     }
     _log.info(
         f"int8 runs {count} of the model's layers, and its answers drift by {drift:.2%} on {where}",
