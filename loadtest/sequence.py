@@ -1,6 +1,7 @@
 """Compares `Model.infer` with its peers on sequence and mixture models, in fp32 on one thread.
 
-Run it with `python -m loadtest.sequence`. Set EMBSERVE_ISA=avx2 to compare on AVX2.
+Run it with `python -m loadtest.sequence`. Set EMBSERVE_ISA=avx2 to compare on AVX2. With
+`--dense-dtype`, embserve runs in a lower precision, and the peers stay in fp32.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from statistics import geometric_mean
 import torch
 
 import embserve
+from embserve import _native
 from loadtest.harness.timing import (
     describe_cpu,
     interleaved,
@@ -29,6 +31,8 @@ from loadtest.workloads import sequence
 from loadtest.workloads.sequence import Request, Workload
 
 ROUNDS = 11
+TOLERANCES = {"fp32": 1e-5, "bf16": 0.02, "int8": 0.06}
+CHECKED_ROWS = 64
 TURN_MICROSECONDS = 30_000
 READERS = {"ONNX Runtime": runtimes.onnx_runtime, "OpenVINO": runtimes.openvino}
 PEERS = [*READERS, "PyTorch"]
@@ -56,7 +60,9 @@ def timer(runtime: Runtime, draw: Callable[[], Request]) -> Callable[[], float]:
     return partial(microseconds, runtime, draw, calls)
 
 
-def measure(workload: Workload, model: embserve.Model, case: str, folder: Path) -> dict[str, float]:
+def measure(
+    workload: Workload, model: embserve.Model, dtype: str, case: str, folder: Path
+) -> dict[str, float]:
     """Returns each contender's median microseconds for a call."""
     draw = partial(workload.request, *sequence.CASES[case])
 
@@ -70,10 +76,12 @@ def measure(workload: Workload, model: embserve.Model, case: str, folder: Path) 
     peers = {name: read(path) for name, read in READERS.items()}
     peers["PyTorch"] = Runtime(dict, workload)
 
-    request = draw()
-    repeated = workload.for_peers(request)
+    repeated = draw_for_peers()
     expected = workload(repeated)
-    require_equal("embserve", ours.run(request), expected, 1e-5)
+    # A single score may lie near zero, so embserve's rounding is judged over many requests.
+    checked = [draw() for _ in range(max(1, CHECKED_ROWS // len(expected)))]
+    wanted = torch.cat([workload(workload.for_peers(own)) for own in checked])
+    require_equal("embserve", torch.cat([*map(ours.run, checked)]), wanted, TOLERANCES[dtype])
     for name, peer in peers.items():
         require_equal(name, torch.as_tensor(peer.run(peer.prepare(repeated))), expected, 1e-5)
 
@@ -81,16 +89,18 @@ def measure(workload: Workload, model: embserve.Model, case: str, folder: Path) 
     return interleaved({"embserve": timer(ours, draw), **timers}, ROUNDS)
 
 
-def compare(names: list[str], kept: Path) -> None:
-    print_header(["Model", "Batch", "embserve, µs", *PEERS, *(f"Against {p}" for p in PEERS)])
+def compare(names: list[str], kept: Path, dtype: str) -> None:
+    print_header(
+        ["Model", "Batch", f"embserve {dtype}, µs", *PEERS, *(f"Against {p}" for p in PEERS)]
+    )
     ratios: dict[str, list[float]] = {peer: [] for peer in PEERS}
     for name in names:
         workload, folder = sequence.build(name), kept / name
         if not (folder / "model").exists():
             workload.store(folder / "model")
-        model = embserve.load(folder / "model", threads=1)
+        model = embserve.load(folder / "model", threads=1, dense_dtype=dtype)
         for case in sequence.CASES:
-            times = measure(workload, model, case, folder)
+            times = measure(workload, model, dtype, case, folder)
             for peer in PEERS:
                 ratios[peer].append(times[peer] / times["embserve"])
             print_row([name, case, *times.values(), *(f"{ratios[p][-1]:.2f}x" for p in PEERS)])
@@ -104,7 +114,10 @@ def main() -> None:
     parser.add_argument(
         "--keep", type=Path, help="a folder that keeps the stored models and ONNX files for reuse"
     )
+    parser.add_argument("--dense-dtype", choices=TOLERANCES, default="fp32")
     options = parser.parse_args()
+    if options.dense_dtype == "bf16" and not _native.has_bf16_instructions():
+        parser.error("this CPU lacks the instructions for bf16")
     on_avx2 = os.environ.get("EMBSERVE_ISA") == "avx2"
     if on_avx2 and not AVX2.items() <= os.environ.items():
         # The libraries may read these variables as they load, which they have already done.
@@ -118,7 +131,7 @@ def main() -> None:
             "out its linear layers. ONNX Runtime can't be held, and uses all that this CPU has."
         )
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
-        compare(options.models, options.keep or Path(scratch))
+        compare(options.models, options.keep or Path(scratch), options.dense_dtype)
 
 
 if __name__ == "__main__":
