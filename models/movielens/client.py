@@ -25,12 +25,21 @@ class Client:
 
     def predict(self, user: int, seen: Sequence[int], films: Sequence[int]) -> list[float]:
         """Returns the chance that the user likes each film. The catalog fills the other inputs."""
-        instances = [{"film": film} for film in films]
-        body = {"context": context(user, seen), "instances": instances, "outputs": ["like"]}
-        return self._post(f"/v1/models/{self._model}:predict", body)["predictions"]
+        return self._predict(user, seen, films)["predictions"]
+
+    def int8_layers(self, user: int, seen: Sequence[int], film: int) -> int:
+        """Returns how many of the ranker's layers run in int8, from a request's trace."""
+        kernels = self._predict(user, seen, [film], trace=True)["trace"]["kernels"]
+        layers = [kernel for kernel in kernels if kernel["op"].startswith("linear")]
+        return sum(layer["calls"] for layer in layers if layer.get("rows") == "int8")
 
     def update_items(self, **changes: Any) -> None:
         self._post(f"/v2/models/{self._model}/items", changes)
+
+    def _predict(self, user: int, seen: Sequence[int], films: Sequence[int], **more: Any) -> Any:
+        instances = [{"film": film} for film in films]
+        body = {"context": context(user, seen), "instances": instances, "outputs": ["like"]}
+        return self._post(f"/v1/models/{self._model}:predict", body | more)
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         headers = {"Authorization": f"Bearer {self._admin_token}"}
@@ -45,9 +54,9 @@ def context(user: int, seen: Sequence[int]) -> dict[str, Any]:
 
 
 @contextmanager
-def serving(model: Path) -> Iterator[Client]:
+def serving(model: Path, *flags: str) -> Iterator[Client]:
     token = secrets.token_hex()
-    command = [sys.executable, "-m", "embserve", "serve", str(model)]
+    command = [sys.executable, "-m", "embserve", "serve", str(model), *flags]
     command += ["--host", "127.0.0.1", "--port", "0", "--log-level", "error"]
     environment = os.environ | {"EMBSERVE_ADMIN_TOKEN": token}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:

@@ -16,6 +16,7 @@ from models.movielens.offline import MostPopular, Offline, Ranking
 
 # Scores that are closer than this count as equal, because fp32 sums depend on their order.
 TOLERANCE = 1e-4
+MOST_AUC_LOST_IN_INT8 = 0.001
 
 
 class Quality(NamedTuple):
@@ -102,6 +103,14 @@ def evaluate(
     report.auc = {name: roc_auc_score(labels, own) for name, own in chances.items()}
     report.disagreements[:0] = _differences(report, *chances.values())
     return report
+
+
+def served_auc(client: Client, past: Sequence[Rating], held_out: Sequence[Rating]) -> float:
+    histories, chances, labels = films_seen(past), [], []
+    for user, ratings in by_user(held_out).items():
+        chances += client.predict(user, histories[user], [rating.film.id for rating in ratings])
+        labels += [rating.liked for rating in ratings]
+    return roc_auc_score(labels, chances)
 
 
 def _differences(report: Report, expected: Sequence[float], served: Sequence[float]) -> list[str]:

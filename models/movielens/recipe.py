@@ -12,7 +12,7 @@ import torch
 from models.movielens import data
 from models.movielens.client import Client, serving
 from models.movielens.deploying import catalog_row, deploy
-from models.movielens.evaluation import Report, evaluate
+from models.movielens.evaluation import MOST_AUC_LOST_IN_INT8, Report, evaluate, served_auc
 from models.movielens.features import Features
 from models.movielens.offline import Offline
 from models.movielens.training import train
@@ -61,6 +61,20 @@ def show_report(report: Report) -> None:
         print("The others differ only where scores tie.")
 
 
+def show_int8(
+    model: Path, past: list[data.Rating], held_out: list[data.Rating], fp32: float
+) -> None:
+    """Serves the model in int8, and compares the ranker's AUC with its AUC in fp32."""
+    with serving(model, "--dense-dtype", "int8") as client:
+        layers = client.int8_layers(past[0].user, [], past[0].film.id)
+        auc = served_auc(client, past, held_out)
+    print(
+        f"With {layers} of the ranker's layers in int8, its AUC is {auc:.6f} ({auc - fp32:+.6f})."
+    )
+    if fp32 - auc >= MOST_AUC_LOST_IN_INT8:
+        sys.exit(f"int8 lowers the AUC by {MOST_AUC_LOST_IN_INT8} or more")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -97,6 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         new_id = max(*histories, films[-1].id) + 1
         show_requests(client, options.user, histories[options.user], new_id)
     show_report(report)
+    show_int8(options.out, past, held_out, report.auc["Served"])
 
 
 if __name__ == "__main__":

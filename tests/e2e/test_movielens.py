@@ -37,6 +37,7 @@ def trained(tmp_path_factory, one_thread):
     deploy(features, ranker, films, folder)
     with Server(folder, "--admin-token", ADMIN_TOKEN) as server:
         yield SimpleNamespace(
+            folder=folder,
             server=server,
             client=client.Client(server.address, "movielens", ADMIN_TOKEN),
             offline=Offline(features, ranker, films),
@@ -56,6 +57,12 @@ def test_the_server_agrees_with_pytorch_and_beats_the_most_popular_films(trained
     assert served.ndcg > towers.ndcg > 1.5 * popular.ndcg
     assert 0.74 < report.auc["Served"] < 0.80
     assert trained.server.metric("embserve_unknown_ids_total") > 100
+
+
+def test_int8_keeps_the_rankers_auc(trained, capsys):
+    auc = evaluation.served_auc(trained.client, trained.past, trained.held_out)
+    recipe.show_int8(trained.folder, trained.past, trained.held_out, auc)
+    assert "With 2 of the ranker's layers in int8" in capsys.readouterr().out
 
 
 def test_a_server_that_reads_another_history_fails_the_recipe(trained):
