@@ -25,6 +25,7 @@ class Int8Layer {
   Int8Layer(const Int8Kernels& kernels, const float* weight, int64_t inputs, int64_t outputs);
 
   // The call's segments must hold all of the layer's inputs, in order. Its weights are ignored.
+  // Segments that repeat one row take less time, and give the same bits as copies of that row.
   void apply(const LinearCall& call) const;
 
  private:

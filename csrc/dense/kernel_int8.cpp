@@ -36,7 +36,8 @@ EMBSERVE_INLINE Ints add_products(Ints sum, Ints in, Ints weights) {
 
 #else
 
-constexpr int kCodeRows = 3;  // Each result takes two registers, for its 16-bit and 32-bit sums.
+// Each result has a 16-bit and a 32-bit sum, so a tile has fewer rows than with a dot product.
+constexpr int kCodeRows = kCodeVectors == 2 ? 4 : 3;
 
 // `pair_products` multiplies bytes, and `widen` takes 16-bit numbers. Both add up adjacent pairs.
 #if defined(EMBSERVE_ISA_AVX512)
@@ -69,15 +70,14 @@ EMBSERVE_INLINE Ints widen(Shorts sums) {
 }
 #endif
 
-#endif
-
 // Stops the compiler from reordering a step's sums, for which it would run out of registers.
-template <class Vector>
-EMBSERVE_INLINE void keep_in_order([[maybe_unused]] Vector& value) {
+EMBSERVE_INLINE void keep_in_order([[maybe_unused]] Shorts& value) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(value));
 #endif
 }
+
+#endif
 
 template <int kRows, int kVectors>
 EMBSERVE_INLINE void add_step(Ints (&sums)[kRows][kVectors], const uint8_t* in, int64_t stride,
@@ -89,7 +89,6 @@ EMBSERVE_INLINE void add_step(Ints (&sums)[kRows][kVectors], const uint8_t* in, 
     EMBSERVE_UNROLL
     for (int c = 0; c < kVectors; ++c) {
       w[c] = read_unaligned<Ints>(weights + at * kCodeWidth + c * sizeof(Ints));
-      keep_in_order(w[c]);
     }
     EMBSERVE_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -111,22 +110,14 @@ EMBSERVE_INLINE void add_step(Ints (&sums)[kRows][kVectors], const uint8_t* in, 
 // Computes `kVectors` vectors of outputs from `first` on, for rows from `row` on, `kRows` at a
 // time.
 template <int kRows, int kVectors>
-void coded_tiles(const LinearCall& call, CodedRows rows, const CodedWeights& weights, int64_t first,
-                 int64_t row) {
+void coded_tiles(const LinearCall& call, const CodedRows& rows, const CodedWeights& weights,
+                 int64_t first, int64_t row) {
   const int64_t depth = weights.depth, in_last = weights.outputs - first - (kVectors - 1) * kLanes;
   const int8_t* const panel = weights.codes + first * depth;
-  // The tiles share the work of prefetching the next panel, each with one cache line in a step.
-  const int8_t* upcoming = panel + kCodeWidth * depth;
-  for (; row + kRows <= call.rows; row += kRows) {
-    Ints sums[kRows][kVectors] = {};
-    const uint8_t* const in = rows.codes + row * rows.stride;
-    for (int64_t at = 0; at < depth; at += kStepInputs) {
-      if constexpr (kRows == kCodeRows) __builtin_prefetch(upcoming + 4 * at, 0, 2);
-      add_step(sums, in + at, rows.stride, panel + at * kCodeWidth);
-    }
-    upcoming = least(upcoming + 4 * depth, panel + (2 * kCodeWidth - 4) * depth);
-
-    Vec results[kRows][kVectors];
+  constexpr int kStepBytes = kStepInputs * kCodeWidth;
+  // The first tiles prefetch the next panel, each of them another cache line of every step.
+  int64_t ahead = kCodeWidth * depth;
+  for (; row + kRows <= rows.count; row += kRows) {
     const auto for_each_result = [&](auto visit) __attribute__((always_inline)) {
       EMBSERVE_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -134,8 +125,34 @@ void coded_tiles(const LinearCall& call, CodedRows rows, const CodedWeights& wei
         for (int c = 0; c < kVectors; ++c) visit(r, c, c + 1 < kVectors ? kLanes : in_last);
       }
     };
+    Ints sums[kRows][kVectors] = {};
+    if (rows.starts) {
+      for_each_result([&](int r, int c, int64_t) __attribute__((always_inline)) {
+        sums[r][c] = read_unaligned<Ints>(rows.starts[row + r] + first + c * kLanes);
+      });
+    }
+    const int64_t stride = rows.stride;
+    const uint8_t* in = rows.codes + row * stride;
+    for (const StepRange *own = rows.ranges, *end = own + rows.range_count; own != end; ++own) {
+      const int8_t *step = panel + own->first * kCodeWidth, *last = panel + own->end * kCodeWidth;
+      do {
+        if constexpr (kRows == kCodeRows) __builtin_prefetch(step + ahead, 0, 2);
+        add_step(sums, in, stride, step);
+        in += kStepInputs;
+      } while ((step += kStepBytes) != last);
+    }
+    ahead = least(ahead + 64, kCodeWidth * depth + kStepBytes - 64);
+    if (rows.sums) {
+      for_each_result([&](int r, int c, int64_t) __attribute__((always_inline)) {
+        const Ints sum = sums[r][c];
+        memcpy(rows.sums[row + r] + first + c * kLanes, &sum, sizeof sum);
+      });
+      continue;
+    }
+
+    Vec results[kRows][kVectors];
     for_each_result([&](int r, int c, int64_t) __attribute__((always_inline)) {
-      const auto [scale, zero] = rows.scales[row + r];
+      const auto [above, below, scale, zero] = rows.scales[row + r];
       const int64_t output = first + c * kLanes;
       const Ints sum = sums[r][c] - zero * read_unaligned<Ints>(weights.totals + output);
       results[r][c] = __builtin_convertvector(sum, Vec) * (load(weights.scales + output) * scale);
@@ -155,12 +172,12 @@ void coded_tiles(const LinearCall& call, CodedRows rows, const CodedWeights& wei
     });
   }
   if constexpr (kRows > 1) {
-    if (row < call.rows) coded_tiles<kRows - 1, kVectors>(call, rows, weights, first, row);
+    if (row < rows.count) coded_tiles<kRows - 1, kVectors>(call, rows, weights, first, row);
   }
 }
 
 template <int kVectors = kCodeVectors>
-void coded_panel(const LinearCall& call, CodedRows rows, const CodedWeights& weights,
+void coded_panel(const LinearCall& call, const CodedRows& rows, const CodedWeights& weights,
                  int64_t first) {
   if constexpr (kVectors > 1) {
     if (weights.outputs - first <= (kVectors - 1) * kLanes) {
@@ -170,7 +187,7 @@ void coded_panel(const LinearCall& call, CodedRows rows, const CodedWeights& wei
   coded_tiles<kCodeRows, kVectors>(call, rows, weights, first, 0);
 }
 
-void multiply_codes(const LinearCall& call, CodedRows rows, const CodedWeights& weights) {
+void multiply_codes(const LinearCall& call, const CodedRows& rows, const CodedWeights& weights) {
   for (int64_t first = 0; first < weights.outputs; first += kCodeWidth) {
     coded_panel(call, rows, weights, first);
   }

@@ -23,15 +23,29 @@ constexpr int kCodeSlack = 64;  // Quantizing may write this many bytes past a r
 constexpr int half_of_step(int64_t input) { return input / 2 % 2; }
 
 struct RowScale {
-  float
-      scale;  // It is NaN if the row holds an infinity or a NaN, and so are all the row's results.
+  // How far the codes reach above and below 0. Both are rounded up to four significant bits, so
+  // that many rows have the same scale.
+  float above, below;
+  float scale;  // If the row holds an infinity or a NaN, this is NaN, and so are the row's results.
   int32_t zero;
 };
 
+// The inputs from `first` up to `end`. Both are multiples of kStepInputs.
+struct StepRange {
+  int64_t first, end;
+};
+
+// The codes of some of a layer's inputs. Each row holds those of the ranges, without gaps.
 struct CodedRows {
+  int64_t count;
   uint8_t* codes;
   int64_t stride;
   RowScale* scales;
+  const StepRange* ranges;
+  int64_t range_count;
+  // If these are set, each row has integer sums, padded to whole panels, to start from or to store.
+  const int32_t* const* starts = nullptr;
+  int32_t* const* sums = nullptr;
 };
 
 // The codes are stored in panels of `Int8Kernels::panel_width` outputs, each of them laid out as
@@ -46,10 +60,12 @@ struct CodedWeights {
 
 struct Int8Kernels {
   int panel_width;
-  // Joins the call's segments in their order, and quantizes each row by its own range.
-  void (*quantize)(const LinearCall& call, CodedRows rows);
-  // Finishes the call, with these operands in place of its segments and its weights.
-  void (*multiply)(const LinearCall& call, CodedRows rows, const CodedWeights& weights);
+  // Joins the segments in their order, and quantizes each row. A row's scale must come with the
+  // least `above` and `below` that it is to have.
+  void (*quantize)(const Segment* segments, int64_t segment_count, const CodedRows& rows);
+  // Finishes the call, with these operands in place of its segments and its weights. If the rows
+  // have `sums`, it only stores those.
+  void (*multiply)(const LinearCall& call, const CodedRows& rows, const CodedWeights& weights);
 };
 
 EMBSERVE_DECLARE_PER_ISA(extern const Int8Kernels kInt8Kernels)

@@ -37,6 +37,11 @@ struct Int8Case {
       above = std::max(above, value);
       below = std::max(below, -value);
     }
+    for (float* reach : {&above, &below}) {
+      const double unit = std::ldexp(1.0, std::ilogb(std::max(*reach, FLT_MIN)) - 3);
+      const double rounded = std::ceil(*reach / unit) * unit;
+      if (rounded <= FLT_MAX) *reach = rounded;
+    }
     const float scale = std::max((above / 2 + below / 2) * (2.f / 127), FLT_MIN);
     const int zero = static_cast<int>(below / scale + 0.5f);
     int64_t sum = 0;
@@ -173,20 +178,32 @@ TEST(kernel_int8_takes_any_range) {
   }
 }
 
-TEST(kernel_int8_reads_a_shared_row_as_if_it_were_repeated) {
-  std::vector<float> user = bell_curve(21, 3), items = bell_curve(5 * 30);
-  Int8Case repeated{51, bell_curve(51 * 19), {}};
-  for (auto item = items.begin(); item != items.end(); item += 30) {
-    repeated.in.insert(repeated.in.end(), user.begin(), user.end());
-    repeated.in.insert(repeated.in.end(), item, item + 30);
-  }
-  const std::vector<float> expected = repeated.check();
-  for (Isa isa : supported_isas()) {
-    std::vector<float> out(5 * 19);
-    std::vector<Segment> segments{{{user.data(), 0}, 0, 21}, {{items.data(), 30}, 21, 30}};
-    LinearCall call{{}, nullptr, 0, 5, {out.data(), 19}};
-    Layer(isa, Precision::kInt8, repeated.weight.data(), 51, 19).apply(segments, call);
-    CHECK(out == expected);
+TEST(kernel_int8_reads_shared_inputs_as_if_they_were_repeated) {
+  constexpr int64_t kRows = 19, kOutputs = 21;
+  // Each layout gives its segments' lengths. A negative one is shared by all rows.
+  using Layout = std::vector<int64_t>;
+  for (const Layout& layout : {Layout{-21, 30}, {-64, 5}, {-48}, {3, -30, -25, 9, -7, 16, -70}}) {
+    int64_t inputs = 0;
+    for (int64_t length : layout) inputs += std::abs(length);
+    Int8Case own{inputs, bell_curve(inputs * kOutputs), bell_curve(inputs * kRows)};
+    own.in[6 * inputs - 1] = own.in[7 * inputs] = NAN;
+    for (int64_t i = 0; i < inputs; ++i) own.in[9 * inputs + i] *= 5;
+    std::vector<Segment> segments;
+    for (int64_t first = 0; int64_t length : layout) {
+      segments.push_back({{&own.in[first], length < 0 ? 0 : inputs}, first, std::abs(length)});
+      for (int64_t row = 1; row < kRows && length < 0; ++row) {
+        std::copy_n(&own.in[first], -length, &own.in[row * inputs + first]);
+      }
+      first += std::abs(length);
+    }
+    const std::vector<float> expected = own.check();
+    for (Isa isa : supported_isas()) {
+      std::vector<float> out(kRows * kOutputs);
+      std::vector<Segment> copy = segments;
+      LinearCall call{{}, nullptr, 0, kRows, {out.data(), kOutputs}};
+      Layer(isa, Precision::kInt8, own.weight.data(), inputs, kOutputs).apply(copy, call);
+      CHECK(std::ranges::equal(out, expected, is_same_float));
+    }
   }
 }
 

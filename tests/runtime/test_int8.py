@@ -96,6 +96,29 @@ def test_without_recorded_cases_a_made_up_batch_is_measured(tmp_path, caplog):
     assert layers_run(engine, module.example)["int8"] == 2
 
 
+class Scorer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.items, self.mix = nn.Embedding(90, 64), nn.Linear(64, 64)
+
+    def forward(self, history):
+        return self.mix(self.items(history).sum(1)) @ self.items.weight.T
+
+
+def test_a_recommendations_query_runs_in_int8_before_and_after_a_push(tmp_path):
+    module, history = Scorer(), torch.tensor([[3, 5, 8], [1, 2, 9]])
+    embserve.save(module, tmp_path, {"history": history})
+    served, publisher = opened(tmp_path), Publisher(module, tmp_path)
+    model = embserve.Model(served.engine, recommender=served.recommender)
+    for _ in range(2):
+        (best,) = model.recommend({"history": history[0].tolist()}, top_k=1)
+        assert 1e-5 < abs(best["score"] / module(history)[0].max().item() - 1) < 0.03
+        module.mix.weight.data *= -2
+        publisher.push()
+        served.updater.catch_up()
+
+
 def test_pushed_weights_run_in_int8_unless_they_drift_too_far(tmp_path, caplog):
     module = Priced()
     served, publisher = opened(module.saved(tmp_path)), Publisher(module, tmp_path)

@@ -6,7 +6,7 @@ makes the same choice.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -42,21 +42,16 @@ def switch_to_int8(engine: Engine, cases: Sequence[Request]) -> None:
         return
 
     runner = exact.renewed(parts, Precision("int8"))
-    layers = sorted(runner.int8_layers)
+    layers = runner.int8_layers
 
-    def lossy_among(group: list[str]) -> frozenset[str]:
-        """Halves a group only if it drifts as a whole, so that most models need one trial."""
-        others = Precision("int8", frozenset(layers) - set(group))
-        trial = exact.renewed(parts, others) if others.lossy else runner
-        if all(meter.drift(trial, own) <= MOST_DRIFT_OF_A_LAYER for own in (cases, batch)):
-            return frozenset()
-        if len(group) <= 1:
-            return frozenset(group)
-        return lossy_among(group[: len(group) // 2]) | lossy_among(group[len(group) // 2 :])
+    def is_close(group: Sequence[str]) -> bool:
+        others = layers.difference(group)
+        trial = exact.renewed(parts, Precision("int8", others)) if others else runner
+        return all(meter.drift(trial, own) <= MOST_DRIFT_OF_A_LAYER for own in (cases, batch))
 
-    if lossy := lossy_among(layers):
+    if lossy := _lossy_among(sorted(layers), is_close):
         runner = exact.renewed(parts, Precision("int8", lossy))
-    count = len(layers) - len(lossy)
+    count = len(layers - lossy)
     drift = meter.drift(runner, cases or batch) if count else 0.0
     where = "its recorded cases" if cases else "a made-up batch"
     if drift > MOST_DRIFT:
@@ -77,6 +72,15 @@ def switch_to_int8(engine: Engine, cases: Sequence[Request]) -> None:
         engine.executor.runner = runner
         guard = _PushGuard(engine.name, engine.version, runner.precision, cases or batch)
         engine.reweigh = guard.runner_for
+
+
+def _lossy_among(group: Sequence[str], is_close: Callable[[Sequence[str]], bool]) -> frozenset[str]:
+    """Halves a group of layers only if it drifts as a whole, so that most models need one trial."""
+    if not group or is_close(group):
+        return frozenset()
+    if not (half := len(group) // 2):
+        return frozenset(group)
+    return _lossy_among(group[:half], is_close) | _lossy_among(group[half:], is_close)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Literal
 import torch
 
 from embserve import _native
-from embserve.compiler.dense.ir.weights import Weights
 
 DenseDtype = Literal["fp32", "bf16", "int8"]
 _log = logging.getLogger("embserve.model")
@@ -20,16 +19,16 @@ class Precision:
     dtype: DenseDtype = "fp32"
     lossy: frozenset[str] = frozenset()  # The names of the weights that int8 leaves in fp32.
 
-    def quantizes(self, weights: Weights) -> bool:
-        """Whether a layer with these weights runs in int8, provided that it is large enough."""
-        return self.dtype == "int8" and weights.name not in self.lossy
+    def quantizes(self, name: str) -> bool:
+        """Whether a layer whose weights have this name runs in int8, if it is large enough."""
+        return self.dtype == "int8" and name not in self.lossy
 
-    def of_layer(self, weights: Weights, inputs: int, outputs: int) -> DenseDtype:
+    def of_layer(self, name: str, inputs: int, outputs: int) -> DenseDtype:
         if self.dtype != "int8":
             return self.dtype
         gains = min(inputs, outputs) >= _LEAST_INT8_SIDE and inputs * outputs >= _LEAST_INT8_WEIGHTS
         fits = inputs <= _native.MOST_INT8_INPUTS
-        return "int8" if self.quantizes(weights) and gains and fits else "fp32"
+        return "int8" if self.quantizes(name) and gains and fits else "fp32"
 
 
 FP32 = Precision()

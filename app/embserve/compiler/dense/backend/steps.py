@@ -221,7 +221,7 @@ class Steps:
         sizes = [self._symbols.hint(size) for size in value.inner]
         outputs = self._symbols.hint(product(value.shape[a] for a in value.made))
         weights, spans = op.weights, list(zip(op.firsts, sizes, strict=True))
-        dtype = self._packer.precision.of_layer(weights, sum(sizes), outputs)
+        dtype = self._packer.precision.of_layer(weights.name, sum(sizes), outputs)
         if dtype == "int8":
             # An int8 layer reads all of its inputs, so it gets only the columns that the step has.
             weights = weights.columns(spans)
@@ -301,7 +301,7 @@ class Steps:
         reads = [self._contiguous(use, [gate, state], [*others, time]) for use in value.operands]
         self._allocate(value)
         axes, size = [*others, value.made[0]], self._symbols.hint(gates) // _GATES[op.cell]
-        dtype = self._packer.precision.of_layer(op.weights, size, size * _GATES[op.cell])
+        dtype = self._packer.precision.of_layer(op.weights.name, size, size * _GATES[op.cell])
         operation = program.Recurrence(self._packer.layer(op.weights, dtype), op.cell, size)
         operands = [self._access(value.whole, axes), *reads]
         extents = tuple(value.shape[axis] for axis in axes)

@@ -6,7 +6,7 @@ or the candidate's part of a layer that runs for each token of a history.
 
 In int8, a split would give each part of a row's inputs a scale of its own, and a row's answer would
 depend on which inputs its request shares. There the pass splits no sum by scope, except in a layer
-that was left in fp32 for being lossy.
+that was left in fp32 for being lossy. An int8 layer finds its shared inputs as it runs.
 """
 
 from collections import defaultdict
@@ -39,7 +39,7 @@ def _split(build: Builder, use: Use, precision: Precision) -> Use:
     result = _distribute(build, value, precision)
     if not result and isinstance(value.op, ir.Linear):
         result = _split_linear(
-            build, value, value.op, by_scope=not precision.quantizes(value.op.weights)
+            build, value, value.op, by_scope=not precision.quantizes(value.op.weights.name)
         )
     elif not result and isinstance(value.op, ir.Pairs):
         result = _split_pairs(build, value, value.op)
