@@ -2,20 +2,13 @@
 // and again with EMBSERVE_INT8_DOT for a set whose dot product of bytes is an optional extension.
 #include "dense/kernel_int8.h"
 
-#include "dense/math-inl.h"
+#include "dense/linear-inl.h"
 #include "dense/quantize-inl.h"
 
 namespace embserve::EMBSERVE_ISA {
 namespace {
 
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
-
-#if defined(EMBSERVE_ISA_AVX512) || defined(EMBSERVE_ISA_NEON)
-constexpr int kCodeVectors = 4;
-#else
-constexpr int kCodeVectors = 2;
-#endif
-constexpr int kCodeWidth = kCodeVectors * kLanes;
 
 // The four input codes at `address`, in every lane.
 EMBSERVE_INLINE Ints splat_codes(const uint8_t* address) {
@@ -37,7 +30,7 @@ EMBSERVE_INLINE Ints add_products(Ints sum, Ints in, Ints weights) {
 #else
 
 // Each result has a 16-bit and a 32-bit sum, so a tile has fewer rows than with a dot product.
-constexpr int kCodeRows = kCodeVectors == 2 ? 4 : 3;
+constexpr int kCodeRows = kPanelVectors == 2 ? 4 : 3;
 
 // `pair_products` multiplies bytes, and `widen` takes 16-bit numbers. Both add up adjacent pairs.
 #if defined(EMBSERVE_ISA_AVX512)
@@ -88,7 +81,7 @@ EMBSERVE_INLINE void add_step(Ints (&sums)[kRows][kVectors], const uint8_t* in, 
     Ints w[kVectors];
     EMBSERVE_UNROLL
     for (int c = 0; c < kVectors; ++c) {
-      w[c] = read_unaligned<Ints>(weights + at * kCodeWidth + c * sizeof(Ints));
+      w[c] = read_unaligned<Ints>(weights + at * kPanelWidth + c * sizeof(Ints));
     }
     EMBSERVE_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -114,9 +107,9 @@ void coded_tiles(const LinearCall& call, const CodedRows& rows, const CodedWeigh
                  int64_t first, int64_t row) {
   const int64_t depth = weights.depth, in_last = weights.outputs - first - (kVectors - 1) * kLanes;
   const int8_t* const panel = weights.codes + first * depth;
-  constexpr int kStepBytes = kStepInputs * kCodeWidth;
+  constexpr int kStepBytes = kStepInputs * kPanelWidth;
   // The first tiles prefetch the next panel, each of them another cache line of every step.
-  int64_t ahead = kCodeWidth * depth;
+  int64_t ahead = kPanelWidth * depth;
   for (; row + kRows <= rows.count; row += kRows) {
     const auto for_each_result = [&](auto visit) __attribute__((always_inline)) {
       EMBSERVE_UNROLL
@@ -134,14 +127,14 @@ void coded_tiles(const LinearCall& call, const CodedRows& rows, const CodedWeigh
     const int64_t stride = rows.stride;
     const uint8_t* in = rows.codes + row * stride;
     for (const StepRange *own = rows.ranges, *end = own + rows.range_count; own != end; ++own) {
-      const int8_t *step = panel + own->first * kCodeWidth, *last = panel + own->end * kCodeWidth;
+      const int8_t *step = panel + own->first * kPanelWidth, *last = panel + own->end * kPanelWidth;
       do {
         if constexpr (kRows == kCodeRows) __builtin_prefetch(step + ahead, 0, 2);
         add_step(sums, in, stride, step);
         in += kStepInputs;
       } while ((step += kStepBytes) != last);
     }
-    ahead = least(ahead + 64, kCodeWidth * depth + kStepBytes - 64);
+    ahead = least(ahead + 64, kPanelWidth * depth + kStepBytes - 64);
     if (rows.sums) {
       for_each_result([&](int r, int c, int64_t) __attribute__((always_inline)) {
         const Ints sum = sums[r][c];
@@ -176,7 +169,7 @@ void coded_tiles(const LinearCall& call, const CodedRows& rows, const CodedWeigh
   }
 }
 
-template <int kVectors = kCodeVectors>
+template <int kVectors = kPanelVectors>
 void coded_panel(const LinearCall& call, const CodedRows& rows, const CodedWeights& weights,
                  int64_t first) {
   if constexpr (kVectors > 1) {
@@ -188,7 +181,7 @@ void coded_panel(const LinearCall& call, const CodedRows& rows, const CodedWeigh
 }
 
 void multiply_codes(const LinearCall& call, const CodedRows& rows, const CodedWeights& weights) {
-  for (int64_t first = 0; first < weights.outputs; first += kCodeWidth) {
+  for (int64_t first = 0; first < weights.outputs; first += kPanelWidth) {
     coded_panel(call, rows, weights, first);
   }
 }
@@ -196,9 +189,9 @@ void multiply_codes(const LinearCall& call, const CodedRows& rows, const CodedWe
 }  // namespace
 
 #if defined(EMBSERVE_INT8_DOT)
-const Int8Kernels kInt8DotKernels{kCodeWidth, quantize_rows, multiply_codes};
+const Int8Kernels kInt8DotKernels{kPanelWidth, quantize_rows, multiply_codes};
 #else
-const Int8Kernels kInt8Kernels{kCodeWidth, quantize_rows, multiply_codes};
+const Int8Kernels kInt8Kernels{kPanelWidth, quantize_rows, multiply_codes};
 #endif
 
 }  // namespace embserve::EMBSERVE_ISA
