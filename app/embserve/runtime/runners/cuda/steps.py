@@ -146,8 +146,11 @@ def _as_masked_fill(
 
 @contextmanager
 def _full_precision() -> Iterator[None]:
-    """By default cuDNN rounds fp32 operands to TF32. Torch has only a setting for the whole process,
-    which may be a caller's own, so this changes the setting for one operation."""
+    """Stops cuDNN from rounding fp32 operands to TF32, as it does by default.
+
+    Torch has only a setting for the whole process, which may be a caller's own, so this changes the
+    setting for one operation.
+    """
     cudnn: Any = torch.backends.cudnn
     with _precision_lock:
         before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
