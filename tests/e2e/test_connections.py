@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import socket
 import ssl
 import sys
@@ -162,6 +163,30 @@ def test_a_plain_request_needs_no_coroutine(repository):
         assert server.get("/v2/health/live").status == 200  # By now the head has been read alone.
         connection.sendall(content)
         assert read_reply(connection).outputs["f"].tolist() == [[30, 30]]
+
+
+def test_a_reply_that_fails_costs_no_other_caller_its_own(repository):
+    script = """if True:
+        from embserve.cli.main import main
+        from embserve.http.routes import infer
+        infer.error_reply = lambda _: bytes(1 << 60)
+        main()
+    """
+    command = sys.executable, "-c", script
+    with Server(repository / "sum", "--http-workers", 1, command=command) as server:
+        server.process.send_signal(signal.SIGSTOP)  # The requests are then read in one turn.
+        first, bad, last = (server.send_raw(asking(id_)) for id_ in (1, 99, 2))
+        server.process.send_signal(signal.SIGCONT)
+        assert bad.recv(1) == b""
+        assert [read_reply(own).outputs["f"][0, 0] for own in (first, last)] == [20, 30]
+
+
+def test_a_length_may_have_any_number_of_leading_zeros(server):
+    head, content = asking(1).replace(b"Length: ", b"Length: " + b"0" * 5000).split(b"\r\n\r\n")
+    connection = server.send_raw(head + b"\r\n\r\n")
+    wait_until(lambda: open_contexts(server) == 1)
+    connection.sendall(content)
+    assert read_reply(connection).outputs["f"].tolist() == [[20, 20]]
 
 
 def test_a_caller_that_sends_only_a_head_is_counted(server):

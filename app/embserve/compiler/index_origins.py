@@ -17,7 +17,7 @@ INDEX_ARGUMENT = {
 }
 
 
-def indices_of(node: Node) -> list[Ref]:
+def _indices_of(node: Node) -> list[Ref]:
     if node.family not in INDEX_ARGUMENT:
         return []
     indices = node.args[INDEX_ARGUMENT[node.family]]
@@ -30,7 +30,7 @@ def indexed_by_weights(dense: Stage) -> frozenset[str]:
     from_rows, from_request = set(dense.reads("feature")), set(dense.reads("input"))
     blamed = set()
     for node in dense.nodes:
-        indices, reads = set(indices_of(node)), set(node.reads())
+        indices, reads = set(_indices_of(node)), set(node.reads())
         if indices & from_rows and not indices & from_request:
             blamed.add(node.name)
         if node.family in SIZES:

@@ -16,9 +16,8 @@ class Caller:
         self.is_behind = False  # Whether the connection has replies that it hasn't read.
         self.model = ""  # The model of the last reply, whose budget pays for unsent replies.
         self.reply_bytes = 0  # The last reply stays in memory until all of it has been sent.
-        self.on_leave: Callable[[RequestError], None] | None = (
-            None  # Ends a request with no future.
-        )
+        # Aborts a request that nothing awaits, when its caller disconnects.
+        self.on_leave: Callable[[RequestError], None] | None = None
         self._waiting: asyncio.Future[None] | None = None
 
     def watch(self, future: asyncio.Future[None]) -> asyncio.Future[None]:

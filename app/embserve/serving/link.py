@@ -43,7 +43,7 @@ class Exchange:
         "ticket",
     )
 
-    heard: asyncio.Future[None]  # An exchange with an `on_end` has no use for this.
+    heard: asyncio.Future[None]  # Nothing awaits this if the exchange has an `on_end`.
     request_id: bytes
     model: str  # Empty if the request has reached none.
     body: bytes

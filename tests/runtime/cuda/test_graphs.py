@@ -81,6 +81,16 @@ def test_a_stage_that_cannot_be_captured_runs_op_by_op(attender, monkeypatch, ca
 
 
 @pytest.mark.gpu
+def test_a_lane_stops_capturing_when_its_graphs_hold_too_much(attender, monkeypatch):
+    module, model = attender
+    engine = engine_of(model, "cuda")
+    assert any(replays(engine, module, Attender.inputs(3, 9)) for _ in range(6))
+    monkeypatch.setattr("embserve.runtime.runners.cuda.lane.MOST_POOL_BYTES", 1)
+    assert not any(replays(engine, module, Attender.inputs(3, 10)) for _ in range(6))
+    assert replays(engine, module, Attender.inputs(3, 9))
+
+
+@pytest.mark.gpu
 def test_a_lane_leaves_its_stream_to_the_next():
     device = torch.device("cuda", 0)
     first = Lane(device).stream.handle

@@ -12,7 +12,7 @@ from embserve.errors import RequestError
 from embserve.http.access import Access
 from embserve.http.transport.body import ENCODING, JSON_LENGTH, BodyReader, json_length, stated_size
 from embserve.http.transport.infer_paths import Route
-from embserve.http.transport.quick_request import Respond
+from embserve.http.transport.quick_request import QuickRequest
 from embserve.http.transport.refusals import JSON, Headers, error_reply, refusal_for
 from embserve.serving.caller import Caller
 from embserve.serving.link import Exchange, Link, Operation
@@ -26,9 +26,10 @@ class InferHandler:
     def __init__(self, link: Link, access: Access, largest_body: int) -> None:
         self._link, self._access, self._limit = link, access, largest_body
 
-    def shortcut(self, route: Route, scope: Scope, body: bytes, respond: Respond) -> bool:
+    def shortcut(self, route: Route, body: bytes, request: QuickRequest) -> bool:
         """Takes a request whose body has arrived whole, unless it needs more than passing on."""
-        link, headers, size = self._link, dict(scope["headers"]), len(body)
+        link, scope, size = self._link, request.scope, len(body)
+        headers = dict(scope["headers"])
         model, version, operation = route
         if (
             not 0 < size <= self._limit
@@ -46,7 +47,10 @@ class InferHandler:
 
         def end(exchange: Exchange) -> None:
             caller.on_leave = None
-            respond(*_reply_to(exchange, caller))
+            try:
+                request.respond(*_reply_to(exchange, caller))
+            except Exception:
+                request.fail()
 
         exchange = link.ask(
             _OPERATIONS[operation], model, version, traceparent, size, json_bytes, body, end

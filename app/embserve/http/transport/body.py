@@ -20,9 +20,14 @@ _INFLATED_CHUNK_BYTES = 256 << 10
 _inflaters = ThreadPoolExecutor(2, thread_name_prefix="embserve-inflate")
 
 
+def content_length(headers: Mapping[bytes, bytes]) -> int:
+    """The parser allows any number of leading zeros, and `int` refuses thousands of digits."""
+    return int(headers.get(b"content-length", b"").lstrip(b"0").strip() or 0)
+
+
 def stated_size(headers: Mapping[bytes, bytes], limit: int) -> int:
     """Returns the Content-Length, or 0 if there is none. Raises if it is over the limit."""
-    if (size := int(headers.get(b"content-length", 0))) > limit:
+    if (size := content_length(headers)) > limit:
         raise _too_large(limit)
     return size
 

@@ -15,6 +15,7 @@ from uvicorn.server import ServerState
 
 from embserve import _native
 from embserve.errors import is_out_of_memory
+from embserve.http.transport.body import content_length
 from embserve.http.transport.infer_paths import plain_inference
 from embserve.http.transport.outlet import Outlet, TlsOutlet
 from embserve.http.transport.quick_request import CLOSE, QuickRequest, Shortcut, head
@@ -222,8 +223,8 @@ class Connection(HttpToolsProtocol):
             request.message_event.set()
 
     def _is_large(self) -> bool:
-        """A large body is refused or admitted before it comes, since its caller may be waiting."""
-        size = int(dict(self.headers).get(b"content-length", 0))
+        """Returns whether the engine should admit or refuse the request before its body is sent."""
+        size = content_length(dict(self.headers))
         return size > min(_LARGEST_BODY_AWAITED, self._largest_body)
 
     def _resume_reading(self) -> None:

@@ -21,10 +21,9 @@ CLOSE = (b"connection", b"close")
 # Reading pauses while this much of a body waits for the application.
 _MOST_UNREAD_BYTES = 256 << 10
 
-# Sends a reply's status, headers and body.
-Respond = Callable[[int, Headers, bytes], None]
-# Returns whether it has taken the request. If it has, it responds on a later turn of the loop.
-Shortcut = Callable[[Route, Scope, bytes, Respond], bool]
+# Takes a route, a whole body and their request, and returns whether it will answer the request. If
+# so, it calls the request's `respond` or `fail` on a later turn of the loop.
+Shortcut = Callable[[Route, bytes, "QuickRequest"], bool]
 
 _log = logging.getLogger("embserve.http")
 
@@ -56,7 +55,7 @@ class QuickRequest:
 
     def offer(self, shortcut: Shortcut, route: Route) -> bool:
         """Returns whether the shortcut has taken the request. All of the body must have arrived."""
-        if is_taken := shortcut(route, self.scope, b"".join(self._chunks), self._respond):
+        if is_taken := shortcut(route, b"".join(self._chunks), self):
             self._chunks.clear()
             if self._unread > _MOST_UNREAD_BYTES:
                 self._flow.resume_reading()
@@ -74,13 +73,31 @@ class QuickRequest:
             if self._unread > _MOST_UNREAD_BYTES:
                 self._flow.pause_reading()
 
+    def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        if self.disconnected:
+            return
+        headers = self._default_headers + headers
+        if not self.keep_alive:
+            headers.append(CLOSE)
+        self._transport.writelines((head(STATUS_LINE[status], headers), body))
+        self.response_started = self.response_complete = True
+        self._chunks.clear()
+        if not self.keep_alive:
+            self._transport.close()
+        self._on_response()
+
+    def fail(self) -> None:
+        """Logs the exception that is being handled, and closes the connection without a reply."""
+        _log.exception("a request failed")
+        self._transport.close()
+
     def _step(self, _ended: object = None) -> None:
         try:
             awaited: asyncio.Future[Any] = self._run.send(None)
         except StopIteration:
             pass
         except BaseException:
-            self._fail()
+            self.fail()
         else:
             awaited.add_done_callback(self._step)
 
@@ -98,28 +115,7 @@ class QuickRequest:
         if message["type"] == "http.response.start":
             self._start = message["status"], message["headers"]
         else:
-            self._respond(*self._start, message["body"])
-
-    def _respond(self, status: int, headers: Headers, body: bytes) -> None:
-        if self.disconnected:
-            return
-        headers = self._default_headers + headers
-        if not self.keep_alive:
-            headers.append(CLOSE)
-        try:
-            self._transport.writelines((head(STATUS_LINE[status], headers), body))
-        except Exception:
-            self._fail()
-            return
-        self.response_started = self.response_complete = True
-        self._chunks.clear()
-        if not self.keep_alive:
-            self._transport.close()
-        self._on_response()
-
-    def _fail(self) -> None:
-        _log.exception("a request failed")
-        self._transport.close()
+            self.respond(*self._start, message["body"])
 
 
 def head(start_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _ALIGNMENT = 64
+# A pool never shrinks, and a longer sequence seldom fits in what shorter ones have left there.
+MOST_POOL_BYTES = 512 << 20
 
 # Torch keeps a cuBLAS workspace of up to 32 MiB for every stream that it has seen, so streams are
 # reused. They aren't from torch's own pool, whose streams a caller may be using too.
@@ -46,9 +48,19 @@ class Lane:
         self._torch_stream = torch.cuda.ExternalStream(self.stream.handle, device)
         self._outputs = _pinned(0)
         # A lane's graphs never run at once, so their intermediate values share one pool of memory.
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
         self._pool_holds: list[tuple[int, int]] = []
         weakref.finalize(self, _release, device.index, self.stream, self._pool_holds).atexit = False
+
+    @property
+    def has_room_for_graphs(self) -> bool:
+        return self._pool_bytes < MOST_POOL_BYTES
+
+    def renew_pool(self) -> None:
+        """Gives the graphs' memory back to torch. None of the lane's graphs may run again."""
+        while self._pool_holds:
+            torch._C._cuda_releasePool(self._device.index, self._pool_holds.pop())
+        self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -86,6 +98,7 @@ class Lane:
         other thread may capture or free a graph beside it.
         """
         index = self._device.index
+        reserved = torch.cuda.memory_reserved(index)
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, self._pool)
         self._pool_holds.append(self._pool)
         try:
@@ -96,6 +109,8 @@ class Lane:
                 graph = self.stream.end_capture()
         finally:
             torch._C._cuda_endAllocateToPool(index, self._pool)
+            # This may count what other lanes reserved meanwhile, which errs on the safe side.
+            self._pool_bytes += max(0, torch.cuda.memory_reserved(index) - reserved)
             # Beginning took a hold on the pool. The first hold keeps it for as long as the lane.
             while self._pool_holds[1:]:
                 torch._C._cuda_releasePool(index, self._pool_holds.pop())

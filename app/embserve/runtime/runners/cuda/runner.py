@@ -6,7 +6,7 @@ import queue
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import torch
 
@@ -122,7 +122,7 @@ class CudaRunner:
             worker = _Worker(lane, lane.allocate(merged_bytes, rows * batch.width))
             # The largest graph comes first, so that the others fit in the memory that it takes.
             for size in reversed(sizes) if self._dense else ():
-                self._compute(sample(), worker, size, captures=True)
+                self._compute(sample(), worker, size, captures="now")
             self._workers.put(worker)
 
     def renewed(self, parts: Parts) -> Self:
@@ -134,10 +134,10 @@ class CudaRunner:
         worker = self._workers.get()
         try:
             padded = self._padded(batch.rows) if self._dense else batch.rows
-            result = self._compute(batch, worker, padded)
+            result = self._compute(batch, worker, padded, captures="if common")
             if result.error() and padded > batch.rows:
                 # The padding holds an earlier batch's embeddings, which may be what failed a check.
-                result = self._compute(batch, worker, batch.rows)
+                result = self._compute(batch, worker, batch.rows, captures="never")
             if error := result.error():
                 raise error
             batch.ran(result.kernels)
@@ -151,7 +151,11 @@ class CudaRunner:
         return min(max(1 << (rows - 1).bit_length(), _SMALLEST_GRAPH_ROWS), self._most_rows)
 
     def _compute(
-        self, batch: _native.Batch, worker: _Worker, rows: int, captures: bool = False
+        self,
+        batch: _native.Batch,
+        worker: _Worker,
+        rows: int,
+        captures: Literal["now", "if common", "never"],
     ) -> _Result:
         """Runs the batch, padded to `rows` rows if a graph could run it, and waits for the GPU."""
         lane = worker.lane
@@ -165,7 +169,8 @@ class CudaRunner:
                 return result
             with lane.current():
                 result = self._enqueue_dense(batch, placed, lane, [])
-                if shape and (captures or worker.graphs.count_run(shape)):
+                may_count = captures == "if common" and lane.has_room_for_graphs
+                if shape and (captures == "now" or (may_count and worker.graphs.count_run(shape))):
                     worker.graphs.put(shape, self._capture(batch, placed, lane))
             return result
         finally:
@@ -182,6 +187,7 @@ class CudaRunner:
                 return _Placed(worker.lane.allocate(*needed), layout, start, False)
             held = worker.buffers.host.numel(), worker.buffers.pooled.numel()
             worker.graphs.clear()
+            worker.lane.renew_pool()
             grown = (old if new <= old else 2 * new for old, new in zip(held, needed, strict=True))
             worker.buffers = worker.lane.allocate(*grown)
         return _Placed(worker.buffers, layout, start, is_small)
