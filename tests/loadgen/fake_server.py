@@ -6,6 +6,9 @@ import re
 import threading
 from contextlib import suppress
 
+from embserve.loadgen.traffic import TIMED_TRIALS
+
+TRIALS = 1 + TIMED_TRIALS
 METADATA = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [-1, 2]}]}
 
 
@@ -18,7 +21,7 @@ async def at_once(number):
 
 
 class FakeServer:
-    """`await infer(number)` gives the raw reply. The tester's trial request is number 0."""
+    """`await infer(number)` gives the raw reply. The tester's trial requests are all number 0."""
 
     def __init__(self, infer=at_once, tls=None, closes=False):
         self.heads, self.bodies = [], []
@@ -66,4 +69,4 @@ class FakeServer:
         self.bodies.append(
             await reader.readexactly(int(re.search(r"\nContent-Length: (\d+)", head)[1]))
         )
-        return await self._infer(len(self.bodies) - 1)
+        return await self._infer(max(0, len(self.bodies) - TRIALS))

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from embserve.loadgen import capacity
+from embserve.loadgen import run as running
 from embserve.loadgen.bottleneck import find_bottleneck
 from embserve.loadgen.readings import Gains
 from embserve.loadgen.results import Host, Load
 from embserve.loadgen.scenario import Scenario
+from embserve.loadgen.target import Target
 from tests.loadgen.fake_server import FakeServer, reply
 from tests.loadgen.steps import HEALTHY, step_of
 
@@ -53,6 +55,33 @@ def test_the_lightest_step_is_compared_with_a_lone_request():
     assert judged([at_rate(100, 150), at_rate(200, 160)], lone_ms=140)[0] == 200
 
 
+def test_a_verdict_does_not_depend_on_the_lighter_steps():
+    heavy = with_connections(128, 10_000)
+    for lighter in [], [with_connections(1, 1000)], [with_connections(8, 2000)]:
+        assert judged([*lighter, heavy])[1][-1].startswith("the median of 12.8 ms was 12.8 times")
+    assert judged([at_rate(100, 2), at_rate(200, 19), at_rate(300, 21)], lone_ms=None)[0] == 200
+
+
+def test_light_load_is_the_median_of_the_timed_trials(loadtest, monkeypatch):
+    monkeypatch.setattr(Target, "latencies_ms", lambda *_: [90, 3, 1, 2, 1])
+    monkeypatch.setattr(running, "measure", lambda *_: at_rate(100, 30))
+    with FakeServer() as server:
+        run = loadtest(server.url, "--rate", 100, "--distinct", 1, "--target-rate", 5)
+    assert run.json["saturation"].endswith("15 times the 2 ms at light load")
+    printed = [line[9:] for line in run.printed.splitlines() if line.startswith("warning: ")]
+    assert run.json["warnings"] == printed
+    assert [text.split()[0] for text in printed] == ["Even", "Replicas"]
+
+
+def test_a_closed_loop_with_only_late_answers_needs_more_time(loadtest, monkeypatch, tmp_path):
+    monkeypatch.setattr(Target, "latencies_ms", lambda *_: [2000])
+    monkeypatch.setattr(running, "measure", lambda *_: step_of([2], Load(concurrency=1)))
+    with FakeServer() as server:
+        run = loadtest(server.url, "--distinct", 1, "--target-rate", 5, "--report", tmp_path / "p")
+    assert run.json["sustained"] is run.json["replicas"] is None
+    assert run.printed.splitlines()[1].endswith("try a longer --duration.")
+
+
 def test_bad_requests_are_no_saturation_but_a_missed_threshold_is():
     steps = [at_rate(100, 1), at_rate(200, 5, {"HTTP 400": 50})]
     assert judged(steps) == (200, [None, None])
@@ -86,7 +115,7 @@ def test_replicas_follow_the_sizing_guide(target, rate, count):
     ("http", "workers", "decode", "stages", "changes", "part"),
     [
         (0.95, 0.1, 0.02, {}, {}, "http"),
-        (0.95, 0.05, 0.2, {}, {}, "decode"),
+        (0.95, 0.05, 0.2, {}, {}, "http"),
         (0.1, 0.1, 0.85, {}, {}, "decode"),
         (0.3, 0.9, 0.01, {"lookup": 3, "dense": 1, "queue": 50}, {}, "lookup"),
         (0.3, 0.6, 0.01, {"lookup": 1, "dense": 3}, {}, "dense"),
@@ -105,6 +134,40 @@ def test_the_bottleneck_follows_from_the_evidence(http, workers, decode, stages,
     assert find_bottleneck(step, HOST, 512).part == part
     is_full = max(http, workers + decode) > 0.85 or part == "tester"
     assert bool(find_bottleneck(replace(step, saturated=False), HOST, 512)) == is_full
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "http", "workers", "decode", "part"),
+    [
+        (16, 16, 0.97, 0.3, 0.25, "http"),
+        (16, 16, 0.98, 0.02, 0.04, "http"),
+        (16, 1, 0.95, 0.5, 0.5, "http"),
+        (16, 16, 0.86, 0.6, 0.4, "dense"),
+        (1, 1, 0.98, 0.7, 0.05, "dense"),
+        (1, 1, 0.98, 0.1, 0.05, "http"),
+    ],
+)
+def test_a_full_loop_is_named_if_it_is_the_limit(cores, threads, http, workers, decode, part):
+    busy = {"http": http, "workers": workers, "decode": decode}
+    step = replace(at_rate(10, 1), server_busy=busy, server_stages_ms={"dense": 1})
+    found = find_bottleneck(step, replace(HOST, cores=cores, threads=threads), 512)
+    assert (found.part, "--http-workers" in found.advice) == (part, part == "http")
+
+
+@pytest.mark.parametrize("goal", ["sla_p99", "max_p99"])
+@pytest.mark.parametrize(("errors", "cause"), [({}, "queueing"), ({"HTTP 503": 9}, "share its")])
+def test_a_missed_goal_is_put_down_to_queueing(goal, errors, cause):
+    scenario, busy = Scenario(model="m", **{goal: 4}), {"http": 0.72, "workers": 0.1, "decode": 0}
+    (step,) = capacity.judge([replace(at_rate(100, 5, errors), server_busy=busy)], scenario, 1)
+    only_a_goal = capacity.missed_only_a_goal(step, scenario)
+    assert cause in find_bottleneck(step, HOST, 512, only_a_goal).evidence
+
+
+def test_late_sends_are_no_bottleneck_in_a_sustained_step():
+    late = replace(HEALTHY, limited=True, busy=0.1, late_p99_ms=3.75)
+    step = replace(at_rate(1000, 1), generator=late)
+    assert find_bottleneck(step, HOST, 512) is None
+    assert find_bottleneck(replace(step, saturated=True), HOST, 512).part == "tester"
 
 
 def test_busy_time_is_a_share_of_each_part_and_a_restart_gives_none():

@@ -13,7 +13,7 @@ from embserve.errors import EmbserveError
 from embserve.loadgen.scenario import build
 from tests.helpers.server import ADMIN, body
 from tests.helpers.tools import ROOT, tool
-from tests.loadgen.fake_server import FakeServer, reply
+from tests.loadgen.fake_server import TRIALS, FakeServer, reply
 
 SCENARIOS = ROOT / "loadtest" / "scenarios"
 
@@ -28,7 +28,7 @@ def test_made_up_requests_are_valid_and_all_are_counted(loadtest, real, model, f
     run = loadtest(real.address, *flags, model=model)
     assert (run.status, run.json["errors"]) == (0, {})
     served = real.metric("embserve_requests_total", model=model, status=200) - before
-    assert served - 1 == run.json["answered"] > 30
+    assert served - TRIALS == run.json["answered"] > 30
     assert 0 < run.json["server_stages_ms"]["lookup"] < run.json["server_stages_ms"]["total"]
     assert "200 requests/s: " in run.progress
 

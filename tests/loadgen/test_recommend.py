@@ -7,6 +7,7 @@ import pytest
 from embserve.errors import EmbserveError
 from tests.helpers.server import ADMIN, ADMIN_TOKEN, Server, body
 from tests.helpers.tools import ROOT
+from tests.loadgen.fake_server import TRIALS
 from tests.recommend import shop
 
 LIGHT = "--rate", 100, "--distinct", 20
@@ -50,7 +51,7 @@ def test_made_up_requests_are_answered_and_no_stage_counts_twice(
     run = loadtest(server.address, *LIGHT, *flags, "--report", tmp_path / "page", model=model)
     assert (run.status, run.json["errors"], run.json["route"]) == (0, {}, "recommend")
     served = server.metric("embserve_recommendations_total", model=model) - before
-    assert served - 1 == run.json["answered"] > 0
+    assert served - TRIALS == run.json["answered"] > 0
     stages = run.json["server_stages_ms"]
     assert list(stages) == ["receive", "decode", "queue", *steps, "encode", "total"]
     page = (tmp_path / "page").read_text()

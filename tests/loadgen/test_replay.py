@@ -8,7 +8,7 @@ from embserve.loadgen.bodies import rows_in
 from embserve.loadgen.replay import Recording
 from embserve.loadgen.scenario import Scenario
 from tests.helpers.server import body
-from tests.loadgen.fake_server import FakeServer
+from tests.loadgen.fake_server import FakeServer, reply
 
 BODIES = [
     {"context": {"user": "é\u2028"}, "instances": [{"item": "m3"}] * 200},
@@ -92,6 +92,18 @@ def test_each_body_goes_to_its_route_and_a_name_stays_text(loadtest, tmp_path):
     assert run.json["route"] == "mixed"
     assert run.json["workload"]["routes"] == {"predict": 1, "recommend": 1, "infer": 1}
     assert "&lt;i&gt;.jsonl" in page.read_text() and "<i>" not in page.read_text()
+
+
+def test_rejected_rows_are_no_candidates(loadtest, tmp_path):
+    async def infer(number):
+        return reply(400 if len(server.bodies[-1]) > 1000 else 200)
+
+    file = tmp_path / "r.json"
+    file.write_text(json.dumps([{"instances": [1] * rows} for rows in (2000, 3, 3)]))
+    with FakeServer(infer) as server:
+        found = loadtest(server.url, "--requests", file, "--concurrency", 1).json
+    assert found["errors"]["HTTP 400"] and found["candidates_per_request"] == 3
+    assert found["candidates_per_second"] == pytest.approx(3 * found["throughput"])
 
 
 def test_a_replay_is_described_as_it_was(loadtest, real, tmp_path):

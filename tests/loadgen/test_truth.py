@@ -16,7 +16,7 @@ import pytest
 from embserve.loadgen.results import Load
 from embserve.loadgen.search import RateSearch
 from tests.helpers.server import die_with_parent, wait_until
-from tests.loadgen.fake_server import FakeServer, reply
+from tests.loadgen.fake_server import TRIALS, FakeServer, reply
 from tests.loadgen.steps import step_of
 
 
@@ -85,7 +85,7 @@ def test_a_freeze_shows_in_the_tail_as_the_arithmetic_says(loadtest, connections
         flags = "--rate", rate, "--duration", seconds, "--max-connections", connections
         found = loadtest(server.url, *flags).json
     count, latency = found["requests"], {k: v / 1e3 for k, v in found["latency_ms"].items()}
-    assert found["answered"] == count == len(server.bodies) - 1
+    assert found["answered"] == count == len(server.bodies) - TRIALS
     assert abs(count - rate * seconds) < 4 * math.sqrt(rate * seconds)
 
     # The slowest k requests are the first k to be due in the freeze. The k-th is due k / rate into
@@ -115,7 +115,7 @@ def test_a_closed_loop_keeps_its_concurrency_and_leaves_out_the_warm_up(loadtest
     with FakeServer(infer) as server:
         found = loadtest(server.url, "--concurrency", 3, "--warmup", 0.5, "--duration", 0.5).json
     assert most == found["generator"]["connections"] == 3
-    assert 0 < found["requests"] <= min(3 * (0.5 / 0.049 + 1), len(server.bodies) - 1 - 3)
+    assert 0 < found["requests"] <= min(3 * (0.5 / 0.049 + 1), len(server.bodies) - TRIALS - 3)
     assert found["latency_ms"]["min"] >= 49
 
 
@@ -136,7 +136,7 @@ def test_errors_are_counted_by_kind_and_only_timeouts_have_a_latency(loadtest):
         run = loadtest(server.url, "--rate", 100, "--timeout", 2, "--max-error-rate", 0.01)
     expected = {"HTTP 503": 2, "HTTP 500": 1, "disconnect": 1, "bad reply": 1, "timeout": 1}
     assert run.json["errors"] == expected
-    assert run.json["answered"] + 6 == run.json["requests"] == len(server.bodies) - 1
+    assert run.json["answered"] + 6 == run.json["requests"] == len(server.bodies) - TRIALS
     assert run.json["latency_ms"]["max"] >= 2000
     assert "2 x HTTP 503: full [31m <b>" in run.printed
     assert (run.status, run.json["passed"]) == (3, False)
@@ -169,7 +169,7 @@ def test_servers_that_close_after_each_reply_are_no_error(loadtest, raw):
 
     with FakeServer(infer, closes=True) as server:
         found = loadtest(server.url, "--rate", 50).json
-    assert found["answered"] == found["requests"] == len(server.bodies) - 1 > 0
+    assert found["answered"] == found["requests"] == len(server.bodies) - TRIALS > 0
 
 
 def test_an_impossible_rate_ends_and_owns_up(loadtest):
@@ -185,17 +185,17 @@ def test_a_stalled_generator_blames_itself():
         FakeServer() as server,
         command(server.url, "--rate=200", "--duration=2", "--warmup=0") as tester,
     ):
-        wait_until(lambda: len(server.bodies) > 10)
+        wait_until(lambda: len(server.bodies) > TRIALS + 10)
         os.kill(tester.pid, signal.SIGSTOP)
         time.sleep(0.7)
         os.kill(tester.pid, signal.SIGCONT)
-        assert "The generator was the limit" in tester.communicate(timeout=60)[0]
+        assert "The tester was the limit" in tester.communicate(timeout=60)[0]
 
 
 def test_ctrl_c_prints_the_results_and_torch_is_never_imported(tmp_path):
     flags = "--rate=100", "--duration=600", "--warmup=0", "--json", tmp_path / "out.json"
     with FakeServer() as server, command(server.url, *flags) as tester:
-        wait_until(lambda: len(server.bodies) > 10)
+        wait_until(lambda: len(server.bodies) > TRIALS + 10)
         tester.send_signal(signal.SIGINT)
         printed, imports = tester.communicate(timeout=60)
     assert tester.returncode == 130

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections import Counter
 
 import pytest
@@ -10,6 +11,8 @@ from torch import nn
 
 import embserve
 from embserve.errors import EmbserveError
+from embserve.loadgen.target import locate
+from embserve.loadgen.vocabularies import Vocabularies
 from tests.helpers.server import ADMIN, ADMIN_TOKEN, Server
 
 ROWS = 50_000
@@ -76,6 +79,32 @@ def test_values_come_from_all_of_each_input(loadtest, server, folder, tmp_path, 
     assert len(set(embserve.hash_ids(sent["query"], size=ROWS))) > 15_500
     assert {int(code, 16) for code in sent["code"]} == set(range(300))
     assert len(torch.bucketize(torch.tensor(sent["age"]), torch.tensor(AGES)).unique()) == 21
+
+
+def test_a_model_folder_must_match_the_server(loadtest, server, folder, tmp_path):
+    def test_with(path):
+        return loadtest(server.address, *AS_CALLER, "--distinct", 1, "--model-folder", path)
+
+    example = {name: torch.arange(3) for name in NAMES}
+    few = {"spec": {"features": [{"name": "user"}]}, "vocabularies": {"user": {"a": 0, "b": 1}}}
+    other = embserve.save(Summed().eval(), tmp_path / "m", example, **few).parent
+    with pytest.raises(EmbserveError, match=r"has 2 entries .* loaded 50,000: set --model-folder"):
+        test_with(other)
+    (other / "1").rename(other / "2")
+    for path in other, other / "2":
+        with pytest.raises(EmbserveError, match=r"runs version 1, .*: set --model-folder"):
+            test_with(path)
+    shutil.copytree(folder / "1", other / "1")
+    assert test_with(other).json["workload"]["values"]["user"]["of"] == ROWS
+
+
+@pytest.mark.parametrize("key", [(), AS_CALLER])
+def test_a_token_is_ignored_if_the_server_has_none(folder, key):
+    with Server(folder, "--threads", 1, *key) as plain:
+        target = locate(plain.address, "m", None, 10, ["Authorization: Bearer key"] if key else [])
+        vocabularies = Vocabularies(target, ADMIN_TOKEN)
+        domain = vocabularies.domains().inputs["user"]
+        assert vocabularies.entries("inputs", "user", domain, 1, 0) is None
 
 
 def test_zipf_ranks_the_whole_vocabulary(loadtest, server, tmp_path):

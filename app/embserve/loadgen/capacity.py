@@ -31,11 +31,10 @@ def rule(scenario: Scenario) -> str:
     )
 
 
-def judge(steps: list[Step], scenario: Scenario, lone_ms: float) -> list[Step]:
-    """Marks the saturated steps. `lone_ms` is the time that one request took before any load."""
-    lightest = min(steps, key=lambda step: step.load.size).latency_ms.get("p50", math.inf)
-    # The lightest step can't be the measure of the others if it was saturated too.
-    light_ms = lightest if lightest <= _MOST_SLOWDOWN * lone_ms else lone_ms
+def judge(steps: list[Step], scenario: Scenario, lone_ms: float | None) -> list[Step]:
+    """Marks the saturated steps. `lone_ms` is the median latency before any load, if known."""
+    lightest = min(steps, key=lambda step: step.load.size)
+    light_ms = lone_ms or lightest.latency_ms.get("p50", math.inf)
     judged = [_marked(step, _strain(step, scenario, light_ms)) for step in steps]
     if scenario.sla_p99 or not (best := best_of(judged, scenario)) or best.load.rate:
         return judged
@@ -49,6 +48,8 @@ def judge(steps: list[Step], scenario: Scenario, lone_ms: float) -> list[Step]:
 def best_of(steps: list[Step], scenario: Scenario) -> Step | None:
     """Returns the judged step with the highest sustained rate."""
     held = [s for s in steps if s.answered and not s.saturated and is_judged(s, scenario)]
+    # A closed loop has no rate if all of its answers arrived after it ended.
+    held = [step for step in held if step.load.rate or step.throughput]
     if not held or held[0].load.rate:
         return max(held, key=lambda step: step.load.size, default=None)
     enough = max(step.throughput for step in held) / _LEAST_GAIN
@@ -58,6 +59,11 @@ def best_of(steps: list[Step], scenario: Scenario) -> Step | None:
 def is_judged(step: Step, scenario: Scenario) -> bool:
     """A search's closed loop only finds a rate to start from."""
     return bool(step.requests and (step.load.rate or not scenario.sla_p99))
+
+
+def missed_only_a_goal(step: Step, scenario: Scenario) -> bool:
+    """Whether the judged step kept up, and was marked saturated for missing a latency goal."""
+    return bool(step.answered and step.saturated) and step.saturation == _miss(step, scenario)
 
 
 def sustained(steps: list[Step], best: Step) -> Sustained:
@@ -93,6 +99,14 @@ def _most_errors(scenario: Scenario) -> float:
     return usual if scenario.max_error_rate is None else scenario.max_error_rate
 
 
+def _miss(step: Step, scenario: Scenario) -> str | None:
+    goals = {"p99": scenario.sla_p99} if scenario.sla_p99 else _thresholds(scenario)
+    for name, most in goals.items():
+        if step.latency_ms[name] > most:
+            return f"the {name} of {figure(step.latency_ms[name])} ms was over {most:g} ms"
+    return None
+
+
 def _strain(step: Step, scenario: Scenario, light_ms: float) -> str | None:
     """Returns why the server didn't sustain the step, or None."""
     if not is_judged(step, scenario):
@@ -104,10 +118,8 @@ def _strain(step: Step, scenario: Scenario, light_ms: float) -> str | None:
         return None
     if step.load.rate and not keeps_up(step):
         return f"only {figure(step.throughput)} requests a second were answered"
-    goals = {"p99": scenario.sla_p99} if scenario.sla_p99 else _thresholds(scenario)
-    for name, most in goals.items():
-        if step.latency_ms[name] > most:
-            return f"the {name} of {figure(step.latency_ms[name])} ms was over {most:g} ms"
+    if miss := _miss(step, scenario):
+        return miss
     if not scenario.sla_p99 and (median := step.latency_ms["p50"]) > _MOST_SLOWDOWN * light_ms:
         return (
             f"the median of {figure(median)} ms was {figure(median / light_ms)} times the "

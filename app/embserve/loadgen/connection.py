@@ -29,13 +29,13 @@ class Connection(asyncio.Protocol):
         self.due: float | None = None  # When the current request was due, or None if there is none.
         self.used_at = 0.0
         self._owner, self._recorder = owner, recorder
-        self._first_bytes = b""
+        self._request = self._first_bytes = b""
         self._last_chunk: deque[bytes] = deque(maxlen=1)
         self.on_body = self._last_chunk.append
         self._parser = HttpResponseParser(self)
 
     def send(self, request: bytes, due: float, now: float) -> None:
-        self.due, self.used_at, self._first_bytes = due, now, b""
+        self.due, self.used_at, self._request, self._first_bytes = due, now, request, b""
         self._transport.write(request)
 
     def is_open(self) -> bool:
@@ -76,7 +76,7 @@ class Connection(asyncio.Protocol):
     def _report(self, due: float) -> None:
         self.due = None
         if (status := self._parser.get_status_code()) == 200:
-            self._recorder.answer(due, monotonic())
+            self._recorder.answer(due, monotonic(), self._request)
         else:
             self._recorder.error(due, f"HTTP {status}", error_text(b"".join(self._last_chunk)))
         self._last_chunk.clear()

@@ -2,7 +2,7 @@
 
 import gc
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from threading import Event
 from time import monotonic
@@ -34,9 +34,10 @@ def measure(
     scenario: Scenario,
     stop: Event | None = None,
     watch: Watcher = lambda *_: None,
+    rows: Mapping[bytes, int] | None = None,
 ) -> Step:
     """Runs one step at `load`. `requests` must yield complete HTTP requests without end."""
-    recorder = Recorder(scenario.duration)
+    recorder = Recorder(scenario.duration, rows)
     connections = _allow_connections(load.concurrency or scenario.max_connections)
 
     async def generate() -> Generator:
@@ -60,10 +61,10 @@ def measure(
     health = GeneratorHealth(False, round(generator.busy, 3), late, generator.peak_connections)
     step = recorder.step(load, health)
     if reason := _why_limited(step):
-        step.warnings.append(f"The generator was the limit: {reason}. {_ADVICE}")
+        step.warnings.append(f"The tester was the limit: {reason}. {_ADVICE}")
     if generator.held_back > step.requests / 100:
         step.warnings.append(
-            f"The generator reached its limit of {connections} connections, and "
+            f"The tester reached its limit of {connections} connections, and "
             f"{generator.held_back:,} requests waited for one. Either the server was overloaded, "
             "or --max-connections is too low."
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from hdrh.histogram import HdrHistogram
 
@@ -46,10 +46,12 @@ class Latencies:
 class Recorder:
     """Ignores the latencies and errors of warm-up requests, which are those due before `start`."""
 
-    def __init__(self, duration: float) -> None:
+    def __init__(self, duration: float, rows: Mapping[bytes, int] | None = None) -> None:
+        """`rows` gives the number of rows in each request, if all of them are known."""
         count = min(_MOST_INTERVALS, math.ceil(duration / _SHORTEST_INTERVAL))
         self.start = self.end = math.inf
         self.answered = 0
+        self._rows, self._answered_rows = rows or {}, 0
         self.errors: Counter[str] = Counter()
         self._messages: dict[str, str] = {}
         self._width = duration / count
@@ -57,11 +59,13 @@ class Recorder:
         self._latencies = [Latencies() for _ in range(count + 1)]
         self._arrived, self._failed = [0] * (count + 1), [0] * (count + 1)
 
-    def answer(self, due: float, now: float) -> None:
+    def answer(self, due: float, now: float, request: bytes = b"") -> None:
         if self.start <= now < self.end:
             self._arrived[int((now - self.start) / self._width)] += 1
         if due >= self.start:
             self.answered += 1
+            if self._rows:
+                self._answered_rows += self._rows[request]
             self._latencies[int((due - self.start) / self._width)].record(now - due)
 
     def error(
@@ -97,6 +101,9 @@ class Recorder:
             generator=generator,
             warnings=[],
             timeline=[self._interval(n, seconds) for n in range(round(seconds / self._width))],
+            candidates_per_request=self._answered_rows / self.answered
+            if self._answered_rows
+            else None,
         )
 
     def _interval(self, index: int, seconds: float) -> Interval:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
+from statistics import median
 from threading import Event
-from time import monotonic
 
 from embserve.errors import EmbserveError
-from embserve.loadgen import bodies, capacity, readings
+from embserve.loadgen import bodies, capacity, readings, wording
 from embserve.loadgen.bodies import Body
 from embserve.loadgen.bottleneck import find_bottleneck
 from embserve.loadgen.measure import Watcher, measure
@@ -24,7 +24,7 @@ from embserve.loadgen.workload import HOW_TO_SEE_ENTRIES, Workload
 _USUAL_LOAD = Load(concurrency=8)
 _WRONG_PLACE_OR_KEY = (401, 403, 404, 405)
 _NO_ITEMS = re.compile(rb'\{"items": ?\[\]')
-# The table rows for fewer rows of requests than this are likely to fit in a CPU's cache.
+# If the requests hold fewer rows than this in all, a CPU's cache can hold what they look up.
 _ROWS_THAT_A_CACHE_HOLDS = 10_000
 
 
@@ -56,7 +56,10 @@ class LoadTest:
             encoded = [bodies.encode(own, made.route, scenario.binary) for own in made.requests()]
         self._warnings = self._workload.warnings() if self._workload else []
         self._traffic = Traffic(target, encoded)
-        self._lone_ms = max(self._try(body) for body in self._traffic.trials)
+        for trials in self._traffic.trials:
+            self._try(trials[len(trials) // 2])
+        timed = map(target.latencies_ms, self._traffic.trials)
+        self._lone_ms = max((median(own) for own in timed if own), default=None)
         self._version, self._host = readings.read_host(self._asked)
 
     def run(self, stop: Event, watch: Watcher) -> Results:
@@ -80,7 +83,8 @@ class LoadTest:
             steps.pop()
         if (version := readings.read_host(self._asked)[0]) not in (None, self._version):
             self._warnings.append(f"The server changed to version {version} during the test.")
-        return self._results(steps, search, started_at, stop.is_set())
+        results = self._results(steps, search, started_at, stop.is_set())
+        return replace(results, warnings=results.warnings + wording.warnings(results))
 
     def _results(
         self, steps: list[Step], search: RateSearch | None, started_at: datetime, interrupted: bool
@@ -92,7 +96,10 @@ class LoadTest:
         # The lightest saturated step shows what fills up first, before a backlog strains the rest.
         beyond = [s for s in steps if s.saturated and s.load.size > (best.load.size if best else 0)]
         limit = min(beyond, key=lambda step: step.load.size, default=best)
-        found = find_bottleneck(limit, self._host, scenario.max_connections) if limit else None
+        found = None
+        if limit:
+            only_a_goal = capacity.missed_only_a_goal(limit, scenario)
+            found = find_bottleneck(limit, self._host, scenario.max_connections, only_a_goal)
         drawn = self._workload.drawn(traffic.sent) if self._workload else {}
         sent = traffic.describe(str(scenario.requests) if scenario.requests else None, drawn)
         return Results(
@@ -115,11 +122,9 @@ class LoadTest:
             failures=_failures(scenario, steps, search),
         )
 
-    def _try(self, body: Body) -> float:
-        """Returns the milliseconds that the request took."""
-        path, began = self._target.path_of(body.route), monotonic()
+    def _try(self, body: Body) -> None:
+        path = self._target.path_of(body.route)
         status, content = self._target.ask(path, body)
-        took = (monotonic() - began) * 1e3
         if status == 400 and self._workload and (hidden := self._workload.named("hidden")):
             raise EmbserveError(
                 f"the server hides the vocabulary of {hidden}, and refused made-up values: "
@@ -134,15 +139,16 @@ class LoadTest:
                 "A trial request got no items, so the test may measure little work: check the "
                 "filter and the catalog."
             )
-        return took
 
     def _step(self, load: Load, stop: Event, watch: Watcher) -> Step:
         # The totals include the warm-up, because a scrape under load would raise the tail latency.
         traffic = self._traffic
-        before, first = readings.read_totals(self._asked), traffic.sent
-        step = measure(self._target, traffic.requests, load, self._scenario, stop, watch)
+        before = readings.read_totals(self._asked)
+        step = measure(
+            self._target, traffic.requests, load, self._scenario, stop, watch, traffic.rows
+        )
         gains = readings.Gains(before, readings.read_totals(self._asked) if before else {})
-        each = traffic.mean_rows(first) or gains.candidates()
+        each = step.candidates_per_request or gains.candidates()
         return replace(
             step,
             server_stages_ms=gains.stages_ms(traffic.routes),
@@ -163,7 +169,7 @@ def _repeats(sent: Sent) -> list[str]:
 
 def _doubts(search: RateSearch) -> list[str]:
     if search.outcome().limited:
-        return ["The generator was the limit of the search: the server may hold a higher rate."]
+        return ["The tester was the limit of the search: the server may hold a higher rate."]
     if search.best and not search.lowest_missed:
         return ["Every rate that was tried held: start the search from a higher --rate."]
     return []

@@ -4,11 +4,12 @@ import json
 import re
 import ssl
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
+from time import monotonic
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
@@ -58,15 +59,22 @@ class Target:
 
     def ask(self, path: str, body: Body | None = None) -> tuple[int, bytes]:
         """Sends a GET, or a POST if there is a `body`. Returns the reply's status and content."""
-        connect = partial(HTTPSConnection, context=self.tls) if self.tls else HTTPConnection
-        method, content = ("POST", body.content) if body else ("GET", None)
         try:
-            with closing(connect(self.host, self.port, timeout=self.timeout)) as connection:
-                connection.request(method, self.prefix + path, content, self._headers(body))
-                reply = connection.getresponse()
-                return reply.status, reply.read()
+            with closing(self._connection()) as connection:
+                return self._exchange(connection, path, body)
         except (OSError, HTTPException) as error:
             raise EmbserveError(f"can't reach {self.url}: {self._explain(error)}") from error
+
+    def latencies_ms(self, bodies: Iterable[Body]) -> list[float]:
+        """Posts the bodies in turn on one open connection, and times those that are answered."""
+        found = []
+        with suppress(OSError, HTTPException), closing(self._connection()) as connection:
+            connection.connect()
+            for body in bodies:
+                began = monotonic()
+                if self._exchange(connection, self.path_of(body.route), body)[0] == 200:
+                    found.append((monotonic() - began) * 1e3)
+        return found
 
     def metadata(self) -> Any:
         status, content = self.ask(self.model_path)
@@ -90,6 +98,18 @@ class Target:
     @property
     def _authority(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def _connection(self) -> HTTPConnection:
+        connect = partial(HTTPSConnection, context=self.tls) if self.tls else HTTPConnection
+        return connect(self.host, self.port, timeout=self.timeout)
+
+    def _exchange(
+        self, connection: HTTPConnection, path: str, body: Body | None
+    ) -> tuple[int, bytes]:
+        method, content = ("POST", body.content) if body else ("GET", None)
+        connection.request(method, self.prefix + path, content, self._headers(body))
+        reply = connection.getresponse()
+        return reply.status, reply.read()
 
     def _headers(self, body: Body | None) -> dict[str, str]:
         headers: dict[str, object] = {"Host": self._authority}

@@ -50,7 +50,8 @@ def raw_pool(
     vocabularies: Vocabularies, listing: Listing, name: str, domain: Domain, draws: int, seed: int
 ) -> Pool | None:
     """Returns None for a kind of input that only a newer server has."""
-    if domain.kind == "vocabulary" and (sample := vocabularies.entries(listing, name, draws, seed)):
+    is_listed = domain.kind == "vocabulary"
+    if is_listed and (sample := vocabularies.entries(listing, name, domain, draws, seed)):
         return Pool.sampled("vocabulary", sample)
     if domain.names_items and (sample := vocabularies.keys(draws, seed)):
         return Pool.sampled("catalog", sample)

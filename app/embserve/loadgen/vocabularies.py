@@ -10,12 +10,18 @@ from urllib.parse import urlencode
 from pydantic import BaseModel, Field
 
 from embserve.errors import EmbserveError
+from embserve.loadgen.readings import read_host
 from embserve.loadgen.target import Target
 
 Listing = Literal["inputs", "context"]
 
 _MOST_VALUES = 1_000_000  # The server gives no larger sample.
 _LEAST_SECONDS_FOR_A_SAMPLE = 120
+# Only the message tells a server that has no admin token from one that wants its token.
+_HAS_NO_ADMIN_TOKEN = b"started without --admin-token"
+_USE_THE_SERVED_FOLDER = (
+    "set --model-folder to the folder that the server loaded, or use --admin-token instead"
+)
 
 
 class Domain(BaseModel):
@@ -50,10 +56,13 @@ class Vocabularies:
             )
         return Domains()
 
-    def entries(self, listing: Listing, name: str, count: int, seed: int) -> Sample | None:
+    def entries(
+        self, listing: Listing, name: str, domain: Domain, count: int, seed: int
+    ) -> Sample | None:
         """Returns None if the server hides the entries, or if there are none."""
         if self.folder:
-            return _stored_entries(self.folder, self.target.version, listing, name, count, seed)
+            version = read_host(self.target)[0]
+            return _stored_entries(self.folder, version, listing, name, domain, count, seed)
         return self._sample("vocabulary", count, seed=seed, input=name, of=listing)
 
     def keys(self, count: int, seed: int) -> Sample | None:
@@ -65,7 +74,7 @@ class Vocabularies:
         asked = f"{path}?{urlencode(query | {'count': min(count, _MOST_VALUES)})}"
         status, content = target.ask(asked)
         if status in (401, 403):
-            if not self.admin_token:
+            if not self.admin_token or _HAS_NO_ADMIN_TOKEN in content:
                 return None
             # The token goes only to a route that has asked for it.
             status, content = target.with_token(self.admin_token).ask(asked)
@@ -76,7 +85,13 @@ class Vocabularies:
 
 
 def _stored_entries(
-    folder: Path, version: str | None, listing: Listing, name: str, count: int, seed: int
+    folder: Path,
+    version: str | None,
+    listing: Listing,
+    name: str,
+    domain: Domain,
+    count: int,
+    seed: int,
 ) -> Sample | None:
     # These modules import torch, which only a test with --model-folder should wait for.
     from embserve.model.preprocessing import Vocabulary
@@ -85,9 +100,20 @@ def _stored_entries(
 
     has_version = version and (folder / version).is_dir()
     stored = version_folder.served_version(folder / str(version) if has_version else folder)
+    if version not in (None, stored.name):
+        raise EmbserveError(
+            f"the server runs version {version}, which {folder} doesn't hold: "
+            f"{_USE_THE_SERVED_FOLDER}"
+        )
     found = values.raw_inputs(version_folder.read_manifest(stored), listing).get(name)
     if not (found and isinstance(about := found[1].raw, Vocabulary)):
         raise EmbserveError(f"{stored} has no vocabulary for {name!r}: check --model-folder")
+    # Both counts are those at import, so the keys that updates have added change neither.
+    if about.entries != domain.count:
+        raise EmbserveError(
+            f"{stored} has {about.entries:,} entries for {name!r}, but the server loaded "
+            f"{domain.count:,}: {_USE_THE_SERVED_FOLDER}"
+        )
     vocabulary = vocabulary_file.read_vocabulary(stored / found[0] / about.file, about)
     sample = values.sample_entries(vocabulary, count, seed)
     return Sample(sample.total, sample.values) if sample.values else None

@@ -34,14 +34,28 @@ def headline(results: Results) -> str:
     )
 
 
+def warnings(results: Results) -> list[str]:
+    """Returns the warnings that follow from how the steps ended."""
+    found = []
+    if results.interrupted:
+        found.append("The test was interrupted: this is what it had measured.")
+    elif late := [s for s in results.steps if not s.throughput and (s.answered or not s.errors)]:
+        found.append(
+            f"At {late[0].load}, no answer arrived before the step ended: try a longer --duration."
+        )
+    if (lightest := results.featured).saturated:
+        lower = "--rate" if lightest.load.rate else "--concurrency"
+        found.append(f"Even the lightest step was saturated: try a lower {lower}.")
+    if results.scenario["target_rate"] and not results.replicas:
+        found.append("Replicas can't be counted without a sustained rate.")
+    return found
+
+
 def conclusions(results: Results) -> list[tuple[str, str]]:
     """Returns what follows the headline, each with its kind: result or warning."""
     found = [("warning", warning) for warning in results.warnings]
     limit = results.bottleneck
     is_any_saturated = any(step.saturated for step in results.steps)
-    if (lightest := results.featured).saturated:
-        lower = "--rate" if lightest.load.rate else "--concurrency"
-        found.append(("warning", f"Even the lightest step was saturated: try a lower {lower}."))
     if limit:
         named = f"At {limit.load} the bottleneck was {limit.title}: {limit.evidence}."
         found.append(("result", f"{named} {limit.advice}"))
@@ -61,8 +75,6 @@ def conclusions(results: Results) -> list[tuple[str, str]]:
             f"sustained rate, and {fleet.spares} to spare.{bound}"
         )
         found.append(("result", text))
-    elif results.scenario["target_rate"]:
-        found.append(("warning", "Replicas can't be counted without a sustained rate."))
     return found
 
 
@@ -102,8 +114,6 @@ def busy_parts(step: Step) -> str:
 def findings(results: Results) -> list[tuple[str, str]]:
     """Returns the notes on the steps, each with a kind such as error or warning."""
     found = []
-    if results.interrupted:
-        found.append(("warning", "The test was interrupted: this is what it had measured."))
     if (sla := results.sla) and sla.rate:
         held = f"The highest rate that held a p99 of {sla.p99_ms:g} ms: {Load(rate=sla.rate)}."
         found.append(("result", held))
