@@ -67,12 +67,13 @@ def for_fastapi(_: GpuModel, request: Request) -> wrk.Request:
     return {}, json.dumps(body).encode()
 
 
-def start(stack: ExitStack, repository: Path, device: str, cores: int) -> dict[str, Contender]:
+def start(stack: ExitStack, repository: Path, options: argparse.Namespace) -> dict[str, Contender]:
+    device, cores, models = options.device, options.cores, ",".join(options.models)
     command = ["-m", "embserve", "serve", repository, "--device", device, "--port"]
     ours = stack.enter_context(wrk.running(command, "", cores=cores))
     contenders = {"embserve": Contender(ours, for_embserve)}
     for name, processes in {"FastAPI": 1, f"FastAPI, {cores} processes": cores}.items():
-        command = ["-m", "loadtest.peers.fastapi_gpu_server", device, processes, cores]
+        command = ["-m", "loadtest.peers.fastapi_gpu_server", models, device, processes, cores]
         peer = stack.enter_context(wrk.running(command, "", cores=cores))
         contenders[name] = Contender(peer, for_fastapi)
     return contenders
@@ -113,6 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--device", default="cuda", help="`cpu` tries the benchmark without a GPU")
     parser.add_argument("--cores", type=int, default=4, help="for each server; wrk takes one more")
     parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of these")
@@ -123,10 +125,10 @@ def main() -> None:
     gpu = "no GPU" if options.device == "cpu" else torch.cuda.get_device_name(options.device)
     print(f"{gpu}, {options.cores} cores of {describe_cpu()}")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack, torch.no_grad():
-        scratch, models = Path(folder), {name: build() for name, build in MODELS.items()}
+        scratch, models = Path(folder), {name: MODELS[name]() for name in options.models}
         for model in models.values():
             model.store(scratch)
-        contenders = start(stack, scratch / "models", options.device, options.cores)
+        contenders = start(stack, scratch / "models", options)
         print_header(["", *contenders, "Lead over the better peer"])
         for name, model in models.items():
             # The benchmark's DLRM has no inputs that belong to the user alone.

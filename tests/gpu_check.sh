@@ -35,11 +35,12 @@ export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 "$python" -c 'import sys; from embserve.tables import cuda; sys.exit(cuda.why_unusable())' || exit
 mkdir -p "$logs"
 
-pytest=("$python" -m pytest -q --disable-warnings -p no:cacheprovider)
-spread=(--numprocesses $((($(nproc) + 2) / 3)) --dist loadfile)
-start gpu-tests "${pytest[@]}" "${spread[@]}" -m gpu tests/tables tests/runtime tests/compiler \
-  tests/updates tests/recommend tests/libraries/test_table.py tests/serving/test_pausing.py \
-  tests/e2e/test_cuda.py
+# Many processes run at once, and each one's idle OpenMP threads would spin on all of the cores.
+pytest=(env OMP_NUM_THREADS=1 "$python" -m pytest -q --disable-warnings -p no:cacheprovider)
+spread=(--numprocesses $((($(nproc) + 2) / 3)))
+start gpu-tests "${pytest[@]}" "${spread[@]}" --dist loadfile -m gpu tests/tables tests/runtime \
+  tests/compiler tests/updates tests/recommend tests/serving/test_pausing.py tests/e2e/test_cuda.py
+start library-models "${pytest[@]}" --numprocesses 3 -m gpu tests/libraries/test_table.py
 
 # The ordinary tests of these features run again, with every model and server on the GPU.
 again=(tests/recommend tests/updates/test_keys.py tests/serving/test_versions.py tests/e2e/test_requests.py)
@@ -48,7 +49,7 @@ if has_module torchrec; then
 else
   left_out "the tests of TorchRec models" torchrec
 fi
-start cpu-tests-on-the-gpu env EMBSERVE_DEVICE=cuda "${pytest[@]}" "${spread[@]}" \
+start cpu-tests-on-the-gpu env EMBSERVE_DEVICE=cuda "${pytest[@]}" "${spread[@]}" --dist loadfile \
   -m 'not gpu and not slow and not cpu_only' "${again[@]}"
 
 if command -v compute-sanitizer >/dev/null; then

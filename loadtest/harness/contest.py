@@ -115,7 +115,7 @@ class Contest:
                 search.record(measure(target, cycle(list(raw)), search.next, scenario))
         for contender, search in searches.items():
             if search.outcome().limited:
-                print(f"warning: the generator limited {contender.column}", file=sys.stderr)
+                print(f"warning: the load tester limited {contender.column}", file=sys.stderr)
         return {c: float(search.outcome().rate or 0) for c, search in searches.items()}
 
 

@@ -1,6 +1,6 @@
 """The GPU server that a team would write itself, with FastAPI, pydantic and eager PyTorch.
 
-Its arguments are DEVICE PROCESSES CORES PORT. Each process has its own copy of the models.
+Its arguments are MODEL,... DEVICE PROCESSES CORES PORT. Each process copies the models.
 """
 
 import multiprocessing
@@ -63,10 +63,10 @@ def serve(models: dict[str, GpuModel], device: str, cores: int, port: int, ready
     uvicorn.Server(config).run([listener])
 
 
-def main(device: str, processes: int, cores: int, port: int) -> None:
+def main(names: list[str], device: str, processes: int, cores: int, port: int) -> None:
     torch.set_num_threads(1)
     context = multiprocessing.get_context("fork")
-    models = {name: build() for name, build in MODELS.items()}
+    models = {name: MODELS[name]() for name in names}
     arguments = models, device, cores, port, context.Barrier(processes)
     for _ in range(processes - 1):
         context.Process(target=serve, args=arguments, daemon=True).start()
@@ -74,4 +74,4 @@ def main(device: str, processes: int, cores: int, port: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(int, sys.argv[2:]))
+    main(sys.argv[1].split(","), sys.argv[2], *map(int, sys.argv[3:]))

@@ -190,5 +190,7 @@ def test_a_formula_keeps_its_answer_under_a_gpus_checks(graph, formula, device):
     )
     assert not any(check.failed for check in checks)
     expected = Interpreter(stage, graph.constants)(values, [])
-    close = {"rtol": 2e-5, "atol": 2e-5, "equal_nan": True, "check_device": False}
+    # cuDNN rounds a long recurrence differently.
+    bound = 2e-5 if device == "cpu" else 1e-4
+    close = {"rtol": bound, "atol": bound, "equal_nan": True, "check_device": False}
     torch.testing.assert_close(found, expected, **close)
