@@ -2,6 +2,7 @@
 #include "link/link.h"
 
 #include "bindings/bindings.h"
+#include "bindings/http_reply.h"
 #include "wire/grpc_request.h"
 
 namespace embserve::bindings {
@@ -15,27 +16,47 @@ class TransportEnd {
     link.await_frames();
   }
 
-  // Returns up to `most` frames, each as a ticket and a reply, or None for "go on".
-  nb::list receive(size_t most) {
+  // Takes up to `most` frames. It sends the replies that it can to the requests in `direct`, and
+  // removes those. Returns their number, and each other frame as a ticket and a reply, or None for
+  // "go on".
+  std::pair<size_t, nb::list> receive(size_t most, nb::dict direct) {
     nb::list frames;
+    std::vector<std::pair<nb::object, nb::object>> messages;
+    messages.reserve(most);
     link.receive([&](const Link::Piece& piece) {
       const Frame& frame = piece.frame;
+      const nb::int_ ticket(frame.ticket);
       if (frame.kind == Frame::kGoOn) {
-        frames.append(nb::make_tuple(frame.ticket, nb::none()));
+        frames.append(nb::make_tuple(ticket, nb::none()));
+      } else if (nb::object message = format(direct, ticket, piece); !message.is_none()) {
+        messages.emplace_back(direct[ticket], std::move(message));
+        nb::del(direct[ticket]);
       } else if (assemble(piece)) {
         const auto [id, cause, model] = frame.texts;
-        frames.append(nb::make_tuple(frame.ticket, nb::make_tuple(cause, as_bytes(id), model,
-                                                                  std::exchange(body_, nb::none()),
-                                                                  frame.json_bytes, frame.size)));
+        frames.append(nb::make_tuple(
+            ticket, nb::make_tuple(cause, as_bytes(id), model, std::exchange(body_, nb::none()),
+                                   frame.json_bytes, frame.size)));
       }
-      return frames.size() < most;
+      return frames.size() + messages.size() < most;
     });
-    return frames;
+    // A write may call back into the link, so the writes wait until the ring has been read.
+    for (const auto& [request, message] : messages) http_.send(request, message);
+    return {messages.size(), frames};
   }
 
   Link link;
 
  private:
+  nb::object format(nb::handle direct, nb::handle ticket, const Link::Piece& piece) {
+    const nb::handle request = PyDict_GetItem(direct.ptr(), ticket.ptr());
+    if (!request || !piece.is_first() || !piece.is_last()) return nb::none();
+    try {
+      return http_.format(request, piece.frame);
+    } catch (const std::exception&) {
+      return nb::none();  // Memory has run out, which Python's path reports.
+    }
+  }
+
   // Returns whether the reply is whole. If there is no memory for its body, that is None.
   bool assemble(const Link::Piece& piece) {
     if (piece.is_first()) {
@@ -48,6 +69,7 @@ class TransportEnd {
     return piece.is_last();
   }
 
+  HttpReplies http_;
   nb::object body_ = nb::none();
 };
 
@@ -98,8 +120,8 @@ void bind_link(nb::module_& module) {
            })
       .def("flush", [](TransportEnd& end) { end.link.flush(); })
       .def("receive", &TransportEnd::receive,
-           nb::sig("def receive(self, most: int, /) -> list[tuple[int, "
-                   "tuple[str, bytes, str, bytes | None, int, int] | None]]"))
+           nb::sig("def receive(self, most: int, direct: object, /) -> tuple[int, list[tuple[int, "
+                   "tuple[str, bytes, str, bytes | None, int, int] | None]]]"))
       .def("await_frames", [](TransportEnd& end) { return end.link.await_frames(); })
       .def("stop_awaiting", [](TransportEnd& end) { end.link.stop_awaiting(); })
       .def("silence_bell", [](const TransportEnd& end) { end.link.silence_bell(); })

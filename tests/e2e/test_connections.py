@@ -145,19 +145,19 @@ def test_no_memory_for_a_body_is_a_503(repository):
         wait_until(lambda: open_contexts(server) == 0)
 
 
-def test_a_plain_request_needs_no_coroutine(repository):
+def test_a_plain_request_is_answered_natively(repository):
     script = """if True:
         from embserve.cli.main import main
         from embserve.http.routes.infer import InferHandler
         from embserve.http.transport.connection import Connection
-        del InferHandler.__call__
+        from embserve.http.transport.quick_request import QuickRequest
+        del InferHandler.__call__, QuickRequest.finish
         Connection.sweep = lambda *_: None
         main()
     """
     command = sys.executable, "-c", script
     with Server(repository / "sum", "--http-workers", 1, command=command) as server:
         assert read_reply(server.send_raw(asking(1))).outputs["f"].tolist() == [[20, 20]]
-        read_reply(server.send_raw(asking(99))).assert_refused(400, "99")
         head, content = asking(2).split(b"\r\n\r\n")
         connection = server.send_raw(head + b"\r\n\r\n")
         assert server.get("/v2/health/live").status == 200  # By now the head has been read alone.
@@ -165,11 +165,24 @@ def test_a_plain_request_needs_no_coroutine(repository):
         assert read_reply(connection).outputs["f"].tolist() == [[30, 30]]
 
 
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_native_reply_has_the_headers_of_any_other(server, binary):
+    content = body({"f": [1]}) | {"parameters": {"binary_data_output": binary}}
+    native, other = (
+        read_reply(server.send_raw(raw_request("sum", content, headers)))
+        for headers in ("", "Content-Encoding: identity\r\n")
+    )
+    assert native.body == other.body
+    assert [*native.headers] == [*other.headers]
+    for name in set(native.headers) - {"date", "x-request-id"}:
+        assert native.headers[name] == other.headers[name]
+
+
 def test_a_reply_that_fails_costs_no_other_caller_its_own(repository):
     script = """if True:
         from embserve.cli.main import main
-        from embserve.http.routes import infer
-        infer.error_reply = lambda _: bytes(1 << 60)
+        from embserve.http.transport import reply
+        reply.error_reply = lambda _: bytes(1 << 60)
         main()
     """
     command = sys.executable, "-c", script

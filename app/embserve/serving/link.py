@@ -7,9 +7,9 @@
 """
 
 import asyncio
-from collections.abc import Callable
 from enum import IntEnum
 from itertools import count
+from typing import Protocol
 
 from embserve import _native
 from embserve.errors import ErrorKind, RequestError, failure_of
@@ -29,7 +29,7 @@ class Operation(IntEnum):
 
 
 class Exchange:
-    """One request. The attributes from `request_id` on are set once `has_ended` is true."""
+    """One request. The attributes after `heard` are set once `has_ended` is true."""
 
     __slots__ = (
         "body",
@@ -38,24 +38,41 @@ class Exchange:
         "heard",
         "json_bytes",
         "model",
-        "on_end",
         "request_id",
         "ticket",
     )
 
-    heard: asyncio.Future[None]  # Nothing awaits this if the exchange has an `on_end`.
+    heard: asyncio.Future[None]
     request_id: bytes
     model: str  # Empty if the request has reached none.
     body: bytes
     json_bytes: int  # The length of the reply's JSON if binary tensors follow it, or else 0.
 
-    def __init__(self, ticket: int, on_end: "OnEnd | None") -> None:
-        self.ticket, self.on_end = ticket, on_end
+    def __init__(self, ticket: int) -> None:
+        self.ticket = ticket
         self.has_ended = False
         self.error: Exception | None = None
 
 
-OnEnd = Callable[[Exchange], None]
+class DirectRequest(Protocol):
+    """An HTTP request that nothing awaits. Native code writes its reply, with no Python.
+
+    If the reply is an error or is large, or if one of the first three attributes has changed,
+    `finish` gets the reply instead.
+    """
+
+    keep_alive: bool
+    disconnected: bool
+    has_follower: bool  # Whether a pipelined request waits for this one to end.
+    default_headers: list[tuple[bytes, bytes]]
+    transport: asyncio.Transport
+    response_complete: bool  # Native code sets this once it has written the reply.
+
+    def finish(self, exchange: Exchange) -> None:
+        """It must not raise, because other requests' replies follow."""
+
+    def fail(self, error: BaseException) -> None:
+        """Called if the native write raises."""
 
 
 class Link:
@@ -63,6 +80,7 @@ class Link:
         self.pacer = Pacer(lambda: self._turn_is_due)
         self._end = _native.TransportEnd(files)
         self._open: dict[int, Exchange] = {}
+        self._direct: dict[int, DirectRequest] = {}
         self._tickets = count(1)
         self._turn_is_due = False
         self._port: _native.Port | None = None
@@ -92,17 +110,39 @@ class Link:
         size: int,
         json_bytes: int,
         body: bytes | None,
-        on_end: OnEnd | None = None,
     ) -> Exchange:
         """Begins a request. Without a `body`, send one by `more` once the engine wants it.
 
         `size` is the body's length, and `json_bytes` that of the JSON before its binary tensors.
-        Either is 0 if it is unknown. With a `body`, `on_end` can take the place of awaiting
-        `heard`, which costs a future and a turn of the loop. It must not raise.
+        Either is 0 if it is unknown.
         """
         ticket = next(self._tickets)
         self._end.ask(ticket, operation, model, version, traceparent, size, json_bytes, body)
-        return self._await_answer(ticket, on_end)
+        return self._await_answer(ticket)
+
+    def ask_directly(
+        self,
+        request: DirectRequest,
+        operation: Operation,
+        model: bytes,
+        version: bytes,
+        traceparent: bytes,
+        json_bytes: int,
+        body: bytes,
+    ) -> int:
+        """Like `ask`, for a whole body. Returns the request's ticket."""
+        ticket = next(self._tickets)
+        self._end.ask(ticket, operation, model, version, traceparent, len(body), json_bytes, body)
+        self._direct[ticket] = request
+        if not self._turn_is_due:
+            self._plan_turn()
+        return ticket
+
+    def abandon(self, ticket: int, error: RequestError) -> None:
+        """Ends a direct request whose caller has left, unless it has ended already."""
+        if ticket in self._direct:
+            self._end.abort(ticket, error.status, error.kind)
+            self._plan_turn()
 
     def more(self, exchange: Exchange, chunk: bytes, ends_body: bool) -> None:
         if not exchange.has_ended:
@@ -132,10 +172,9 @@ class Link:
             self._end.hold(model, size)
             self._plan_turn()
 
-    def _await_answer(self, ticket: int, on_end: OnEnd | None = None) -> Exchange:
-        self._open[ticket] = exchange = Exchange(ticket, on_end)
-        if not on_end:
-            exchange.heard = self._loop.create_future()
+    def _await_answer(self, ticket: int) -> Exchange:
+        self._open[ticket] = exchange = Exchange(ticket)
+        exchange.heard = self._loop.create_future()
         self._plan_turn()
         return exchange
 
@@ -159,10 +198,12 @@ class Link:
         end.flush()
         if self._port:
             self._port.pump()
-        replies = refusals = 0
-        for ticket, reply in end.receive(_MOST_REPLIES_IN_A_TURN):
+        replies, frames = end.receive(_MOST_REPLIES_IN_A_TURN, self._direct)
+        refusals = 0
+        for ticket, reply in frames:
+            direct = self._direct.pop(ticket, None)
             if reply:
-                exchange = self._open.pop(ticket)
+                exchange = Exchange(ticket) if direct else self._open.pop(ticket)
                 cause, exchange.request_id, exchange.model, body, exchange.json_bytes, held = reply
                 exchange.has_ended, exchange.body = True, body or b""
                 replies += 1
@@ -171,8 +212,8 @@ class Link:
                     refusals += cause == ErrorKind.OVERLOADED
             elif (exchange := self._open[ticket]).error:
                 continue  # It has been aborted since the engine said to go on.
-            if exchange.on_end:
-                exchange.on_end(exchange)
+            if direct:
+                direct.finish(exchange)
             elif not exchange.heard.done():
                 exchange.heard.set_result(None)
             if reply and held:  # By then the transport has sent the reply, or holds it itself.

@@ -13,11 +13,10 @@ from embserve.http.access import Access
 from embserve.http.transport.body import ENCODING, JSON_LENGTH, BodyReader, json_length, stated_size
 from embserve.http.transport.infer_paths import Route
 from embserve.http.transport.quick_request import QuickRequest
-from embserve.http.transport.refusals import JSON, Headers, error_reply, refusal_for
+from embserve.http.transport.reply import reply_to
 from embserve.serving.caller import Caller
 from embserve.serving.link import Exchange, Link, Operation
 
-_BINARY = (b"content-type", b"application/octet-stream")
 _LARGEST_BODY_UNASKED = 64 << 10
 _OPERATIONS = {operation.name.lower(): operation for operation in Operation}
 
@@ -36,26 +35,19 @@ class InferHandler:
             or ENCODING in headers
             # In overload, a large body is copied to the engine only once that has admitted it.
             or (size > _LARGEST_BODY_UNASKED and link.pacer.is_refusing)
-            or self._access.refusal(operation, scope)
+            or (self._access.needs_key and self._access.refusal(operation, scope))
         ):
             return False
         try:
             json_bytes = _json_bytes(operation, headers)
         except RequestError:
             return False
-        caller, traceparent = scope["state"]["caller"], headers.get(b"traceparent", b"")
-
-        def end(exchange: Exchange) -> None:
-            caller.on_leave = None
-            try:
-                request.respond(*_reply_to(exchange, caller))
-            except Exception:
-                request.fail()
-
-        exchange = link.ask(
-            _OPERATIONS[operation], model, version, traceparent, size, json_bytes, body, end
+        traceparent, caller = headers.get(b"traceparent", b""), scope["state"]["caller"]
+        ticket = link.ask_directly(
+            request, _OPERATIONS[operation], model, version, traceparent, json_bytes, body
         )
-        caller.on_leave = partial(link.abort, exchange)
+        caller.on_leave = partial(link.abandon, ticket)
+        caller.model, caller.reply_bytes = model.decode(), 0
         return True
 
     async def __call__(self, route: Route, scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,7 +78,7 @@ class InferHandler:
                 if not exchange.has_ended:
                     await exchange.heard
 
-        status, reply_headers, reply = _reply_to(exchange, caller)
+        status, reply_headers, reply = reply_to(exchange, caller)
         size = len(reply)
         # Sending waits if the caller hasn't read an earlier reply on this connection.
         if is_behind := caller.is_behind:
@@ -111,20 +103,3 @@ class InferHandler:
 def _json_bytes(operation: str, headers: dict[bytes, bytes]) -> int:
     is_stated = JSON_LENGTH in headers and operation == "infer"
     return json_length(headers[JSON_LENGTH]) if is_stated else 0
-
-
-def _reply_to(exchange: Exchange, caller: Caller) -> tuple[int, Headers, bytes]:
-    """Returns the status, headers and body, and notes on the caller what it has yet to read."""
-    if exchange.error:
-        refusal = refusal_for(exchange.error, exchange.request_id, exchange.model)
-        # The traceback would keep the body in memory until the next garbage collection.
-        exchange.error.__traceback__ = None
-        status, (body, headers) = refusal.status, error_reply(refusal)
-    elif exchange.json_bytes:
-        status, body = 200, exchange.body
-        headers = [_BINARY, (JSON_LENGTH, b"%d" % exchange.json_bytes)]
-    else:
-        status, body, headers = 200, exchange.body, [JSON]
-    headers += (b"content-length", b"%d" % len(body)), (b"x-request-id", exchange.request_id)
-    caller.model, caller.reply_bytes = exchange.model, len(body)
-    return status, headers, body

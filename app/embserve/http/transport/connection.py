@@ -205,6 +205,7 @@ class Connection(HttpToolsProtocol):
         request.more_body = False
         if self._is_unstarted and self._shortcut and request.offer(self._shortcut, self._route):
             self._is_unstarted = False
+            self._answered += 1  # Native code will answer it, without telling this connection.
             return None
         return self._wake(request)
 
@@ -234,6 +235,8 @@ class Connection(HttpToolsProtocol):
     def _start_cycle(self) -> None:
         earlier = self.cycle
         super().on_headers_complete()
+        if isinstance(earlier, QuickRequest):
+            earlier.has_follower = True
         if self.cycle is not earlier:
             self.cycle.transport = self._outlet
             self.cycle.keep_alive &= self.loop.time() < self._too_old_at

@@ -1,7 +1,7 @@
 """A faster replacement for uvicorn's request cycle, for ordinary inference requests.
 
 uvicorn's cycle needs a task, an event and two checked writes, which cost more than a small
-inference. Here a whole body is first offered to a shortcut, which needs no coroutine. Otherwise the
+inference. Here a whole body is first offered to a shortcut, which answers natively. Otherwise the
 application runs without a task, so it may await only futures, and must send its reply in one piece.
 """
 
@@ -16,13 +16,15 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 from embserve.http.transport.infer_paths import Route
 from embserve.http.transport.refusals import Headers
+from embserve.http.transport.reply import reply_to
+from embserve.serving.link import Exchange
 
 CLOSE = (b"connection", b"close")
 # Reading pauses while this much of a body waits for the application.
 _MOST_UNREAD_BYTES = 256 << 10
 
 # Takes a route, a whole body and their request, and returns whether it will answer the request. If
-# so, it calls the request's `respond` or `fail` on a later turn of the loop.
+# so, it makes the request a `DirectRequest` of the link.
 Shortcut = Callable[[Route, bytes, "QuickRequest"], bool]
 
 _log = logging.getLogger("embserve.http")
@@ -31,7 +33,11 @@ _log = logging.getLogger("embserve.http")
 class QuickRequest:
     """Runs one request. uvicorn's protocol reads and sets the public attributes."""
 
+    # Setting these for each request would cost more than reading them from the class.
     message_event = asyncio.Event()  # A request that has to wait for its body gets its own.
+    keep_alive = more_body = True
+    disconnected = response_started = response_complete = has_follower = False
+    _unread = 0
 
     def __init__(
         self,
@@ -42,12 +48,9 @@ class QuickRequest:
         on_response: Callable[[], None],
     ) -> None:
         self.scope = scope
-        self.keep_alive = self.more_body = True
-        self.disconnected = self.response_started = self.response_complete = False
-        self._transport, self._flow, self._on_response = transport, flow, on_response
-        self._default_headers = default_headers
+        self.transport, self._flow, self._on_response = transport, flow, on_response
+        self.default_headers = default_headers
         self._chunks: list[bytes] = []
-        self._unread = 0
 
     @property
     def has_unread(self) -> bool:
@@ -73,31 +76,37 @@ class QuickRequest:
             if self._unread > _MOST_UNREAD_BYTES:
                 self._flow.pause_reading()
 
-    def respond(self, status: int, headers: Headers, body: bytes) -> None:
+    def finish(self, exchange: Exchange) -> None:
+        try:
+            self._respond(*reply_to(exchange, self.scope["state"]["caller"]))
+        except Exception as error:
+            self.fail(error)
+
+    def _respond(self, status: int, headers: Headers, body: bytes) -> None:
         if self.disconnected:
             return
-        headers = self._default_headers + headers
+        headers = self.default_headers + headers
         if not self.keep_alive:
             headers.append(CLOSE)
-        self._transport.writelines((head(STATUS_LINE[status], headers), body))
+        self.transport.writelines((head(STATUS_LINE[status], headers), body))
         self.response_started = self.response_complete = True
         self._chunks.clear()
         if not self.keep_alive:
-            self._transport.close()
+            self.transport.close()
         self._on_response()
 
-    def fail(self) -> None:
-        """Logs the exception that is being handled, and closes the connection without a reply."""
-        _log.exception("a request failed")
-        self._transport.close()
+    def fail(self, error: BaseException) -> None:
+        """Closes the connection without a reply."""
+        _log.error("a request failed", exc_info=error)
+        self.transport.close()
 
     def _step(self, _ended: object = None) -> None:
         try:
             awaited: asyncio.Future[Any] = self._run.send(None)
         except StopIteration:
             pass
-        except BaseException:
-            self.fail()
+        except BaseException as error:
+            self.fail(error)
         else:
             awaited.add_done_callback(self._step)
 
@@ -115,7 +124,7 @@ class QuickRequest:
         if message["type"] == "http.response.start":
             self._start = message["status"], message["headers"]
         else:
-            self.respond(*self._start, message["body"])
+            self._respond(*self._start, message["body"])
 
 
 def head(start_line: bytes, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
