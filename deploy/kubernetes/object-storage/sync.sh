@@ -6,7 +6,8 @@ set -eu
 source=$1 folder=$2 marker=$3
 
 # As a container's first process, a shell ignores SIGTERM unless it traps it and is in `wait`.
-trap 'kill $! 2>/dev/null; exit 0' TERM INT
+# The last job may have ended already, and then `kill` fails.
+trap 'kill $! 2>/dev/null || true; exit 0' TERM INT
 interruptible() {
   "$@" &
   wait $!
