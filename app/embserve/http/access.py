@@ -21,7 +21,6 @@ class Access:
         serves_only_demo: bool = False,
     ) -> None:
         self._key, self._admin = _digest_of(api_key), _digest_of(admin_token)
-        self.needs_key = self._key is not None  # If not, anyone may ask for inference.
         self._serves_only_demo = serves_only_demo
 
     def refusal(self, operation: str, scope: Scope, of_demo: bool = False) -> RequestError | None:

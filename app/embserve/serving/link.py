@@ -134,8 +134,7 @@ class Link:
         ticket = next(self._tickets)
         self._end.ask(ticket, operation, model, version, traceparent, len(body), json_bytes, body)
         self._direct[ticket] = request
-        if not self._turn_is_due:
-            self._plan_turn()
+        self._plan_turn()
         return ticket
 
     def abandon(self, ticket: int, error: RequestError) -> None:

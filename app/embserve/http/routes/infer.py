@@ -35,7 +35,7 @@ class InferHandler:
             or ENCODING in headers
             # In overload, a large body is copied to the engine only once that has admitted it.
             or (size > _LARGEST_BODY_UNASKED and link.pacer.is_refusing)
-            or (self._access.needs_key and self._access.refusal(operation, scope))
+            or self._access.refusal(operation, scope)
         ):
             return False
         try:
