@@ -45,7 +45,7 @@ RUN pip install --no-cache-dir --target /opt/nvcc \
     && ln -s lib /opt/cuda/lib64
 COPY . .
 # hadolint ignore=DL3013 # It installs this folder.
-RUN PATH="/opt/cuda/bin:$PATH" EMBSERVE_CUDA=ON pip install --no-cache-dir ".[catalog,grpc]"
+RUN PATH="/opt/cuda/bin:$PATH" EMBSERVE_CUDA=ON pip install --no-cache-dir ".[catalog,experiments,grpc]"
 
 
 FROM toolchain AS cpu-build
@@ -66,7 +66,7 @@ COPY . .
 # extra, because the server builds a partitioned index with Faiss.
 ARG EXTRAS
 # hadolint ignore=DL3013 # It installs this folder.
-RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir ".[catalog,grpc${EXTRAS:+,$EXTRAS}]"
+RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir ".[catalog,experiments,grpc${EXTRAS:+,$EXTRAS}]"
 
 
 FROM interpreter AS runtime

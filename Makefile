@@ -119,10 +119,10 @@ $(VENV)/libraries: $(VENV)/created tests/libraries/libraries.txt
 
 # Each of these stamps records an install of embserve with the requirements below. The installs
 # share one build folder, so adding an extra compiles nothing again.
-$(VENV)/installed: REQUIREMENTS := '.[catalog,grpc]'
+$(VENV)/installed: REQUIREMENTS := '.[catalog,experiments,grpc]'
 $(VENV)/developer: REQUIREMENTS := '.[all,test,lint]' --requirement tests/libraries/requirements.txt
 $(VENV)/fuzzer: REQUIREMENTS := '.[test]' atheris
-$(VENV)/peers: REQUIREMENTS := '.[catalog,grpc]' --requirement loadtest/requirements.txt
+$(VENV)/peers: REQUIREMENTS := '.[catalog,experiments,grpc]' --requirement loadtest/requirements.txt
 $(VENV)/peers: loadtest/requirements.txt
 $(VENV)/developer $(VENV)/peers: tests/libraries/requirements.txt | $(VENV)/libraries
 

@@ -75,7 +75,7 @@ def test_both_protocols_are_exposed_on_the_images_ports():
     variables, dockerfile = image_variables(), (ROOT / "Dockerfile").read_text()
     ports = {"http": int(variables["EMBSERVE_PORT"]), "grpc": int(variables["EMBSERVE_GRPC_PORT"])}
     assert f"\nEXPOSE {ports['http']} {ports['grpc']}\n" in dockerfile
-    assert re.findall(r'"\.\[([\w,]*)', dockerfile) == ["catalog,grpc"] * 2
+    assert re.findall(r'"\.\[([\w,]*)', dockerfile) == ["catalog,experiments,grpc"] * 2
     published = read("compose.yaml")["services"]["embserve"]["ports"]
     assert published == [f"127.0.0.1:{port}:{port}" for port in ports.values()]
     assert {p["name"]: p["containerPort"] for p in pod()["containers"][0]["ports"]} == ports

@@ -1,0 +1,1 @@
+"""Finds out which version is better: the prediction log, comparisons, and offline scoring."""
