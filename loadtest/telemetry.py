@@ -10,7 +10,6 @@ from functools import partial
 from operator import truediv
 from pathlib import Path
 from statistics import median, quantiles
-from urllib.request import ProxyHandler, build_opener
 
 import torch
 
@@ -79,10 +78,7 @@ def rate_of(server: wrk.Server, requests: Path) -> float:
 
 
 def mean_batch(server: wrk.Server) -> int:
-    with build_opener(ProxyHandler({})).open(
-        f"http://127.0.0.1:{server.port}/v2/models/stats"
-    ) as reply:
-        (stats,) = json.load(reply)["model_stats"]
+    (stats,) = json.loads(server.get("/v2/models/stats"))["model_stats"]
     return stats["inference_count"] // stats["execution_count"]
 
 

@@ -18,6 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from secrets import token_urlsafe
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import torch
 import uvloop
@@ -27,6 +28,7 @@ from embserve import _native
 from embserve.cluster.fleet import Fleet
 from embserve.cluster.shard import Shard
 from embserve.errors import EmbserveError, ModelError, missing_extra
+from embserve.experiments.log.omission import check_omitted
 from embserve.front import lifecycle
 from embserve.front.local import LocalFront
 from embserve.front.pool import WorkerPool
@@ -52,6 +54,9 @@ from embserve.serving.workers import Workers
 from embserve.settings import Settings
 from embserve.storage.survey import find_models
 from embserve.telemetry.quality import QualityMetrics
+
+if TYPE_CHECKING:  # The log needs an extra.
+    from embserve.experiments.log.prediction_log import PredictionLog
 
 _log = logging.getLogger("embserve.http")
 
@@ -142,12 +147,11 @@ def build_service(settings: Settings, distribute: Distribute | None = None) -> I
         prediction_seconds=settings.feedback_seconds,
         access_log=settings.access_log,
     )
-    scoreboard = Scoreboard(stores, settings.feedback_seconds)
+    scoreboard, log = Scoreboard(settings.feedback_seconds), _prediction_log(settings)
     compute = _compute(settings)
-    workers = Workers(
-        stores, int(settings.max_inflight_bytes), max(compute.threads, compute.workers)
-    )
-    load = _version_loader(settings, compute, workers, distribute)
+    cores = max(compute.threads, compute.workers)
+    workers = Workers(stores, log.queue if log else None, int(settings.max_inflight_bytes), cores)
+    load = _version_loader(settings, compute, workers, log, distribute)
     policy = Policy(load, all_versions=settings.versions == "all", watches=settings.watch)
     with ExitStack() as scratch:
         built_in = {"demo": _demo_folder(settings, scratch)} if settings.demo else {}
@@ -159,7 +163,29 @@ def build_service(settings: Settings, distribute: Distribute | None = None) -> I
             settings.watch_seconds,
             settings.require,
         )
-        yield Service(repository, workers, scoreboard, stores)
+        if log:
+            models = built_in | (find_models(settings.repository) if settings.repository else {})
+            check_omitted(settings.log_omit, models.values())
+            log.start()
+            scratch.callback(log.stop)
+        yield Service(repository, workers, scoreboard, stores, log)
+
+
+def _prediction_log(settings: Settings) -> "PredictionLog | None":
+    if not settings.log_predictions:
+        return None
+    if not find_spec("pyarrow"):
+        raise EmbserveError(missing_extra("--log-predictions", "experiments"))
+    from embserve.experiments.log.prediction_log import PredictionLog
+
+    return PredictionLog(
+        settings.log_predictions,
+        sample=settings.log_sample,
+        omitted=settings.log_omit,
+        flush_seconds=settings.log_flush_seconds,
+        most_bytes=settings.log_max_bytes,
+        queue_bytes=settings.log_queue_bytes,
+    )
 
 
 def _compute(settings: Settings) -> Compute:
@@ -171,7 +197,11 @@ def _compute(settings: Settings) -> Compute:
 
 
 def _version_loader(
-    settings: Settings, compute: Compute, workers: Workers, distribute: Distribute | None
+    settings: Settings,
+    compute: Compute,
+    workers: Workers,
+    log: "PredictionLog | None",
+    distribute: Distribute | None,
 ) -> Callable[[str, Path], Served]:
     maps = settings.table_memory == "mmap"
     loader = Loader(compute, settings.limits(), maps, settings.gpu_table_bytes, distribute)
@@ -183,13 +213,16 @@ def _version_loader(
         # On one CPU, handing a small batch to a worker would only add two thread switches. With
         # mapped tables, though, even a small batch could block the event loop on a disk read.
         runs_on_port=usable_cpus() == 1 and not maps,
+        log=log,
     )
 
     def load(name: str, path: Path) -> Served:
         opened = loader.open(path, name)
         if maps:
             memory.preload(opened.engine.parts.tables.values())
-        quality = QualityMetrics(settings.quality_window_seconds)
+        quality = QualityMetrics(
+            settings.quality_window_seconds, has_scores=bool(opened.engine.manifest.score)
+        )
         return Served(opened, quality, terms)
 
     return load

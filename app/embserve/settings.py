@@ -32,7 +32,7 @@ class Settings(BaseSettings):
     versions: Literal["one", "all"] = "one"
     """Load only each model's pinned or highest version, or all of them."""
     watch: bool = False
-    """Follow new models, new versions and pins as they appear in the repository."""
+    """Follow new models, new versions, pins and splits as they appear in the repository."""
     watch_seconds: float = Field(1, gt=0)
     """How often --watch checks the repository."""
     require: Annotated[tuple[str, ...], NoDecode] = ()
@@ -127,7 +127,20 @@ class Settings(BaseSettings):
     quality_window_seconds: float = Field(3600, gt=0)
     """The length of the sliding window of live quality."""
 
-    @field_validator("require", mode="before")
+    log_predictions: Path | None = None
+    """Write each reply's inputs and outputs, and feedback, as Parquet files in this folder."""
+    log_sample: float = Field(1, ge=0, le=1)
+    """The share of requests whose predictions are logged."""
+    log_omit: Annotated[tuple[str, ...], NoDecode] = ()
+    """Leave this input out of the log. Repeat the flag, or separate names with commas."""
+    log_flush_seconds: float = Field(30, ge=0.01, le=86_400)
+    """How soon a prediction or feedback is in a whole file."""
+    log_max_bytes: ByteSize | None = Field(None, ge=1)
+    """Remove the prediction log's oldest files beyond this size. By default, remove none."""
+    log_queue_bytes: ByteSize = Field(ByteSize(128 << 20), ge=1, le=1 << 30)
+    """Memory for predictions that wait for the disk. Those beyond it are dropped and counted."""
+
+    @field_validator("require", "log_omit", mode="before")
     @classmethod
     def _split_names(cls, given: str | Iterable[str]) -> list[str]:
         joined = given if isinstance(given, str) else ",".join(given)

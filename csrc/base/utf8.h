@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace embserve {
@@ -23,6 +24,18 @@ inline size_t utf8_length(std::string_view text) {
 inline bool is_utf8(std::string_view text) {
   for (size_t length; !text.empty() && (length = utf8_length(text));) text.remove_prefix(length);
   return text.empty();
+}
+
+// Returns the text with `\xff` or the like in place of each byte that isn't valid UTF-8.
+inline std::string as_utf8(std::string_view text) {
+  std::string valid;
+  for (size_t length; !text.empty(); text.remove_prefix(length ? length : 1)) {
+    constexpr char kHex[] = "0123456789abcdef";
+    length = utf8_length(text);
+    length ? valid += text.substr(0, length)
+           : valid += {'\\', 'x', kHex[text[0] >> 4 & 15], kHex[text[0] & 15]};
+  }
+  return valid;
 }
 
 }  // namespace embserve

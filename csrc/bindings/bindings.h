@@ -77,6 +77,11 @@ struct ContextHandle {
   std::shared_ptr<Context> context;
 };
 
+template <class Shared>
+auto shared_or_null(Shared* own) {
+  return own ? own->shared_from_this() : nullptr;
+}
+
 // Returns a pointer that any thread may copy and drop without the GIL.
 inline std::shared_ptr<nb::object> held(nb::object object) {
   return {new nb::object(std::move(object)), [](nb::object* own) {
@@ -144,6 +149,7 @@ void bind_cluster(nb::module_& module);
 void bind_catalog(nb::module_& module);
 void bind_retrieval(nb::module_& module);
 void bind_recommendations(nb::module_& module);
+void bind_experiments(nb::module_& module);
 void bind_link(nb::module_& module);
 void bind_serving(nb::module_& module);
 

@@ -12,7 +12,7 @@ class HttpReplies {
   // Returns the whole HTTP message for a frame that holds all of a reply. Returns None if Python
   // has more to do than to send a success.
   nb::object format(nb::handle request, const Frame& frame) {
-    const auto [request_id, cause, model] = frame.texts;
+    const auto [request_id, cause, model, version] = frame.texts;
     const auto is_set = [&](const nb::object& name) { return nb::cast<bool>(request.attr(name)); };
     if (!cause.empty() || frame.size || !is_set(keep_alive_) || is_set(disconnected_) ||
         is_set(has_follower_)) {
@@ -26,6 +26,7 @@ class HttpReplies {
     if (frame.json_bytes) add("inference-header-content-length", std::to_string(frame.json_bytes));
     add("content-length", std::to_string(frame.payload.size()));
     add("x-request-id", request_id);
+    add("x-model-version", version);
     message_.append("\r\n").append(frame.payload);
     return nb::bytes(message_.data(), message_.size());
   }

@@ -32,10 +32,11 @@ class TransportEnd {
         messages.emplace_back(direct[ticket], std::move(message));
         nb::del(direct[ticket]);
       } else if (assemble(piece)) {
-        const auto [id, cause, model] = frame.texts;
+        const auto [id, cause, model, version] = frame.texts;
         frames.append(nb::make_tuple(
-            ticket, nb::make_tuple(cause, as_bytes(id), model, std::exchange(body_, nb::none()),
-                                   frame.json_bytes, frame.size)));
+            ticket,
+            nb::make_tuple(cause, as_bytes(id), model, as_bytes(version),
+                           std::exchange(body_, nb::none()), frame.json_bytes, frame.size)));
       }
       return frames.size() + messages.size() < most;
     });
@@ -121,7 +122,7 @@ void bind_link(nb::module_& module) {
       .def("flush", [](TransportEnd& end) { end.link.flush(); })
       .def("receive", &TransportEnd::receive,
            nb::sig("def receive(self, most: int, direct: object, /) -> tuple[int, list[tuple[int, "
-                   "tuple[str, bytes, str, bytes | None, int, int] | None]]]"))
+                   "tuple[str, bytes, str, bytes, bytes | None, int, int] | None]]]"))
       .def("await_frames", [](TransportEnd& end) { return end.link.await_frames(); })
       .def("stop_awaiting", [](TransportEnd& end) { end.link.stop_awaiting(); })
       .def("silence_bell", [](const TransportEnd& end) { end.link.silence_bell(); })

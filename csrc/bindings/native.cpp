@@ -35,6 +35,7 @@ NB_MODULE(_native, module) {
   bind_batches(module);
   bind_cluster(module);
   bind_recommendations(module);
+  bind_experiments(module);
   bind_link(module);
   bind_serving(module);
 }

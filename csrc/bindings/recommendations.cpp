@@ -7,11 +7,6 @@
 namespace embserve::bindings {
 namespace {
 
-template <class Shared>
-auto shared_or_null(const Shared* own) {
-  return own ? own->shared_from_this() : nullptr;
-}
-
 std::shared_ptr<Stages> make_stages(const Schema* query, const Schema* ranker, nb::handle spec) {
   if (!query && !ranker) throw std::invalid_argument("a version needs a query model or a ranker");
   auto stages = std::make_shared<Stages>();

@@ -87,12 +87,39 @@ struct RoutesHandle {
 };
 
 void make_commons(CommonsHandle* self, Stores& stores, int64_t most_bytes, int cores, int answered,
-                  const std::map<Text, int>& statuses, nb::callable explain) {
+                  const std::map<Text, int>& statuses, nb::callable explain, LogQueue* log) {
   Statuses codes{answered, {}};
   for (std::string_view kind : kErrorKindNames) codes.by_kind.push_back(statuses.at(Text(kind)));
   new (self) CommonsHandle{std::shared_ptr<Commons>(
       new Commons{stores.shared_from_this(), std::make_shared<Budget>(most_bytes), codes,
-                  explain_by(std::move(explain)), Workers(cores)})};
+                  explain_by(std::move(explain)), Workers(cores), shared_or_null(log)})};
+}
+
+// `forms` is empty, or has those of the version's inferences and of its recommendations.
+std::shared_ptr<Version> make_version(const CommonsHandle& own, ModelStats& stats, Queue& queue,
+                                      int workers, int most_open, double longest_wait,
+                                      size_t most_jobs, bool runs_on_port,
+                                      std::vector<const LogForm*> forms) {
+  forms.resize(2);
+  return std::make_shared<Version>(
+      own.commons, stats.shared_from_this(), queue.shared_from_this(),
+      Version::Settings{workers, most_open, nanos(longest_wait), most_jobs, runs_on_port,
+                        shared_or_null(forms[0]), shared_or_null(forms[1])});
+}
+
+// Each arm is a salt, a share, and the version that answers.
+void set_routes(const RoutesHandle& own, const Text& name, const std::map<Text, Version*>& versions,
+                const std::vector<std::tuple<Text, double, Version*>>& arms, Text by, Text text) {
+  Routes::Model model;
+  for (const auto& [number, version] : versions)
+    model.versions[number] = version->shared_from_this();
+  Split split{{}, std::move(by), std::move(text)};
+  for (const auto& [salt, share, version] : arms) {
+    split.arms.emplace_back(salt, share);
+    model.arms.push_back(version->shared_from_this());
+  }
+  if (!arms.empty()) model.split = std::make_shared<const Split>(std::move(split));
+  own.routes->set(name, std::move(model));
 }
 
 void use(Version& version, const Schema& schema, const Catalog* catalog, double growth,
@@ -101,7 +128,7 @@ void use(Version& version, const Schema& schema, const Catalog* catalog, double 
   const Pipeline* const native = pipeline.is_none() ? nullptr : nb::cast<Pipeline*>(pipeline);
   version.use(std::make_shared<Version::Means>(
       Version::Means{schema.shared_from_this(),
-                     catalog ? catalog->shared_from_this() : nullptr,
+                     shared_or_null(catalog),
                      growth,
                      has_ids_stage,
                      std::move(ids_program),
@@ -111,7 +138,8 @@ void use(Version& version, const Schema& schema, const Catalog* catalog, double 
 
 void bind_commons(nb::module_& module) {
   nb::class_<CommonsHandle>(module, "Commons")
-      .def("__init__", make_commons)
+      .def("__init__", make_commons, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().none())
       .def_prop_ro("worker_count",
                    [](const CommonsHandle& own) { return own.commons->workers.thread_count(); })
       .def_prop_ro("held_bytes",
@@ -142,12 +170,7 @@ void bind_serving(nb::module_& module) {
   bind_commons(module);
 
   nb::class_<Version>(module, "Version")
-      .def(nb::new_([](const CommonsHandle& own, ModelStats& stats, Queue& queue, int workers,
-                       int most_open, double longest_wait, size_t most_jobs, bool runs_on_port) {
-        return std::make_shared<Version>(
-            own.commons, stats.shared_from_this(), queue.shared_from_this(),
-            Version::Settings{workers, most_open, nanos(longest_wait), most_jobs, runs_on_port});
-      }))
+      .def(nb::new_(&make_version))
       .def("use", use, nb::arg("schema"), nb::arg("catalog").none(), nb::arg("growth"),
            nb::arg("has_ids_stage"), nb::arg("ids_program").none(), nb::arg("pipeline").none(),
            nb::arg("helper"))
@@ -167,14 +190,7 @@ void bind_serving(nb::module_& module) {
                               nb::bytes(version.data(), version.size()));
                  })};
            })
-      .def("set",
-           [](const RoutesHandle& own, const Text& model, const std::map<Text, Version*>& given) {
-             Routes::Versions versions;
-             for (const auto& [number, version] : given) {
-               versions[number] = version->shared_from_this();
-             }
-             own.routes->set(model, std::move(versions));
-           })
+      .def("set", set_routes)
       .def_prop_ro("unrouted", [](const RoutesHandle& own) { return own.routes->unrouted; });
 
   nb::class_<Port>(module, "Port")

@@ -31,6 +31,23 @@ void bind_log(nb::module_& module) {
   module.def("dropped_log_records", log::dropped);
 }
 
+// Returns each input and column, with its counts by kind and its sum.
+auto input_counts(const ModelStats& stats) {
+  std::vector<std::tuple<Text, Text, std::map<Text, uint64_t>, std::optional<double>>> all;
+  for (const auto& [input, columns] : stats.input_counts()) {
+    for (const InputCounts& own : columns) {
+      std::map<Text, uint64_t> counts{{"all", own.all},
+                                      {"missing", own.missing},
+                                      {"zero", own.zero},
+                                      {"clipped", own.clipped},
+                                      {"unknown", own.unknown}};
+      all.emplace_back(input, own.column, counts,
+                       own.has_sum ? std::optional(own.sum) : std::nullopt);
+    }
+  }
+  return all;
+}
+
 void bind_stats(nb::module_& module) {
   nb::class_<Histogram>(module, "Histogram")
       .def_prop_ro("bounds",
@@ -85,6 +102,7 @@ void bind_stats(nb::module_& module) {
                                              {"unknown_keys", stats.items.unknown_keys},
                                              {"items_left_out", stats.items.left_out}};
            })
+      .def("input_counts", input_counts)
       .def("unknown_ids", [](const ModelStats& stats) {
         std::vector<uint64_t> counts;
         for (int i = 0; i < std::ssize(stats.tables); ++i) counts.push_back(stats.unknown_ids(i));
@@ -111,17 +129,34 @@ void bind_stores(nb::module_& module) {
            })
       .def("list_traces", &Stores::recent_slow_and_failed_traces, WithoutGil())
       .def("prediction", &Stores::prediction)
-      .def("mark_labelled", [](Stores& stores, std::string_view request_id) {
-        stores.mark_labelled(RequestId::parse(request_id).value());
+      .def("set_labels",
+           [](Stores& stores, std::string_view request_id, const Labels& labels) {
+             stores.set_labels(RequestId::parse(request_id).value(), labels);
+           })
+      .def("may_have_been_shown", [](Stores& stores, std::string_view request_id) {
+        const std::optional<RequestId> id = RequestId::parse(request_id);
+        return id && !stores.was_never_shown(*id);
       });
+
+  nb::class_<Labels>(module, "Labels")
+      .def(nb::init<std::vector<float>, std::vector<float>, Nanos>())
+      .def_ro("values", &Labels::values)
+      .def_ro("weights", &Labels::weights)
+      .def_ro("counted_at_ns", &Labels::counted_at);
 
   using Prediction = Stores::Prediction;
   nb::class_<Prediction>(module, "Prediction")
       .def_prop_ro("serial", [](const Prediction& p) { return p.model->serial; })
       .def_prop_ro("model", [](const Prediction& p) { return p.model->model; })
       .def_prop_ro("version", [](const Prediction& p) { return p.model->version; })
-      .def_ro("scores", &Prediction::scores)
-      .def_ro("labelled", &Prediction::labelled);
+      .def_prop_ro("rows", [](const Prediction& p) { return p.shown.rows; })
+      .def_prop_ro("scores", [](const Prediction& p) { return p.shown.scores; })
+      .def_prop_ro("items", [](const Prediction& p) { return p.shown.items; })
+      .def_prop_ro("labels",
+                   [](const Prediction& p) {
+                     return p.shown.labels ? std::optional(*p.shown.labels) : std::nullopt;
+                   })
+      .def_static("digest", Shown::digest);
 
   const auto hex_bytes = [](RequestId id) { return nb::bytes(id.hex().data(), 32); };
   module.def("new_request_id", [=] { return hex_bytes(RequestId::next()); });
@@ -135,7 +170,8 @@ void bind_stores(nb::module_& module) {
            })
       .def_prop_ro("request_id",
                    [=](const ContextGuard& guard) { return hex_bytes(guard.context()->id); })
-      .def("close", &ContextGuard::close)
+      .def("close", [](ContextGuard& guard, int status,
+                       std::string_view cause) { guard.close(status, cause); })
       .def("__enter__", [](nb::handle_t<ContextGuard> self) { return self; })
       .def("__exit__", [](ContextGuard& guard, nb::args) { guard.close_unanswered(); });
 }

@@ -8,7 +8,8 @@
 //   kRefuse  transport  cause, traceparent
 //   kHold    transport  model
 //   kGoOn    engine
-//   kReply   engine     request id, cause, model     the reply, or the error's message
+//   kReply   engine     request id, cause, model,    the reply, or the error's message
+//                       version
 //
 // The engine answers kAsk and kMore with kGoOn, until the body is whole. Each request gets exactly
 // one kReply, which may come at any point, and after which the engine ignores the ticket.
@@ -44,7 +45,7 @@ struct FrameHead {
   int64_t json_bytes = 0;  // The length of the JSON that binary tensors follow, or else 0.
 };
 
-constexpr size_t kFrameTexts = 3;
+constexpr size_t kFrameTexts = 4;
 
 struct Frame : FrameHead {
   std::array<std::string_view, kFrameTexts> texts = {};

@@ -98,7 +98,8 @@ bool Link::write(Outbox& outbox, Frame& frame, size_t total) {
 bool Link::write_unsent(Outbox& outbox) {
   for (; !outbox.unsent.empty(); outbox.unsent.pop_front()) {
     Unsent& next = outbox.unsent.front();
-    Frame frame{next.head, {next.texts[0], next.texts[1], next.texts[2]}, next.rest};
+    Frame frame{next.head, {}, next.rest};
+    std::ranges::copy(next.texts, frame.texts.begin());
     const bool is_done = write(outbox, frame, next.total);
     next.rest = frame.payload;
     if (!is_done) return false;
@@ -115,8 +116,9 @@ void Link::send(Frame frame, std::shared_ptr<const void> owner) {
       frame.payload = *copy;
       owner = copy;
     }
-    const auto kept = [&](int i) { return std::string(frame.texts[i].substr(0, kLongestText)); };
-    outbox.unsent.push_back({frame, {kept(0), kept(1), kept(2)}, owner, frame.payload, total});
+    Unsent& unsent = outbox.unsent.emplace_back(Unsent{frame, {}, owner, frame.payload, total});
+    for (size_t i = 0; i < kFrameTexts; ++i)
+      unsent.texts[i] = frame.texts[i].substr(0, kLongestText);
   });
 }
 

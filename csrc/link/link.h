@@ -40,7 +40,7 @@ class Link {
     bool is_last() const { return offset + frame.payload.size() == total; }
   };
 
-  static constexpr size_t kLongestText = 1024;  // A longer text is cut off.
+  static constexpr size_t kLongestText = 1000;  // A longer text is cut off.
   static constexpr size_t kLargestPiece = 60 << 10;
 
   Link(const LinkFiles& files, Side side);

@@ -44,7 +44,7 @@ class QuestionReader {
  private:
   static constexpr std::string_view kKeys[] = {
       "context",   "top_k",  "filter",  "exclude", "include", "retrieve", "similar_to", "rank_by",
-      "limit_per", "fields", "outputs", "exact",   "timeout", "trace",    "id"};
+      "limit_per", "fields", "outputs", "exact",   "timeout", "trace",    "id",         "explain"};
 
   [[noreturn]] void refuse_key(std::string_view key) const {
     for (const Schema* stage : {stages_.query.get(), stages_.ranker.get()}) {

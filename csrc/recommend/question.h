@@ -48,7 +48,7 @@ struct Question {
   std::vector<Limit> limits;
   std::optional<std::vector<int>> fields, outputs;
   bool exact = false;
-  RequestOptions options;  // Only `timeout_us` and `trace` apply.
+  RequestOptions options;  // Only `timeout_us`, `trace` and `explain` apply.
 };
 
 // Throws a RequestError. The context's values are checked later, by the stage that takes them.

@@ -287,7 +287,9 @@ std::vector<double> Recommendation::scores_of(std::span<const int32_t> items,
       return term.of == term.kOutput && term.index == int(i);
     };
     if (std::ranges::any_of(asked_.score, ranks_by)) values[i] = as_doubles(outputs[i]);
-    if (std::ranges::count(used, i) == 0) outputs[i] = OwnedTensor(outputs[i].dtype, Shape{0});
+    const bool is_logged = context_->log_entry && outputs[i].shape.without_rows().count() == 1;
+    if (!is_logged && std::ranges::count(used, i) == 0)
+      outputs[i] = OwnedTensor(outputs[i].dtype, Shape{0});
   }
   const bool may_be_masked = std::ranges::any_of(ranker.outputs, &OutputSpec::masked);
   std::vector<double> scores(items.size());

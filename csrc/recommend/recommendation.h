@@ -80,6 +80,8 @@ class Recommendation {
   bool scores_are_float32() const;
   void write_item(JsonWriter& json, const Candidate& candidate) const;
   std::vector<float> probabilities() const;
+  void observe_inputs(Observer& observer) const;
+  void observe_reply(Observer& observer) const;
   // Adds the time since the previous step ended to the trace.
   void end_step(const char* name, int64_t items_in, int64_t items_out);
 
@@ -99,7 +101,7 @@ class Recommendation {
   std::vector<Search> searches_;
   std::vector<int32_t> unranked_;
   std::vector<Candidate> candidates_, chosen_;
-  std::vector<Ranked> ranked_;  // Kept only if the reply or feedback needs the outputs.
+  std::vector<Ranked> ranked_;  // Kept only if the reply, feedback or the log needs the outputs.
   int32_t places_ = 0;
   int64_t searched_ = 0, left_out_ = 0;
 };

@@ -1,7 +1,9 @@
-// Writes a recommendation's reply, and records it for the metrics and for feedback.
+// Writes a recommendation's reply, and records it for the metrics, for feedback and for the log.
 #include <limits>
 
 #include "recommend/recommendation.h"
+#include "wire/columns.h"
+#include "wire/instances.h"
 
 namespace embserve {
 namespace {
@@ -18,6 +20,18 @@ double read_back(float written) {
   std::from_chars(digits, std::to_chars(digits, std::end(digits), written).ptr, read);
   return read;
 }
+
+// One stage's inputs, read a second time. The calls that ran have long let go of theirs.
+struct InputsAgain {
+  InputsAgain(const Schema& schema, Message read) : message(std::move(read)) {
+    message.is_counted = false;
+    add_defaults(schema, message);
+    inputs.emplace(schema, message.tensors, message);
+  }
+
+  Message message;
+  std::optional<Inputs> inputs;
+};
 
 }  // namespace
 
@@ -67,6 +81,50 @@ std::vector<float> Recommendation::probabilities() const {
   return all;
 }
 
+void Recommendation::observe_inputs(Observer& observer) const {
+  if (!observer.wants_inputs(*stages_->last().stats, asked_.options.explain)) return;
+  std::optional<InputsAgain> ranker, query;
+  if (stages_->ranker && !chosen_.empty()) {
+    std::vector<int32_t> items(chosen_.size());
+    std::ranges::transform(chosen_, items.begin(), &Candidate::item);
+    ranker.emplace(*stages_->ranker,
+                   read_context(asked_.context, *stages_->ranker, catalog_, items));
+  }
+  if (query_call_) query.emplace(*stages_->query, read_context(asked_.context, *stages_->query));
+  observer.see_inputs(ranker ? &*ranker->inputs : nullptr, query ? &*query->inputs : nullptr,
+                      asked_.options.explain);
+}
+
+void Recommendation::observe_reply(Observer& observer) const {
+  const int64_t rows = std::ssize(chosen_);
+  std::vector<std::string> keys;
+  std::vector<float> scores;
+  for (const Candidate& candidate : chosen_) {
+    keys.push_back(catalog_.key_of(candidate.item));
+    scores.push_back(finite<float>(candidate.score));
+  }
+  observer.see_keys(std::vector<std::optional<std::string_view>>(keys.begin(), keys.end()));
+  observer.see_scores(scores);
+  const size_t logged =
+      context_->log_entry && rows && stages_->ranker ? stages_->ranker->outputs.size() : 0;
+  for (size_t output = 0; output < logged; ++output) {
+    const OwnedTensor& some = outputs_of(chosen_[0]).first.outputs[output];
+    const auto is_alike = [&](const Candidate& candidate) {
+      const Shape& shape = outputs_of(candidate).first.outputs[output].shape;
+      return shape[0] > 0 && shape.without_rows() == some.shape.without_rows();
+    };
+    if (!std::ranges::all_of(chosen_, is_alike)) continue;  // It was freed, or its length varies.
+    const OwnedTensor gathered(some.dtype, some.shape.without_rows().with_rows(rows));
+    const int64_t bytes = some.row_bytes();
+    for (std::byte* next = gathered.data.data(); const Candidate& candidate : chosen_) {
+      const auto [ranked, row] = outputs_of(candidate);
+      next = std::copy_n(ranked.outputs[output].data.data() + row * bytes, bytes, next);
+    }
+    observer.see_output(output, gathered, /*is_returned=*/true);
+  }
+  observer.see_reply(rows, {}, probabilities(), {});
+}
+
 void Recommendation::count_and_prefetch() const {
   ItemCounts& counts = stages_->last().stats->items;
   ++counts.recommendations;
@@ -96,6 +154,11 @@ std::optional<std::vector<std::pair<int32_t, double>>> Recommendation::finish_pl
 
 std::string Recommendation::finish() {
   count_and_prefetch();
+  Observer observer(*context_);
+  if (context_->is_served) {
+    observe_inputs(observer);
+    observe_reply(observer);
+  }
   std::string reply;
   reply.reserve(48 * chosen_.size() + 16);
   JsonWriter json(reply);
@@ -103,9 +166,8 @@ std::string Recommendation::finish() {
     json.key("items").array([&] {
       for (const Candidate& candidate : chosen_) json.object([&] { write_item(json, candidate); });
     });
-    std::vector<float> scores = probabilities();
+    if (!observer.explanation().empty()) json.key("explanation").raw(observer.explanation());
     context_->record.with([&](Context::Record& record) {
-      record.scores = std::move(scores);
       record.trace.rows = std::ssize(chosen_);
       record.trace.stages[kEncode] += stopwatch_.lap();
       if (asked_.options.trace) record.trace.write_so_far(json.key("trace"), context_->opened);

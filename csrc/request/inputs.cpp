@@ -35,8 +35,8 @@ void require_ones(const TensorView& weights, const std::string& input) {
 
 }  // namespace
 
-Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, bool raw, int64_t rows)
-    : schema_(schema), inputs_(schema.inputs.size()), rows_(rows) {
+Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, const Reading& reading)
+    : schema_(schema), reading_(reading), inputs_(schema.inputs.size()), rows_(reading.rows) {
   const std::vector<Parts> groups = sort_by_name(tensors);
   const Parts& keyed = groups[schema.keyed_group()];
   if (keyed != Parts{}) take_keyed(keyed, groups);
@@ -56,7 +56,7 @@ Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, bool r
   }
   for (int i = 0; i < schema.sent_inputs; ++i) {
     if (!inputs_[i].values) continue;
-    if (raw) prepare(i);
+    if (reading.raw) prepare(i);
     if (schema.inputs[i].ids_per_row) check_ids_per_row(i);
     if (schema.inputs[i].bag) continue;
     if (inputs_[i].ragged) settle_ragged(i);
@@ -71,6 +71,21 @@ Inputs::Inputs(const Schema& schema, std::span<const TensorView> tensors, bool r
   const Parts& label = groups[schema.label_group()];
   if (label[kWeights] && !label[kValues]) bad_input("'label.weights' came without 'label'");
   if (label[kValues]) labels = {*label[kValues], weights_for(*label[kValues], label[kWeights])};
+}
+
+InputRows Inputs::rows_of(const Input& input) const {
+  const std::span<const int64_t> bounds = input.ragged ? offsets(input) : std::span<int64_t>();
+  return {*input.values, input.rows, bounds, {}, input.weights ? &*input.weights : nullptr};
+}
+
+InputRows Inputs::sent(int index) const {
+  const auto kept = std::ranges::lower_bound(unprepared_, index, {}, &std::pair<int, Input>::first);
+  const bool is_kept = kept != unprepared_.end() && kept->first == index;
+  InputRows rows = rows_of(is_kept ? kept->second : inputs_[index]);
+  for (const auto& [spec, origins] : reading_.origins) {
+    if (spec == &schema_.inputs[index]) rows.origins = origins;
+  }
+  return rows;
 }
 
 std::vector<Inputs::Parts> Inputs::sort_by_name(std::span<const TensorView> tensors) {
@@ -147,14 +162,16 @@ void Inputs::prepare(int index) {
   const auto ran = [&](const char* operation, const char* output) {
     count_kernel(kernels, {operation, "cpu", "", "", "", "", output}, 1);
   };
+  if (spec.scaling.empty() && !spec.mapping && !spec.length.most) return;
+  unprepared_.reserve(schema_.sent_inputs);
+  unprepared_.emplace_back(index, input);
   if (!spec.scaling.empty()) {
     input.values = prepared_.emplace_back(prepare_numbers(spec, *input.values)).values;
     return ran("scale", "fp64");
   }
-  if (!spec.mapping && !spec.length.most) return;
   if (!input.ragged) append_even_offsets(input);
-  Prepared& ids = prepared_.emplace_back(
-      prepare_ids(schema_, spec, *input.values, input.weights, offsets(input)));
+  Prepared& ids = prepared_.emplace_back(prepare_ids(schema_, spec, *input.values, input.weights,
+                                                     offsets(input), reading_.is_counted));
   if (!input.ragged) ids.values.shape = input.values->shape;
   input = {ids.values, ids.weights, input.rows, offsets_.size(), input.ragged};
   offsets_.insert(offsets_.end(), ids.offsets.begin(), ids.offsets.end());

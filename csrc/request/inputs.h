@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "request/input_rows.h"
 #include "request/preparation.h"
 
 namespace embserve {
@@ -14,14 +15,24 @@ struct Input {
   bool ragged = false;
 };
 
+// What a decoder has learned of a request, besides its tensors.
+struct Reading {
+  int64_t rows = 1;  // The request's row count in case every tensor is a shared row.
+  bool raw = true;   // False if the values are already prepared for the model.
+  // False for a second look at values whose unknown ids the metrics have already counted.
+  bool is_counted = true;
+  // For each input that a default or the catalog has filled, where its rows came from.
+  std::vector<std::pair<const InputSpec*, std::vector<Origin>>> origins;
+};
+
 // Sorts a request's tensors into the model's inputs, checks their shapes, lengths and offsets, and
-// prepares raw values. The tensors' memory must outlive this object.
+// prepares raw values. The tensors' memory and the reading must outlive this object.
 class Inputs {
  public:
-  // `raw` is false if the values are already prepared. `rows` is the request's row count in case
-  // every input is a shared row. Throws a RequestError that names the fault.
-  Inputs(const Schema& schema, std::span<const TensorView> tensors, bool raw, int64_t rows);
+  // Throws a RequestError that names the fault.
+  Inputs(const Schema& schema, std::span<const TensorView> tensors, const Reading& reading);
 
+  const Schema& schema() const { return schema_; }
   const Input& operator[](int index) const { return inputs_[index]; }
   int64_t rows() const { return rows_; }
 
@@ -35,6 +46,10 @@ class Inputs {
     return {offsets_.data() + bag.first_offset, static_cast<size_t>(bag.rows + 1)};
   }
 
+  // These return an input that has values, before and after its preparation.
+  InputRows sent(int index) const;
+  InputRows prepared(int index) const { return rows_of(inputs_[index]); }
+
   Input labels;
   std::vector<Arrival> arrivals;  // For the trace: each tensor's type as sent and as used.
   KernelCalls kernels;            // For the trace: the kernels that prepared raw values.
@@ -42,6 +57,7 @@ class Inputs {
  private:
   using Parts = std::array<const TensorView*, kPartCount>;
 
+  InputRows rows_of(const Input& input) const;
   std::vector<Parts> sort_by_name(std::span<const TensorView> tensors);
   void take_own(int index, const Parts& parts);
   void take_keyed(const Parts& parts, const std::vector<Parts>& own);
@@ -56,7 +72,9 @@ class Inputs {
   void make_views();
 
   const Schema& schema_;
+  const Reading& reading_;
   std::vector<Input> inputs_;
+  std::vector<std::pair<int, Input>> unprepared_;  // What `prepare` has replaced, by index.
   std::vector<int64_t> offsets_;
   std::map<int64_t, int64_t> free_sizes_;
   std::vector<Prepared> prepared_;

@@ -12,17 +12,11 @@ TensorView held_in(const void* memory, DType dtype, const Shape& shape, const Te
   return {sent.name, sent.sent_as, dtype, shape, static_cast<const std::byte*>(memory)};
 }
 
-// Returns the range of a row's values that is left after truncation.
-std::pair<int64_t, int64_t> kept_part(const RowLength& length, int64_t begin, int64_t end) {
-  if (!length.most || end - begin <= length.most) return {begin, end};
-  return length.keep_last ? std::pair(end - length.most, end)
-                          : std::pair(begin, begin + length.most);
-}
-
 }  // namespace
 
 Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorView& values,
-                     const std::optional<TensorView>& weights, std::span<const int64_t> offsets) {
+                     const std::optional<TensorView>& weights, std::span<const int64_t> offsets,
+                     bool is_counted) {
   const RowLength& length = spec.length;
   const int64_t rows = std::ssize(offsets) - 1;
   const int64_t room = length.padded ? rows * length.most : values.count();
@@ -47,7 +41,7 @@ Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorVi
   std::string refusal;
   for (int64_t row = 0; row < rows; ++row) {
     const auto [begin, end] =
-        kept_part(length, offsets[row] - offsets[0], offsets[row + 1] - offsets[0]);
+        length.kept_part(offsets[row] - offsets[0], offsets[row + 1] - offsets[0]);
     for (int64_t i = begin; i < end; ++i) {
       int64_t id = mapped.data()[i];
       if (id == IdMapping::kUnknown && spec.mapping && !left_to_features) {
@@ -70,7 +64,9 @@ Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorVi
     }
     result.offsets.push_back(count);
   }
-  if (unknown && spec.table >= 0) schema.stats->add_unknown_ids(spec.table, unknown, spec.name);
+  if (unknown && is_counted && spec.table >= 0) {
+    schema.stats->add_unknown_ids(spec.table, unknown, spec.name);
+  }
   if (!refusal.empty()) throw RequestError(ErrorKind::kUnknownId, refusal);
 
   result.values = held_in(ids, DType::kInt64, {count}, values);

@@ -16,9 +16,11 @@ struct Prepared {
 };
 
 // Maps values to flat ids, applies the policy for unknown ids, and truncates and pads each row.
-// `offsets` divide the values into rows, and need not start at 0. Throws a RequestError.
+// `offsets` divide the values into rows, and need not start at 0. If `is_counted`, unknown
+// values count in the metrics. Throws a RequestError.
 Prepared prepare_ids(const Schema& schema, const InputSpec& spec, const TensorView& values,
-                     const std::optional<TensorView>& weights, std::span<const int64_t> offsets);
+                     const std::optional<TensorView>& weights, std::span<const int64_t> offsets,
+                     bool is_counted);
 
 // Makes a view of a bag, with the name and the shape of `form`. Absent weights count as ones.
 Prepared prepare_view(BagView::Of of, const TensorView& form, const TensorView& ids,

@@ -19,6 +19,12 @@ enum class UnknownIds { kError, kSkip, kDefault };
 
 // How an input's rows of ids are truncated and padded.
 struct RowLength {
+  // Returns the range of a row's values that is left after truncation.
+  std::pair<int64_t, int64_t> kept_part(int64_t begin, int64_t end) const {
+    if (!most || end - begin <= most) return {begin, end};
+    return keep_last ? std::pair(end - most, end) : std::pair(begin, begin + most);
+  }
+
   int64_t most = 0;  // The most ids that a row keeps, or 0 for no limit.
   bool keep_last = false;
   bool padded = false;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "experiments/log_queue.h"
 #include "serving/alarms.h"
 #include "serving/budget.h"
 #include "serving/workers.h"
@@ -40,6 +41,7 @@ struct Commons {
   const Statuses statuses;
   const Explain explain;
   Workers workers;
+  const std::shared_ptr<LogQueue> log = nullptr;  // Null unless predictions are logged.
   Alarms alarms = {};
 };
 

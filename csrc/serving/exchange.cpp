@@ -11,14 +11,14 @@ constexpr size_t kTrustedBodyBytes = 1 << 20;
 }  // namespace
 
 Exchange::Exchange(std::shared_ptr<Ledger> own_ledger, const FrameHead& head,
-                   std::string_view traceparent, std::shared_ptr<ModelStats> own_stats,
+                   std::string_view traceparent, std::shared_ptr<ModelStats> stats,
                    std::shared_ptr<Version> own_version)
     : ledger(std::move(own_ledger)),
       head(head),
-      stats(std::move(own_stats)),
+      model(stats->model),
+      guard(ledger->commons->stores, std::move(stats), traceparent),
       version(std::move(own_version)),
-      guard(ledger->commons->stores, stats, traceparent),
-      reservation(ledger->commons->budget, stats->model) {}
+      reservation(ledger->commons->budget, model) {}
 
 Exchange::~Exchange() {
   if (deadline != kNever) ledger->commons->alarms.cancel({deadline, this});
@@ -42,6 +42,23 @@ void Exchange::expire_at(Nanos time) {
     ledger->end(ticket, ledger->commons->refusal(timed_out()));
     ledger->link.flush();
   });
+}
+
+void Exchange::move_to(std::shared_ptr<Version> other) {
+  if (other != version) guard.count_for(other->stats);
+  std::exchange(version, std::move(other))->count_open(-1);
+}
+
+Body Exchange::whole_body() const {
+  const std::string_view bytes(body.data(), body.size());
+  switch (head.operation) {
+    case Operation::kInfer:
+      return {Body::kInfer, bytes, head.json_bytes ? head.json_bytes : bytes.size()};
+    case Operation::kGrpc:
+      return {Body::kGrpc, bytes};
+    default:
+      return {Body::kPredict, bytes};
+  }
 }
 
 void Ledger::add(std::shared_ptr<Exchange> exchange) {
@@ -68,14 +85,17 @@ void Ledger::end(uint64_t ticket, Outcome outcome) {
   if (!entry) return;
   Exchange& exchange = *entry.mapped();
   const std::array<char, 32> id = exchange.guard.context()->id.hex();
-  const std::shared_ptr<ModelStats> stats = exchange.stats;
   // The context closes first, so whoever has the reply can read its trace and send its feedback.
-  exchange.guard.close(outcome.status, outcome.cause);
+  const auto stats = exchange.guard.close(outcome.status, outcome.cause);
   exchange.was_answered = outcome.cause.empty();
+  // Only the thread that has the request can answer it, so no other is using the log's entry.
+  std::shared_ptr<LogEntry>& logged = exchange.guard.context()->log_entry;
+  if (outcome.cause.empty() && logged && logged->rows) commons->log->push(std::move(logged));
 
   Frame frame{{.kind = Frame::kReply, .ticket = ticket}};
   frame.json_bytes = outcome.json_bytes;
-  frame.texts = {std::string_view(id.data(), id.size()), outcome.cause, stats->model};
+  frame.texts = {std::string_view(id.data(), id.size()), outcome.cause, stats->model,
+                 stats->version};
   frame.payload = outcome.body;
   std::shared_ptr<const std::string> large;
   if (outcome.body.size() > Link::kLargestPiece) {
@@ -115,7 +135,7 @@ void Replies::send_error(std::shared_ptr<Exchange> exchange) {
     outcome = commons.refusal(error);
   } catch (...) {
     const RequestId id = exchange->guard.context()->id;
-    outcome = commons.explain(std::current_exception(), id, exchange->stats->model);
+    outcome = commons.explain(std::current_exception(), id, exchange->model);
   }
   send(std::move(exchange), std::move(outcome));
 }

@@ -1,6 +1,7 @@
 // One request from its first frame to its reply, and the table of a link's open requests.
 #pragma once
 
+#include "experiments/split.h"
 #include "link/link.h"
 #include "serving/backlog.h"
 #include "serving/commons.h"
@@ -25,15 +26,24 @@ struct Exchange {
   // Makes the request fail at that time on the monotonic clock, unless it has a deadline already.
   void expire_at(Nanos deadline);
 
+  // Whether the version is only provisional, because the body has yet to show the unit.
+  bool awaits_unit() const { return split && !split->by.empty(); }
+  // `other` must have counted the request as open, and the request must not be submitted yet.
+  void move_to(std::shared_ptr<Version> other);
+  Body whole_body() const;
+
   const std::shared_ptr<Ledger> ledger;
   const FrameHead head;
-  const std::shared_ptr<ModelStats> stats;
-  const std::shared_ptr<Version> version;
-  ContextGuard guard;  // Only the thread that ends the request closes it.
+  const std::string model;  // Empty if the request reaches none.
+  ContextGuard guard;       // Only the thread that ends the request closes it.
 
   // One thread at a time uses the rest, and hands the exchange on through a queue.
+  std::shared_ptr<Version> version;
+  std::shared_ptr<const Split> split;  // Null unless a split chooses the version.
+  std::optional<std::string> unit;
   Reservation reservation;
   std::vector<char> body;
+  std::optional<Message> message;  // The body's tensors, if they were parsed to find the unit.
   std::shared_ptr<Call> call;
   std::optional<Backlog::Place> place;
   bool is_inside_gate = false;

@@ -36,7 +36,7 @@ void Port::abandon(const Outcome& outcome) {
 
 void Port::take(const Link::Piece& piece, Replies& replies) {
   const Frame& frame = piece.frame;
-  const auto [first_text, second_text, third_text] = frame.texts;
+  const std::string_view first_text = frame.texts[0], second_text = frame.texts[1];
   if (frame.kind == Frame::kHold) return ledger_->hold(std::string(first_text), frame.size);
   if (frame.kind == Frame::kRefuse) {
     ledger_->add(
@@ -51,7 +51,7 @@ void Port::take(const Link::Piece& piece, Replies& replies) {
   try {
     if (!exchange->version) routes_->explain(first_text, second_text);
     // A body may take long to arrive, so there must be room both at its start and at its end.
-    if ((is_new || (piece.is_first() && frame.ends_body)) && !exchange->version->has_room()) {
+    if ((is_new || (piece.is_first() && frame.ends_body)) && !has_room(*exchange)) {
       // Nothing is thrown here, because in overload the cost of a refusal decides the throughput.
       Outcome refusal = ledger_->commons->refusal(exchange->version->too_much_work());
       return replies.send(std::move(exchange), std::move(refusal));
@@ -63,8 +63,8 @@ void Port::take(const Link::Piece& piece, Replies& replies) {
 }
 
 std::shared_ptr<Exchange> Port::open(const Frame& frame) {
-  const auto [model, number, traceparent] = frame.texts;
-  const std::shared_ptr<Version> version = routes_->open(model, number);
+  const auto [model, number, traceparent, unused] = frame.texts;
+  auto [version, split] = routes_->open(model, number);
   const auto& stats = version ? version->stats : routes_->unrouted;
   std::shared_ptr<Exchange> exchange;
   try {
@@ -73,17 +73,30 @@ std::shared_ptr<Exchange> Port::open(const Frame& frame) {
     if (version) version->count_open(-1);
     throw;
   }
+  exchange->split = std::move(split);
   ledger_->add(exchange);
   return exchange;
+}
+
+// One arm that is overloaded must not get the users of the others refused.
+bool Port::has_room(const Exchange& exchange) const {
+  return exchange.version->has_room() ||
+         (exchange.awaits_unit() &&
+          std::ranges::any_of(routes_->arms_of(exchange.model), &Version::has_room));
 }
 
 void Port::receive(const std::shared_ptr<Exchange>& exchange, const Link::Piece& piece,
                    Replies& replies) {
   const Frame& frame = piece.frame;
-  const std::shared_ptr<Version>& version = exchange->version;
   exchange->append(frame.payload);
   if (!piece.is_last()) return;
   if (!frame.ends_body) return link().send({{.kind = Frame::kGoOn, .ticket = frame.ticket}});
+  if (exchange->awaits_unit()) {
+    exchange->guard.context()->arrived = monotonic_now();
+    if (exchange->body.size() > Version::kLargestBodyOnPort) return dealer_->deal_later(exchange);
+    if (!dealer_->deal(exchange, replies)) return;
+  }
+  const std::shared_ptr<Version>& version = exchange->version;
   if (!std::ranges::count(given_work_, version)) given_work_.push_back(version);
   version->submit(exchange, replies);
 }

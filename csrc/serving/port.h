@@ -1,7 +1,7 @@
 // The engine's end of one link. It turns the frames of one transport into requests.
 #pragma once
 
-#include "serving/routes.h"
+#include "serving/dealer.h"
 
 namespace embserve {
 
@@ -24,11 +24,13 @@ class Port {
  private:
   void take(const Link::Piece& piece, Replies& replies);
   std::shared_ptr<Exchange> open(const Frame& frame);
+  bool has_room(const Exchange& exchange) const;
   void receive(const std::shared_ptr<Exchange>& exchange, const Link::Piece& piece,
                Replies& replies);
 
   const std::shared_ptr<Routes> routes_;
   const std::shared_ptr<Ledger> ledger_;
+  const std::shared_ptr<Dealer> dealer_ = std::make_shared<Dealer>(routes_);
   std::atomic<bool> is_stopped_ = false;
   std::vector<std::shared_ptr<Version>> given_work_;
 };

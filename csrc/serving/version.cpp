@@ -1,11 +1,12 @@
 #include "serving/version.h"
 
+#include "wire/unit.h"
+
 namespace embserve {
 namespace {
 
-// A larger body goes to a worker, so that a port is always quick to refuse or to pass on the next.
-constexpr size_t kLargestBodyOnPort = 16 << 10;
-// The timeout of a larger body starts to be watched only once a worker has parsed it.
+// The timeout of a body that is larger than this starts to be watched only once a worker has parsed
+// it.
 constexpr size_t kLargestBodyReadAhead = 256 << 10;
 
 // Tells a queue, however the block ends, that the work taken from it no longer reads the tables.
@@ -17,23 +18,10 @@ struct Done {
   AnyQueue& queue;
 };
 
-Body body_of(const Exchange& exchange) {
-  const std::string_view bytes(exchange.body.data(), exchange.body.size());
-  const size_t json_bytes = exchange.head.json_bytes;
-  switch (exchange.head.operation) {
-    case Operation::kInfer:
-      return {Body::kInfer, bytes, json_bytes ? json_bytes : bytes.size()};
-    case Operation::kGrpc:
-      return {Body::kGrpc, bytes};
-    default:
-      return {Body::kPredict, bytes};
-  }
-}
-
 // Starts the timeout of a request that has to wait before it is decoded.
 void read_timeout_ahead(Exchange& exchange, const Version::Means& means) {
   const Nanos opened = exchange.guard.context()->opened;
-  exchange.expire_at(deadline_in(body_of(exchange), *means.schema, opened));
+  exchange.expire_at(deadline_in(exchange.whole_body(), *means.schema, opened));
 }
 
 bool bind_natively(const Version::Means& means, Call& call) {
@@ -74,8 +62,28 @@ bool Version::has_room() const {
   return open_ <= settings_.most_open && backlog_.has_room(monotonic_now());
 }
 
+std::optional<std::string> Version::read_unit(Exchange& exchange, std::string_view input) const {
+  const auto schema = means_.with([](const auto& own) { return own->schema; });
+  const Body body = exchange.whole_body();
+  if (body.format == Body::kPredict) return unit_in(body.bytes, *schema, input);
+  return unit_in(exchange.message.emplace(read_tensors(body, *schema)), *schema, input);
+}
+
+void Version::begin_log_entry(Exchange& exchange) const {
+  constexpr std::string_view kRoutes[] = {"infer", "predict", "recommend", "grpc"};
+  Context& context = *exchange.guard.context();
+  const bool recommends = exchange.head.operation == Operation::kRecommend;
+  context.log_entry = commons_->log->begin(
+      recommends ? settings_.recommendation_form : settings_.inference_form, context,
+      kRoutes[static_cast<int>(exchange.head.operation)], exchange.split.get(), exchange.unit);
+}
+
 void Version::submit(const std::shared_ptr<Exchange>& exchange, Replies& replies) {
-  const Nanos now = exchange->guard.context()->arrived = monotonic_now();
+  const Nanos now = monotonic_now();
+  Context& context = *exchange->guard.context();
+  context.is_served = true;
+  if (!context.arrived) context.arrived = now;
+  if (commons_->log) begin_log_entry(*exchange);
   exchange->place = backlog_.enter(exchange, exchange->body.size(), now);
   const std::shared_ptr<const Means> means = means_.copy();
   const size_t size = exchange->body.size();
@@ -143,7 +151,11 @@ void Version::decode(const std::shared_ptr<Exchange>& exchange, bool on_worker, 
   const std::shared_ptr<Context>& context = exchange->guard.context();
   std::shared_ptr<Call>& call = exchange->call;
   if (!call) {
-    call = std::make_shared<Call>(means->schema, context, body_of(*exchange), means->catalog.get());
+    const auto call_from = [&](auto&& request) {
+      return std::make_shared<Call>(means->schema, context, std::move(request),
+                                    means->catalog.get());
+    };
+    call = exchange->message ? call_from(*exchange->message) : call_from(exchange->whole_body());
     exchange->expire_at(call->deadline());
   }
   if (!means->has_ids_stage) {
@@ -164,8 +176,8 @@ void Version::decode(const std::shared_ptr<Exchange>& exchange, bool on_worker, 
 
 void Version::decode_question(const std::shared_ptr<Exchange>& exchange) {
   if (!pass_gate(exchange)) return;
-  Helper::DecodedQuestion question =
-      means_.copy()->helper->decode_question(exchange->guard.context(), body_of(*exchange).bytes);
+  Helper::DecodedQuestion question = means_.copy()->helper->decode_question(
+      exchange->guard.context(), exchange->whole_body().bytes);
   exchange->reservation.grow(question.expected_bytes);
   exchange->expire_at(question.deadline);
   jobs_.push({exchange, std::move(question.job)});

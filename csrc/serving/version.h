@@ -19,12 +19,18 @@ namespace embserve {
 // Any thread may call any method. A version must be made by `make_shared`.
 class Version : public std::enable_shared_from_this<Version> {
  public:
+  // A larger body goes to a worker, so that a port is always quick to refuse or to pass on the
+  // next.
+  static constexpr size_t kLargestBodyOnPort = 16 << 10;
+
   struct Settings {
     int workers;  // How many of its batches may run at once.
     int most_open;
     Nanos longest_wait;
     size_t most_jobs;   // How many recommendations may run together.
     bool runs_on_port;  // Whether a port's thread runs brief batches itself.
+    // If the server logs predictions, the forms of the version's inferences and recommendations.
+    std::shared_ptr<const LogForm> inference_form = {}, recommendation_form = {};
   };
 
   // What an update may replace.
@@ -47,6 +53,8 @@ class Version : public std::enable_shared_from_this<Version> {
   // Returns whether the version can take a request that it has counted as open.
   bool has_room() const;
   RequestError too_much_work() const;
+  // Returns the request's value of an input. It may leave the parsed body in the exchange.
+  std::optional<std::string> read_unit(Exchange& exchange, std::string_view input) const;
   // Takes a request whose body is whole, or throws. Call `start_work` after the last of those that
   // have arrived together, so that they can share a batch.
   void submit(const std::shared_ptr<Exchange>& exchange, Replies& replies);
@@ -71,6 +79,7 @@ class Version : public std::enable_shared_from_this<Version> {
   LanePointer shared(Lane& lane) { return {shared_from_this(), &lane}; }
   void offer(Lane& lane) { commons_->workers.offer(shared(lane)); }
 
+  void begin_log_entry(Exchange& exchange) const;
   bool pass_gate(const std::shared_ptr<Exchange>& exchange);
   void decode_later(const std::weak_ptr<Exchange>& exchange);
   void decode(const std::shared_ptr<Exchange>& exchange, bool on_worker, Replies& replies);

@@ -2,10 +2,30 @@
 
 #include <atomic>
 
+#include "base/hash.h"
 #include "base/synchronized.h"
+#include "telemetry/model_stats.h"
 #include "telemetry/trace.h"
 
 namespace embserve {
+
+class LogEntry;
+
+// A label and a weight for each row of a reply.
+struct Labels {
+  std::vector<float> values, weights;
+  Nanos counted_at = 0;  // When live quality first counted the reply, on the monotonic clock.
+};
+
+// What feedback needs to know of a reply. Each list is in the reply's order, or is empty.
+struct Shown {
+  static uint64_t digest(std::string_view key) { return xxh64(key, 0) | 1; }
+
+  int64_t rows = 0;
+  std::vector<float> scores;    // The click probabilities.
+  std::vector<uint64_t> items;  // The digest of each row's key, or 0 if the row has none.
+  std::shared_ptr<const Labels> labels;
+};
 
 // The record of one request that is under way. The ContextGuard, the request and its batches share
 // ownership and write here directly. Only the guard adds to the Stores, so a worker that finishes
@@ -13,8 +33,9 @@ namespace embserve {
 struct Context {
   struct Record {
     Trace trace;
-    std::vector<float> scores;  // The probabilities in the reply, in its order.
-    bool labelled = false;      // Whether the request came with labels, which were counted.
+    std::shared_ptr<ModelStats> model;  // The version that the request counts for.
+    Shown shown;
+    bool labelled = false;  // Whether the labels that came with the request were counted.
   };
 
   // Adds the time since `since` to a stage.
@@ -41,8 +62,13 @@ struct Context {
 
   // Set for a call that runs on a recommendation's behalf, whose worker counts the time itself.
   bool is_part = false;
+  // Set for a caller's request, but not for the checks and the parts that a server runs itself.
+  bool is_served = false;
+  // Null unless the request is to be logged. Only the thread that has the request may use it.
+  std::shared_ptr<LogEntry> log_entry;
   const RequestId id = RequestId::next();
   const Nanos opened = monotonic_now();
+  const Nanos started = wall_now();
   Nanos arrived = 0;  // When the body was whole, if that is known.
   Synchronized<Record> record;
   // Set when a worker has taken the request, or its first rows, from a queue.

@@ -20,26 +20,29 @@ class ExpiringRing {
       return;
     }
     expire(now);
-    while (spent_ + cost > budget_) {
-      crowded_until_ = std::max(crowded_until_, order_.front().added);
-      drop_oldest();
-    }
-    values_.emplace(id, std::move(value));
-    order_.push_back({id, now, cost});
+    values_.emplace(id, Held{std::move(value), cost});
+    order_.push_back({id, now});
     spent_ += cost;
+    make_room();
+  }
+
+  // The ring must hold the id. It may then evict any value, that one too.
+  void set_cost(RequestId id, size_t cost) {
+    spent_ += cost - std::exchange(values_.at(id).cost, cost);
+    make_room();
   }
 
   // Returns null if the id was never added, has expired or was evicted.
   Value* find(RequestId id, Nanos now) {
     expire(now);
     const auto found = values_.find(id);
-    return found == values_.end() ? nullptr : &found->second;
+    return found == values_.end() ? nullptr : &found->second.value;
   }
 
   template <class Use>
   void for_each(Nanos now, Use&& use) {
     expire(now);
-    for (const Entry& entry : order_) use(values_.at(entry.id));
+    for (const Entry& entry : order_) use(values_.at(entry.id).value);
   }
 
   size_t spent(Nanos now) {
@@ -54,16 +57,26 @@ class ExpiringRing {
   struct Entry {
     RequestId id;
     Nanos added;
+  };
+
+  struct Held {
+    Value value;
     size_t cost;
   };
+
+  void make_room() {
+    while (spent_ > budget_) {
+      crowded_until_ = std::max(crowded_until_, order_.front().added);
+      drop_oldest();
+    }
+  }
 
   void expire(Nanos now) {
     while (!order_.empty() && now - order_.front().added > max_age_) drop_oldest();
   }
 
   void drop_oldest() {
-    values_.erase(order_.front().id);
-    spent_ -= order_.front().cost;
+    spent_ -= values_.extract(order_.front().id).mapped().cost;
     order_.pop_front();
   }
 
@@ -72,7 +85,7 @@ class ExpiringRing {
   size_t spent_ = 0;
   Nanos crowded_until_ = -1;
   std::deque<Entry> order_;
-  std::unordered_map<RequestId, Value, RequestId::Hash> values_;
+  std::unordered_map<RequestId, Held, RequestId::Hash> values_;
 };
 
 }  // namespace embserve

@@ -60,6 +60,22 @@ void ModelStats::add_batch(const BatchRecord& batch, std::span<const int64_t> id
   });
 }
 
+void ModelStats::add_input(std::string_view name, std::vector<InputCounts> columns) {
+  inputs_.with([&](CountsByInput& inputs) {
+    const auto known = inputs.find(name);
+    if (known == inputs.end()) return void(inputs.emplace(name, std::move(columns)));
+    for (size_t i = 0; i < std::min(columns.size(), known->second.size()); ++i) {
+      InputCounts& total = known->second[i];
+      total.all += columns[i].all;
+      total.missing += columns[i].missing;
+      total.zero += columns[i].zero;
+      total.clipped += columns[i].clipped;
+      total.unknown += columns[i].unknown;
+      total.sum += columns[i].sum;
+    }
+  });
+}
+
 void ModelStats::add_unknown_ids(int table, int64_t count, std::string_view feature) {
   if (unknown_[table].fetch_add(count, std::memory_order_relaxed) > 0) return;
   log::write(

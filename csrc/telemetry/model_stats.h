@@ -45,6 +45,15 @@ struct ItemCounts {
   std::atomic<uint64_t> recommendations, searched, short_results, unknown_keys, left_out;
 };
 
+// The values that requests have sent for one column of one input.
+struct InputCounts {
+  std::string column = {};  // Empty if the input is counted as a whole.
+  bool has_sum;
+  uint64_t all = 0, missing = 0, zero = 0, clipped = 0, unknown = 0;
+  double sum = 0;
+};
+using CountsByInput = std::map<std::string, std::vector<InputCounts>, std::less<>>;
+
 // The running totals of one model version. Any thread may use this class.
 class ModelStats : public std::enable_shared_from_this<ModelStats> {
  public:
@@ -59,6 +68,24 @@ class ModelStats : public std::enable_shared_from_this<ModelStats> {
   // Adds to the table's count, and logs a warning only the first time. `count` must be positive.
   void add_unknown_ids(int table, int64_t count, std::string_view feature);
 
+  // Calls `count`, unless that has lately taken more than its share of the time. So light traffic
+  // is counted exactly, and heavy traffic is sampled.
+  template <class Count>
+  void sample_inputs(Count&& count) {
+    constexpr Nanos kRestPerWork = 400, kMostRestSaved = 20'000'000'000,
+                    kLongestRest = 1'000'000'000;
+    const Nanos now = monotonic_now(), rested_at = counting_rested_at_;
+    if (rested_at > now) return;
+    count();
+    const Nanos rest = (monotonic_now() - now) * kRestPerWork;
+    // A thread that loses its core while it counts must not stop the counting for long.
+    counting_rested_at_ =
+        std::min(std::max(rested_at, now - kMostRestSaved) + rest, now + kLongestRest);
+  }
+  bool would_sample_inputs() const { return counting_rested_at_ <= monotonic_now(); }
+  void add_input(std::string_view name, std::vector<InputCounts> columns);
+  CountsByInput input_counts() const { return inputs_.copy(); }
+
   Totals totals() const { return totals_.copy(); }
   uint64_t unknown_ids(int table) const { return unknown_[table]; }
 
@@ -72,6 +99,8 @@ class ModelStats : public std::enable_shared_from_this<ModelStats> {
  private:
   Synchronized<Totals> totals_;
   std::vector<std::atomic<uint64_t>> unknown_;
+  Synchronized<CountsByInput> inputs_;
+  std::atomic<Nanos> counting_rested_at_ = INT64_MIN;
 };
 
 }  // namespace embserve

@@ -7,7 +7,13 @@ namespace embserve {
 namespace {
 
 // The bytes that the ring's bookkeeping and the allocator take for each prediction.
-constexpr size_t kPredictionOverhead = 160;
+constexpr size_t kPredictionOverhead = 208, kLabelsOverhead = 96;
+
+size_t cost_of(const Shown& shown) {
+  const size_t labels = shown.labels ? kLabelsOverhead + 2 * shown.rows * sizeof(float) : 0;
+  return kPredictionOverhead + shown.scores.capacity() * sizeof(float) +
+         shown.items.capacity() * sizeof(uint64_t) + labels;
+}
 
 void log_access(const Trace& trace, log::Level level) {
   const std::array<char, 32> id = trace.id.hex();
@@ -101,10 +107,19 @@ Stores::Prediction Stores::prediction(std::string_view request_id) {
                                                 ": ", why_no_prediction(id)));
 }
 
-void Stores::mark_labelled(RequestId id) {
+void Stores::set_labels(RequestId id, Labels labels) {
+  auto shared = std::make_shared<const Labels>(std::move(labels));
   predictions_.with([&](auto& ring) {
-    if (Prediction* kept = ring.find(id, monotonic_now())) kept->labelled = true;
+    Prediction* const kept = ring.find(id, monotonic_now());
+    if (!kept) return;
+    kept->shown.labels = std::move(shared);
+    ring.set_cost(id, cost_of(kept->shown));
   });
+}
+
+bool Stores::was_never_shown(RequestId id) {
+  const std::shared_ptr<const Trace> trace = find_trace(id);
+  return trace && (trace->status == 0 || trace->failed() || trace->rows == 0);
 }
 
 std::string Stores::why_no_prediction(std::optional<RequestId> id) {
@@ -125,26 +140,34 @@ std::string Stores::why_no_prediction(std::optional<RequestId> id) {
   if (*made_at <= predictions_.with([](const auto& ring) { return ring.crowded_until(); })) {
     return "it was dropped for lack of room; send feedback sooner, or raise --feedback-bytes";
   }
-  return "that request was given no scores";
+  return "that request was no inference, or got no rows";
 }
 
 ContextGuard::ContextGuard(std::shared_ptr<Stores> stores, std::shared_ptr<ModelStats> model,
                            std::string_view traceparent)
-    : stores_(std::move(stores)), model_(std::move(model)), context_(std::make_shared<Context>()) {
+    : stores_(std::move(stores)), context_(std::make_shared<Context>()) {
   context_->record.with([&](Context::Record& record) {
     record.trace.id = context_->id;
-    record.trace.started = wall_now();
-    record.trace.model = model_->model;
-    record.trace.version = model_->version;
+    record.trace.started = context_->started;
+    record.trace.model = model->model;
+    record.trace.version = model->version;
+    record.model = std::move(model);
     record.trace.traceparent = valid_traceparent(traceparent);
   });
   // This comes last, because an exception after it would skip the destructor and leak the entry.
   stores_->open_.with([&](auto& open) { open.emplace(context_->id, context_); });
 }
 
-void ContextGuard::close(int status, std::string_view cause) {
+void ContextGuard::count_for(std::shared_ptr<ModelStats> model) const {
+  context_->record.with([&](Context::Record& record) {
+    record.trace.version = model->version;
+    record.model.swap(model);
+  });
+}
+
+std::shared_ptr<const ModelStats> ContextGuard::close(int status, std::string_view cause) {
   const std::shared_ptr<Stores> stores = std::move(stores_);
-  if (!stores) return;
+  if (!stores) return nullptr;
   const RequestId id = context_->id;
   stores->open_.with([&](auto& open) { open.erase(id); });
   context_->abandoned = true;
@@ -154,14 +177,14 @@ void ContextGuard::close(int status, std::string_view cause) {
   record.trace.status = status;
   record.trace.cause = cause;
   record.trace.stages[kTotal] = now - context_->opened;
-  model_->add_request(record.trace, record.scores);
+  record.model->add_request(record.trace, record.shown.scores);
   log_access(record.trace, stores->settings_.access_log ? log::Level::kInfo : log::Level::kDebug);
 
-  if (!record.trace.failed() && !record.scores.empty() && stores->settings_.prediction_bytes) {
-    const size_t cost = record.scores.capacity() * sizeof(float) + kPredictionOverhead;
-    stores->predictions_.with([&](auto& ring) {
-      ring.add(id, {model_, std::move(record.scores), record.labelled}, cost, now);
-    });
+  if (!record.trace.failed() && record.shown.rows && stores->settings_.prediction_bytes) {
+    if (!record.labelled) record.shown.labels.reset();
+    const size_t cost = cost_of(record.shown);
+    stores->predictions_.with(
+        [&](auto& ring) { ring.add(id, {record.model, std::move(record.shown)}, cost, now); });
   }
   if (stores->settings_.traces) {
     const auto trace = std::make_shared<const Trace>(std::move(record.trace));
@@ -172,6 +195,7 @@ void ContextGuard::close(int status, std::string_view cause) {
       }
     });
   }
+  return std::move(record.model);
 }
 
 }  // namespace embserve

@@ -30,13 +30,14 @@ class Stores : public std::enable_shared_from_this<Stores> {
 
   struct Prediction {
     std::shared_ptr<const ModelStats> model;  // The version that answered.
-    std::vector<float> scores;
-    bool labelled;  // Whether its labels have been counted.
+    Shown shown;                              // Its labels are those that have been counted.
   };
 
   // Returns a copy of the prediction. If there is none, throws a kNotFound error that says why.
   Prediction prediction(std::string_view request_id);
-  void mark_labelled(RequestId id);
+  void set_labels(RequestId id, Labels labels);
+  // Returns whether this server knows that the request never got a reply with rows.
+  bool was_never_shown(RequestId id);
 
  private:
   friend class ContextGuard;
@@ -66,9 +67,13 @@ class ContextGuard {
   ContextGuard(const ContextGuard&) = delete;
   ~ContextGuard() { close_unanswered(); }
 
+  // Makes the request count for another version. Unlike the other methods, any thread may call it.
+  void count_for(std::shared_ptr<ModelStats> model) const;
+
   // Records the outcome under the transport's own `status`. `cause` is the name of the error's
-  // kind, or is empty for a request that was answered. Only the first call counts.
-  void close(int status, std::string_view cause);
+  // kind, or is empty for a request that was answered. Only the first call counts, and it
+  // returns the version that the request has counted for.
+  std::shared_ptr<const ModelStats> close(int status, std::string_view cause);
   // Closes a request whose transport failed before it could report an outcome.
   void close_unanswered() { close(500, "internal"); }
 
@@ -76,7 +81,6 @@ class ContextGuard {
 
  private:
   std::shared_ptr<Stores> stores_;  // Null once closed.
-  const std::shared_ptr<ModelStats> model_;
   const std::shared_ptr<Context> context_;
 };
 

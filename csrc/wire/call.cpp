@@ -17,12 +17,16 @@ MessageLimits limits_for(const Schema& schema) {
 }
 
 Message read_body(const Body& body, const Schema& schema, const Catalog* catalog) {
-  if (body.format == Body::kPredict) return read_instances(body.bytes, schema, catalog);
-  if (body.format == Body::kGrpc) return read_grpc_request(body.bytes, limits_for(schema));
-  return read_message(body.bytes, body.json_bytes, limits_for(schema));
+  return body.format == Body::kPredict ? read_instances(body.bytes, schema, catalog)
+                                       : read_tensors(body, schema);
 }
 
 }  // namespace
+
+Message read_tensors(const Body& body, const Schema& schema) {
+  if (body.format == Body::kGrpc) return read_grpc_request(body.bytes, limits_for(schema));
+  return read_message(body.bytes, body.json_bytes, limits_for(schema));
+}
 
 Nanos deadline_in(const Body& body, const Schema& schema, Nanos opened) {
   if (body.format == Body::kGrpc) return deadline_for(read_grpc_options(body.bytes), opened);
@@ -35,7 +39,7 @@ Nanos deadline_in(const Body& body, const Schema& schema, Nanos opened) {
 Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, Message message,
            const Catalog* catalog)
     : schema_(std::move(schema)), context_(std::move(context)), message_(std::move(message)) {
-  sort_inputs(catalog);
+  sort_inputs(catalog, /*joins=*/true);
 }
 
 Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> context, const Body& body,
@@ -43,20 +47,21 @@ Call::Call(std::shared_ptr<const Schema> schema, std::shared_ptr<Context> contex
     : schema_(std::move(schema)),
       context_(std::move(context)),
       message_(read_body(body, *schema_, catalog)) {
-  sort_inputs(body.format == Body::kPredict ? nullptr : catalog);
+  sort_inputs(catalog, /*joins=*/body.format != Body::kPredict);
 }
 
-void Call::sort_inputs(const Catalog* catalog) {
+void Call::sort_inputs(const Catalog* catalog, bool joins) {
   context_->begin_decoding(started_);
   if (const auto& id = message_.options.id) {
     context_->record.with(
         [&](Context::Record& own) { own.trace.caller_id = truncated(*id, kLongestTextKept); });
   }
-  if (catalog && message_.raw) join_by_keys(*schema_, *catalog, message_);
+  if (catalog && joins && message_.raw) join_by_keys(*schema_, *catalog, message_);
+  if (catalog) key_input_ = input_in_context(*schema_, catalog->keys().form.name);
   const size_t sent = message_.tensors.size();  // Defaults are appended after the sent tensors.
   try {
     add_defaults(*schema_, message_);
-    rows_ = inputs_.emplace(*schema_, message_.tensors, message_.raw, message_.rows).rows();
+    rows_ = inputs_.emplace(*schema_, message_.tensors, message_).rows();
   } catch (const RequestError&) {
     // Traces the tensors that arrived, so that an operator can see why the request was refused.
     context_->record.with([&](Context::Record& record) {
@@ -103,11 +108,48 @@ void Call::bind(std::span<const TensorView> computed) {
       count_kernel(record.trace.own_kernels, {"ids", "cpu", "", "", "", "", "int64"}, folded);
     });
   }
-  expected_bytes_ =
-      static_cast<int64_t>(std::min(plan_->expected_bytes(*request_, *inputs_), 1e18));
+  if (context_->is_served) observe_inputs();
+  const double expected = plan_->expected_bytes(*request_, *inputs_) + observer_.bytes();
+  expected_bytes_ = static_cast<int64_t>(std::min(expected, 1e18));
   inputs_.reset();
   message_ = {};
   context_->spent(kDecode, started_);
+}
+
+void Call::observe_inputs() {
+  observer_.see_inputs(&*inputs_, nullptr, plan_->options().explain);
+  if (key_input_ >= 0 && (*inputs_)[key_input_].values) take_keys_from(inputs_->sent(key_input_));
+  observer_.see_keys(message_.keys);
+}
+
+void Call::take_keys_from(const InputRows& sent) {
+  if (is_float(schema_->inputs[key_input_].dtype)) return;
+  std::vector<std::string_view> texts;
+  texts.reserve(sent.values.count());
+  try {
+    for_each_text(sent.values, [&](std::string_view text) {
+      texts.push_back(sent.values.dtype == DType::kBytes ? text : message_.keep_text(text));
+    });
+  } catch (const RequestError&) {
+    return;  // The input takes other numbers too, which are no keys.
+  }
+  message_.keys.resize(sent.count);
+  for (int64_t row = 0; row < sent.count; ++row) {
+    const bool is_one = sent.start(row + 1) - sent.start(row) == 1;
+    if (is_one && sent.origin(row) == Origin::kRequest) message_.keys[row] = texts[sent.start(row)];
+  }
+}
+
+ReplyPlan::Reply Call::reply() {
+  const Nanos started = monotonic_now();
+  std::vector<OwnedTensor> outputs = take_outputs();
+  std::vector<int64_t> order = plan_->keep_top(outputs);
+  for (int output = 0; output < std::ssize(schema_->outputs); ++output) {
+    observer_.see_output(output, outputs[output], plan_->returns(output));
+  }
+  observer_.see_reply(outputs[0].shape[0], std::move(order), scores_in(*schema_, outputs),
+                      {request_->labels, request_->label_weights});
+  return plan_->encode(*request_, outputs, observer_.explanation(), started);
 }
 
 const std::shared_ptr<Request>& Call::request() const {

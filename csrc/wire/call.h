@@ -1,6 +1,7 @@
 #pragma once
 
 #include "catalog/catalog.h"
+#include "experiments/observer.h"
 #include "wire/reply.h"
 
 namespace embserve {
@@ -15,6 +16,9 @@ struct Body {
 
 // Reads only a body's timeout, for a request that has to wait before it is decoded.
 Nanos deadline_in(const Body& body, const Schema& schema, Nanos opened);
+
+// Parses a body that isn't of the format kPredict, for this schema or for any that is like it.
+Message read_tensors(const Body& body, const Schema& schema);
 
 // Takes one inference request from its body to its reply. One thread uses a call at a time.
 class Call {
@@ -35,7 +39,7 @@ class Call {
 
   // Call one of these after the request has ended. Both throw the request's error if it failed.
   std::vector<OwnedTensor> take_outputs();
-  ReplyPlan::Reply reply() { return plan_->encode(*request(), take_outputs()); }
+  ReplyPlan::Reply reply();
 
   int64_t rows() const { return rows_; }
   Nanos deadline() const { return deadline_for(plan_->options(), context_->opened); }
@@ -48,7 +52,9 @@ class Call {
   const std::vector<float>& labelled_scores() const { return labelled_scores_; }
 
  private:
-  void sort_inputs(const Catalog* catalog);
+  void sort_inputs(const Catalog* catalog, bool joins);
+  void observe_inputs();
+  void take_keys_from(const InputRows& sent);
 
   const Nanos started_ = monotonic_now();
   const std::shared_ptr<const Schema> schema_;
@@ -57,6 +63,8 @@ class Call {
   std::optional<Inputs> inputs_;
   std::optional<ReplyPlan> plan_;
   std::shared_ptr<Request> request_;
+  Observer observer_{*context_};
+  int key_input_ = -1;  // The input that holds the catalog's keys, if one does.
   std::vector<float> labelled_scores_;
   int64_t rows_ = 0;
   int64_t expected_bytes_ = 0;

@@ -62,7 +62,7 @@ const char* Column::try_cell(const CatalogColumn& cells, int32_t item) {
   const bool is_null = !cells.present()[item];
   if (is_null && !spec_->default_json.empty()) {
     JsonReader json(spec_->default_json, Shape::kMaxRank);
-    end_row(read_nested(json));
+    end_row(read_nested(json), Origin::kDefault);
     return nullptr;
   }
   const size_t before = bytes_;
@@ -82,7 +82,7 @@ const char* Column::try_cell(const CatalogColumn& cells, int32_t item) {
   for (int64_t at = first; !is_null && !problem && at < first + count; ++at) {
     problem = append_value(cells, cells.codes()[at]);
   }
-  problem ? void(bytes_ = before) : end_row(*shape);
+  problem ? void(bytes_ = before) : end_row(*shape, Origin::kCatalog);
   return problem;
 }
 
@@ -99,6 +99,7 @@ void Column::read_cells(const Catalog& catalog, const CatalogColumn& cells,
                         std::span<const int32_t> items) {
   cells.prefetch(items);
   lengths_.reserve(lengths_.size() + items.size());
+  origins_.reserve(lengths_.capacity());
   int64_t usual_count = -1;  // A cell with this many values has a shape that has been checked.
   for (const int32_t item : items) {
     const bool is_present = cells.present()[item];
@@ -110,6 +111,7 @@ void Column::read_cells(const Catalog& catalog, const CatalogColumn& cells,
     }
     if (fits) {
       lengths_.push_back(count);
+      origins_.push_back(Origin::kCatalog);
       continue;
     }
     bytes_ = before;

@@ -40,14 +40,18 @@ void Column::refuse(const std::string& problem) const {
   bad_input("feature ", quote(name_), ", row ", rows(), ": ", problem);
 }
 
-void Column::read_row(JsonReader& json) {
+void Column::read_row(JsonReader& json, Origin origin) {
   const Shape shape = read_nested(json);
   if (is_ragged() && shape.rank() > 1) refuse("send one value, or a flat list of them");
-  end_row(shape);
+  end_row(shape, origin);
   require_alike();
 }
 
-void Column::end_row(const Shape& shape) {
+void Column::end_row(const Shape& shape, Origin origin) {
+  if (origin != Origin::kRequest) {
+    origins_.resize(rows(), Origin::kRequest);
+    origins_.push_back(origin);
+  }
   if (rows() == 0) row_shape_ = shape;
   last_shape_ = shape;
   lengths_.push_back(shape.count());
@@ -65,7 +69,7 @@ void Column::require_alike() {
 void Column::read_default() {
   if (!spec_ || spec_->default_json.empty()) refuse("it is missing, and has no default");
   JsonReader json(spec_->default_json, Shape::kMaxRank);
-  read_row(json);
+  read_row(json, Origin::kDefault);
 }
 
 void Column::fill_with_ones(const Column& values, int64_t until) {
@@ -140,6 +144,7 @@ void Column::add_values(const Shape& shape) {
 void Column::finish() && {
   const int64_t count = bytes_ / size_of(dtype_);
   add_values(!spec_ || is_ragged() ? Shape{count} : row_shape_.with_rows(rows()));
+  if (!origins_.empty()) message_.origins.emplace_back(spec_, std::move(origins_));
   if (!is_ragged()) return;
   message_.tensors.push_back({message_.texts.emplace_front(text(name_, ".lengths")), DType::kInt64,
                               DType::kInt64, Shape{rows()},

@@ -17,7 +17,7 @@ class Column {
   Column(std::string_view name, const InputSpec* spec, Message& message, int64_t& room);
 
   // These append a row: a value or nested lists of values, from `json` or from the input's default.
-  void read_row(JsonReader& json);
+  void read_row(JsonReader& json) { read_row(json, Origin::kRequest); }
   void read_default();
   // These append an item's cell, or the default if it is null or the item is kAbsent. If the input
   // can't take the cell, `read_cell` throws, while `try_cell` appends nothing and returns why.
@@ -40,7 +40,8 @@ class Column {
 
  private:
   bool is_ragged() const { return spec_ && spec_->is_ragged(); }
-  void end_row(const Shape& shape);
+  void end_row(const Shape& shape, Origin origin);
+  void read_row(JsonReader& json, Origin origin);
   void require_alike();
   void add_values(const Shape& shape);
   const char* append_value(const CatalogColumn& cells, int64_t code);
@@ -67,6 +68,7 @@ class Column {
   std::vector<std::byte> data_;
   size_t bytes_ = 0;  // The number of bytes of `data_` that are in use.
   std::vector<int64_t> lengths_;
+  std::vector<Origin> origins_;   // Up to the last row that the request did not send.
   Shape row_shape_, last_shape_;  // Those of the first row and of the last.
 };
 

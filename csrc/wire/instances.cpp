@@ -45,6 +45,7 @@ class InstancesReader {
     if (!has_instances_)
       bad_input("the request has no 'instances': a list of rows, each an object");
     for (int index = 0; index <= schema_.label_group(); ++index) finish(index);
+    if (catalog_ && !schema_.tensor_names.contains(catalog_->keys().form.name)) keep_keys();
     message_.rows = rows_;
     message_.options.as_predictions = true;
     if (unknown_keys_) schema_.stats->items.unknown_keys += unknown_keys_;
@@ -111,7 +112,7 @@ class InstancesReader {
     }
     if (read_parameter(json_, key, options)) return;
     constexpr std::string_view kKeys[] = {"instances", "context", "top_k", "top_k_by",
-                                          "outputs",   "timeout", "trace"};
+                                          "outputs",   "timeout", "trace", "explain"};
     bad_input("unknown key ", quote(key), "; ", suggest(key, kKeys));
   }
 
@@ -199,6 +200,21 @@ class InstancesReader {
     json.peek() == '[' ? json.array(find) : find();
     unknown_keys_ += key.item.value_or(kAbsent) == kAbsent;
     return key.item.value_or(kAbsent);
+  }
+
+  void keep_keys() {
+    for (int64_t row = 0; row < rows_; ++row) {
+      const bool has_own = row < std::ssize(keys_) && keys_[row].json;
+      std::optional<JsonReader> json = (has_own ? keys_[row] : shared_key_).json;
+      std::optional<std::string_view>& key = message_.keys.emplace_back();
+      std::string memory;
+      int count = 0;
+      const auto keep = [&] {
+        key = message_.keep_text(read_key(*json, memory, "an instance"));
+        if (count++) key.reset();
+      };
+      if (json) json->peek() == '[' ? json->array(keep) : keep();
+    }
   }
 
   bool joins(int index) const {

@@ -11,19 +11,7 @@ constexpr size_t kItemsCheckedAtOnce = 1024;
 
 std::vector<int32_t> items_with(const TensorView& keys, const Catalog& catalog) {
   std::vector<int32_t> items;
-  if (keys.dtype == DType::kBytes) {
-    for (const std::string_view key : keys.strings()) items.push_back(catalog.find(key));
-    return items;
-  }
-  std::vector<int64_t> numbers(keys.count());
-  keys.dtype == DType::kUint64 ? void(memcpy(numbers.data(), keys.data, 8 * numbers.size()))
-                               : convert_to_ids(keys, numbers.data());
-  for (const int64_t number : numbers) {
-    WholeNumber::Digits digits;
-    const WholeNumber key = keys.dtype == DType::kUint64 ? WholeNumber{false, uint64_t(number)}
-                                                         : WholeNumber::of(number);
-    items.push_back(catalog.find(key.write(digits)));
-  }
+  for_each_text(keys, [&](std::string_view key) { items.push_back(catalog.find(key)); });
   return items;
 }
 
@@ -116,7 +104,10 @@ void join_by_keys(const Schema& schema, const Catalog& catalog, Message& message
   if (keys->count() > schema.limits.rows) return;  // The check of the inputs refuses it.
 
   const std::vector<int32_t> items = items_with(*keys, catalog);
-  if (!is_input) message.tensors.erase(message.tensors.begin() + (keys - message.tensors.data()));
+  if (!is_input) {
+    for_each_text(*keys, [&](auto text) { message.keys.push_back(message.keep_text(text)); });
+    message.tensors.erase(message.tensors.begin() + (keys - message.tensors.data()));
+  }
   schema.stats->items.unknown_keys += std::ranges::count(items, kAbsent);
   int64_t room = schema.limits.ids;
   for (const InputSpec* spec : missing) join_input(*spec, catalog, items, message, room);

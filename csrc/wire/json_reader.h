@@ -51,6 +51,20 @@ class JsonReader {
     });
   }
 
+  // Like `object`, but stops as soon as `member` returns true. Returns whether it did.
+  template <class Member>
+  bool object_until(Member&& member) {
+    std::string unescaped;
+    expect('{');
+    for (bool has_more = peek() != '}'; has_more; has_more = accept(',')) {
+      const std::string_view key = string(unescaped);
+      expect(':');
+      if (member(key)) return true;
+    }
+    expect('}');
+    return false;
+  }
+
   // Calls `item()` for each element. The callback must read or skip the element.
   template <class Item>
   void array(Item&& item) {

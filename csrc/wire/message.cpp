@@ -222,6 +222,8 @@ bool read_parameter(JsonReader& json, std::string_view name, RequestOptions& opt
     options.binary_outputs = read_flag(json, name);
   } else if (name == "trace") {
     options.trace = read_flag(json, name);
+  } else if (name == "explain") {
+    options.explain = read_flag(json, name);
   } else if (name == "timeout") {
     options.timeout_us = read_count(json, name, 0);
   } else if (name == "top_k") {

@@ -9,6 +9,7 @@
 #include "base/buffer.h"
 #include "base/clock.h"
 #include "base/tensor.h"
+#include "request/inputs.h"
 #include "wire/json_reader.h"
 
 namespace embserve {
@@ -23,6 +24,7 @@ struct RequestOptions {
   std::vector<WantedOutput> outputs;  // Empty means all outputs.
   bool binary_outputs = false;
   bool trace = false;
+  bool explain = false;
   int64_t timeout_us = 0;  // 0 means no timeout.
   int64_t top_k = 0;       // 0 means all rows, in the request's order.
   std::string top_k_by;
@@ -47,7 +49,7 @@ void read_parameters(JsonReader& json, RequestOptions& options);
 RequestOptions read_options(std::string_view body, int json_depth, bool at_top);
 
 // A parsed request. Its tensors point into the message's own buffers, or into the body.
-struct Message {
+struct Message : Reading {
   // These three return memory that stays valid while both the message and the body exist.
   const std::byte* keep(std::span<const std::byte> bytes);
   std::string_view keep_text(std::string_view text);
@@ -59,8 +61,8 @@ struct Message {
 
   RequestOptions options;
   std::vector<TensorView> tensors;
-  int64_t rows = 1;  // The request's row count in case every tensor is a shared row.
-  bool raw = true;   // False if the values are already prepared for the model.
+  // Each row's key in the catalog, if the key is no input of the model. A row may have none.
+  std::vector<std::optional<std::string_view>> keys;
   std::forward_list<std::string> texts;
   std::vector<Buffer<std::byte>> buffers;
   std::span<char> spare_text;  // The unused end of one of the buffers.

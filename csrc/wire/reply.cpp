@@ -45,7 +45,7 @@ void with_elements(const OwnedTensor& tensor, Use&& use) {
 }
 
 // Keeps the `k` best rows of each output, best first, and appends the output `index`.
-void keep_top(int64_t k, int ranked_by, std::vector<OwnedTensor>& outputs) {
+std::vector<int64_t> keep_best(int64_t k, int ranked_by, std::vector<OwnedTensor>& outputs) {
   std::vector<int64_t> order(outputs[ranked_by].shape[0]);
   std::iota(order.begin(), order.end(), 0);
   k = std::min<int64_t>(k, order.size());
@@ -67,6 +67,7 @@ void keep_top(int64_t k, int ranked_by, std::vector<OwnedTensor>& outputs) {
   }
   std::byte* index = outputs.emplace_back(DType::kInt64, Shape{k}).data.data();
   std::copy_n(order.begin(), k, reinterpret_cast<int64_t*>(index));
+  return {order.begin(), order.begin() + k};
 }
 
 // JSON has no infinity, so a masked score is written as the lowest number of its type.
@@ -146,13 +147,10 @@ std::vector<float> scores_in(const Schema& schema, const std::vector<OwnedTensor
 ReplyPlan::ReplyPlan(const Schema& schema, RequestOptions options) : options_(std::move(options)) {
   options_.binary_outputs &= !options_.as_predictions;
   const int index = static_cast<int>(schema.outputs.size());
-  const auto chosen = [&](int output) {
-    return std::ranges::count(choices_, output, &Choice::output) > 0;
-  };
   for (const WantedOutput& wanted : options_.outputs) {
     const int output =
         options_.top_k && wanted.name == kIndex ? index : find_output(schema, wanted.name);
-    if (chosen(output)) bad_input("output ", quote(wanted.name), " is listed twice: list it once");
+    if (returns(output)) bad_input("output ", quote(wanted.name), " is listed twice: list it once");
     choices_.push_back({output, wanted.binary.value_or(options_.binary_outputs)});
   }
   for (int output = 0; options_.outputs.empty() && output < index; ++output) {
@@ -166,7 +164,7 @@ ReplyPlan::ReplyPlan(const Schema& schema, RequestOptions options) : options_(st
   if (std::ranges::count(schema.outputs, kIndex, &OutputSpec::name)) {
     bad_input("top_k adds the output 'index', but this model has one of its own");
   }
-  if (!chosen(index)) choices_.push_back({index, options_.binary_outputs});
+  if (!returns(index)) choices_.push_back({index, options_.binary_outputs});
   if (!options_.top_k_by.empty()) ranked_by_ = find_output(schema, options_.top_k_by);
   const OutputSpec& ranking = schema.outputs[ranked_by_];
   if (!ranking.row_shape ||
@@ -226,11 +224,13 @@ void ReplyPlan::write_predictions(JsonWriter& json, const Schema& schema,
 }
 
 ReplyPlan::Reply ReplyPlan::as_json(const Request& request, const std::vector<OwnedTensor>& outputs,
-                                    std::string body, Nanos started) const {
+                                    std::string body, std::string_view explanation,
+                                    Nanos started) const {
   JsonWriter json(body);
   json.object([&] {
     options_.as_predictions ? write_predictions(json, *request.schema, outputs)
                             : write_outputs(json, *request.schema, outputs);
+    if (options_.explain) json.key("explanation").raw(explanation);
     end_encoding(*request.context, started, options_.trace ? &json.key("trace") : nullptr);
   });
   const size_t json_bytes = std::ranges::any_of(choices_, &Choice::binary) ? body.size() : 0;
@@ -243,7 +243,7 @@ ReplyPlan::Reply ReplyPlan::as_json(const Request& request, const std::vector<Ow
 // The numbers are those of ModelInferResponse's fields, in `app/embserve/grpc/inference.proto`.
 ReplyPlan::Reply ReplyPlan::as_protobuf(const Request& request,
                                         const std::vector<OwnedTensor>& outputs, std::string body,
-                                        Nanos started) const {
+                                        std::string_view explanation, Nanos started) const {
   const Schema& schema = *request.schema;
   ProtoWriter response(body);
   response.bytes(1, schema.stats->model);
@@ -267,6 +267,7 @@ ReplyPlan::Reply ReplyPlan::as_protobuf(const Request& request,
   // The id is in the call's metadata too, but the stock clients don't show that.
   const std::array<char, 32> id = request.context->id.hex();
   write_parameter("request_id", {id.data(), id.size()});
+  if (options_.explain) write_parameter("explanation", explanation);
   std::string trace;
   JsonWriter json(trace);
   end_encoding(*request.context, started, options_.trace ? &json : nullptr);
@@ -274,19 +275,19 @@ ReplyPlan::Reply ReplyPlan::as_protobuf(const Request& request,
   return {std::move(body), 0};
 }
 
-ReplyPlan::Reply ReplyPlan::encode(const Request& request, std::vector<OwnedTensor> outputs) const {
-  const Nanos started = monotonic_now();
-  if (options_.top_k) keep_top(options_.top_k, ranked_by_, outputs);
-  std::vector<float> scores = scores_in(*request.schema, outputs);
-  request.context->record.with([&](Context::Record& own) { own.scores = std::move(scores); });
+std::vector<int64_t> ReplyPlan::keep_top(std::vector<OwnedTensor>& outputs) const {
+  return options_.top_k ? keep_best(options_.top_k, ranked_by_, outputs) : std::vector<int64_t>();
+}
 
-  size_t expected = 256;
+ReplyPlan::Reply ReplyPlan::encode(const Request& request, const std::vector<OwnedTensor>& outputs,
+                                   std::string_view explanation, Nanos started) const {
+  size_t expected = 256 + explanation.size();
   for (Choice choice : choices_)
     expected += 96 + outputs[choice.output].bytes() * (choice.binary ? 1 : kJsonGrowth);
   std::string body;
   body.reserve(expected);
-  return options_.as_protobuf ? as_protobuf(request, outputs, std::move(body), started)
-                              : as_json(request, outputs, std::move(body), started);
+  return options_.as_protobuf ? as_protobuf(request, outputs, std::move(body), explanation, started)
+                              : as_json(request, outputs, std::move(body), explanation, started);
 }
 
 }  // namespace embserve

@@ -19,9 +19,13 @@ class ReplyPlan {
   // Estimates the memory that the request's outputs and its encoded reply will take together.
   double expected_bytes(const Request& request, const Inputs& inputs) const;
 
-  // Encodes the reply, and records the scores that the caller gets in the request's context.
-  Reply encode(const Request& request, std::vector<OwnedTensor> outputs) const;
+  // With `top_k`, keeps the best rows of each output, and returns their places in the request.
+  std::vector<int64_t> keep_top(std::vector<OwnedTensor>& outputs) const;
+  // `explanation` is JSON, or is empty. The trace counts the time since `started` as encoding.
+  Reply encode(const Request& request, const std::vector<OwnedTensor>& outputs,
+               std::string_view explanation, Nanos started) const;
 
+  bool returns(int output) const { return std::ranges::count(choices_, output, &Choice::output); }
   const RequestOptions& options() const { return options_; }
 
  private:
@@ -36,9 +40,9 @@ class ReplyPlan {
                          const std::vector<OwnedTensor>& outputs) const;
 
   Reply as_json(const Request& request, const std::vector<OwnedTensor>& outputs, std::string body,
-                Nanos started) const;
+                std::string_view explanation, Nanos started) const;
   Reply as_protobuf(const Request& request, const std::vector<OwnedTensor>& outputs,
-                    std::string body, Nanos started) const;
+                    std::string body, std::string_view explanation, Nanos started) const;
 
   RequestOptions options_;
   std::vector<Choice> choices_;

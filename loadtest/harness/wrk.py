@@ -36,6 +36,11 @@ class Server:
         connection.request("POST", self.path, request[1], headers)
         return json.load(connection.getresponse())
 
+    def get(self, path: str) -> str:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().read().decode()
+
     def write_requests(self, requests: Iterable[Request], file: Path) -> Path:
         with file.open("wb") as out:
             for headers, body in requests:
@@ -76,6 +81,11 @@ class Server:
             sys.exit(f"{failed} requests failed")
         return float(rate), float(median)
 
+    def cpu_seconds(self) -> float:
+        """Returns the time that the server's threads have run, to the nanosecond."""
+        files = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
     def peak_memory(self) -> int:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
@@ -91,9 +101,7 @@ def running(
     """Starts embserve as `python ARGUMENTS PORT`, and waits until its models have loaded."""
     with launched([sys.executable, *arguments], path, variables, cores) as server:
         # The port opens before the models load. A metadata request waits until they have loaded.
-        with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
-            connection.request("GET", "/v2")
-            connection.getresponse()
+        server.get("/v2")
         yield server
 
 

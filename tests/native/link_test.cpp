@@ -73,7 +73,8 @@ TEST(threads_pass_a_million_whole_frames_through_rings_that_wrap) {
   CHECK(wrong == 0);
 }
 
-// Callers leave and time out while updates pause the version, and one transport dies.
+// Callers leave and time out while updates pause a version, a split comes and goes, the prediction
+// log is drained, and one transport dies.
 TEST(threads_of_ports_and_workers_answer_each_request_once_and_keep_nothing) {
   constexpr int kPorts = 3, kEach = 1500, kMostOpen = 40;
   Fixture fixture;
@@ -82,16 +83,23 @@ TEST(threads_of_ports_and_workers_answer_each_request_once_and_keep_nothing) {
                   std::make_shared<Budget>(1 << 30),
                   {200, std::vector<int>(std::size(kErrorKindNames), 400)},
                   nullptr,
-                  Workers(2)});
-  const auto version = std::make_shared<Version>(
-      commons, fixture.stats, std::make_shared<Queue>(Work{8, 100}, Work{9999, 9999}),
-      Version::Settings{2, 9999, kHour, 1, /*runs_on_port=*/true});
+                  Workers(2),
+                  std::make_shared<LogQueue>(1 << 30, 1.0, LogForm::Names())});
+  const auto form = std::make_shared<LogForm>(fixture.schema.get(), nullptr, false, LogForm::Names());
+  const auto new_version = [&] {
+    return std::make_shared<Version>(
+        commons, fixture.stats, std::make_shared<Queue>(Work{8, 100}, Work{9999, 9999}),
+        Version::Settings{2, 9999, kHour, 1, /*runs_on_port=*/true, form});
+  };
+  const auto version = new_version(), other = new_version();
+  const auto split = std::make_shared<const Split>(Split{{{"a", 50}, {"b", 50}}, "f", ""});
   const auto means = std::make_shared<Version::Means>();
   means->schema = fixture.schema;
   means->pipeline = std::make_shared<Pipeline>(fixture.plan, default_isa(), nullptr);
   version->use(means);
+  other->use(means);
   const auto routes = std::make_shared<Routes>(nullptr);
-  routes->set("m", {{"", version}});
+  routes->set("m", {{{"", version}}});
 
   std::jthread workers([&] {
     on_threads(commons->workers.thread_count() + 1,
@@ -99,10 +107,17 @@ TEST(threads_of_ports_and_workers_answer_each_request_once_and_keep_nothing) {
   });
   std::jthread updates([&](std::stop_token stop) {
     for (int turn = 0; !stop.stop_requested(); ++turn) {
-      version->pause(/*before_decoding=*/turn % 2);
+      routes->set("m", {{{"", version}}, turn % 5 ? split : nullptr, {version, other}});
+      for (const auto& own : {version, other}) own->pause(/*before_decoding=*/turn % 2);
       fixture.rows[0] = 0.1f;
-      version->resume();
+      for (const auto& own : {version, other}) own->resume();
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  });
+  int64_t logged = 0;
+  std::jthread logging([&] {
+    while (!commons->log->has_ended()) {
+      for (const LogTable& table : commons->log->take(monotonic_now() + 1'000'000)) logged += table.requests;
     }
   });
   std::atomic<int> wrong = 0, answered = 0, asked = 0;
@@ -138,12 +153,36 @@ TEST(threads_of_ports_and_workers_answer_each_request_once_and_keep_nothing) {
     port.stop();
   });
   updates = {};
-  while (version->open()) std::this_thread::yield();
+  while (version->open() || other->open()) std::this_thread::yield();
   commons->workers.close();
   commons->alarms.close();
   workers.join();
+  commons->log->close();
+  logging.join();
   CHECK(wrong == 0 && answered > kEach && asked > 2 * kEach);
+  CHECK(logged == int64_t(fixture.stats->totals().requests_by_status[200]));
   CHECK(fixture.stores->open_contexts() == 0 && commons->budget->total() == 0);
+}
+
+TEST(splits_of_other_versions_draw_independent_users_and_a_ramp_moves_none_back) {
+  const auto split = [](std::string_view versions, std::vector<double> shares) {
+    Split made;
+    for (size_t arm = 0; arm < shares.size(); ++arm) {
+      made.arms.emplace_back(text("home ", versions, ": ", versions.substr(2 * arm, 1)), shares[arm]);
+    }
+    return made;
+  };
+  const Split first = split("1 2", {50, 50}), second = split("1 3", {50, 50});
+  const Split before = split("1 2 3", {80, 10, 10}), after = split("1 2 3", {70, 10, 20});
+  int pairs[4] = {}, raised = 0, moved_back = 0;
+  for (int number = 0; number < 100'000; ++number) {
+    const std::string user = text("u", number);
+    ++pairs[2 * first.arm_for(user) + second.arm_for(user)];
+    raised += after.arm_for(user) == 2;
+    moved_back += before.arm_for(user) == 2 && after.arm_for(user) != 2;
+  }
+  for (const int count : pairs) CHECK(std::abs(count - 25'000) <= 500);
+  CHECK(std::abs(raised - 20'000) <= 500 && moved_back == 0);
 }
 
 TEST(at_three_times_capacity_a_backlog_stays_busy_and_within_its_bound) {

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from embserve import QualityMetrics
-from tests.helpers.operating import InProcess, publish
+from tests.helpers.operating import InProcess
 from tests.helpers.tools import ROOT
 
 ASK = {"user": ["u1"], "item": ["m1", "m2"]}
@@ -16,7 +16,7 @@ ASK = {"user": ["u1"], "item": ["m1", "m2"]}
 def repository(tmp_path):
     for name in "m", "other":
         shutil.copytree(ROOT / "models" / "demo" / "1", tmp_path / name / "1")
-    return publish(tmp_path / "rows", 1).parents[1]
+    return tmp_path
 
 
 def feedback(server, request_id, model="m"):
@@ -59,14 +59,13 @@ def test_labels_that_meet_a_full_queue_can_be_sent_again(repository, monkeypatch
 
 
 def test_a_404_names_its_cause(repository):
-    with InProcess(repository, feedback_bytes=400) as server:
+    with InProcess(repository, feedback_bytes=500) as server:
         for id_, model, words in [
             ("nonsense", "m", "32 hexadecimal digits"),
             ("0123456789abcdef" * 2, "m", "did not issue that id"),
             (server.infer("m", {}).id, "m", "failed with 400"),
-            (server.get("/v2").id, "m", "given no scores"),
+            (server.get("/v2").id, "m", "no inference"),
             (server.infer("other", ASK).id, "m", "answered by model 'other'"),
-            (server.infer("rows", {"f": [0, 0]}).id, "rows", "`score`"),
             (server.infer("m", ASK).id, "mm", "no model 'mm'"),
         ]:
             feedback(server, id_, model).assert_refused(404, words)

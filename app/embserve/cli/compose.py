@@ -43,7 +43,7 @@ def compose(
 ) -> None:
     """Write a version that answers :recommend, from a query model, item vectors and a ranker."""
     from embserve.convert import compose as composing
-    from embserve.storage import version_folder
+    from embserve.storage import split, version_folder
 
     order = composing.Order(query, items, out, rank, rank_by, metric.value, index.value, retrieve)
     composed = composing.compose(order)
@@ -53,5 +53,7 @@ def compose(
         print_trial(composed.trial)
     else:
         print(f"It has no items yet: run `embserve catalog {out} FILE --key COLUMN`")
-    if (out / version_folder.PINNED).exists():
+    if (out / split.FILE).is_file():
+        print(f"{out} is split: to serve this version, run `embserve split` or `embserve pin`")
+    elif (out / version_folder.PINNED).exists():
         print(f"{out} is pinned: to serve this version, run `embserve pin {out} --clear`")

@@ -43,6 +43,7 @@ def inspect(
     from embserve.runtime.runners import placement
     from embserve.settings import Settings
     from embserve.storage import version_folder
+    from embserve.storage.split import read_split
     from embserve.storage.table_file import read_tables
     from embserve.updates.log import UpdateLog
 
@@ -64,6 +65,8 @@ def inspect(
     name = version.parent.name
     known = ", ".join(map(str, version_folder.versions(version.parent)))
     print(f"{name}, version {version.name} (of {known}), format {manifest.format_version}")
+    if split := read_split(version.parent):
+        print(f"Its traffic is split {split}")
     if manifest.description:
         print(manifest.description)
     _print_table(

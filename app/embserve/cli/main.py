@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 import embserve
-from embserve.cli import catalog, compact, compose, import_, info, inspect, loadtest, pin, serve
+from embserve.cli import (
+    catalog,
+    compact,
+    compose,
+    import_,
+    info,
+    inspect,
+    loadtest,
+    pin,
+    serve,
+    split,
+)
 from embserve.errors import EmbserveError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +28,7 @@ app.command("catalog")(catalog.catalog)
 app.command("compose")(compose.compose)
 app.command("inspect")(inspect.inspect)
 app.command("pin")(pin.pin)
+app.command("split")(split.split)
 app.command("compact")(compact.compact)
 app.command("loadtest")(loadtest.loadtest)
 app.command("info")(info.info)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from embserve.cli.split import HOW_SERVERS_FOLLOW
 from embserve.errors import ModelError
 
 
@@ -15,9 +16,10 @@ def pin(
         bool, typer.Option("--clear", help="Remove the pin, and serve the highest version again.")
     ] = False,
 ) -> None:
-    """Keep serving one version even if newer ones arrive, to roll back or hold back a release."""
+    """Keep serving one version even if newer ones arrive, to roll back or to end a split."""
     from embserve.runtime.loader import load
     from embserve.storage import atomic_files, version_folder
+    from embserve.storage.split import write_split
     from embserve.storage.survey import Survey
 
     if clear == (version is not None):
@@ -33,5 +35,6 @@ def pin(
         load(model / str(version), table_memory="mmap")
         Survey.of(model).accept(version)
         atomic_files.put(model / version_folder.PINNED, f"{version}\n")
+        write_split(model, None)
         print(f"{model} is pinned to version {version}")
-    print("Servers with --watch follow by themselves; others at their next load or start.")
+    print(HOW_SERVERS_FOLLOW)

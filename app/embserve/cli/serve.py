@@ -71,8 +71,8 @@ def _parameter(name: str, field: FieldInfo) -> Parameter:
     annotation: Any
     if name == "repository":
         annotation = Annotated[Path | None, typer.Argument(help=field.description)]
-    elif name == "require":
-        option = typer.Option(_flag(name), help=field.description, metavar="MODEL")
+    elif get_origin(field.annotation) is tuple:
+        option = typer.Option(_flag(name), help=field.description, metavar="NAME")
         annotation = Annotated[list[str] | None, option]
     elif field.annotation is bool:
         switch = f"{_flag(name)}/{_flag('no_' + name)}"
@@ -80,6 +80,7 @@ def _parameter(name: str, field: FieldInfo) -> Parameter:
     else:
         is_choice = get_origin(field.annotation) is Literal
         metavar = "|".join(kinds) if is_choice else _METAVARS.get(kinds[0], "N")
+        metavar = "DIR" if name == "log_predictions" else metavar
         option = typer.Option(
             _flag(name),
             help=field.description,

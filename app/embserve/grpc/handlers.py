@@ -60,8 +60,8 @@ class Handlers:
             raise
         if exchange.error:
             refusal = refusal_for(exchange.error, exchange.request_id, exchange.model)
-            await _fail(context, refusal, exchange.request_id)
-        context.set_trailing_metadata((("x-request-id", exchange.request_id.decode()),))
+            await _fail(context, refusal, exchange.request_id, exchange.version)
+        context.set_trailing_metadata(_trailers(exchange.request_id, exchange.version))
         if (size := len(exchange.body)) >= _SMALLEST_REPLY_HELD:
             model, hold = exchange.model, self._link.hold
             hold(model, size)
@@ -80,7 +80,7 @@ class Handlers:
             await _fail(context, error, routes.request_id)
         except Exception as error:
             await _fail(context, refusal_for(error, own_id := _native.new_request_id()), own_id)
-        context.set_trailing_metadata((("x-request-id", routes.request_id.decode()),))
+        context.set_trailing_metadata(_trailers(routes.request_id))
         return method.write(fields)
 
     async def watch_health(
@@ -138,11 +138,18 @@ def _timeout_of(context: ServicerContext) -> RequestError | None:
     return RequestError("the call's deadline has passed", ErrorKind.TIMEOUT)
 
 
-async def _fail(context: ServicerContext, error: RequestError, request_id: bytes) -> NoReturn:
+def _trailers(request_id: bytes, version: bytes = b"") -> tuple[tuple[str, str], ...]:
+    own = "x-request-id", request_id.decode()
+    return (own, ("x-model-version", version.decode())) if version else (own,)
+
+
+async def _fail(
+    context: ServicerContext, error: RequestError, request_id: bytes, version: bytes = b""
+) -> NoReturn:
     details = str(error).encode(errors="backslashreplace")[:_LONGEST_DETAILS]
     await context.abort(
         _CODES.get(error.status, StatusCode.INTERNAL),
         details.decode(errors="ignore"),
-        (("x-request-id", request_id.decode()),),
+        _trailers(request_id, version),
     )
     raise AssertionError("abort always raises")

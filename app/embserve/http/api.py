@@ -13,7 +13,7 @@ import embserve
 from embserve import _native
 from embserve.errors import EmbserveError, ErrorKind, ModelError, RequestError, describe_invalid
 from embserve.http.access import Access
-from embserve.http.routes import admin, docs, items, load_testing, metadata, telemetry
+from embserve.http.routes import admin, docs, feedback, items, load_testing, metadata, telemetry
 from embserve.http.routes.router import BodyLimits, access_of
 from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
 from embserve.serving.service import Service
@@ -69,7 +69,7 @@ class Api:
 def _build_api(service: Service, access: Access, limits: BodyLimits) -> FastAPI:
     api = FastAPI(title="embserve", version=embserve.__version__, openapi_url=None)
     api.state.service, api.state.access, api.state.limits = service, access, limits
-    for routes in metadata, telemetry, admin, items, load_testing, docs:
+    for routes in metadata, telemetry, feedback, admin, items, load_testing, docs:
         api.include_router(routes.router)
     for kind in EmbserveError, HTTPException, RequestValidationError, Exception:
         api.add_exception_handler(kind, _handle_error)

@@ -1,6 +1,6 @@
 """Checks whether a new version would refuse or misread what an older version's callers send."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from math import inf
 
@@ -10,8 +10,19 @@ from embserve.protocol import signature
 from embserve.protocol.signature import TensorForm
 
 
-def breaks(old: Manifest, new: Manifest) -> str | None:
-    """Returns the first change that would break existing callers, or None."""
+def why_not_alike(number: int, versions: Mapping[int, Manifest]) -> str | None:
+    """Returns why one of the versions can't share its traffic with the others, or None."""
+    for other in versions.keys() - {number}:
+        for sender, taker in (other, number), (number, other):
+            # Two rankers may use different columns of the catalog, which no request has to send.
+            old, new = versions[sender], versions[taker]
+            if why := breaks(old, new, unsent=_joined(old)):
+                return f"version {taker} can't take version {sender}'s requests, since {why}"
+    return None
+
+
+def breaks(old: Manifest, new: Manifest, unsent: Collection[str] = ()) -> str | None:
+    """Returns the first change that would break callers, who never send `unsent`, or None."""
     if old.query_stage is not None and new.query_stage is None:
         return "it can't search for items, because it isn't composed and scores no table"
     if old.composition and new.composition:
@@ -23,26 +34,26 @@ def breaks(old: Manifest, new: Manifest) -> str | None:
             return f"it has no ranker, so the output {old.outputs[0].name!r} is gone"
     # Format 1 versions were deployed without the check of meanings, so they are exempt from it.
     meanings = _changes_of_meaning(old, new) if new.format_version > 1 else ()
-    return next(chain(_changes_of_form(old, new), meanings), None)
+    return next(chain(_changes_of_form(old, new, unsent), meanings), None)
 
 
 def _joined(manifest: Manifest) -> tuple[str, ...]:
     return manifest.composition.joined if manifest.composition else ()
 
 
-def _context_of(manifest: Manifest) -> list[Input]:
-    """Returns the inputs that a `:recommend` request fills. Two stages may share a name."""
+def context_of(manifest: Manifest) -> list[Input]:
+    """Returns the inputs that a request fills, and not the catalog. Two stages may share a name."""
     own = [spec for spec in manifest.inputs if spec.name not in _joined(manifest)]
     return [*own, *manifest.stages[QUERY].inputs] if manifest.query_stage else own
 
 
 def _changes_of_context(old: Manifest, new: Manifest) -> Iterator[str]:
     # Where two stages share an input, callers have to satisfy the stricter one.
-    sent = {spec.name: spec for spec in sorted(_context_of(old), key=_is_required)}
-    taken = {spec.name for spec in (*new.inputs, *_context_of(new))}
-    meanings = {(spec.name, _meaning(spec)) for spec in _context_of(old)}
+    sent = {spec.name: spec for spec in sorted(context_of(old), key=_is_required)}
+    taken = {spec.name for spec in (*new.inputs, *context_of(new))}
+    meanings = {(spec.name, _meaning(spec)) for spec in context_of(old)}
     yield from (f"the input {name!r} is gone" for name in sent if name not in taken)
-    for spec in _context_of(new):
+    for spec in context_of(new):
         before = sent.get(spec.name)
         if _is_required(spec) and not (before and _is_required(before)):
             yield f"the input {spec.name!r} is now required"
@@ -54,14 +65,15 @@ def _is_required(spec: Input) -> bool:
     return not spec.optional and spec.default is None
 
 
-def _changes_of_form(old: Manifest, new: Manifest) -> Iterator[str]:
+def _changes_of_form(old: Manifest, new: Manifest, unsent: Collection[str]) -> Iterator[str]:
     before = {tensor.name: tensor for tensor in signature.inputs(old)}
     after = {tensor.name: tensor for tensor in signature.inputs(new)}
     # A vocabulary or a hash accepts both strings and whole numbers.
     any_type = {spec.name for spec in new.inputs if isinstance(spec.raw, Vocabulary | Hash)}
     for name, sent in before.items():
         if not (wanted := after.get(name)):
-            yield f"the input {name!r} is gone"
+            if name.removesuffix(".lengths").removesuffix(".weights") not in unsent:
+                yield f"the input {name!r} is gone"
         elif not (_fits(sent, wanted) and (name in any_type or _kind(sent) == _kind(wanted))):
             yield f"the input {name!r} is now {_form(wanted)}, not {_form(sent)}"
     for name, wanted in after.items():
@@ -75,9 +87,9 @@ def _changes_of_form(old: Manifest, new: Manifest) -> Iterator[str]:
 
 
 def _changes_of_meaning(old: Manifest, new: Manifest) -> Iterator[str]:
-    """Assumes that every old input and output is still there."""
+    """Assumes that every old output is still there."""
     inputs = {spec.name: spec for spec in new.inputs}
-    for spec in old.inputs:
+    for spec in (own for own in old.inputs if own.name in inputs):
         if (was := _meaning(spec)) != (now := _meaning(inputs[spec.name])):
             yield f"the input {spec.name!r} now takes {now}, not {was}"
         if bounds := inputs[spec.name].ids_per_row:

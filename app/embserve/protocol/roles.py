@@ -19,6 +19,7 @@ ROLES = {
     "recommend": Role.CALLER,
     "stored_item": Role.CALLER,
     "feedback": Role.CALLER,
+    "model_feedback": Role.CALLER,
     "server_metadata": Role.CALLER,
     "repository_index": Role.CALLER,
     "model_names": Role.CALLER,

@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from embserve.errors import ModelError, first_line
+from embserve.protocol.compatibility import why_not_alike
 from embserve.runtime.loader import (
     MachineError,
     UpdatesMissingError,
@@ -19,6 +20,7 @@ from embserve.runtime.loader import (
 from embserve.runtime.memory import TooLargeError, release_memory
 from embserve.serving.served import Served
 from embserve.storage import atomic_files, version_folder
+from embserve.storage.split import Split
 from embserve.storage.survey import Numbered, Survey, as_utf8
 
 _log = logging.getLogger("embserve.serving")
@@ -52,10 +54,19 @@ class Holding:
     """One model's served and refused versions. A fault of the whole folder is under version ""."""
 
     survey: Survey | None = None
-    default: Served | None = None  # Answers the requests that name no version.
+    default: Served | None = None  # Serves the routes that name no version, unless a split does.
     served: Mapping[str, Served] = field(default_factory=dict)
     refused: Mapping[str, Refused] = field(default_factory=dict)  # The best version comes first.
     load_failures: int = 0
+    split: Split | None = None
+    arms: Mapping[int, Served] = field(
+        default_factory=dict
+    )  # Who answers for each of its versions.
+
+    @property
+    def stand_ins(self) -> dict[int, str]:
+        """Maps each arm that couldn't be loaded to the version that takes its traffic."""
+        return {arm: own.version for arm, own in self.arms.items() if own.version != str(arm)}
 
     @property
     def unloaded(self) -> bool:
@@ -65,7 +76,9 @@ class Holding:
     def problem(self) -> str:
         """Why the model isn't ready. It is empty if the model is ready or was unloaded."""
         if self.default:
-            return self.default.engine.health.failure
+            # One failing arm would fail on every replica, and must not take the others with it.
+            failures = [own.engine.health.failure for own in self.arms.values() or [self.default]]
+            return failures[0] if all(failures) else ""
         return "; ".join(refused.reason for refused in list(self.refused.values())[:3])
 
     @property
@@ -89,7 +102,7 @@ class Policy:
     def accept_best(self, survey: Survey, old: Holding) -> None:
         """Marks the pinned or highest version as accepted, even if it breaks existing callers."""
         breaking = partial(survey.breaking, lambda _: True, serving=old.serving)
-        for best in survey.candidates()[:1]:
+        for best in [] if survey.split else survey.wanted():
             if best in breaking(guard_format_1=True) or survey.names_a_break(best):
                 try:
                     survey.accept(best)
@@ -122,14 +135,66 @@ class Policy:
                 release_memory()
             return outcome
 
-        default, served, refused = self._choose(name, survey, old, obtain)
-        if not default and old.default:
-            default = old.default
-            served = {**old.served, **served, default.version: default}
-        news = {v: r for v, r in refused.items() if asked or _is_news(r, old.refused.get(v))}
+        if survey.split:
+            new = self._choose_arms(name, survey, old, obtain)
+        else:
+            new = Holding(survey, *self._choose(name, survey, old, obtain))
+        if not new.default and old.default:
+            served = {**old.served, **new.served, old.default.version: old.default}
+            new = replace(old, survey=survey, served=served, refused=new.refused)
+        news = {v: r for v, r in new.refused.items() if asked or _is_news(r, old.refused.get(v))}
         for version, each in news.items():
             _log.error(each.reason, extra={"model": name, "version": version})
-        return Holding(survey, default, served, refused, old.load_failures + len(news))
+        if new.split != old.split:
+            _log.info("split", extra={"model": name, "split": str(new.split or "none")})
+        for arm, version in new.stand_ins.items() - old.stand_ins.items():
+            about = {"model": name, "version": str(arm), "stand_in": version}
+            _log.error("another version takes the traffic of this arm of the split", extra=about)
+        return replace(new, load_failures=old.load_failures + len(news))
+
+    def _choose_arms(
+        self, name: str, survey: Survey, old: Holding, obtain: Callable[[int], Served | Refused]
+    ) -> Holding:
+        """Loads the split's versions. The default version stands in for any that fails."""
+        assert survey.split
+        arms: dict[int, Served] = {}
+        refused: dict[str, Refused] = {}
+        # An arm that has callers already is the standard that the others must be like.
+        for number in sorted(survey.split.shares, key=lambda n: str(n) not in old.served):
+            version = str(number)
+            if number not in survey.stamps:
+                refused[version] = Refused(
+                    refusal(name, version, "the split names it, but it is gone")
+                )
+                continue
+            outcome: Served | Refused | None = obtain(number)
+            if isinstance(outcome, Refused):
+                refused[version], outcome = outcome, old.served.get(version)
+            if outcome:
+                manifests = {
+                    n: own.updater.manifest for n, own in (arms | {number: outcome}).items()
+                }
+                if why := why_not_alike(number, manifests):
+                    refused[version] = Refused(refusal(name, version, why))
+                else:
+                    arms[number] = outcome
+
+        default = arms.get(survey.pinned or 0) or (arms[max(arms)] if arms else None)
+        served: dict[str, Served] = {}
+        has_failed_arm = len(arms) < len(survey.split.shares)
+        if has_failed_arm and old.default and int(old.default.version) in survey.stamps:
+            before = obtain(int(old.default.version))
+            default = before if isinstance(before, Served) else old.default
+        elif has_failed_arm and (survey.pinned or not default):
+            default = self._choose(name, survey, old, obtain)[0] or default
+        if self.all_versions or not default:
+            _, served, others = self._choose(name, survey, old, obtain)
+            refused = others | refused
+        if not default:
+            return Holding(survey, None, served, refused)
+        arms = {number: arms.get(number, default) for number in survey.split.shares}
+        served |= {own.version: own for own in (default, *arms.values())}
+        return Holding(survey, default, served, refused, split=survey.split, arms=arms)
 
     def _choose(
         self, name: str, survey: Survey, old: Holding, obtain: Callable[[int], Served | Refused]

@@ -40,11 +40,13 @@ class Exchange:
         "model",
         "request_id",
         "ticket",
+        "version",
     )
 
     heard: asyncio.Future[None]
     request_id: bytes
-    model: str  # Empty if the request has reached none.
+    model: str  # Empty if the request has reached none, and then so is `version`.
+    version: bytes
     body: bytes
     json_bytes: int  # The length of the reply's JSON if binary tensors follow it, or else 0.
 
@@ -203,7 +205,8 @@ class Link:
             direct = self._direct.pop(ticket, None)
             if reply:
                 exchange = Exchange(ticket) if direct else self._open.pop(ticket)
-                cause, exchange.request_id, exchange.model, body, exchange.json_bytes, held = reply
+                cause, exchange.request_id, exchange.model, exchange.version = reply[:4]
+                body, exchange.json_bytes, held = reply[4:]
                 exchange.has_ended, exchange.body = True, body or b""
                 replies += 1
                 if cause or body is None:

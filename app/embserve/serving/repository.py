@@ -69,7 +69,7 @@ class Repository:
         self._loader.shutdown(cancel_futures=True)
         self._follower.stop()
         for name in self.models:
-            self.routes.set(name, {})
+            self._route(name, Holding())
         for served in self.all_served():
             served.stop()
 
@@ -119,7 +119,7 @@ class Repository:
         return found
 
     async def load(self, name: str) -> None:
-        """Returns once the model's pinned or highest version is served, or raises."""
+        """Returns once the model's split, or its pinned or highest version, is served."""
         async with self._changing:
             path = await self._folder_of(name)
             await self._aside(atomic_files.put, path / version_folder.UNLOADED, None)
@@ -127,7 +127,7 @@ class Repository:
             await self._aside(lambda: self._policy.accept_best(Survey.of(path), old))
             holding = await self._follow(name, path, asked=True)
         assert holding.survey
-        for version in "", *map(str, holding.survey.candidates()[:1]):
+        for version in "", *map(str, holding.survey.wanted()):
             if version in holding.refused:
                 raise RequestError(holding.refused[version].reason)
 
@@ -207,7 +207,7 @@ class Repository:
                 served.quality = self._scoreboard.enter(served.engine, served.quality)
                 served.start()
                 self._follower.add(served)
-            self.routes.set(name, _routes_to(new))
+            self._route(name, new or Holding())
             self.models = {key: held for key, held in {**self.models, name: new}.items() if held}
         for served in after - before:
             _log.info("loaded", extra=_about(served) | {"device": served.engine.device})
@@ -215,6 +215,15 @@ class Repository:
             task = asyncio.create_task(self._retire([served]))
             self._retiring.add(task)
             task.add_done_callback(self._retiring.discard)
+
+    def _route(self, name: str, holding: Holding) -> None:
+        by_default = {"": holding.default} if holding.default else {}
+        versions = {key: own.native for key, own in {**holding.served, **by_default}.items()}
+        arms, split = [], holding.split
+        if split:
+            shares = [(number, share) for number, share in split.shares.items() if share]
+            arms = [(split.salt_of(n), share, holding.arms[n].native) for n, share in shares]
+        self.routes.set(name, versions, arms, (split and split.by) or "", str(split))
 
     async def _retire(self, last: list[Served]) -> None:
         """Drains and frees a version. It comes in a list, so that another thread can drop it."""
@@ -241,13 +250,6 @@ class Repository:
     async def _aside(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Runs `work` on the loader's thread."""
         return await asyncio.get_running_loop().run_in_executor(self._loader, work, *arguments)
-
-
-def _routes_to(holding: Holding | None) -> dict[str, _native.Version]:
-    if not holding:
-        return {}
-    by_default = {"": holding.default} if holding.default else {}
-    return {version: own.native for version, own in {**holding.served, **by_default}.items()}
 
 
 def _why_unrouted(repository: Repository, model: bytes, version: bytes) -> NoReturn:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from embserve import _native
-from embserve.errors import ErrorKind, RequestError
 from embserve.runtime.engine import Engine
 from embserve.telemetry.quality import QualityMetrics
 
@@ -21,7 +20,6 @@ class Scored:
     name: str
     version: str
     identity: tuple[str, float]
-    has_score: bool
     quality: QualityMetrics
     expires: float = math.inf  # Set when the version is retired.
     has_feedback: bool = False
@@ -30,8 +28,8 @@ class Scored:
 class Scoreboard:
     """Change it only on the event loop. Any thread may read: `_by_serial` is copied on write."""
 
-    def __init__(self, stores: _native.Stores, feedback_seconds: float) -> None:
-        self._stores, self._seconds = stores, feedback_seconds + _SECONDS_ON_SHOW
+    def __init__(self, feedback_seconds: float) -> None:
+        self._seconds = feedback_seconds + _SECONDS_ON_SHOW
         self._by_serial: Mapping[int, Scored] = {}
 
     def enter(self, engine: Engine, quality: QualityMetrics) -> QualityMetrics:
@@ -42,13 +40,13 @@ class Scoreboard:
         identity = engine.manifest.id, engine.manifest.imported_at
         if (earlier := self.find(engine.name, engine.version)) and earlier.identity == identity:
             quality = earlier.quality
-        own = Scored(engine.name, engine.version, identity, bool(engine.manifest.score), quality)
+        own = Scored(engine.name, engine.version, identity, quality)
         self._by_serial = self._current() | {engine.stats.serial: own}
         return quality
 
     def retire(self, engine: Engine) -> None:
         """Call it once the engine has answered its last request."""
-        seconds = self._seconds if any(engine.stats.totals().scores.counts) else 0
+        seconds = self._seconds if engine.stats.totals().rows_answered else 0
         self._by_serial[engine.stats.serial].expires = time.monotonic() + seconds
 
     def find(self, name: str, version: str) -> Scored | None:
@@ -56,43 +54,28 @@ class Scoreboard:
         loads = reversed(self._current().values())
         return next((each for each in loads if (each.name, each.version) == (name, version)), None)
 
-    def has_scores(self, name: str) -> bool:
-        return any(each.name == name and each.has_score for each in self._by_serial.values())
+    def knows(self, name: str) -> bool:
+        return any(each.name == name for each in self._by_serial.values())
 
     def with_feedback(self) -> list[Scored]:
         """Returns, for each version, the latest of its loads that have received feedback."""
         loads = [each for each in self._current().values() if each.has_feedback]
         return list({(each.name, each.version): each for each in loads}.values())
 
-    def count(
-        self,
-        name: str,
-        version: str | None,
-        request_id: str,
-        labels: list[float],
-        weights: list[float] | None,
-    ) -> bool:
-        """Counts the labels for the version that answered. Returns False for a repeat."""
-        prediction = self._stores.prediction(request_id)
-        if prediction.model != name or version not in (None, prediction.version):
-            answered = f"model {prediction.model!r}, version {prediction.version}"
-            message = f"that request was answered by {answered}, not by {name!r}"
-            raise RequestError(
-                message + f", version {version}" * bool(version), ErrorKind.NOT_FOUND
-            )
-        if len(scores := prediction.scores) != len(labels):
-            raise RequestError(
-                f"that reply had {len(scores)} rows, but the feedback has {len(labels)} labels"
-            )
-        if prediction.labelled:
-            return False
-        scored = self._by_serial[prediction.serial]
-        if not scored.quality.update(scores, labels, weights):
-            message = "too many labels wait to be counted: send this feedback again shortly"
-            raise RequestError(message, ErrorKind.OVERLOADED)
-        self._stores.mark_labelled(request_id)
-        scored.has_feedback = True
-        return True
+    def count(self, prediction: _native.Prediction, labels: _native.Labels) -> bool:
+        """Counts a reply's labels for the version that answered, in place of any earlier ones.
+
+        Returns False if too many labels wait to be counted.
+        """
+        scored, before = self._by_serial[prediction.serial], prediction.labels
+        scores = prediction.scores or [0.0] * prediction.rows
+        if before:
+            old, new = (before.values, before.weights), (labels.values, labels.weights)
+            is_queued = scored.quality.revise(scores, old, new, before.counted_at_ns / 1e9)
+        else:
+            is_queued = scored.quality.update(scores, labels.values, labels.weights)
+        scored.has_feedback |= is_queued
+        return is_queued
 
     def _current(self) -> dict[int, Scored]:
         now = time.monotonic()

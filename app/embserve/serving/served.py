@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from embserve import _native
 from embserve.runtime.loader import Opened
 from embserve.serving.helper import Helper
 from embserve.telemetry.quality import QualityMetrics
+
+if TYPE_CHECKING:  # The log needs an extra.
+    from embserve.experiments.log.prediction_log import PredictionLog
 
 _POLL_SECONDS = 0.02
 
@@ -23,6 +27,7 @@ class Terms:
     most_open: int
     longest_wait_seconds: float
     runs_on_port: bool  # Whether the thread that receives requests runs brief batches itself.
+    log: "PredictionLog | None"
 
 
 class Served:
@@ -36,7 +41,7 @@ class Served:
         self.native = _native.Version(
             *(terms.commons, self.engine.stats, self.engine.executor.new_queue()),
             *(terms.workers, terms.most_open, terms.longest_wait_seconds),
-            *(self.recommender.most_jobs, terms.runs_on_port),
+            *(self.recommender.most_jobs, terms.runs_on_port, self._log_forms(terms.log)),
         )
 
     @property
@@ -69,6 +74,22 @@ class Served:
             time.sleep(_POLL_SECONDS)
         self.native.pause(False)  # A batch may still be running for callers that have left.
         self.native.free_means()
+
+    def _log_forms(self, log: "PredictionLog | None") -> list[_native.LogForm]:
+        """Returns the forms of inferences and of recommendations, if predictions are logged."""
+        if not log:
+            return []
+        stages = self.recommender.stages
+        ranker, query = (
+            own.decoder.schema if own else None for own in (stages.ranker, stages.query)
+        )
+        inference = _native.LogForm(self.engine.decoder.schema, None, False, log.queue)
+        recommendation = _native.LogForm(ranker, query, True, log.queue)
+        # The log's next file then has this version's columns, whether or not it gets requests.
+        log.columns.enter(inference)
+        if self.recommender.corpus:
+            log.columns.enter(recommendation)
+        return [inference, recommendation]
 
 
 @contextmanager

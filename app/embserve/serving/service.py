@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.registry import Collector
@@ -13,11 +14,15 @@ from prometheus_client.registry import Collector
 from embserve import _native
 from embserve.machine import wake_without_interrupting
 from embserve.serving.caller import caller_left
+from embserve.serving.feedback import FeedbackDesk
 from embserve.serving.repository import Repository
 from embserve.serving.scoreboard import Scoreboard
 from embserve.serving.served import Served
 from embserve.serving.workers import Workers
 from embserve.telemetry.metrics import Scrape
+
+if TYPE_CHECKING:  # The log needs an extra.
+    from embserve.experiments.log.prediction_log import PredictionLog
 
 DRAINING = "the server is shutting down"
 
@@ -38,9 +43,11 @@ class Service(Collector):
         workers: Workers,
         scoreboard: Scoreboard,
         stores: _native.Stores,
+        log: "PredictionLog | None",
     ) -> None:
         self.repository, self.workers = repository, workers
-        self.scoreboard, self.stores = scoreboard, stores
+        self.scoreboard, self.stores, self.log = scoreboard, stores, log
+        self.feedback = FeedbackDesk(stores, scoreboard, log.journal if log else None)
         self.front = FrontCounts()
         self.metrics = CollectorRegistry()
         self.metrics.register(self)
@@ -105,12 +112,22 @@ class Service(Collector):
         scrape.add("http_workers", len(self.front.processes))
         scrape.add("http_worker_restarts", self.front.restarts)
         scrape.add("log_dropped_records", _native.dropped_log_records())
+        scrape.add("feedback_refused", self.feedback.refused)
+        if self.log:
+            for reason, count in self.log.dropped().items():
+                scrape.add("prediction_log_dropped", count, reason=reason)
+            for folder, count in self.log.folder.rows().items():
+                scrape.add("prediction_log_rows", count, folder=folder)
         for status, count in self.repository.routes.unrouted.totals().requests_by_status.items():
             scrape.add("requests", count, model="", version="", status=str(status))
         for name, holding in self.repository.models.items():
             scrape.add("model_load_failures", holding.load_failures, model=name)
             if not (holding.default or holding.unloaded):
                 scrape.add("model_ready", 0, model=name, version="")
+            for number, share in holding.split.shares.items() if holding.split else ():
+                arm = {"model": name, "version": str(number)}
+                scrape.add("split_percent", share, **arm)
+                scrape.add("split_arm_failed", int(number in holding.stand_ins), **arm)
         for served in self.repository.all_served():
             _add_version(scrape, served)
         return scrape.families.values()

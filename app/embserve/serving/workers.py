@@ -9,10 +9,12 @@ from embserve.serving.helper import ANSWERED, explain
 
 
 class Workers:
-    def __init__(self, stores: _native.Stores, most_bytes: int, cores: int) -> None:
+    def __init__(
+        self, stores: _native.Stores, log: _native.LogQueue | None, most_bytes: int, cores: int
+    ) -> None:
         statuses = {kind.value: RequestError("", kind).status for kind in ErrorKind}
         self.commons = commons = _native.Commons(
-            stores, most_bytes, cores, ANSWERED, statuses, explain
+            stores, most_bytes, cores, ANSWERED, statuses, explain, log
         )
         jobs = [("worker", self._work)] * commons.worker_count
         self._threads = [

@@ -10,6 +10,7 @@ from embserve.errors import ModelError, first_line
 from embserve.model.manifest import Manifest
 from embserve.protocol.compatibility import breaks
 from embserve.storage import atomic_files, version_folder
+from embserve.storage.split import Split, read_split
 
 # A version's number and its manifest.
 Numbered = tuple[int, Manifest]
@@ -60,6 +61,7 @@ class Survey:
     pinned: int | None = None
     unloaded: bool = False
     problem: str = ""
+    split: Split | None = None
 
     @staticmethod
     def of(path: Path) -> "Survey":
@@ -70,13 +72,19 @@ class Survey:
             stamps = {number: version_folder.stamp(folders[number]) for number in known}
             accepted = {n for n in known if os.path.lexists(folders[n] / version_folder.ACCEPTED)}
             pinned = version_folder.pinned_version(path, known)
-            return Survey(path, stamps, frozenset(accepted), pinned, unloaded)
+            return Survey(
+                path, stamps, frozenset(accepted), pinned, unloaded, split=read_split(path)
+            )
         except (ModelError, OSError) as error:
             return Survey(path, unloaded=unloaded, problem=first_line(error))
 
     def candidates(self) -> list[int]:
         """Returns the versions to try, highest first. If one is pinned, there is no fallback."""
         return list(self.stamps)[::-1] if self.pinned is None else [self.pinned]
+
+    def wanted(self) -> list[int]:
+        """Returns the versions that should be answering: the split's, or else the best one."""
+        return list(self.split.shares) if self.split else self.candidates()[:1]
 
     def breaking(
         self,

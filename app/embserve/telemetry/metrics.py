@@ -49,6 +49,13 @@ _FAMILIES = {
     "index_recall": ("gauge", "Recall of the best 100, as measured when the index was built."),
     "log_dropped_records": ("counter", "Log records lost to a full ring or a closed stream."),
     "feedback_waiting_bytes": ("gauge", "Memory of the predictions that wait for feedback."),
+    "feedback_refused": ("counter", "Feedback that couldn't be kept, and was answered with 503."),
+    "prediction_log_rows": ("counter", "Rows in the files that the prediction log has written."),
+    "prediction_log_dropped": ("counter", "Requests that a full queue or disk kept out of it."),
+    "split_percent": ("gauge", "The version's share of the traffic, during a split."),
+    "split_arm_failed": ("gauge", "1 while another version takes that share in its place."),
+    "input_values": ("counter", "An input's values by kind, from a sample of requests under load."),
+    "input_sum": ("gauge", "The sum of those values that were not missing, before scaling."),
     "quality_auc": ("gauge", "Area under the ROC curve."),
     "quality_normalized_entropy": ("gauge", "Log loss over that of predicting the click rate."),
     "quality_calibration": ("gauge", "Predicted clicks over observed clicks."),
@@ -90,6 +97,11 @@ class Scrape:
         for table, ids, unknown in tables:
             self.add("ids", ids, **own, table=table)
             self.add("unknown_ids", unknown, **own, table=table)
+        for name, column, counts, total in stats.input_counts():
+            for kind, count in counts.items():
+                self.add("input_values", count, **own, input=name, column=column, kind=kind)
+            if total is not None:
+                self.add("input_sum", total, **own, input=name, column=column)
 
     def add_quality(self, quality: QualityMetrics, **own: str) -> None:
         spans = {"total": quality.compute(), "window": quality.compute(window=True)}

@@ -17,6 +17,7 @@ from embserve.telemetry.tally import Floats, Tally
 
 _WINDOW_SLICES = 10
 _IDLE_SECONDS = 2
+_OF_SCORES = "auc", "normalized_entropy", "calibration", "log_loss"
 
 
 class _History:
@@ -70,6 +71,7 @@ class QualityMetrics:
     """Computes AUC, normalized entropy, calibration and click rate on a background thread.
 
     All methods are thread-safe. `clock` returns seconds. Set it only to replay a past log.
+    Without `has_scores`, the predictions mean nothing, and only the click rate is reported.
     """
 
     def __init__(
@@ -79,11 +81,12 @@ class QualityMetrics:
         max_queued_updates: int = 65_536,
         max_queued_rows: int = 1 << 21,
         clock: Callable[[], float] = time.monotonic,
+        has_scores: bool = True,
     ) -> None:
         if not window_seconds > 0:
             raise ValueError("window_seconds must be positive")
         self.window_seconds = window_seconds
-        self._clock = clock
+        self._clock, self._has_scores = clock, has_scores
         self._history = Synchronized(_History(window_seconds))
         self._backlog = Synchronized(_Backlog(max_queued_updates, max_queued_rows))
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
@@ -98,11 +101,25 @@ class QualityMetrics:
 
         Returns False if the queue was full: the update is then dropped, and counted in `dropped`.
         """
-        return self._backlog.with_lock(self._queue, _clone(predictions, labels, weights))
+        columns = _clone(predictions, labels, weights)
+        return self._backlog.with_lock(self._queue, columns, self._clock())
+
+    def revise(
+        self,
+        predictions: ArrayLike,
+        old: tuple[ArrayLike, ArrayLike],
+        new: tuple[ArrayLike, ArrayLike],
+        at: float,
+    ) -> bool:
+        """Replaces the labels and weights of an update that was made when the clock read `at`."""
+        taken_back = _clone(predictions, *old) * [[1], [1], [-1]]
+        columns = np.hstack([taken_back, _clone(predictions, *new)])
+        return self._backlog.with_lock(self._queue, columns, at)
 
     def compute(self, *, window: bool = False) -> dict[str, Any]:
         """Waits for queued updates, and returns the metrics of all time or of the window."""
-        return self._tally(window).metrics()
+        metrics = self._tally(window).metrics()
+        return metrics if self._has_scores else metrics | dict.fromkeys(_OF_SCORES)
 
     def counts(self, *, window: bool = False) -> dict[str, Any]:
         """Returns the sums behind `compute`, which can be added to other processes' sums."""
@@ -118,13 +135,13 @@ class QualityMetrics:
         caught_up.wait()
         return self._history.with_lock(_History.tally, window, self._clock())
 
-    def _queue(self, backlog: _Backlog, columns: Floats) -> bool:
+    def _queue(self, backlog: _Backlog, columns: Floats, at: float) -> bool:
         # The thread exits when idle, because a server keeps the metrics of old versions too.
         if not backlog.has_thread:
             threading.Thread(target=self._work, name="embserve-quality", daemon=True).start()
             backlog.has_thread = True
         if admitted := backlog.admit(columns.shape[1]):
-            self._jobs.put((columns, self._clock()))
+            self._jobs.put((columns, at))
         return admitted
 
     def _set_when_idle(self, backlog: _Backlog, caught_up: threading.Event) -> None:
@@ -175,7 +192,7 @@ def _clone(*arguments: ArrayLike | torch.Tensor | None) -> Floats:
     for index, (name, limit) in enumerate([("predictions", 1), ("labels", 1), ("weights", 1e39)]):
         if not (lowest[index] >= 0 and highest[index] <= limit):
             raise ValueError(f"{name} must lie between 0 and {limit}")
-    return columns
+    return np.abs(columns, out=columns)  # A weight of -0.0 would take a row back.
 
 
 def _on_host(values: ArrayLike | torch.Tensor) -> ArrayLike:

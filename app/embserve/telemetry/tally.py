@@ -25,6 +25,7 @@ class Tally:
     bins: Floats = field(default_factory=lambda: np.zeros((2, BINS)))
 
     def add(self, predictions: Floats, labels: Floats, weights: Floats) -> None:
+        """A negative weight takes back a row that was added before."""
         clipped = predictions.clip(_EPSILON, 1 - _EPSILON)
         log_hit, log_miss = np.log(clipped), np.log1p(-clipped)
         positive, negative = weights * labels, weights * (1 - labels)
@@ -32,7 +33,7 @@ class Tally:
         index = place.clip(0, BINS - 1).astype(np.intp)
         np.add.at(self.bins[0], index, positive)
         np.add.at(self.bins[1], index, negative)
-        self.rows += len(labels)
+        self.rows += len(labels) - 2 * int(np.signbit(weights).sum())
         self.predicted += float((weights * predictions).sum())
         self.log_loss -= float((positive * log_hit + negative * log_miss).sum())
 
@@ -46,7 +47,8 @@ class Tally:
 
     def metrics(self) -> dict[str, Any]:
         """Returns the metrics. An undefined one, such as the AUC without any positives, is None."""
-        positives, negatives = (float(weights.sum()) for weights in self.bins)
+        # Rounding can leave a bin just below zero once its rows have been taken back.
+        positives, negatives = (max(float(weights.sum()), 0) for weights in self.bins)
         weight = positives + negatives
         auc = normalized_entropy = None
         if positives and negatives:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, model_validator
 
 from embserve.errors import suggest
 
@@ -75,29 +75,49 @@ class ItemReceipt(BaseModel):
     update: int = Field(description="A replica has this once its last_item_update reaches it.")
 
 
+def _row_of_a_reply(value: Any) -> int | str:
+    if isinstance(value, str):
+        return value
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if is_number and 0 <= value < 2**31 and value == int(value):
+        return int(value)
+    raise ValueError("send an item's key as a string, or a position from 0")
+
+
+Clicked = Annotated[int | str, PlainValidator(_row_of_a_reply, json_schema_input_type=int | str)]
+
+
 class Feedback(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     request_id: str = Field(description="The reply's X-Request-Id.")
     # `fail_fast` stops at the first bad value. Describing a million would block the event loop.
-    labels: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(fail_fast=True)] = Field(
-        description="One for each row returned."
+    clicked: Annotated[list[Clicked], Field(fail_fast=True)] | None = Field(
+        None, description="Strings are items' keys, and numbers are positions in the reply."
+    )
+    labels: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(fail_fast=True)] | None = (
+        Field(None, description="In place of `clicked`: one for each row returned.")
     )
     weights: (
         Annotated[list[Annotated[float, Field(ge=0, le=1e38)]], Field(fail_fast=True)] | None
     ) = None
 
     @model_validator(mode="after")
-    def _refuse_unknown_keys(self) -> Self:
+    def _check_keys(self) -> Self:
         for key in self.model_extra or ():
             raise ValueError(
                 f"unknown key {key[:100]!r}; {suggest(key[:100], Feedback.model_fields)}"
             )
+        if (self.clicked is None) == (self.labels is None):
+            raise ValueError("send either 'clicked' or 'labels'")
+        kind, count = "clicks" if self.clicked else "labels", len(self.clicked or self.labels or ())
+        if self.weights is not None and len(self.weights) != count:
+            raise ValueError(f"there are {count} {kind}, but {len(self.weights)} weights")
         return self
 
 
 class FeedbackReceipt(BaseModel):
-    counted: bool = Field(description="False for a repeat.")
+    counted: bool = Field(description="False for what this replica knows to be a repeat.")
 
 
 class Tensor(BaseModel):
@@ -118,6 +138,7 @@ class InferParameters(BaseModel):
     top_k: int | None = Field(None, description="Return only the best rows, with their `index`.")
     top_k_by: str | None = Field(None, description="The output to rank by; by default the first.")
     trace: bool = False
+    explain: bool = Field(False, description="Say what the model made of each input.")
     binary_data_output: bool = False
 
 
@@ -133,6 +154,7 @@ class InferReply(BaseModel):
     model_version: str
     id: str | None = None
     outputs: list[Tensor]
+    explanation: dict[str, Any] | None = None
     trace: dict[str, Any] | None = None
 
 
@@ -144,10 +166,12 @@ class PredictRequest(BaseModel):
     outputs: list[str] | None = None
     timeout: int | None = Field(None, description="Microseconds.")
     trace: bool = False
+    explain: bool = Field(False, description="Say what the model made of each input.")
 
 
 class PredictReply(BaseModel):
     predictions: list[Any]
+    explanation: dict[str, Any] | None = None
     trace: dict[str, Any] | None = None
 
 
@@ -166,6 +190,7 @@ class RecommendRequest(BaseModel):
     exact: bool = Field(False, description="Search every item.")
     timeout: int | None = Field(None, description="Microseconds.")
     trace: bool = False
+    explain: bool = Field(False, description="Say what the model made of each input.")
 
 
 class RecommendedItem(BaseModel):
@@ -177,6 +202,7 @@ class RecommendedItem(BaseModel):
 
 class RecommendReply(BaseModel):
     items: list[RecommendedItem]
+    explanation: dict[str, Any] | None = None
     trace: dict[str, Any] | None = None
 
 

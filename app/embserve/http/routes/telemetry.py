@@ -1,4 +1,4 @@
-"""Metrics, traces, feedback and quality. Handlers that may block run on FastAPI's threads."""
+"""Metrics, traces and quality. Handlers that may block run on FastAPI's threads."""
 
 from typing import Annotated, Any
 
@@ -7,8 +7,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
 from embserve.errors import ErrorKind, RequestError
-from embserve.http.routes import schemas
-from embserve.http.routes.router import Router, TheService, read_json
+from embserve.http.routes.router import Router, TheService
 
 router = Router()
 
@@ -36,22 +35,6 @@ async def trace(request_id: str, service: TheService) -> Response:
             ErrorKind.NOT_FOUND,
         )
     return Response(found, media_type="application/json")
-
-
-@router.of_model("POST", "/feedback", openapi_extra=schemas.request_body(schemas.Feedback))
-async def feedback(name: str, request: Request, service: TheService) -> schemas.FeedbackReceipt:
-    """Gives the labels for an earlier reply. They count for the version that answered."""
-    given, version = await read_json(request, schemas.Feedback), request.path_params.get("version")
-    if given.weights is not None and len(given.weights) != len(given.labels):
-        raise RequestError(
-            f"there are {len(given.labels)} labels, but {len(given.weights)} weights"
-        )
-    if not service.scoreboard.has_scores(name):
-        service.repository.find(name)  # Raises if there is no such model.
-        message = f"model {name!r} takes no feedback: import it with a `score` in its spec"
-        raise RequestError(message, ErrorKind.NOT_FOUND)
-    counted = service.scoreboard.count(name, version, given.request_id, given.labels, given.weights)
-    return schemas.FeedbackReceipt(counted=counted)
 
 
 @router.of_model("GET", "/quality")

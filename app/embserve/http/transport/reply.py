@@ -24,5 +24,7 @@ def reply_to(exchange: Exchange, caller: Caller) -> tuple[int, Headers, bytes]:
     else:
         status, body, headers = 200, exchange.body, [JSON]
     headers += (b"content-length", b"%d" % len(body)), (b"x-request-id", exchange.request_id)
+    if exchange.version:
+        headers.append((b"x-model-version", exchange.version))
     caller.model, caller.reply_bytes = exchange.model, len(body)
     return status, headers, body

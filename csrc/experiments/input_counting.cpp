@@ -1,0 +1,62 @@
+#include "experiments/input_counting.h"
+
+#include <cmath>
+
+#include "experiments/fates.h"
+
+namespace embserve {
+namespace {
+
+// A wider input, such as an embedding, counts as one column, which bounds the number of series.
+constexpr int64_t kMostCountedColumns = 256;
+
+std::vector<InputCounts> blank_counts(const InputSpec& spec) {
+  const bool is_bucketed = spec.mapping && spec.mapping->kind == IdMapping::kBuckets;
+  InputCounts blank{.has_sum = is_bucketed || !names_rows(spec)};
+  const Shape row = spec.row_shape.value_or(Shape{});
+  const int64_t width = row.rank() ? row[row.rank() - 1] : 1;
+  if (names_rows(spec) || width < 1 || width > kMostCountedColumns) return {blank};
+  std::vector<InputCounts> columns(width, blank);
+  for (int64_t i = 0; i < width; ++i) columns[i].column = std::to_string(i);
+  return columns;
+}
+
+}  // namespace
+
+void count_input(const Inputs& inputs, int input, std::string_view name) {
+  const InputSpec& spec = inputs.schema().inputs[input];
+  std::vector<InputCounts> columns = blank_counts(spec);
+  if (!inputs[input].values) {
+    for (InputCounts& counts : columns) counts.all = counts.missing = inputs.rows();
+    return inputs.schema().stats->add_input(name, std::move(columns));
+  }
+  const InputRows sent = inputs.sent(input);
+  const std::vector<Fate> fates = fates_of(inputs, input);
+  std::vector<double> numbers(spec.takes_text() ? 0 : fates.size());
+  if (!numbers.empty()) widen(sent.values, numbers.data());
+  for (int64_t row = 0; row < sent.count; ++row) {
+    // A default is one shared row, but it stands for a value that each row has left out.
+    const bool is_default = sent.origin(row) == Origin::kDefault;
+    const int64_t times = is_default && sent.count == 1 ? inputs.rows() : 1;
+    if (is_default || sent.start(row) == sent.start(row + 1)) {
+      for (InputCounts& counts : columns) counts.all += times, counts.missing += times;
+      continue;
+    }
+    for (int64_t i = sent.start(row); i < sent.start(row + 1); ++i) {
+      InputCounts& counts = columns[i % columns.size()];
+      ++counts.all;
+      counts.clipped += fates[i] == Fate::kClipped;
+      counts.unknown += fates[i] == Fate::kUnknown;
+      if (numbers.empty()) continue;
+      if (fates[i] == Fate::kFilled || !std::isfinite(numbers[i])) {
+        ++counts.missing;
+      } else {
+        counts.zero += numbers[i] == 0;
+        counts.sum += numbers[i];
+      }
+    }
+  }
+  inputs.schema().stats->add_input(name, std::move(columns));
+}
+
+}  // namespace embserve

@@ -1,0 +1,49 @@
+// The columns in which one version's replies are logged. Their types come from the model alone, so
+// that all files agree on them whatever the requests hold.
+#pragma once
+
+#include <set>
+
+#include "schema/schema.h"
+
+namespace embserve {
+
+struct LogField {
+  std::string name;
+  DType dtype;
+  int depth;  // How many levels of lists hold the values. At 0, a row is one bare value.
+};
+
+// A form never changes, and any thread may use it. It keeps no part of the model in memory.
+struct LogForm : std::enable_shared_from_this<LogForm> {
+  using Names = std::set<std::string, std::less<>>;
+
+  // Every form starts with these fields. The last two go to the log's feedback.
+  enum Common {
+    kId,
+    kTime,
+    kRoute,
+    kSplit,
+    kUnit,
+    kPosition,
+    kItem,
+    kProbability,
+    kLabel,
+    kWeight
+  };
+  enum Stage { kMain, kQuery };
+  static constexpr int kNone = -1;
+
+  // An inference has only a `main` model. A recommendation has a query model, a ranker as its
+  // `main`, or both.
+  LogForm(const Schema* main, const Schema* query, bool recommends, const Names& omitted);
+
+  std::string model, version;
+  std::vector<LogField> fields;
+  // The field of each input of each stage, or kNone. An input's weights have the next field.
+  std::vector<int> inputs[2];
+  int first_output;
+  int score = kNone;  // The field for a recommendation's own score.
+};
+
+}  // namespace embserve
