@@ -41,7 +41,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS
   csrc/base/*.cpp csrc/telemetry/*.cpp csrc/tables/*.cpp csrc/dense/*.cpp csrc/schema/*.cpp
   csrc/catalog/*.cpp csrc/retrieval/*.cpp csrc/request/*.cpp csrc/batch/*.cpp csrc/wire/*.cpp
   csrc/experiments/*.cpp csrc/cluster/*.cpp csrc/runtime/*.cpp csrc/recommend/*.cpp
-  csrc/link/*.cpp csrc/serving/*.cpp)
+  csrc/parquet/*.cpp csrc/link/*.cpp csrc/serving/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/kernel[^/]*$")
 add_library(core STATIC ${core_sources} csrc/tables/cpu/lookup.cpp)
 target_link_libraries(core PUBLIC options)

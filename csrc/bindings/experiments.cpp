@@ -5,11 +5,14 @@
 namespace embserve::bindings {
 namespace {
 
-// Moves a column's arrays to Python: its validity, levels of offsets, offsets of text, and values.
-auto arrays_of(LogColumn& column) {
-  const auto offsets = [](std::vector<int32_t>& own) { return to_array(std::move(own)); };
-  return std::tuple(to_array(std::move(column.is_valid)), convert_all(column.levels, offsets),
-                    offsets(column.text_offsets), to_array(std::move(column.values)));
+// A field's name, datatype and depth, and whether it holds times.
+using DescribedField = std::tuple<Text, Text, int, bool>;
+
+void open_file(parquet::File* self, int descriptor, const std::vector<DescribedField>& fields) {
+  new (self) parquet::File(descriptor, convert_all(fields, [](const DescribedField& field) {
+                             const auto& [name, datatype, depth, is_time] = field;
+                             return parquet::Field{name, dtype_from(datatype), depth, is_time};
+                           }));
 }
 
 }  // namespace
@@ -22,19 +25,31 @@ void bind_experiments(nb::module_& module) {
                  return std::make_shared<LogForm>(main, query, recommends, queue.omitted);
                }),
            nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg())
-      .def_ro("model", &LogForm::model)
-      .def_ro("version", &LogForm::version)
       .def_prop_ro("fields", [](const LogForm& form) {
-        return convert_all(form.fields, [](const LogField& field) {
-          return std::tuple(field.name, Text(name_of(field.dtype)), field.depth);
+        return convert_all(form.fields, [](const parquet::Field& field) {
+          return DescribedField(field.name, name_of(field.dtype), field.depth, field.is_time);
         });
       });
+
+  nb::class_<parquet::File>(module, "ParquetFile")
+      .def("__init__", open_file)
+      .def_prop_ro("size", &parquet::File::bytes)
+      .def("finish", &parquet::File::finish, WithoutGil());
 
   nb::class_<LogTable>(module, "LogTable")
       .def_prop_ro("form", [](const LogTable& table) { return table.form; })
       .def_ro("requests", &LogTable::requests)
       .def_ro("rows", &LogTable::rows)
-      .def("take_columns", [](LogTable& table) { return convert_all(table.columns, arrays_of); });
+      .def_ro("earliest_ns", &LogTable::earliest)
+      .def_prop_ro(
+          "labels",
+          [](const LogTable& own) { return nb::bytes(own.labels.data(), own.labels.size()); })
+      .def(
+          "write_to",
+          [](LogTable& table, parquet::File& file, const std::vector<size_t>& places) {
+            table.write_to(file, places);
+          },
+          WithoutGil());
 
   nb::class_<LogQueue>(module, "LogQueue")
       .def(nb::new_([](size_t most_bytes, double sample, const std::vector<Text>& omitted) {

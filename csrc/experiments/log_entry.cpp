@@ -29,8 +29,15 @@ void write_sizes(const Shape& row, int depth, int32_t* sizes) {
 
 }  // namespace
 
-LogEntry::LogEntry(std::shared_ptr<const LogForm> own_form) : form(std::move(own_form)) {
+LogEntry::LogEntry(std::shared_ptr<const LogForm> own_form, const Context& context)
+    : form(std::move(own_form)), id(context.id), time(context.started) {
   reserve(form->fields.size() * kUsualFieldBytes);
+  const std::array<char, 32> digits = id.hex();
+  const int64_t microseconds = time / 1000;
+  add(LogForm::kId, std::string_view(digits.data(), digits.size()));
+  add(LogForm::kTime, DType::kInt64, {1}, &microseconds);
+  add(LogForm::kModel, form->model);
+  add(LogForm::kVersion, form->version);
 }
 
 void LogEntry::reserve(size_t capacity) {
@@ -47,7 +54,6 @@ T* LogEntry::grow(size_t count) {
 }
 
 void LogEntry::add(int field, std::string_view text) { add(field, DType::kBytes, {1}, &text); }
-void LogEntry::add(int field, int64_t number) { add(field, DType::kInt64, {1}, &number); }
 
 void LogEntry::add(int field, DType dtype, const Shape& shape, const void* data) {
   add(field, {{"", dtype, dtype, shape, static_cast<const std::byte*>(data)}, shape[0]}, false);
@@ -57,7 +63,7 @@ void LogEntry::add(int field, const InputRows& given, bool follows_request) {
   const auto is_sent = [](Origin origin) { return origin == Origin::kRequest; };
   const int64_t nulls = std::ssize(given.origins) - std::ranges::count_if(given.origins, is_sent);
   if (nulls == given.count) return;
-  const auto& [name, dtype, depth] = form->fields[field];
+  const auto& [name, dtype, depth, is_time] = form->fields[field];
   *grow<Head>(1) = {field, static_cast<int32_t>(given.count), follows_request, nulls > 0};
   if (nulls) {
     bool* const is_null = grow<bool>(given.count);
@@ -72,7 +78,7 @@ void LogEntry::add(int field, const InputRows& given, bool follows_request) {
   const size_t before_values = size_;
   if (dtype == DType::kBytes) {
     add_texts(given.values);
-  } else if (dtype == given.values.dtype) {
+  } else if (dtype == given.values.dtype && dtype != DType::kBool) {
     const size_t bytes = count * size_of(dtype);
     std::copy_n(given.values.data, bytes, grow<std::byte>(bytes));
   } else if (dtype == DType::kFp64) {
@@ -117,7 +123,7 @@ void LogEntry::add_inputs(const Inputs& inputs, LogForm::Stage stage) {
 
 LogEntry::Cells LogEntry::take(const std::byte*& next) const {
   const Head head = *take_array<Head>(next, 1);
-  const auto& [name, dtype, depth] = form->fields[head.field];
+  const auto& [name, dtype, depth, is_time] = form->fields[head.field];
   Cells cells{head.field, head.follows_request, head.rows, {}, {}, {}, {}, {}};
   if (head.has_nulls) cells.is_null = take_array<bool>(next, head.rows);
   if (depth > 1) cells.sizes = take_array<int32_t>(next, depth);

@@ -4,6 +4,7 @@
 
 #include "experiments/log_form.h"
 #include "request/inputs.h"
+#include "telemetry/context.h"
 
 namespace embserve {
 
@@ -22,11 +23,10 @@ class LogEntry {
     const std::byte* values;
   };
 
-  explicit LogEntry(std::shared_ptr<const LogForm> form);
+  LogEntry(std::shared_ptr<const LogForm> form, const Context& context);
 
-  // These two add a value that every row shares.
+  // Adds a text that every row shares.
   void add(int field, std::string_view text);
-  void add(int field, int64_t number);
   // Adds a field's rows. A row that the request didn't send becomes null.
   void add(int field, const InputRows& rows, bool follows_request);
   // These two add a field of the reply, whose first dimension is the reply's rows.
@@ -48,7 +48,10 @@ class LogEntry {
   }
 
   const std::shared_ptr<const LogForm> form;
-  int64_t rows = 0;            // Those of the reply.
+  const RequestId id;
+  const Nanos time;
+  std::shared_ptr<const Labels> labels;  // Those that came with the request, if any did.
+  int64_t rows = 0;                      // Those of the reply.
   std::vector<int64_t> order;  // The request's row for each of the reply's, if `top_k` chose them.
 
  private:

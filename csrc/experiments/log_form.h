@@ -4,32 +4,27 @@
 
 #include <set>
 
+#include "parquet/column.h"
 #include "schema/schema.h"
 
 namespace embserve {
-
-struct LogField {
-  std::string name;
-  DType dtype;
-  int depth;  // How many levels of lists hold the values. At 0, a row is one bare value.
-};
 
 // A form never changes, and any thread may use it. It keeps no part of the model in memory.
 struct LogForm : std::enable_shared_from_this<LogForm> {
   using Names = std::set<std::string, std::less<>>;
 
-  // Every form starts with these fields. The last two go to the log's feedback.
+  // Every form starts with these fields.
   enum Common {
     kId,
     kTime,
+    kModel,
+    kVersion,
     kRoute,
     kSplit,
     kUnit,
     kPosition,
     kItem,
-    kProbability,
-    kLabel,
-    kWeight
+    kProbability
   };
   enum Stage { kMain, kQuery };
   static constexpr int kNone = -1;
@@ -39,7 +34,7 @@ struct LogForm : std::enable_shared_from_this<LogForm> {
   LogForm(const Schema* main, const Schema* query, bool recommends, const Names& omitted);
 
   std::string model, version;
-  std::vector<LogField> fields;
+  std::vector<parquet::Field> fields;
   // The field of each input of each stage, or kNone. An input's weights have the next field.
   std::vector<int> inputs[2];
   int first_output;

@@ -7,22 +7,19 @@
 namespace embserve {
 namespace {
 
-// Larger groups no longer fit the processor's cache, and smaller ones cost more Python.
-constexpr size_t kRowGroupBytes = 8 << 20;
+// Entries are taken in small batches, while the processor's cache still has them.
+constexpr size_t kBatchBytes = 256 << 10, kRowGroupBytes = 16 << 20;
 
 }  // namespace
 
-double LogQueue::group_bytes() const { return std::min(kRowGroupBytes, most_bytes_ / 4); }
+double LogQueue::batch_bytes() const { return std::min(kBatchBytes, most_bytes_ / 4); }
 
 std::shared_ptr<LogEntry> LogQueue::begin(std::shared_ptr<const LogForm> form,
                                           const Context& context, std::string_view route,
                                           const Split* split,
                                           const std::optional<std::string>& unit) const {
   if ((context.id.random >> 11) * 0x1p-53 >= sample_) return nullptr;
-  auto entry = std::make_shared<LogEntry>(std::move(form));
-  const std::array<char, 32> id = context.id.hex();
-  entry->add(LogForm::kId, std::string_view(id.data(), id.size()));
-  entry->add(LogForm::kTime, context.started / 1000);
+  auto entry = std::make_shared<LogEntry>(std::move(form), context);
   entry->add(LogForm::kRoute, route);
   if (split) entry->add(LogForm::kSplit, split->text);
   if (split && unit) {
@@ -34,38 +31,48 @@ std::shared_ptr<LogEntry> LogQueue::begin(std::shared_ptr<const LogForm> form,
 
 void LogQueue::push(std::shared_ptr<const LogEntry> entry) {
   const double bytes = entry->expanded_bytes();
-  const bool fills_group = state_.with([&](State& state) {
+  const bool fills_batch = state_.with([&](State& state) {
     if (state.bytes + bytes > most_bytes_) return ++dropped_, false;
     state.entries.push_back(std::move(entry));
-    return std::exchange(state.bytes, state.bytes + bytes) < group_bytes() &&
-           state.bytes >= group_bytes();
+    return std::exchange(state.bytes, state.bytes + bytes) < batch_bytes() &&
+           state.bytes >= batch_bytes();
   });
-  if (fills_group) filled_.notify_one();
+  if (fills_batch) filled_.notify_one();
 }
 
-std::vector<LogTable> LogQueue::take(Nanos until) {
-  std::vector<std::shared_ptr<const LogEntry>> taken;
+LogQueue::Entries LogQueue::take_batch(Nanos until) {
   const auto due = [&](const State& state) {
-    return state.is_closed || state.bytes >= group_bytes() ? 0 : until;
+    return state.is_closed || state.bytes >= batch_bytes() ? 0 : until;
   };
-  state_.at(filled_, due, [&](State& state) {
-    for (double bytes = 0; bytes < group_bytes() && !state.entries.empty();) {
+  return state_.at(filled_, due, [&](State& state) {
+    Entries taken;
+    for (double bytes = 0; bytes < 2 * kBatchBytes && !state.entries.empty();) {
       const double own = state.entries.front()->expanded_bytes();
       bytes += own, state.bytes -= own;
       taken.push_back(std::move(state.entries.front()));
       state.entries.pop_front();
     }
+    return taken;
   });
-  std::vector<LogTable> tables;
+}
+
+std::vector<std::unique_ptr<LogTable>> LogQueue::take(Nanos until) {
+  std::vector<std::unique_ptr<LogTable>> tables;
+  size_t requests = 0;
   try {
-    for (auto& entry : taken) {
-      const auto table = std::ranges::find(tables, entry->form, &LogTable::form);
-      (table == tables.end() ? tables.emplace_back(entry->form) : *table).append(*entry);
-      entry.reset();
+    for (double bytes = 0; bytes <= std::min(kRowGroupBytes, most_bytes_ / 4);) {
+      const Entries entries = take_batch(until);
+      requests += entries.size();
+      if (entries.empty()) break;
+      for (const auto& entry : entries) {
+        const auto own = std::ranges::find(tables, entry->form, &LogTable::form);
+        (own == tables.end() ? tables.emplace_back(new LogTable(entry->form)) : *own)
+            ->append(*entry);
+        bytes += entry->expanded_bytes();
+      }
     }
-    for (LogTable& table : tables) table.finish();
   } catch (const std::bad_alloc&) {
-    dropped_ += taken.size();
+    dropped_ += requests;
     return {};
   }
   return tables;

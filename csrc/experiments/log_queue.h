@@ -26,7 +26,7 @@ class LogQueue : public std::enable_shared_from_this<LogQueue> {
 
   // Waits until there are entries for a row group, or the monotonic clock reaches `until`, or the
   // queue is closed. Returns a table for each form. Only one thread may call it.
-  std::vector<LogTable> take(Nanos until);
+  std::vector<std::unique_ptr<LogTable>> take(Nanos until);
   // Returns whether the queue is closed and empty.
   bool has_ended() const;
   void close();
@@ -34,13 +34,15 @@ class LogQueue : public std::enable_shared_from_this<LogQueue> {
   const LogForm::Names omitted;
 
  private:
+  using Entries = std::vector<std::shared_ptr<const LogEntry>>;
   struct State {
     std::deque<std::shared_ptr<const LogEntry>> entries;
     double bytes = 0;
     bool is_closed = false;
   };
 
-  double group_bytes() const;
+  double batch_bytes() const;
+  Entries take_batch(Nanos until);
 
   const size_t most_bytes_;
   const double sample_;

@@ -1,80 +1,84 @@
 #include "experiments/log_table.h"
 
-#include <numeric>
+#include <algorithm>
+
+#include "base/json_writer.h"
 
 namespace embserve {
 namespace {
 
-// Appends the ends of the runs from `begin` to `end`, moved so that they continue `offsets`.
-void continue_offsets(std::vector<int32_t>& offsets, const int32_t* starts, int64_t begin,
-                      int64_t end) {
-  const int32_t shift = offsets.back() - starts[begin];
-  for (int64_t i = begin + 1; i <= end; ++i) offsets.push_back(starts[i] + shift);
+// Adds the cells' rows from `begin` to `end`, of which only a single one may be null.
+void add_cells(parquet::Column& column, DType dtype, const LogEntry::Cells& cells, int64_t begin,
+               int64_t end) {
+  if (cells.is_null && cells.is_null[begin]) return column.add_nulls(1);
+  if (cells.sizes) {
+    for (int64_t row = begin; row < end; ++row) column.add_nested_row(cells.sizes);
+  } else {
+    cells.starts ? column.add_lists({cells.starts + begin, cells.starts + end + 1})
+                 : column.add_bare_rows(end - begin);
+  }
+  if (cells.starts) begin = cells.starts[begin], end = cells.starts[end];
+  if (!cells.text_starts) {
+    return column.add_numbers(cells.values + begin * size_of(dtype), end - begin);
+  }
+  const auto* const text = reinterpret_cast<const char*>(cells.values);
+  for (int64_t i = begin; i < end; ++i) {
+    column.add_text({text + cells.text_starts[i], text + cells.text_starts[i + 1]});
+  }
 }
 
 }  // namespace
 
-LogColumn::LogColumn(const LogField& field)
-    : dtype(field.dtype), levels(field.depth, {0}), text_offsets(dtype == DType::kBytes, 0) {}
-
-void LogColumn::append(const LogEntry::Cells& cells, int64_t begin, int64_t end) {
-  rows += end - begin;
-  if (nulls) is_valid.resize(rows, true);
-  if (levels.size() == 1) continue_offsets(levels[0], cells.starts, begin, end);
-  for (int64_t level = 0, lists = end - begin; cells.sizes && level < std::ssize(levels);
-       lists *= cells.sizes[level++]) {
-    for (int64_t i = 0; i < lists; ++i) {
-      levels[level].push_back(levels[level].back() + cells.sizes[level]);
-    }
-  }
-  if (cells.starts) begin = cells.starts[begin], end = cells.starts[end];
-  int64_t first = begin * size_of(dtype), last = end * size_of(dtype);
-  if (cells.text_starts) {
-    continue_offsets(text_offsets, cells.text_starts, begin, end);
-    first = cells.text_starts[begin], last = cells.text_starts[end];
-  }
-  const auto* const bytes = reinterpret_cast<const uint8_t*>(cells.values);
-  values.insert(values.end(), bytes + first, bytes + last);
-}
-
-void LogColumn::fill_with_nulls(int64_t until) {
-  const int64_t count = until - rows;
-  if (count == 0) return;
-  is_valid.resize(rows, true);
-  is_valid.resize(until, false);
-  nulls += count, rows = until;
-  std::vector<int32_t>& offsets = levels.empty() ? text_offsets : levels[0];
-  offsets.empty() ? values.resize(until * size_of(dtype))
-                  : offsets.resize(until + 1, int32_t{offsets.back()});
-}
-
 LogTable::LogTable(std::shared_ptr<const LogForm> own_form)
-    : form(std::move(own_form)), columns(form->fields.begin(), form->fields.end()) {}
+    : form(std::move(own_form)), columns_(form->fields.begin(), form->fields.end()) {}
 
 void LogTable::append(const LogEntry& entry) {
   entry.for_each_field([&](const LogEntry::Cells& cells) {
-    LogColumn& column = columns[cells.field];
-    column.fill_with_nulls(rows);
+    parquet::Column& column = columns_[cells.field];
+    const DType dtype = form->fields[cells.field].dtype;
+    column.add_nulls(rows - column.rows());
     const bool is_picked = cells.follows_request && !entry.order.empty();
-    if (cells.rows == entry.rows && !is_picked && !cells.is_null) {
-      return column.append(cells, 0, entry.rows);
-    }
-    for (int64_t row = 0; row < entry.rows; ++row) {
-      const int64_t own = cells.rows == 1 ? 0 : is_picked ? entry.order[row] : row;
-      cells.is_null&& cells.is_null[own] ? column.fill_with_nulls(column.rows + 1)
-                                         : column.append(cells, own, own + 1);
+    if (cells.rows == 1) {
+      const parquet::Column::Mark before = column.mark();
+      add_cells(column, dtype, cells, 0, 1);
+      if (entry.rows > 1) column.repeat_row(before, entry.rows - 1);
+    } else if (is_picked || cells.is_null) {
+      for (int64_t row = 0; row < entry.rows; ++row) {
+        const int64_t own = is_picked ? entry.order[row] : row;
+        add_cells(column, dtype, cells, own, own + 1);
+      }
+    } else {
+      add_cells(column, dtype, cells, 0, entry.rows);
     }
   });
-  LogColumn& positions = columns[LogForm::kPosition];
-  positions.values.resize((positions.rows += entry.rows) * sizeof(int32_t));
-  int32_t* const first = reinterpret_cast<int32_t*>(positions.values.data()) + rows;
-  std::iota(first, first + entry.rows, 0);
+  if (entry.labels) append_labels(entry);
+  earliest = std::min(earliest, entry.time);
   rows += entry.rows;
   ++requests;
 }
 
-void LogTable::finish() {
-  for (LogColumn& column : columns) column.fill_with_nulls(rows);
+void LogTable::append_labels(const LogEntry& entry) {
+  const std::array<char, 32> id = entry.id.hex();
+  for (int64_t row = 0; row < entry.rows; ++row) {
+    JsonWriter json(labels);
+    json.object([&] {
+      json.key("request_id").value(std::string_view(id.data(), id.size()));
+      json.key("time").value(entry.time / 1000);
+      json.key("position").value(row);
+      json.key("label").value(entry.labels->values[row]);
+      json.key("weight").value(entry.labels->weights[row]);
+    });
+    labels += '\n';
+  }
+}
+
+void LogTable::write_to(parquet::File& file, std::span<const size_t> places) {
+  std::vector<const parquet::Column*> placed(file.fields.size());
+  for (size_t i = 0; i < columns_.size(); ++i) {
+    columns_[i].add_nulls(rows - columns_[i].rows());
+    placed.at(places[i]) = &columns_[i];
+  }
+  file.add_row_group(placed, rows);
 }
 
 }  // namespace embserve

@@ -1,5 +1,7 @@
 #include "experiments/observer.h"
 
+#include <numeric>
+
 #include "base/error.h"
 #include "experiments/explanation.h"
 #include "experiments/input_counting.h"
@@ -106,8 +108,10 @@ void Observer::see_reply(int64_t rows, std::vector<int64_t> order, std::vector<f
   }
   if (LogEntry* const entry = context_.log_entry.get()) {
     entry->add(LogForm::kProbability, shown.scores);
-    if (shown.labels) entry->add(LogForm::kLabel, shown.labels->values);
-    if (shown.labels) entry->add(LogForm::kWeight, shown.labels->weights);
+    std::vector<int32_t> positions(rows);
+    std::iota(positions.begin(), positions.end(), 0);
+    entry->add(LogForm::kPosition, DType::kInt32, {rows}, positions.data());
+    entry->labels = shown.labels;
     entry->rows = rows;
     entry->order = std::move(order);
   }

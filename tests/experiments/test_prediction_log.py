@@ -9,11 +9,13 @@ from datetime import UTC, datetime
 import duckdb
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 from embserve.errors import EmbserveError
+from embserve.experiments.log.format import PREDICTION_FIELDS
 from embserve.model.preprocessing import Buckets, Hash
 from tests.helpers.experimenting import ask, await_rows, demo_versions, put_split, rows_in
 from tests.helpers.experimenting import send_feedback as feedback
@@ -59,6 +61,7 @@ def test_a_row_is_one_returned_row_with_its_inputs_as_they_were_sent(home, logs)
         assert server.predict("home", {"instances": [{}]}).status == 400
     rows = rows_in(logs / "predictions")
     assert len(rows) == 7
+    assert pq.read_table(logs / "predictions").select(range(10)).schema == PREDICTION_FIELDS
     assert all(started <= time <= datetime.now(UTC) for time in column(rows, "time"))
 
     own = [row for row in rows if row["request_id"] == ranked.id]
@@ -152,6 +155,48 @@ def test_every_kind_of_input_and_output_keeps_its_shape(tmp_path, logs):
     assert column(rows, "output.text", binary) == [None]
 
 
+def test_random_values_read_back_exactly_in_two_readers(tmp_path, logs):
+    features = {
+        "ids": ("t", "sum", {"unknown": "skip", "weighted": True}),
+        "text": ("t", "sum", HASHED),
+        "sequence": ("t", "none"),
+    }
+    model = bare_tables({"t": T}, features)
+    inputs = [
+        replace(own, default=[]) if own.name == "text" else own for own in model.manifest.inputs
+    ]
+    store(replace(model, manifest=replace(model.manifest, inputs=tuple(inputs))), tmp_path / "m")
+    random, sent = np.random.default_rng(0), {}
+
+    def row_of(low, high):
+        ids = random.integers(low, high, random.choice([0, 1, 3, 40]), endpoint=True).tolist()
+        texts = [f"é{n}" * (n % 3) for n in random.integers(0, 700, random.integers(0, 4))]
+        row = {"ids": ids, "ids.weights": random.normal(size=len(ids)).tolist()}
+        return row | ({"text": texts} if random.random() < 0.8 else {})
+
+    with logging(tmp_path / "m", logs) as server:
+        # Each range of ids has row groups of its own, since the range decides their encoding.
+        for ends in (5, 5), (0, 1), (-9, 99_999), (2**63 - 2**31, 2**63 - 1), (-(2**63), 2**63 - 1):
+            for count in 1, 2, 9, 130:
+                rows = [row_of(*ends) for _ in range(count)]
+                shared = {"sequence": [1] * random.choice([0, 2, 9])}
+                reply = server.predict("m", {"context": shared, "instances": rows})
+                embedded = {"output.sequence": [[20, 20]] * len(shared["sequence"])}
+                for position, row in enumerate(rows):
+                    own = {f"input.{k}": v for k, v in ({"text": None} | row | shared).items()}
+                    sent[reply.id, position] = own | embedded
+            await_rows(logs / "predictions", len(sent))
+    query = duckdb.execute("from read_parquet(?)", [str(logs / "predictions" / "*")])
+    for table in pq.read_table(logs / "predictions"), pa.table(query.arrow()):
+        assert len(table) == len(sent)
+        for row in table.to_pylist():
+            assert row == row | sent[row["request_id"], row["position"]]
+    # These filters skip row groups by their bounds.
+    first = table["time"][0].as_py()
+    filters = [("model", "=", "m"), ("time", ">=", first), ("version", "<", "2")]
+    assert len(pq.read_table(logs / "predictions", filters=filters)) == len(sent)
+
+
 def test_files_agree_on_types_whatever_the_values_versions_and_models(tmp_path, logs):
     def add(model, number, features, **inputs):
         tables = bare_tables({"t": T}, features)
@@ -217,13 +262,13 @@ def test_a_sample_keeps_whole_requests_and_a_limit_removes_the_oldest_files(home
     assert (set(sizes), 20 < len(sizes) < 85) == ({2}, True)
 
     (logs / "predictions" / "0-mine.parquet").write_bytes(sampled.read_bytes())
-    with logging(home.parent, logs, log_max_bytes=20_000) as server:
+    with logging(home.parent, logs, log_max_bytes=8000) as server:
         for count in range(1, 7):
             last = server.predict("home", ask())
             wait_until(lambda n=count: server.service.log.folder.rows()["predictions"] == 2 * n)
     mine, *own = sorted((logs / "predictions").iterdir())
     assert (mine.name, sampled.exists()) == ("0-mine.parquet", False)
-    assert 10_000 < sum(path.stat().st_size for path in own) <= 20_000
+    assert 4000 < sum(path.stat().st_size for path in own) <= 8000
     assert set(pd.read_parquet(own[-1]).request_id) == {last.id}
 
 

@@ -4,12 +4,12 @@
 #include <cstdlib>
 
 #include "batch/queue.h"
+#include "experiments/log_table.h"
 #include "runtime/pipeline.h"
 #include "telemetry/stores.h"
-#include "experiments/log_table.h"
 #include "wire/call.h"
-#include "wire/unit.h"
 #include "wire/row_update.h"
+#include "wire/unit.h"
 
 namespace embserve {
 namespace {
@@ -110,12 +110,13 @@ struct Model {
 
 void run(const Model& model, const ContextGuard& guard, const Body& body) {
   deadline_in(body, *model.schema, /*opened=*/0);
-  body.format == Body::kPredict ? unit_in(body.bytes, *model.schema, model.schema->inputs[0].name)
+  body.format == Body::kPredict
+      ? unit_in(body.bytes, *model.schema, model.schema->inputs[0].name)
       : unit_in(read_tensors(body, *model.schema), *model.schema, model.schema->inputs[0].name);
   Context& context = *guard.context();
   context.is_served = true;
   context.log_entry = std::make_shared<LogEntry>(
-      std::make_shared<LogForm>(model.schema.get(), nullptr, false, LogForm::Names()));
+      std::make_shared<LogForm>(model.schema.get(), nullptr, false, LogForm::Names()), context);
   Call call(model.schema, guard.context(), body);
   call.bind({});
   call.request()->deadline = INT64_MAX;  // So that an input always takes the same path.
@@ -126,7 +127,7 @@ void run(const Model& model, const ContextGuard& guard, const Body& body) {
     Pipeline(model.plan, default_isa(), nullptr).run(batch, /*threads=*/1);
   }
   call.reply();
-  LogTable(context.log_entry->form).append(*context.log_entry);
+  if (call.rows()) LogTable(context.log_entry->form).append(*context.log_entry);
 }
 
 void serve(const Model& model, const Body& body) {

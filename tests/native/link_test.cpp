@@ -85,7 +85,8 @@ TEST(threads_of_ports_and_workers_answer_each_request_once_and_keep_nothing) {
                   nullptr,
                   Workers(2),
                   std::make_shared<LogQueue>(1 << 30, 1.0, LogForm::Names())});
-  const auto form = std::make_shared<LogForm>(fixture.schema.get(), nullptr, false, LogForm::Names());
+  const auto form =
+      std::make_shared<LogForm>(fixture.schema.get(), nullptr, false, LogForm::Names());
   const auto new_version = [&] {
     return std::make_shared<Version>(
         commons, fixture.stats, std::make_shared<Queue>(Work{8, 100}, Work{9999, 9999}),
@@ -117,7 +118,8 @@ TEST(threads_of_ports_and_workers_answer_each_request_once_and_keep_nothing) {
   int64_t logged = 0;
   std::jthread logging([&] {
     while (!commons->log->has_ended()) {
-      for (const LogTable& table : commons->log->take(monotonic_now() + 1'000'000)) logged += table.requests;
+      for (const auto& table : commons->log->take(monotonic_now() + 1'000'000))
+        logged += table->requests;
     }
   });
   std::atomic<int> wrong = 0, answered = 0, asked = 0;
@@ -168,7 +170,8 @@ TEST(splits_of_other_versions_draw_independent_users_and_a_ramp_moves_none_back)
   const auto split = [](std::string_view versions, std::vector<double> shares) {
     Split made;
     for (size_t arm = 0; arm < shares.size(); ++arm) {
-      made.arms.emplace_back(text("home ", versions, ": ", versions.substr(2 * arm, 1)), shares[arm]);
+      made.arms.emplace_back(text("home ", versions, ": ", versions.substr(2 * arm, 1)),
+                             shares[arm]);
     }
     return made;
   };

@@ -5,6 +5,7 @@ A file is written in `.pending/`, and is renamed into place once it is whole and
 
 import fcntl
 import logging
+import os
 import re
 import secrets
 import time
@@ -12,9 +13,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import BinaryIO
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from embserve.errors import EmbserveError, first_line
 from embserve.experiments.log.format import FEEDBACK, PREDICTIONS, files_in
@@ -25,8 +23,6 @@ _log = logging.getLogger("embserve.experiments")
 _OWN_NAME = re.compile(r"\d{8}T\d{12}Z-[0-9a-f]{16}\.parquet")
 _SECONDS_TO_LOCK = 5
 _SECONDS_BETWEEN_REPORTS = 60
-# Readers skip row groups by these columns. Statistics for the others would only cost time.
-_WITH_STATISTICS = ["time", "model", "version"]
 
 
 def new_name(moment: datetime | None = None) -> str:
@@ -44,9 +40,7 @@ class LogFolder:
         try:
             for kind in PREDICTIONS, FEEDBACK:
                 (path / kind).mkdir(parents=True, exist_ok=True)
-            probe, file = self.create(new_name() + ".draft")
-            with file:
-                probe.unlink()
+            Draft(self, PREDICTIONS, "").close()
         except OSError as error:
             raise EmbserveError(
                 f"--log-predictions can't write in {path}: {error.strerror}"
@@ -60,13 +54,8 @@ class LogFolder:
             fcntl.flock(file, fcntl.LOCK_EX)
         return path, file
 
-    def publish(self, draft: Path, kind: str, name: str, rows: int) -> None:
-        (self.path / kind).mkdir(exist_ok=True)
-        atomic_files.sync(draft)
-        draft.replace(self.path / kind / f"{name}.parquet")
+    def count(self, kind: str, rows: int) -> None:
         self._rows.with_lock(lambda counts: counts.update({kind: counts[kind] + rows}))
-        with atomic_files.after_commit(self.path / kind / name):
-            atomic_files.sync(self.path / kind)
 
     def rows(self) -> dict[str, int]:
         """Returns how many rows this process has added to each of the two folders."""
@@ -102,47 +91,22 @@ class LogFolder:
 
 
 class Draft:
-    """A Parquet file that is being written. One thread uses it, and must publish or discard it."""
+    """A file that is being written. One thread uses it, and must close it."""
 
-    def __init__(self, folder: LogFolder, kind: str, name: str, schema: pa.Schema) -> None:
-        self.schema, self._folder, self._kind, self._name = schema, folder, kind, name
-        self._rows = 0
-        self._path, self._lock = folder.create(new_name() + ".draft")
-        self._writer: pq.ParquetWriter | None = None
+    def __init__(self, folder: LogFolder, kind: str, name: str) -> None:
+        self._folder, self._kind, self._name = folder, kind, name
+        self._path, self.file = folder.create(new_name() + ".draft")
 
-    @property
-    def bytes(self) -> int:
-        return self._path.stat().st_size
+    def publish(self, rows: int) -> None:
+        os.fsync(self.file.fileno())
+        home = self._folder.path / self._kind
+        home.mkdir(exist_ok=True)
+        self._path.replace(path := home / f"{self._name}.parquet")
+        self._folder.count(self._kind, rows)
+        with atomic_files.after_commit(path):
+            atomic_files.sync(home)
 
-    def write(self, table: pa.Table) -> None:
-        """Adds the table as one row group."""
-        self._writer = self._writer or pq.ParquetWriter(
-            self._path,
-            self.schema,
-            use_dictionary=[own.name for own in self.schema if pa.types.is_string(own.type)],
-            write_statistics=_WITH_STATISTICS,
-        )
-        self._writer.write_table(table, row_group_size=len(table))
-        self._rows += len(table)
-
-    def publish(self) -> None:
-        if self._writer:
-            self._writer.close()
-            self._folder.publish(self._path, self._kind, self._name, self._rows)
-
-    def discard(self) -> None:
-        """Frees whatever is left of the draft. Call it after `publish` too."""
-        with suppress(OSError, pa.ArrowException):
-            if self._writer:
-                self._writer.close()
-        with suppress(OSError), self._lock:
+    def close(self) -> None:
+        """Removes the file, unless it has been published."""
+        with suppress(OSError), self.file:
             self._path.unlink(missing_ok=True)
-
-
-def add_feedback_file(folder: LogFolder, name: str, table: pa.Table) -> None:
-    draft = Draft(folder, FEEDBACK, name, table.schema)
-    try:
-        draft.write(table)
-        draft.publish()
-    finally:
-        draft.discard()

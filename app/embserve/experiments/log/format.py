@@ -43,12 +43,9 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.parquet") if not path.name.startswith("."))
 
 
-def with_type_suffix(column: str, kind: pa.DataType) -> str:
+def with_type_suffix(column: str, values: pa.DataType, depth: int) -> str:
     """Names the column for an input or output whose usual column has another type in this log."""
-    lists = ""
-    while pa.types.is_list(kind):
-        kind, lists = kind.value_type, lists + "_list"
-    return f"{column}:{kind}{lists}"
+    return f"{column}:{values}{'_list' * depth}"
 
 
 def without_type_suffix(column: str) -> str:

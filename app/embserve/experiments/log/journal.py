@@ -11,16 +11,18 @@ import queue
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
+from enum import IntEnum, auto
 from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.json
+import pyarrow.parquet as pq
 
 from embserve.experiments.log.event import Event
-from embserve.experiments.log.folder import LogFolder, add_feedback_file, new_name
-from embserve.experiments.log.format import FEEDBACK_FIELDS
+from embserve.experiments.log.folder import Draft, LogFolder, new_name
+from embserve.experiments.log.format import FEEDBACK, FEEDBACK_FIELDS
 from embserve.storage import atomic_files
 
 _MOST_WAITING = 4096
@@ -31,43 +33,62 @@ _AS_WRITTEN = FEEDBACK_FIELDS.set(1, pa.field("time", pa.int64()))
 _Waiting = tuple[bytes, Future[None]]
 
 
+class _Order(IntEnum):
+    PUBLISH = auto()
+    CLOSE = auto()
+
+
 class Journal:
-    """Any thread may call `keep` and `close`. The rest runs on the thread in `run`."""
+    """Any thread may call the public methods. The rest runs on the thread in `run`."""
 
     def __init__(self, folder: LogFolder, seconds: float) -> None:
         self._folder, self._seconds = folder, seconds
-        self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[_Waiting | _Order] = queue.SimpleQueue()
         self._open: tuple[Path, BinaryIO] | None = None
         # While journals can't be turned into files, new feedback is refused with this error.
         self._trouble: Exception | None = None
 
     def keep(self, request_id: str, events: Iterable[Event]) -> Future[None]:
         """The future succeeds once the events are on the disk. A cancelled one may keep them."""
-        kept = Future[None]()
-        if self._waiting.qsize() >= _MOST_WAITING:
-            kept.set_exception(TimeoutError())
-            return kept
         common = {"request_id": request_id, "time": time.time_ns() // 1000}
         lines = "".join(json.dumps(common | event._asdict()) + "\n" for event in events)
-        self._waiting.put((lines.encode(), kept))
+        return self._queue(lines.encode())
+
+    def keep_overdue(self, lines: bytes) -> Future[None]:
+        """Keeps lines that have had their wait already, and so go into a file at once."""
+        kept = self._queue(lines)
+        self._waiting.put(_Order.PUBLISH)
         return kept
 
     def close(self) -> None:
-        self._waiting.put(None)
+        self._waiting.put(_Order.CLOSE)
 
     def run(self) -> None:
-        is_closed = False
-        while not is_closed:
+        order = _Order.PUBLISH
+        while order is not _Order.CLOSE:
             self._publish()
-            due = time.monotonic() + (_SECONDS_BETWEEN_TRIES if self._trouble else self._seconds)
-            size = 0
-            while not is_closed and size < _LARGEST_JOURNAL_BYTES and time.monotonic() < due:
-                group = self._take_group(due)
-                is_closed = None in group
-                size += self._commit([waiting for waiting in group if waiting])
+            order = self._commit_until_due()
         self._publish()
 
-    def _take_group(self, due: float) -> list[_Waiting | None]:
+    def _queue(self, lines: bytes) -> Future[None]:
+        kept = Future[None]()
+        if self._waiting.qsize() < _MOST_WAITING:
+            self._waiting.put((lines, kept))
+        else:
+            kept.set_exception(TimeoutError("too much feedback waits for the disk"))
+        return kept
+
+    def _commit_until_due(self) -> _Order:
+        due = time.monotonic() + (_SECONDS_BETWEEN_TRIES if self._trouble else self._seconds)
+        size = 0
+        while size < _LARGEST_JOURNAL_BYTES and time.monotonic() < due:
+            group = self._take_group(due)
+            size += self._commit([own for own in group if not isinstance(own, _Order)])
+            if orders := [own for own in group if isinstance(own, _Order)]:
+                return max(orders)
+        return _Order.PUBLISH
+
+    def _take_group(self, due: float) -> list[_Waiting | _Order]:
         try:
             first = self._waiting.get(timeout=max(due - time.monotonic(), 0))
         except queue.Empty:
@@ -91,9 +112,8 @@ class Journal:
         if not self._open:
             self._open = self._folder.create(new_name() + ".journal")
             atomic_files.sync(self._folder.pending)
-        (path, file), left = self._open, memoryview(content)
-        while left:
-            left = left[file.write(left) :]
+        path, file = self._open
+        _write_all(file, content)
         os.fsync(file.fileno())
         # Another replica may have taken the journal over, or someone has deleted the folder.
         if not os.path.samestat(path.stat(), os.fstat(file.fileno())):
@@ -131,8 +151,17 @@ class Journal:
             options = pyarrow.json.ParseOptions(explicit_schema=_AS_WRITTEN)
             at_once = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
             events = pyarrow.json.read_json(pa.BufferReader(content), at_once, options)
-            add_feedback_file(self._folder, journal.stem, events.cast(FEEDBACK_FIELDS))
+            pq.write_table(events.cast(FEEDBACK_FIELDS), encoded := pa.BufferOutputStream())
+            with closing(Draft(self._folder, FEEDBACK, journal.stem)) as draft:
+                _write_all(draft.file, encoded.getvalue())
+                draft.publish(len(events))
         journal.unlink(missing_ok=True)
+
+
+def _write_all(file: BinaryIO, content: bytes) -> None:
+    left = memoryview(content)
+    while left:
+        left = left[file.write(left) :]
 
 
 def _rename_as_closed(journal: Path) -> None:

@@ -36,7 +36,9 @@ class PredictionLog:
         self.queue = _native.LogQueue(queue_bytes, sample, list(omitted))
         seconds = flush_seconds * _SHARE_FOR_WAITING
         self.journal = Journal(self.folder, seconds)
-        self._writer = PredictionWriter(self.folder, self.queue, self.columns, seconds)
+        self._writer = PredictionWriter(
+            self.folder, self.queue, self.columns, self.journal, seconds
+        )
         self._threads = [
             threading.Thread(target=job.run, name=f"embserve-{name}", daemon=True)
             for name, job in (("predictions", self._writer), ("feedback", self.journal))
@@ -48,12 +50,13 @@ class PredictionLog:
 
     def stop(self) -> None:
         """Writes all that is waiting. Call it after the last reply."""
-        self.queue.close()
-        self.journal.close()
         deadline = time.monotonic() + _SECONDS_TO_STOP
-        for thread in self._threads:
-            if thread.is_alive():
-                thread.join(max(deadline - time.monotonic(), 0))
+        # The writer ends first, because it passes the requests' own labels to the journal.
+        for thread, close in zip(
+            self._threads, (self.queue.close, self.journal.close), strict=True
+        ):
+            close()
+            thread.join(max(deadline - time.monotonic(), 0))
         if any(thread.is_alive() for thread in self._threads):
             _log.error("the disk is too slow, so the last predictions are dropped")
 
