@@ -1,9 +1,13 @@
 import gzip
 import json
+from datetime import UTC, datetime
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from embserve.errors import EmbserveError
+from embserve.loadgen import logged
 from embserve.loadgen.bodies import rows_in
 from embserve.loadgen.replay import Recording
 from embserve.loadgen.scenario import Scenario
@@ -117,3 +121,103 @@ def test_a_replay_is_described_as_it_was(loadtest, real, tmp_path):
     for text in run.printed, page.read_text():
         assert f"1 replayed from {file}, for the :predict route; 200 rows each" in text
         assert "may measure the cache" in text and "uniform" not in text
+
+
+def request(name, second, *rows, model="m", **shared):
+    """Returns a request's rows in a log. A row's `item` is that column, and the rest are inputs."""
+    time = datetime.fromtimestamp(second, UTC)
+    return [
+        {"request_id": name, "time": time, "model": model, "position": position, **shared}
+        | {key if key == "item" else f"input.{key}": value for key, value in row.items()}
+        for position, row in enumerate(rows)
+    ]
+
+
+def write_log(file, rows, **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    names = dict.fromkeys(name for row in rows for name in row)
+    pq.write_table(pa.table({n: [row.get(n) for row in rows] for n in names}), file, **options)
+    return file
+
+
+def replayed(path, key="sku", **settings):
+    bodies = logged.LoggedRequests(path, Scenario(model="m", **settings)).bodies(key)
+    return [json.loads(own.content, parse_constant=str) for own in bodies]
+
+
+def test_a_log_becomes_its_requests_in_order_of_time(tmp_path):
+    user = {"user": ["u1"], "dense": [float("nan"), 1.0], "tags": ["a"]}
+    rows = [user | {"item": "k1", "tags.weights": [1.0]}, user | {"item": "k2", "genre": "War"}]
+    ranked = request("b", 1, *rows, route="infer")
+    picked = request("a", 3, *[{"user": ["u2"], "item": "k1"}] * 3, route="recommend")
+    other = request("c", 0, {"x": 1}, model="other")
+    write_log(tmp_path / "predictions" / "1.parquet", picked + other + ranked[::-1])
+    # A later file has no `route`, and two other types for `user`.
+    later = request("d", 2, {"user:int64": 7, "sku": 5, "item": "5"}) + request(
+        "e", 4, {"user": ""}
+    )
+    write_log(tmp_path / "predictions" / "2.parquet", later)
+    (tmp_path / "predictions" / ".3.parquet").write_text("half written")
+    expected = [
+        {
+            "context": {"user": ["u1"], "dense": ["NaN", 1.0]},
+            "instances": [
+                {"tags": ["a"], "tags.weights": [1.0], "sku": "k1"},
+                {"tags": ["a"], "genre": "War", "sku": "k2"},
+            ],
+        },
+        {"instances": [{"user": 7, "sku": 5}]},
+        {"context": {"user": ["u2"]}, "top_k": 3},
+        {"instances": [{"user": ""}]},
+    ]
+    assert replayed(tmp_path) == replayed(tmp_path / "predictions") == expected
+    assert replayed(tmp_path / "predictions" / "2.parquet") == expected[1::2]
+    assert replayed(tmp_path, recommend=True) == [expected.pop(2)]
+    assert replayed(tmp_path, recommend=False) == expected
+    assert "sku" not in replayed(tmp_path, key=None)[0]["instances"][0]
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_REQUESTS", 2), ("MOST_BYTES", 1)])
+def test_a_large_log_gives_whole_requests_from_its_newest_files(
+    tmp_path, monkeypatch, limit, value
+):
+    monkeypatch.setattr(logged, limit, value)
+    (tmp_path / "1.parquet").write_text("never opened")
+    rows = [r for n in range(9) for r in request(f"r{n}", n, *({"x": x} for x in range(700)))]
+    write_log(tmp_path / "2.parquet", rows)
+    assert [len(own["instances"]) for own in replayed(tmp_path)] == [700, 700]
+    (warning,) = logged.LoggedRequests(tmp_path, Scenario(model="m")).warnings()
+    assert "replays 2 requests" in warning
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "message"),
+    [
+        (None, [], "holds no Parquet files"),
+        (b"PAR1 cut off", [], "1.parquet can't be read as a log"),
+        ([{"request_id": "a", "label": 1}], [], "no column 'time': give a prediction log"),
+        (request("a", 0, {}, model="mm"), [], "no requests to model 'm'; did you mean 'mm'"),
+        (request("a", 0, {}), ["--recommend"], "that can be replayed with --recommend"),
+        (request("a", 0, {"x": b"1"}), [], "an input with no JSON form"),
+        (request("a", 0, {}), ["--binary"], "--binary applies only to the infer route"),
+        (request("a", 0, {}), ["--input-data", "-"], "in place of the prediction log"),
+    ],
+)
+def test_a_log_that_cannot_be_replayed_is_refused(loadtest, tmp_path, rows, flags, message):
+    file = tmp_path / "log" / "1.parquet"
+    file.parent.mkdir()
+    if rows:
+        file.write_bytes(rows) if type(rows) is bytes else write_log(file, rows)
+    with FakeServer() as server, pytest.raises(EmbserveError, match=message):
+        loadtest(server.url, "--requests", file.parent, *flags)
+
+
+def test_a_server_takes_the_requests_of_a_log(loadtest, real, tmp_path):
+    # The demo needs an `item`, so only its key under the server's name for it gets an answer.
+    rows = [{"user": ["u1"], "item": key} for key in ("m1", "m2", "m2")]
+    log = request("a", 0, *rows, model="demo") + request("b", 1, *rows[1:], model="demo")
+    log += request("c", 2, *rows, model="demo", route="recommend")
+    file = write_log(tmp_path / "log", log)
+    run = loadtest(real.address, "--requests", file, "--rate", 100, model="demo")
+    assert (run.status, run.json["errors"]) == (0, {})
+    assert run.json["workload"]["routes"] == {"predict": 2, "recommend": 1}

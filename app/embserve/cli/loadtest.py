@@ -20,7 +20,7 @@ _PANELS = {"model": "Server", "requests": "Requests", "rate": "Load", "max_p50":
 _METAVARS = {
     "NAME": ("model", "output"),
     "INPUT": ("shared",),
-    "FILE": ("requests",),
+    "PATH": ("requests",),
     "JSON": ("recommend_with",),
     "uniform|zipf": ("ids",),
     "[INPUT=]N": ("bag_length", "id_count"),

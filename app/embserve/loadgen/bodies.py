@@ -50,8 +50,8 @@ def encode(request: Request, route: Route, binary: bool) -> Body:
     return Body(b"".join([text, *tensors]), headers, route, rows)
 
 
-def compact(request: Request) -> bytes:
-    return _compact_json(request).encode()
+def compact(value: Any) -> bytes:
+    return _compact_json(value).encode()
 
 
 def rows_in(request: Request, route: Route) -> int | None:

@@ -20,6 +20,13 @@ _RECOMMEND_KEYS = {
 _BETWEEN_BODIES = re.compile(r"[\s,\ufeff]*")
 
 
+def is_prediction_log(path: Path) -> bool:
+    if not path.is_file():  # Looking into a pipe would consume its first bytes.
+        return path.is_dir()
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
 class Recording:
     def __init__(self, file: Path, scenario: Scenario) -> None:
         self._file, self._scenario, self._text = file, scenario, _read(file)

@@ -4,15 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
+from importlib.util import find_spec
+from pathlib import Path
 from statistics import median
 from threading import Event
 
-from embserve.errors import EmbserveError
+from embserve.errors import EmbserveError, missing_extra
 from embserve.loadgen import bodies, capacity, readings, wording
 from embserve.loadgen.bodies import Body
 from embserve.loadgen.bottleneck import find_bottleneck
 from embserve.loadgen.measure import Watcher, measure
-from embserve.loadgen.replay import Recording
+from embserve.loadgen.replay import Recording, is_prediction_log
 from embserve.loadgen.results import Load, Results, Sent, Step, figure
 from embserve.loadgen.scenario import Scenario
 from embserve.loadgen.search import PROBE, RateSearch
@@ -32,6 +34,11 @@ def input_data(
     target: Target, scenario: Scenario, vocabularies: Vocabularies
 ) -> tuple[str, list[str]]:
     """Returns the requests as perf_analyzer reads them, and the warnings about them."""
+    if scenario.requests and is_prediction_log(scenario.requests):
+        raise EmbserveError(
+            "--input-data is for perf_analyzer, which can't call :predict: give a file of infer "
+            "requests in place of the prediction log"
+        )
     if scenario.requests:
         return bodies.as_input_data(Recording(scenario.requests, scenario).requests()), []
     workload = Workload(target.metadata(), scenario, vocabularies)
@@ -50,11 +57,11 @@ class LoadTest:
         self._asked = replace(target, timeout=min(target.timeout, 2))
         self._workload: Workload | None = None
         if scenario.requests:
-            encoded = Recording(scenario.requests, scenario).bodies()
+            encoded, self._warnings = _replayed(scenario.requests, scenario, vocabularies)
         else:
             self._workload = made = Workload(target.metadata(), scenario, vocabularies)
             encoded = [bodies.encode(own, made.route, scenario.binary) for own in made.requests()]
-        self._warnings = self._workload.warnings() if self._workload else []
+            self._warnings = made.warnings()
         self._traffic = Traffic(target, encoded)
         for trials in self._traffic.trials:
             self._try(trials[len(trials) // 2])
@@ -156,6 +163,20 @@ class LoadTest:
             candidates_per_request=each and round(each, 3),
             candidates_per_second=each and round(each * step.throughput, 3),
         )
+
+
+def _replayed(
+    path: Path, scenario: Scenario, vocabularies: Vocabularies
+) -> tuple[list[Body], list[str]]:
+    """Returns the recorded requests, and the warnings about them."""
+    if not is_prediction_log(path):
+        return Recording(path, scenario).bodies(), []
+    if not find_spec("pyarrow"):
+        raise EmbserveError(missing_extra("Replaying a prediction log", "experiments"))
+    from embserve.loadgen.logged import LoggedRequests
+
+    logged = LoggedRequests(path, scenario)
+    return logged.bodies(vocabularies.domains().key), logged.warnings()
 
 
 def _repeats(sent: Sent) -> list[str]:

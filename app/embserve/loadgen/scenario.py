@@ -97,7 +97,7 @@ class Scenario(BaseModel):
     """The model's version. By default, the server chooses."""
 
     requests: Path | None = None
-    """Replay these infer, :predict or :recommend bodies, as JSON lines or one JSON array."""
+    """Replay a prediction log, or request bodies as JSON lines or one JSON array."""
     recommend: bool | None = None
     """Call :recommend instead of the infer route. This is the default for a composed model."""
     recommend_with: Annotated[dict[str, Any] | None, BeforeValidator(_body_keys)] = None

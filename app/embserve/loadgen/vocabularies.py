@@ -35,6 +35,7 @@ class Domains(BaseModel):
     inputs: dict[str, Domain] = {}
     context: dict[str, Domain] = {}
     items: int | None = None
+    key: str | None = None
 
 
 class Sample(NamedTuple):

@@ -27,6 +27,7 @@ class Domains(BaseModel):
     inputs: dict[str, Domain]
     context: dict[str, Domain]
     items: int | None = Field(description="The number of items, if the model has any.")
+    key: str | None = Field(description="The name under which a row sends its item's key.")
 
 
 class Sample(BaseModel):
@@ -82,7 +83,7 @@ def domains(
         return {own: domain(spec) for own, (_, spec) in found.items()}
 
     context = {} if items is None else listing("context")
-    return Domains(inputs=listing("inputs"), context=context, items=items)
+    return Domains(inputs=listing("inputs"), context=context, items=items, key=key)
 
 
 def sample_entries(vocabulary: _native.IdMapping, count: int, seed: int) -> Sample:
