@@ -40,3 +40,4 @@ def test_the_wheel_from_the_sdist_serves_the_demo(tmp_path):
             "demo", {"dense": [[0.5, 0.1]], "user": [7], "item": [3], "genres": [1]}
         )
         assert 0 < reply.outputs["probability"].item() < 1
+        assert b"function poll" in server.get("/").body  # The status page's files are in the wheel.

@@ -13,15 +13,22 @@ import embserve
 from embserve import _native
 from embserve.errors import EmbserveError, ErrorKind, ModelError, RequestError, describe_invalid
 from embserve.http.access import Access
-from embserve.http.routes import admin, docs, feedback, items, load_testing, metadata, telemetry
+from embserve.http.routes import (
+    admin,
+    docs,
+    feedback,
+    items,
+    load_testing,
+    metadata,
+    status,
+    telemetry,
+)
 from embserve.http.routes.router import BodyLimits, access_of
 from embserve.http.transport.refusals import HttpError, error_reply, refusal_for
 from embserve.serving.service import Service
 from embserve.storage.atomic_files import ReadOnlyError
 
 _access_log = logging.getLogger("embserve.access")
-# These answer while the models load, so that probes and scrapes can tell a load from an outage.
-_ANSWERED_WHILE_LOADING = ("/live", "/ready", "/metrics")
 
 
 class Api:
@@ -34,7 +41,7 @@ class Api:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._api(scope, receive, send)
-        if self._service.loading and not scope["path"].endswith(_ANSWERED_WHILE_LOADING):
+        if self._service.loading and not _is_answered_while_loading(scope["path"]):
             await asyncio.shield(self._service.loading)
         return await self._answer(scope, receive, send)
 
@@ -66,10 +73,15 @@ class Api:
                 raise
 
 
+def _is_answered_while_loading(path: str) -> bool:
+    """Probes, scrapes and the status page must be able to tell a load from an outage."""
+    return path.endswith(("/live", "/ready", "/metrics")) or path in status.PATHS
+
+
 def _build_api(service: Service, access: Access, limits: BodyLimits) -> FastAPI:
     api = FastAPI(title="embserve", version=embserve.__version__, openapi_url=None)
     api.state.service, api.state.access, api.state.limits = service, access, limits
-    for routes in metadata, telemetry, feedback, admin, items, load_testing, docs:
+    for routes in metadata, telemetry, feedback, admin, items, load_testing, status, docs:
         api.include_router(routes.router)
     for kind in EmbserveError, HTTPException, RequestValidationError, Exception:
         api.add_exception_handler(kind, _handle_error)
@@ -85,10 +97,10 @@ async def _handle_error(request: Request, error: Exception) -> Response:
             error = RequestError(str(error), ErrorKind.STORAGE)
         case RequestValidationError():
             error = RequestError(describe_invalid(error.errors()))
-        case HTTPException(status_code=status, detail=detail, headers=headers):
+        case HTTPException(status_code=code, detail=detail, headers=headers):
             asked = f"{request.method} {request.scope['path'][:200]}"
             denied = access_of(request).refusal("see_that_a_route_is_unknown", request.scope)
-            error = denied or HttpError(f"{detail}: {asked}; /docs lists the routes", status)
+            error = denied or HttpError(f"{detail}: {asked}; /docs lists the routes", code)
             more_headers = {} if denied else dict(headers or {})
     refusal = refusal_for(error, request.scope["id"])
     body, own_headers = error_reply(refusal)

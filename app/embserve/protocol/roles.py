@@ -14,6 +14,9 @@ class Role(Enum):
 ROLES = {
     "live": Role.ANYONE,
     "ready": Role.ANYONE,
+    "status_page": Role.ANYONE,  # It holds no data, and has the status 401 without the API key.
+    "status_data": Role.CALLER,
+    "status_examples": Role.CALLER,
     "infer": Role.CALLER,
     "predict": Role.CALLER,
     "recommend": Role.CALLER,
