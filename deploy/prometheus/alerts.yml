@@ -218,3 +218,118 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The clicks that {{ $labels.model }} predicts and those observed differ by over a quarter.
+
+  - name: embserve-experiments
+    rules:
+      - alert: EmbserveSplitArmFailed
+        expr: embserve_split_arm_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.instance }} can't load version {{ $labels.version }} of {{ $labels.model }},
+            so another version answers its share of the split. The status page says why.
+
+      - alert: EmbservePredictionLogDropping
+        expr: increase(embserve_prediction_log_dropped_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The prediction log of {{ $labels.instance }} is losing requests at its {{ $labels.reason }}.
+            Check the disk, or lower --log-sample.
+
+      # Callers send refused feedback again, so a single refusal doesn't fire this.
+      - alert: EmbserveFeedbackRefused
+        expr: rate(embserve_feedback_refused_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing feedback. Check the prediction log's disk."
+
+  # A level is a figure that should hold steady: a share of an input's values, the mean of a dense
+  # column, or the mean score. Each version is compared only with its own past, because a new version
+  # may have other vocabularies, bounds and scores.
+  - name: embserve-drift
+    interval: 1m
+    rules:
+      # The rows of one request are alike, so a level needs many requests as well as many values.
+      - record: embserve:busy_version:5m
+        expr: sum by (model, version) (increase(embserve_requests_total{status="200"}[5m])) > 250
+
+      - record: embserve:level:5m
+        expr: >
+          sum by (model, version, input, column, kind) (increase(embserve_input_values_total{kind!="all"}[5m]))
+          / ignoring (kind) group_left ()
+          (sum by (model, version, input, column) (increase(embserve_input_values_total{kind="all"}[5m])) > 200)
+          and on (model, version) embserve:busy_version:5m
+
+      # The sum is a gauge, because values can be negative. `delta` would take a restart for a fall,
+      # so a replica is left out while its count of values shows a reset.
+      - record: embserve:level:5m
+        labels: {kind: mean}
+        expr: >
+          sum by (model, version, input, column) (
+            delta(embserve_input_sum[5m])
+            and ignoring (kind) resets(embserve_input_values_total{kind="all"}[5m]) == 0
+          ) / (
+            sum by (model, version, input, column) (
+              delta(embserve_input_values_total{kind="all"}[5m])
+              - ignoring (kind) delta(embserve_input_values_total{kind="missing"}[5m])
+              and ignoring (kind) resets(embserve_input_values_total{kind="all"}[5m]) == 0
+            ) > 200
+          )
+          and on (model, version) embserve:busy_version:5m
+
+      - record: embserve:level:5m
+        labels: {kind: score}
+        expr: >
+          sum by (model, version) (increase(embserve_score_sum[5m]))
+          / (sum by (model, version) (increase(embserve_score_count[5m])) > 200)
+          and embserve:busy_version:5m
+
+      # The usual level is the median of up to six hours, and needs 15 minutes of them.
+      - record: embserve:level:usual
+        expr: >
+          quantile_over_time(0.5, embserve:level:5m[6h] offset 15m)
+          and count_over_time(embserve:level:5m[6h] offset 15m) >= 15
+
+      # A shift counts only if it exceeds three interquartile ranges, which noise seldom does. It
+      # doesn't count if the level was about the same a week ago, as it is for the hour of the day.
+      - record: embserve:level:shift
+        expr: >
+          abs(embserve:level:5m - embserve:level:usual)
+          > 3 * (
+            quantile_over_time(0.75, embserve:level:5m[6h] offset 15m)
+            - quantile_over_time(0.25, embserve:level:5m[6h] offset 15m)
+          )
+          unless
+          abs(embserve:level:5m - ignoring (version) group_left avg without (version) (embserve:level:5m offset 1w))
+          < abs(embserve:level:5m - embserve:level:usual) / 4
+
+      - alert: EmbserveInputShareChanged
+        expr: embserve:level:5m{kind!~"mean|score"} and embserve:level:shift > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The share of {{ $labels.kind }} values in {{ $labels.input }}{{ with $labels.column }}[{{ . }}]{{ end }}
+            of {{ $labels.model }} has moved to {{ $value | humanizePercentage }}. Check its callers.
+
+      # Any change is a large part of a mean near zero, so the shift must also exceed 0.1.
+      - alert: EmbserveInputMeanChanged
+        expr: embserve:level:5m{kind="mean"} and embserve:level:shift > 0.1 > abs(embserve:level:usual) / 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The mean of {{ $labels.input }}{{ with $labels.column }}[{{ . }}]{{ end }}
+            of {{ $labels.model }} has moved to {{ $value | humanize }}. Check its callers' units.
+
+      - alert: EmbserveScoreChanged
+        expr: embserve:level:5m{kind="score"} and embserve:level:shift > embserve:level:usual / 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The mean score of version {{ $labels.version }} of {{ $labels.model }} has moved to
+            {{ $value | printf "%.3g" }}. Check its inputs and updates.

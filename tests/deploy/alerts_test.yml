@@ -284,3 +284,178 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, model: old}
             exp_annotations: {summary: The clicks that old predicts and those observed differ by over a quarter.}
+
+  - name: an arm fails, the log drops requests, and feedback is refused
+    interval: 1m
+    input_series:
+      - {series: 'embserve_split_arm_failed{instance="a", model="m", version="1"}', values: 0x20}
+      - {series: 'embserve_split_arm_failed{instance="a", model="m", version="2"}', values: 1x20}
+      - {series: 'embserve_prediction_log_dropped_total{instance="a", reason="disk"}', values: 0x9 7x10}
+      # These two dropped requests long ago, and b restarts.
+      - {series: 'embserve_prediction_log_dropped_total{instance="a", reason="queue"}', values: 5x20}
+      - {series: 'embserve_prediction_log_dropped_total{instance="b", reason="disk"}', values: 5x9 0x10}
+      - {series: 'embserve_feedback_refused_total{instance="a"}', values: 0+3x20}
+      - {series: 'embserve_feedback_refused_total{instance="b"}', values: 0x16 1x3}
+    alert_rule_test:
+      - alertname: EmbserveSplitArmFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: m, version: "2"}
+            exp_annotations:
+              summary: >-
+                a can't load version 2 of m, so another version answers its share of the split.
+                The status page says why.
+      - alertname: EmbservePredictionLogDropping
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, reason: disk}
+            exp_annotations:
+              summary: >-
+                The prediction log of a is losing requests at its disk. Check the disk, or lower
+                --log-sample.
+      - alertname: EmbserveFeedbackRefused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: a keeps refusing feedback. Check the prediction log's disk.
+
+  - name: shares jump after an hour, beside a small move, thin traffic and a new version
+    interval: 1m
+    input_series:
+      - {series: 'embserve_requests_total{model="m", status="200"}', values: 0+600x90}
+      - {series: 'embserve_input_values_total{model="m", input="user", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="m", input="user", kind="unknown"}', values: 0+20x60 1600+400x29}
+      - {series: 'embserve_input_values_total{model="m", input="d", column="0", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="m", input="d", column="0", kind="zero"}', values: 0+10x60 1600+1000x29}
+      - {series: 'embserve_input_values_total{model="m", input="d", column="0", kind="clipped"}', values: 0+10x60 660+60x29}
+      - {series: 'embserve_requests_total{model="few-requests", status="200"}', values: 0+10x90}
+      - {series: 'embserve_input_values_total{model="few-requests", input="user", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="few-requests", input="user", kind="unknown"}', values: 0+20x60 1600+400x29}
+      - {series: 'embserve_requests_total{model="few-values", status="200"}', values: 0+600x90}
+      - {series: 'embserve_input_values_total{model="few-values", input="user", kind="all"}', values: 0+10x90}
+      - {series: 'embserve_input_values_total{model="few-values", input="user", kind="unknown"}', values: 0+0x60 10+10x29}
+      - {series: 'embserve_requests_total{model="new", version="1", status="200"}', values: 0+600x60}
+      - {series: 'embserve_input_values_total{model="new", version="1", input="user", kind="all"}', values: 0+1000x60}
+      - {series: 'embserve_input_values_total{model="new", version="1", input="user", kind="unknown"}', values: 0+400x60}
+      - {series: 'embserve_requests_total{model="new", version="2", status="200"}', values: _x60 0+600x30}
+      - {series: 'embserve_input_values_total{model="new", version="2", input="user", kind="all"}', values: _x60 0+1000x30}
+      - {series: 'embserve_input_values_total{model="new", version="2", input="user", kind="unknown"}', values: _x60 0+20x30}
+    alert_rule_test:
+      - {alertname: EmbserveInputShareChanged, eval_time: 60m}
+      - {alertname: EmbserveInputShareChanged, eval_time: 68m}
+      - alertname: EmbserveInputShareChanged
+        eval_time: 75m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, input: user, kind: unknown}
+            exp_annotations:
+              summary: The share of unknown values in user of m has moved to 40%. Check its callers.
+          - exp_labels: {severity: warning, model: m, input: d, column: "0", kind: zero}
+            exp_annotations:
+              summary: The share of zero values in d[0] of m has moved to 100%. Check its callers.
+      - alertname: EmbserveInputShareChanged
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, input: user, kind: unknown}
+            exp_annotations:
+              summary: The share of unknown values in user of m has moved to 40%. Check its callers.
+          - exp_labels: {severity: warning, model: m, input: d, column: "0", kind: zero}
+            exp_annotations:
+              summary: The share of zero values in d[0] of m has moved to 100%. Check its callers.
+
+  - name: means become zero and a thousand times too large, beside means that are sound
+    interval: 1m
+    input_series:
+      - {series: 'embserve_requests_total{model="zeros", status="200"}', values: 0+600x90}
+      - {series: 'embserve_input_sum{model="zeros", input="d", column="0"}', values: 0-5000x60 -300000+0x29}
+      - {series: 'embserve_input_values_total{model="zeros", input="d", column="0", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="zeros", input="d", column="0", kind="missing"}', values: 0x90}
+      - {series: 'embserve_requests_total{model="large", status="200"}', values: 0+600x90}
+      - {series: 'embserve_input_sum{model="large", input="d", column="0"}', values: 0+500x60 530000+500000x29}
+      - {series: 'embserve_input_values_total{model="large", input="d", column="0", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="large", input="d", column="0", kind="missing"}', values: 0x90}
+      - {series: 'embserve_requests_total{model="near-zero", status="200"}', values: 0+600x90}
+      - {series: 'embserve_input_sum{model="near-zero", input="d", column="0"}', values: 0+1x60 40-20x29}
+      - {series: 'embserve_input_values_total{model="near-zero", input="d", column="0", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="near-zero", input="d", column="0", kind="missing"}', values: 0x90}
+      - {series: 'embserve_requests_total{model="small-move", status="200"}', values: 0+600x90}
+      - {series: 'embserve_input_sum{model="small-move", input="d", column="0"}', values: 0+5000x60 306000+6000x29}
+      - {series: 'embserve_input_values_total{model="small-move", input="d", column="0", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="small-move", input="d", column="0", kind="missing"}', values: 0x90}
+      # This mean swings around zero, and then stays within its usual swings.
+      - {series: 'embserve_requests_total{model="noisy", status="200"}', values: 0+600x90}
+      - series: 'embserve_input_sum{model="noisy", input="d", column="0"}'
+        values: 0x4 9000x4 2000x4 -8000x4 3000x4 -4000x4 7000x4 -1000x4 -9000x4 2000x4 8000x4 -3000x4 -2000x4 -1000+3000x25
+      - {series: 'embserve_input_values_total{model="noisy", input="d", column="0", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="noisy", input="d", column="0", kind="missing"}', values: 0x90}
+      # Most values go missing, but those that are sent keep their mean.
+      - {series: 'embserve_requests_total{model="missing", status="200"}', values: 0+600x90}
+      - {series: 'embserve_input_sum{model="missing", input="d", column="0"}', values: 0+5000x60 301000+1000x29}
+      - {series: 'embserve_input_values_total{model="missing", input="d", column="0", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="missing", input="d", column="0", kind="missing"}', values: 0+0x60 800+800x29}
+      - {series: 'embserve_requests_total{model="thin", status="200"}', values: 0+10x90}
+      - {series: 'embserve_input_sum{model="thin", input="d", column="0"}', values: 0+500x60 530000+500000x29}
+      - {series: 'embserve_input_values_total{model="thin", input="d", column="0", kind="all"}', values: 0+1000x90}
+      - {series: 'embserve_input_values_total{model="thin", input="d", column="0", kind="missing"}', values: 0x90}
+    alert_rule_test:
+      - {alertname: EmbserveInputMeanChanged, eval_time: 60m}
+      - alertname: EmbserveInputMeanChanged
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: zeros, input: d, column: "0", kind: mean}
+            exp_annotations:
+              summary: The mean of d[0] of zeros has moved to 0. Check its callers' units.
+          - exp_labels: {severity: warning, model: large, input: d, column: "0", kind: mean}
+            exp_annotations:
+              summary: The mean of d[0] of large has moved to 500. Check its callers' units.
+
+  - name: a replica whose values used to be larger restarts, and the mean holds
+    interval: 1m
+    input_series:
+      - {series: 'embserve_requests_total{model="m", status="200"}', values: 0+600x90}
+      - {series: 'embserve_input_sum{model="m", instance="a", input="d", column="0"}', values: 900000+5000x60 0+5000x20}
+      - {series: 'embserve_input_values_total{model="m", instance="a", input="d", column="0", kind="all"}', values: 0+1000x60 0+1000x20}
+      - {series: 'embserve_input_values_total{model="m", instance="a", input="d", column="0", kind="missing"}', values: 0x90}
+      - {series: 'embserve_input_sum{model="m", instance="b", input="d", column="0"}', values: 0+500000x90}
+      - {series: 'embserve_input_values_total{model="m", instance="b", input="d", column="0", kind="all"}', values: 0+100000x90}
+      - {series: 'embserve_input_values_total{model="m", instance="b", input="d", column="0", kind="missing"}', values: 0x90}
+    alert_rule_test:
+      - {alertname: EmbserveInputMeanChanged, eval_time: 76m}
+    promql_expr_test:
+      - expr: embserve:level:5m{kind="mean"}
+        eval_time: 62m
+        exp_samples: [{labels: 'embserve:level:5m{model="m", input="d", column="0", kind="mean"}', value: 5}]
+
+  - name: the mean score halves, beside a small move, a restart, thin traffic and a new version
+    interval: 1m
+    input_series:
+      - {series: 'embserve_requests_total{model="m", version="1", status="200"}', values: 0+600x90}
+      - {series: 'embserve_score_sum{model="m", version="1"}', values: 0+40x60 2420+20x29}
+      - {series: 'embserve_score_count{model="m", version="1"}', values: 0+1000x90}
+      - {series: 'embserve_requests_total{model="small", status="200"}', values: 0+600x90}
+      - {series: 'embserve_score_sum{model="small"}', values: 0+40x60 2444+44x29}
+      - {series: 'embserve_score_count{model="small"}', values: 0+1000x90}
+      - {series: 'embserve_requests_total{model="restarts", status="200"}', values: 0+600x90}
+      - {series: 'embserve_score_sum{model="restarts"}', values: 0+40x60 0+40x29}
+      - {series: 'embserve_score_count{model="restarts"}', values: 0+1000x60 0+1000x29}
+      - {series: 'embserve_requests_total{model="thin", status="200"}', values: 0+10x90}
+      - {series: 'embserve_score_sum{model="thin"}', values: 0+40x60 2420+20x29}
+      - {series: 'embserve_score_count{model="thin"}', values: 0+1000x90}
+      - {series: 'embserve_requests_total{model="new", version="1", status="200"}', values: 0+600x60}
+      - {series: 'embserve_score_sum{model="new", version="1"}', values: 0+40x60}
+      - {series: 'embserve_score_count{model="new", version="1"}', values: 0+1000x60}
+      - {series: 'embserve_requests_total{model="new", version="2", status="200"}', values: _x60 0+600x30}
+      - {series: 'embserve_score_sum{model="new", version="2"}', values: _x60 0+20x30}
+      - {series: 'embserve_score_count{model="new", version="2"}', values: _x60 0+1000x30}
+      # This version's first minutes are too few to be its usual level.
+      - {series: 'embserve_requests_total{model="young", status="200"}', values: _x50 0+600x40}
+      - {series: 'embserve_score_sum{model="young"}', values: _x50 0+40x14 580+20x25}
+      - {series: 'embserve_score_count{model="young"}', values: _x50 0+1000x40}
+    alert_rule_test:
+      - {alertname: EmbserveScoreChanged, eval_time: 60m}
+      - alertname: EmbserveScoreChanged
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, version: "1", kind: score}
+            exp_annotations:
+              summary: The mean score of version 1 of m has moved to 0.02. Check its inputs and updates.

@@ -28,7 +28,7 @@ def test_hadolint_accepts_the_dockerfile():
     [
         "check config deploy/prometheus/prometheus.yml",
         "check rules deploy/prometheus/alerts.yml",
-        "test rules tests/deploy/alerts_test.yml",
+        "test rules tests/deploy/alerts_test.yml tests/deploy/alerts_week_test.yml",
     ],
 )
 def test_promtool_passes(command):
@@ -41,7 +41,7 @@ def test_every_alert_is_seen_to_fire():
         c["alertname"] for case in cases for c in case["alert_rule_test"] if c.get("exp_alerts")
     }
     groups = read("prometheus/alerts.yml")["groups"]
-    assert fired == {rule["alert"] for group in groups for rule in group["rules"]}
+    assert fired == {rule["alert"] for g in groups for rule in g["rules"] if "alert" in rule}
 
 
 def test_every_query_parses(tmp_path):

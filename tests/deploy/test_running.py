@@ -42,6 +42,9 @@ def bucket(tmp_path_factory, compose):
     shutil.copytree(ROOT / "models" / "demo" / "1", folder / "ranker" / "1")
     embserve.update_rows(folder / "ranker", "user", [], [])  # An update's age needs an update.
     store(bare_tables({"t": T}, {"f": ("t", "sum")}), folder / "rows")
+    for version in "12":
+        shutil.copytree(folder / "rows" / "1", folder / "halved" / version)
+    run_command("split", folder / "halved", "1=50", "2=50")
     shop.give_catalog(folder / "home", shop.films(300))  # This is enough for two partitions.
     compose(folder / "home")
     return folder
@@ -83,8 +86,9 @@ def start_container(models, *flags, **variables):
 
 
 @pytest.fixture(scope="module")
-def server(models):
-    with start_container(models, **SECRETS) as running:
+def server(models, tmp_path_factory):
+    log = tmp_path_factory.mktemp("log")
+    with start_container(models, "--log-predictions", log, **SECRETS) as running:
         yield running
 
 
