@@ -186,8 +186,8 @@ def test_random_values_read_back_exactly_in_two_readers(tmp_path, logs):
                     own = {f"input.{k}": v for k, v in ({"text": None} | row | shared).items()}
                     sent[reply.id, position] = own | embedded
             await_rows(logs / "predictions", len(sent))
-    query = duckdb.execute("from read_parquet(?)", [str(logs / "predictions" / "*")])
-    for table in pq.read_table(logs / "predictions"), pa.table(query.arrow()):
+    query = duckdb.read_parquet(str(logs / "predictions" / "*"))
+    for table in pq.read_table(logs / "predictions"), pa.table(query):
         assert len(table) == len(sent)
         for row in table.to_pylist():
             assert row == row | sent[row["request_id"], row["position"]]
