@@ -16,6 +16,7 @@ from embserve.cli import (
     inspect,
     loadtest,
     pin,
+    score,
     serve,
     split,
 )
@@ -30,6 +31,7 @@ app.command("inspect")(inspect.inspect)
 app.command("pin")(pin.pin)
 app.command("split")(split.split)
 app.command("compact")(compact.compact)
+app.command("score")(score.score)
 app.command("loadtest")(loadtest.loadtest)
 app.command("info")(info.info)
 

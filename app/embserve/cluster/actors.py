@@ -75,8 +75,7 @@ def started(
     The actors belong to this process, so Ray ends them even if this process is killed.
     """
     with ExitStack() as stack:
-        _connect(address)
-        stack.callback(ray.shutdown)
+        stack.enter_context(joined(address))
         bundles = [{"CPU": cpus}] * (shards * replicas)
         group = ray.util.placement_group(bundles, strategy="SPREAD")
         stack.callback(ray.util.remove_placement_group, group)
@@ -94,7 +93,9 @@ def started(
         yield [[start(bundle) for bundle in own] for own in _deal(group, shards)]
 
 
-def _connect(address: str) -> None:
+@contextmanager
+def joined(address: str) -> Iterator[None]:
+    """Makes this process a driver of the cluster until the block ends."""
     logger = logging.getLogger("ray")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.WARNING)
@@ -107,10 +108,14 @@ def _connect(address: str) -> None:
     except Exception as error:
         raise EmbserveError(
             f"can't join the Ray cluster at {address}: {first_line(error)}; --ray takes its head's "
-            "address, and the server must run on one of its nodes, with its token"
+            "address, and embserve must run on one of its nodes, with its token"
         ) from error
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 def _deal(group: PlacementGroup, shards: int) -> list[list[int]]:

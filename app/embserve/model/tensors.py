@@ -1,6 +1,7 @@
 """Describes torch tensors to the native code, which borrows their memory and doesn't own it."""
 
 from collections.abc import Iterable, Mapping
+from typing import Self
 
 import numpy as np
 import torch
@@ -26,8 +27,17 @@ class Strings:
     """A BYTES tensor, in the layout that `message_of` in `csrc/bindings/requests.cpp` reads."""
 
     def __init__(self, shape: tuple[int, ...], strings: Iterable[bytes]) -> None:
+        self._hold(shape, b"".join(len(own).to_bytes(4, "little") + own for own in strings))
+
+    @classmethod
+    def of_packed(cls, shape: tuple[int, ...], packed: memoryview) -> Self:
+        """Takes strings that each already follow their 4-byte length."""
+        strings = cls.__new__(cls)
+        strings._hold(shape, packed)
+        return strings
+
+    def _hold(self, shape: tuple[int, ...], packed: bytes | memoryview) -> None:
         self.shape = shape
-        packed = b"".join(len(string).to_bytes(4, "little") + string for string in strings)
         self._memory = np.frombuffer(len(packed).to_bytes(8, "little") + packed, np.uint8)
 
     def data_ptr(self) -> int:

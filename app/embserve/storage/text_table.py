@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
 # Maps a line number to that row's cells. Blank rows are left out.
 Rows = dict[int, tuple[str, ...]]
@@ -24,6 +24,10 @@ def read_text(path: Path) -> str:
 
 def decode(data: bytes, path: Path) -> str:
     """Returns the text with Unix line ends. `path` only names the file in a warning."""
+    return str(detect(data, path)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def detect(data: bytes, path: Path) -> CharsetMatch:
     if data.startswith(b"version https://git-lfs"):
         raise ValueError("this is a Git LFS pointer: fetch the file with `git lfs pull`")
     # Ids don't look like prose, so the high threshold turns off the library's test for gibberish.
@@ -41,7 +45,7 @@ def decode(data: bytes, path: Path) -> str:
         )
     if is_legacy:
         logging.getLogger("embserve.import").warning("%s is read as Windows-1252", path)
-    return str(found).replace("\r\n", "\n").replace("\r", "\n")
+    return found
 
 
 def split(text: str, separator: str | None, titles: Collection[str], quoted: bool) -> Rows:

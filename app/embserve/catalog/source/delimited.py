@@ -6,7 +6,7 @@ pyarrow does the parsing. It reports no line numbers, so Python's parser finds t
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 from itertools import islice
 
@@ -22,14 +22,19 @@ _HEADER_WITHIN = 100  # The header must be among this many lines.
 _BLOCK = 16 << 20  # pyarrow can't parse a row that is longer than its block.
 
 
+class RowWidthError(ValueError):
+    """A row has more or fewer cells than the header."""
+
+
 def read_delimited(text: str, key: str, delimiter: str | None) -> tuple[Table, str]:
     """Returns the table and its delimiter. The header is the first line that names the key."""
-    delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-    if delimiter is not None and not re.fullmatch(r'[^"\r\n\0\x80-\U0010ffff]', delimiter):
-        raise ValueError(f"--delimiter must be one ASCII character or `tab`, not {delimiter!r}")
-    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK))
-    above, delimiter = _find_header(text[:_BLOCK], key, delimiter)
-    body = _Body(text.split("\n", above)[-1], above, delimiter)
+    above, delimiter, header = find_header(text, [key], delimiter)
+    if not any(is_same_name(name, key) for name in header):
+        raise ValueError(
+            f"it has no column {key!r} for --key: {suggest(key, [name.strip() for name in header])}"
+            + ("" if len(header) > 1 else " (if there are more, set --delimiter)")
+        )
+    body = Body(text.split("\n", above)[-1], above, delimiter)
     header, columns = body.parse()
     names, kept = [], []
     for index, (name, cells) in enumerate(zip(header, columns, strict=True)):
@@ -39,34 +44,43 @@ def read_delimited(text: str, key: str, delimiter: str | None) -> tuple[Table, s
         elif index and cells.null_count < len(cells):  # A nameless first column is pandas' index.
             raise ValueError(f"line {above + 1} has no name for column {index + 1}: add one")
     table = Table(by_name(names, kept), body.place)
-    last = [cells[-1].as_py() for cells in kept if len(cells)]
-    if None in last and re.fullmatch(r"(grand )?totals?:?", last[0] or "", re.I):
+    if ends_in_totals(kept):
         raise ValueError(f"{body.place(len(kept[0]) - 1)} holds totals, not an item: remove it")
     return table, delimiter
 
 
-def _find_header(text: str, key: str, delimiter: str | None) -> tuple[int, str]:
-    """Returns the number of lines above the header, and the delimiter that sets the key apart."""
+def ends_in_totals(columns: Sequence[Array]) -> bool:
+    last = [cells[-1].as_py() for cells in columns if len(cells)]
+    return None in last and bool(re.fullmatch(r"(grand )?totals?:?", last[0] or "", re.I))
+
+
+def find_header(
+    text: str, wanted: Collection[str], delimiter: str | None
+) -> tuple[int, str, list[str]]:
+    """Returns the number of lines above the header, the delimiter, and the header's cells.
+
+    The header is the first line that names the most `wanted` columns.
+    """
+    delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
+    if delimiter is not None and not re.fullmatch(r'[^"\r\n\0\x80-\U0010ffff]', delimiter):
+        raise ValueError(f"--delimiter must be one ASCII character or `tab`, not {delimiter!r}")
+    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK))
     readings = []
-    for above, line in enumerate(islice(re.finditer(".*\n?", text), _HEADER_WITHIN)):
+    for above, line in enumerate(islice(re.finditer(".*\n?", text[:_BLOCK]), _HEADER_WITHIN)):
         for mark in delimiter or _DELIMITERS:
             start = line[0].rstrip(f"{mark} \n")
             if names := next(csv.reader([start], delimiter=mark, skipinitialspace=True)):
                 readings.append((above, mark, names))
-    named = [each for each in readings if any(is_same_name(name, key) for name in each[2])]
-    # A line of one cell may be a title, so a line of several cells is preferred.
-    above, mark, names = max(
-        named or readings, key=lambda each: len(each[2]) > 1, default=(0, "", [])
-    )
-    if not named:
-        raise ValueError(
-            f"it has no column {key!r} for --key: {suggest(key, [name.strip() for name in names])}"
-            + ("" if len(names) > 1 else " (if there are more, set --delimiter)")
-        )
-    return above, mark
+    folded = {name.strip().casefold() for name in wanted}
+
+    def merit(reading: tuple[int, str, list[str]]) -> tuple[int, bool]:
+        # A line of one cell may be a title, so a line of several cells is preferred.
+        return len(folded & {name.strip().casefold() for name in reading[2]}), len(reading[2]) > 1
+
+    return max(readings, key=merit, default=(0, ",", []))
 
 
-class _Body:
+class Body:
     """The text from the header on."""
 
     def __init__(self, text: str, above: int, delimiter: str) -> None:
@@ -75,7 +89,7 @@ class _Body:
 
     def parse(self) -> tuple[list[str], list[Array]]:
         data = self._regular_csv()
-        width = len(next(self._rows())[1])
+        width = len(next(self.rows())[1])
         names = [str(index) for index in range(width)]
         try:
             table = pyarrow.csv.read_csv(
@@ -90,9 +104,9 @@ class _Body:
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
             )
         except pa.ArrowInvalid as error:
-            for line, row in self._rows():
+            for line, row in self.rows():
                 if len(row) != width:
-                    raise ValueError(
+                    raise RowWidthError(
                         f"line {line} has {len(row)} cell(s), but the header has {width}: correct "
                         f"it, quote any cell that holds {self._delimiter!r}, or set --delimiter"
                     ) from error
@@ -105,7 +119,7 @@ class _Body:
         return [cells[0].as_py() for cells in trimmed], columns
 
     def place(self, row: int) -> str:
-        return f"line {next(islice(self._rows(), row + 1, None))[0]}"
+        return f"line {next(islice(self.rows(), row + 1, None))[0]}"
 
     def _skip_if_blank(self, row: pyarrow.csv.InvalidRow) -> str:
         return "error" if row.text.replace(self._delimiter, "").strip('" \t\xa0') else "skip"
@@ -123,7 +137,7 @@ class _Body:
         rewritten = io.StringIO()
         try:
             writer = csv.writer(rewritten, delimiter=self._delimiter)
-            writer.writerows(row for _, row in self._rows(strict=True))
+            writer.writerows(row for _, row in self.rows(strict=True))
         except ValueError:
             if self._delimiter != "\t":
                 raise
@@ -131,7 +145,7 @@ class _Body:
             return data
         return rewritten.getvalue().encode()
 
-    def _rows(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+    def rows(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Yields the header and every row that isn't blank, with the line on which it starts."""
         reader = csv.reader(
             (line[0] for line in re.finditer(".*\n?", self._text)),

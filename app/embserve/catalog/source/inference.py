@@ -2,7 +2,6 @@
 
 import ast
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -23,7 +22,7 @@ from embserve.catalog.source.table import (
 )
 
 _BARE = rf"{PLAIN}|(?i:true|false|null|none|nan)"
-_QUOTED = r""""(?:[^"\\\x00]|\\.)*"|'(?:[^'\\\x00]|\\.)*'|null|None"""
+QUOTED = r""""(?:[^"\\\x00]|\\.)*"|'(?:[^'\\\x00]|\\.)*'|null|None"""
 
 
 @dataclass(frozen=True)
@@ -54,16 +53,21 @@ def split(cells: Array, separator: str, notation: Notation) -> Array:
     cells = _trimmed(cells)
     if (lists := _bracketed(cells)) is not None:
         return lists
+    typed = map_elements(split_at(cells, separator), partial(_scalars, notation=notation))
+    if typed.type.value_type == TEXT:
+        return typed
+    return null_where(without_na(cells).is_null(), typed)
+
+
+def split_at(cells: Array, separator: str) -> Array:
+    """Returns lists of trimmed text, in which an empty element is null."""
     # A separator at the end of a cell, or a second space, doesn't start another element.
     if separator == " ":
         lists = pc.utf8_split_whitespace(cells)
     else:
         ending = "".join(f"\\x{{{ord(letter):x}}}" for letter in separator) + "$"
         lists = pc.split_pattern(pc.replace_substring_regex(cells, ending, ""), separator)
-    typed = map_elements(lists, lambda elements: _scalars(_trimmed(elements), notation))
-    if typed.type.value_type == TEXT:
-        return typed
-    return null_where(without_na(cells).is_null(), typed)
+    return map_elements(lists, _trimmed)
 
 
 def _trimmed(cells: Array) -> Array:
@@ -93,23 +97,32 @@ def _bracketed(cells: Array) -> Array | None:
     cells = without_na(cells)
     if cells.null_count == len(cells):
         return None
-    for element in (_BARE, _QUOTED):
-        if all_match(cells, rf"\[\s*(?:(?:{element})(?:[,\s]+(?:{element}))*[,\s]*)?\]"):
+    for element in (_BARE, QUOTED):
+        if all_match(cells, list_of(element)):
             break
     else:
         return None
+    convert = partial(_scalars, notation=Notation()) if element == _BARE else _dates
+    return map_elements(split_bracketed(cells, is_quoted=element == QUOTED), convert)
+
+
+def list_of(element: str) -> str:
+    """Returns the pattern for a list in brackets, whose elements commas or spaces divide."""
+    return rf"\[\s*(?:(?:{element})(?:[,\s]+(?:{element}))*[,\s]*)?\]"
+
+
+def split_bracketed(cells: Array, is_quoted: bool) -> Array:
+    """Returns lists of text. Every cell must be a list of QUOTED elements, or of bare ones."""
     inner = pc.ascii_trim(cells, "[], \t\n")
-    if element == _BARE:
-        lists = pc.ascii_split_whitespace(pc.replace_substring(inner, ",", " "))
-        convert: Callable[[Array], Array] = partial(_scalars, notation=Notation())
-    else:
-        # The pattern above has shown that no cell holds a NUL, so one can mark where elements end.
-        marked = pc.replace_substring_regex(inner, element, "\\0\0")
+    if is_quoted:
+        # No QUOTED element holds a NUL, so one can mark where elements end.
+        marked = pc.replace_substring_regex(inner, QUOTED, "\\0\0")
         lists = pc.split_pattern(pc.ascii_rtrim(marked, "\0"), "\0")
-        convert = _unquoted
+    else:
+        lists = pc.ascii_split_whitespace(pc.replace_substring(inner, ",", " "))
     # Splitting an empty text gives one empty element, where there should be none.
     lists = pc.if_else(pc.equal(inner, ""), pa.scalar([], lists.type), lists)
-    return map_elements(lists, convert)
+    return map_elements(lists, _unquoted) if is_quoted else lists
 
 
 def _unquoted(elements: Array) -> Array:
@@ -125,7 +138,7 @@ def _unquoted(elements: Array) -> Array:
             row = first_true(pc.equal(elements, literal)) or 0
             raise CellError(row, f"{literal:.60} has a bad escape: double the backslash") from error
     replacements = pa.array(unescaped, TEXT).take(escaped.indices)
-    return _dates(pc.replace_with_mask(texts, is_escaped, replacements))
+    return pc.replace_with_mask(texts, is_escaped, replacements)
 
 
 def _unescape(literal: str) -> str:

@@ -115,7 +115,7 @@ def _common_kind(values: list[Any], rows: Iterable[int], kinds: dict[type, str])
 
 def _records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yields each object and its offset in the text."""
-    decode = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode
+    decode = json.JSONDecoder(object_pairs_hook=without_repeats).raw_decode
     end, stop = 0, len(text)
     if opening := _ARRAY_START.match(text):
         end, stop = opening.end(), len(text.rstrip()) - 1
@@ -136,7 +136,7 @@ def _records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         yield start, record
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
         name = Counter(name for name, _ in pairs).most_common(1)[0][0]

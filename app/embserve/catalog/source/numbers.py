@@ -7,7 +7,14 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from embserve.catalog.source.table import Array, CellError, all_match, first_true, without_na
+from embserve.catalog.source.table import (
+    Array,
+    CellError,
+    all_match,
+    first_true,
+    null_where,
+    without_na,
+)
 
 EXACT_BELOW = 2**53  # A float64 holds every whole number below this one exactly.
 
@@ -57,6 +64,17 @@ def parse_numbers(cells: Array, notation: Notation) -> Array | None:
     values = cells.cast(pa.float64())
     large = cells.filter(pc.greater_equal(pc.abs(values), float(EXACT_BELOW)))
     return None if pc.any(pc.match_substring_regex(large, f"^{_WHOLE}$")).as_py() else values
+
+
+def in_plain_notation(cells: Array, notation: Notation) -> Array:
+    """Rewrites numbers with a decimal point and no thousands separators. Other text stays."""
+    is_number = pc.match_substring_regex(cells, f"^(?:{'|'.join(_SPELLINGS.values())})$")
+    numbers = null_where(pc.invert(is_number), cells)
+    if not (marks := _fitting_marks(numbers)):
+        return cells
+    mark = marks[0] if len(marks) == 1 else _choose_mark(numbers, notation)
+    numbers = pc.replace_substring_regex(numbers, _THOUSANDS[mark], "")
+    return pc.coalesce(pc.replace_substring(numbers, ",", "."), cells)
 
 
 def stray_text(cells: Array) -> int | None:

@@ -19,8 +19,8 @@ from embserve.catalog.source.table import Array, Table, find_column, is_same_nam
 from embserve.errors import ModelError, first_line
 from embserve.storage import text_table
 
-_PARQUET, _GZIP = b"PAR1", b"\x1f\x8b"
-_ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # These begin zip and .xlsx files, and .xls files.
+PARQUET, GZIP = b"PAR1", b"\x1f\x8b"
+ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # These begin zip and .xlsx files, and .xls files.
 
 
 def read_items(
@@ -51,12 +51,12 @@ def _read_table(
     if path.is_dir():
         return read_parquet(path), inference.Rules()
     with path.open("rb") as file:
-        if file.peek(4).startswith(_PARQUET) and file.seekable():
+        if file.peek(4).startswith(PARQUET) and file.seekable():
             return read_parquet(path), inference.Rules()
-        data = gzip.GzipFile(fileobj=file).read() if file.peek(2)[:2] == _GZIP else file.read()
-    if data.startswith(_PARQUET):
+        data = gzip.GzipFile(fileobj=file).read() if file.peek(2)[:2] == GZIP else file.read()
+    if data.startswith(PARQUET):
         return read_parquet(data), inference.Rules()
-    if data.startswith(_ARCHIVES):
+    if data.startswith(ARCHIVES):
         raise ValueError("it is a spreadsheet or a zip archive: save the table as CSV")
     text = _decode(data, path, encoding)
     del data

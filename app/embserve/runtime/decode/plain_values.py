@@ -18,7 +18,7 @@ WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,20})(\.0*)?")
 
 def typed(manifest: Manifest, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns `inputs`, with each list rewritten so that it becomes the intended tensor."""
-    lists = {name: value for name, value in inputs.items() if isinstance(value, list | tuple)}
+    lists = {name: own for name, value in inputs.items() if (own := _rows_in(value)) is not None}
     if not lists:
         return inputs
     specs, result = {spec.name: spec for spec in manifest.inputs}, dict(inputs)
@@ -27,7 +27,11 @@ def typed(manifest: Manifest, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         if owner and (owner.kind == "bag" or owner.length) and _is_ragged(value):
             rows = [row if isinstance(row, list | tuple) else [row] for row in value]
             value = [item for row in rows for item in row]
-            result.setdefault(f"{owner.name}.lengths", [len(row) for row in rows])
+            lengths = [len(row) for row in rows]
+            if not np.array_equal(result.setdefault(f"{owner.name}.lengths", lengths), lengths):
+                raise RequestError(
+                    f"the values, weights and lengths of {owner.name!r} must agree in every row"
+                )
         result[name] = _converted(value, _reader_for(name, specs.get(name)))
     return result
 
@@ -59,6 +63,17 @@ def _plain(value: Any) -> Any:
 
 
 _ENCODER = json.JSONEncoder(default=_plain, separators=(",", ":"))
+
+
+def _rows_in(value: Any) -> list[Any] | None:
+    """Returns a sequence of Python objects as nested lists, or None for an array of one type."""
+    if hasattr(value, "to_pylist"):
+        value = value.to_pylist()
+    elif getattr(getattr(value, "dtype", None), "kind", None) == "O":
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        return None
+    return [row.tolist() if getattr(row, "ndim", 0) else row for row in value]
 
 
 def _is_ragged(rows: list[Any] | tuple[Any, ...]) -> bool:

@@ -1,0 +1,1 @@
+"""`embserve score`, which runs a model over a file or a prediction log."""

@@ -1,0 +1,1 @@
+"""Readers that stream a file in blocks of rows, one for each format."""

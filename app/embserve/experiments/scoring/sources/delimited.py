@@ -1,0 +1,109 @@
+"""Streams CSV or TSV. Each piece goes through the catalog's parser, under the file's header."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from embserve.catalog.source.arrays import TEXT
+from embserve.catalog.source.delimited import Body, RowWidthError, ends_in_totals, find_header
+from embserve.catalog.source.numbers import Notation
+from embserve.catalog.source.table import Array, all_match
+from embserve.experiments.scoring.sources.blocks import Block, Source, Wanted, reading
+from embserve.experiments.scoring.sources.text import TextFile
+from embserve.runtime.decode.table.fields import Fault, Faults
+
+_NOTATION_ROWS = 1000
+
+
+def delimited_source(
+    file: TextFile, start: str, expected: Collection[str], delimiter: str | None
+) -> Source:
+    """`start` is the file's first piece, in which a line that names `expected` columns heads it."""
+    above, delimiter, cells = find_header(start, expected, delimiter)
+    if not cells:
+        return Source(None, pa.schema([]), [])
+    header = Body(start.split("\n", above)[-1], above, delimiter)
+    names = [name.strip() for name in next(header.rows())[1]]
+    reader = _Reader(file, above, delimiter, names)
+    named = [name for name in names if name]
+    return Source(named, pa.schema(dict.fromkeys(named, pa.string())), [reader.blocks])
+
+
+@dataclass(frozen=True)
+class _Reader:
+    file: TextFile
+    above: int
+    delimiter: str
+    names: list[str]
+
+    def blocks(self, wanted: Wanted) -> Iterator[Block]:
+        with reading(self.file.path):
+            for name in (*wanted.columns, *wanted.kept.names):
+                if self.names.count(name) > 1:
+                    raise ValueError(f"two columns are named {name!r}: rename or remove one")
+            yield from self._blocks(wanted)
+
+    def _blocks(self, wanted: Wanted) -> Iterator[Block]:
+        first, earlier = 0, list[Array]()
+        # This stands in for the header in later pieces, so that their rows must be as wide.
+        header = self.delimiter.join("x" * len(self.names)) + "\n"
+        for index, piece in enumerate(self.file.pieces(self._ends_in_quotes)):
+            if index:
+                body = Body(header + piece.text, piece.lines_above - 1, self.delimiter)
+            else:
+                body = Body(piece.text.split("\n", self.above)[-1], self.above, self.delimiter)
+            columns, faults = self._parse(body)
+            count, cells = len(columns[0]), dict(zip(self.names, columns, strict=True))
+            # The first rows have a say in every piece's decimal mark, so that the pieces agree.
+            earlier = earlier or [own[:_NOTATION_ROWS] for own in columns]
+            yield from Block(
+                range(count),
+                partial(_place, str(self.file.path), body, first),
+                piece.share,
+                {name: cells[name] for name in wanted.columns},
+                [cells[own.name].cast(own.type) for own in wanted.kept],
+                faults,
+                Notation([*earlier, *columns], self.delimiter),
+            ).split(wanted.most_rows)
+            first += count
+
+    def _parse(self, body: Body) -> tuple[list[Array], Faults]:
+        faults, width = Faults(), len(self.names)
+        try:
+            columns = [cells.combine_chunks() for cells in body.parse()[1]]
+        except RowWidthError:
+            rows = [row for _, row in body.rows()][1:]
+            for index, row in enumerate(rows):
+                if len(row) != width:
+                    problem = (
+                        f"it has {len(row)} cell(s), but the header has {width}: correct it, quote "
+                        f"any cell that holds {self.delimiter!r}, or set --delimiter"
+                    )
+                    faults[index], rows[index] = Fault(None, problem), [""] * width
+            columns = [
+                pa.array([row[n].strip() or None for row in rows], TEXT) for n in range(width)
+            ]
+        named = [(name, cells) for name, cells in zip(self.names, columns, strict=True) if name]
+        if len(named) > 1:
+            repeats = reduce(pc.and_, (pc.equal(cells, name) for name, cells in named))
+            for index in np.flatnonzero(np.asarray(repeats.fill_null(False))).tolist():
+                faults[index] = Fault(None, "it repeats the header: remove it")
+        if ends_in_totals([cells for _, cells in named]):
+            faults[len(columns[0]) - 1] = Fault(None, "it holds totals: remove it")
+        return columns, faults
+
+    def _ends_in_quotes(self, text: str) -> bool:
+        if '"' not in text:
+            return False
+        mark = f"\\x{ord(self.delimiter):02x}"
+        opened = ' *"(?:[^"]|"")*'
+        cell = rf'{opened}"(?:[^"{mark}\n][^{mark}\n]*)?| *(?:[^" {mark}\n][^{mark}\n]*)?'
+        return all_match(pa.array([text], TEXT), rf"(?:(?:{cell})[{mark}\n])*{opened}")
+
+
+def _place(path: str, body: Body, first: int, row: int) -> str:
+    return f"{path}, row {first + row + 1} ({body.place(row)})"

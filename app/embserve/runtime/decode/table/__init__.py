@@ -1,0 +1,1 @@
+"""Turns a table's columns into tensors, by the rules of `:predict`. It needs pyarrow."""
