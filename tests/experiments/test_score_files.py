@@ -68,6 +68,7 @@ def test_a_file_gives_the_same_result_however_it_was_saved(tmp_path, content, fl
         (CSV + ",m6,,\n", "row 4 (line 7), column 'user': it is missing"),
         (CSV + "u4,m6,Drama|Action,\n", "add --list genres='|'"),
         (CSV + 'u4,m6,"[Drama, Action]",\n', "is no list"),
+        (CSV + 'u4,m6,"{Drama,Action}",\n', "is no list"),
         (CSV + "1.23457E+15,m6,,\n", "lost its digits"),
         (CSV + 'u4,m6,,"open\nu5,m7,,\n', "line 7 is not valid CSV"),
         (CSV + CSV, "row 4 (line 7): it repeats the header"),
@@ -76,6 +77,7 @@ def test_a_file_gives_the_same_result_however_it_was_saved(tmp_path, content, fl
         ("user,item,user\nu1,m1,u2\n", "two columns are named 'user'"),
         (JSON + '\n{"user": "u4", "it\n', "row 4 (line 5): it is no valid JSON"),
         (JSON + '{"user": "u4", "item": "m6", "histroy": []}\n', "one is named 'histroy'"),
+        ("# Clicks\n" + JSON, "row 1 (line 1): it is no valid JSON"),
         (json.dumps(ROWS), "not JSON lines"),
         (b"PK\x03\x04", "spreadsheet"),
         (b"PAR1 and no more", "can't be read as Parquet"),
@@ -117,7 +119,9 @@ def test_a_kept_json_field_may_change_its_type(tmp_path):
     assert found["b"] == [0, 1, 2, 3, 2, 2.5]
 
 
-@pytest.mark.parametrize("content", ["", "user,item\n", {"user": pa.array([], pa.string())}])
+@pytest.mark.parametrize(
+    "content", ["", ",,\n", "user,item\n", {"user": pa.array([], pa.string())}]
+)
 def test_an_empty_file_gives_an_empty_result(tmp_path, content):
     found, _ = score(DEMO, written(tmp_path / "rows", content), "--keep", "user")
     assert found == {"user": [], "probability": [], "logit": []}

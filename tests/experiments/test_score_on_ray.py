@@ -38,5 +38,4 @@ def test_ray_gives_the_same_rows_in_the_same_order(tmp_path, monkeypatch):
             timeout=240,
         )
     assert done.returncode == 0, done.stderr
-    print(done.stdout, done.stderr)
     assert pq.read_table(tmp_path / "ray.parquet").to_pydict() == expected

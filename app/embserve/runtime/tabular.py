@@ -22,7 +22,10 @@ from embserve.runtime.engine import Engine
 _ROWS_IN_A_CALL = 8192
 # A refused request is split into this many. If all rows are bad, halving takes twice the calls.
 _SPLIT = 16
-_ABOUT = re.compile(r"(?:feature|input) '(.+?)'(?:, row \d+: | )(.*)", re.S)
+# Up to this size, a refused request goes on after the row that the refusal names. A larger one is
+# split first, because each bad row would have the decoder read all later rows again.
+_FEW_ROWS = 32
+_ABOUT = re.compile(r"(?:feature|input) '(.+?)'(?:, row (\d+): | )(.*)", re.S)
 
 
 @dataclass(frozen=True)
@@ -62,18 +65,25 @@ class TableRunner:
     def _split(
         self, group: Group, begin: int, end: int, step: int
     ) -> Iterator[Answer | tuple[int, Fault]]:
-        for first in range(begin, end, step):
-            last = min(first + step, end)
+        """Runs the rows in requests of `step` rows, and yields their answers and bad rows."""
+        spans = [(first, min(first + step, end)) for first in reversed(range(begin, end, step))]
+        while spans:
+            first, last = spans.pop()
             try:
                 yield self._answer(group, first, last)
                 continue
             except RequestError as error:
                 if not error.may_be_inputs_fault:
                     raise
-                if last - first == 1:
-                    yield int(group.rows[first]), fault_of(error, self.engine.manifest)
-                    continue
-            yield from self._split(group, first, last, -(-(last - first) // _SPLIT))
+                fault, row = fault_of(error, self.engine.manifest), _row_in(error)
+            if last - first > 1 and (row is None or last - first > _FEW_ROWS):
+                yield from self._split(group, first, last, -(-(last - first) // _SPLIT))
+                continue
+            bad = first + (row or 0)
+            # An earlier row may be bad too, since the decoder checks one input after another.
+            yield from self._split(group, first, bad, _FEW_ROWS)
+            yield int(group.rows[bad]), fault
+            spans += [(bad + 1, last)] * (bad + 1 < last)
 
     def _answer(self, group: Group, begin: int, end: int) -> Answer:
         tensors = group.tensors(begin, end)
@@ -115,15 +125,20 @@ class TableRunner:
 
 
 def fault_of(error: RequestError, manifest: Manifest) -> Fault:
-    """Rewords the refusal of a request of one row, so that it names an input and no row."""
+    """Rewords a refusal that is due to one row, so that it names an input and no row."""
     if not (found := _ABOUT.fullmatch(str(error))):
         return Fault(None, str(error), error.kind)
-    name, problem = found.groups()
+    name, row, problem = found.groups()
     inputs = {spec.name for stage in manifest.stages.values() for spec in stage.inputs}
     if name not in inputs:
         sources = (own.bag or own.ids for own in manifest.features if own.name == name)
         name = next((source for source in sources if source in inputs), name)
-    return Fault(name, problem if ", row " in found[0] else f"it {problem}", error.kind)
+    return Fault(name, problem if row else f"it {problem}", error.kind)
+
+
+def _row_in(error: RequestError) -> int | None:
+    found = _ABOUT.fullmatch(str(error))
+    return int(found[2]) if found and found[2] else None
 
 
 def _from_pandas(series: Any) -> Column:

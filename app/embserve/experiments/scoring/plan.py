@@ -34,6 +34,7 @@ def plan_for(task: Task, question: Question, source: Source) -> Plan:
         kept = _kept(task, source)
         columns, separators = _columns(task, question, source, kept)
     notes = _notes(task, question, columns) if source.names is not None else []
+    lists = [own for name, own in columns.items() if question.fields[name].takes_lists]
     renamed = []
     for own in kept:
         name = own.name
@@ -48,7 +49,7 @@ def plan_for(task: Task, question: Question, source: Source) -> Plan:
         columns,
         {field: source.prefix + columns.get(field, field) for field in question.fields},
         separators,
-        Wanted(list(columns.values()), kept, question.most_rows),
+        Wanted(list(columns.values()), lists, kept, question.most_rows),
         pa.schema([*renamed, *results]),
         notes,
     )

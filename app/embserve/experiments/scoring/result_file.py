@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embserve.errors import EmbserveError, first_line
-from embserve.experiments.log.format import PREDICTIONS
+from embserve.experiments.log.format import FEEDBACK, PREDICTIONS
 from embserve.storage.atomic_files import sync
 
 _GROUP_ROWS, _GROUP_BYTES, _GROUP_TABLES = 1 << 18, 32 << 20, 1024
@@ -19,6 +19,8 @@ _GROUP_ROWS, _GROUP_BYTES, _GROUP_TABLES = 1 << 18, 32 << 20, 1024
 def check_out(out: Path, source: Path) -> None:
     if out.exists() and source.exists() and out.samefile(source):
         raise EmbserveError(f"--out {out} is the input itself: name another file")
+    if source.parent.name == PREDICTIONS and (source.parent.parent / FEEDBACK).is_dir():
+        source = source.parent
     if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
         # A log's readers look only into its two folders, so a file may lie beside those.
         is_beside = out.resolve().parent == source.resolve() and (source / PREDICTIONS).is_dir()

@@ -20,6 +20,7 @@ from embserve.runtime.decode.table.values import NUMBER, Kind, matches, unwrappe
 Knows = Callable[[Sequence[str]], Sequence[bool]]
 
 _BARE_LIST = list_of(rf"{NUMBER}|(?i:true|false|null|none)")
+_TUPLE_OR_SET = r"""\(['"\d].*,.*\)|\{.*\}"""
 _SEPARATORS = "|,; "
 
 
@@ -41,9 +42,12 @@ class TextReader:
             return column
         if notation and self._is_numeric:
             cells = self._without_na(cells)
-        starts = pc.starts_with(cells, "[") if notation or self.separator else None
-        if starts and starts.true_count:
-            return self._with_lists(cells, starts.fill_null(False), notation, refuse)
+        if notation and self.field.takes_lists and _holds(cells, "({"):
+            self._refuse_as_lists(cells, matches(cells, _TUPLE_OR_SET), refuse)
+        if (notation or self.separator) and _holds(cells, "["):
+            starts = pc.starts_with(cells, "[").fill_null(False)
+            if starts.true_count:
+                return self._with_lists(cells, starts, notation, refuse)
         return self._plain(cells, notation, refuse)
 
     @property
@@ -66,7 +70,7 @@ class TextReader:
             return map_elements(
                 split_at(cells, self.separator), lambda own: self._values(own, notation)
             )
-        if self.field.is_ragged:
+        if self.field.takes_lists:
             self._refuse_joined(cells, notation is not None, refuse)
         if notation and self.field.kind is Kind.KEY and _holds(cells, "+"):
             for row, text in self._unknown(cells, matches(cells, r"\d(\.\d+)?[eE]\+\d\d")):
@@ -106,8 +110,7 @@ class TextReader:
         is_unread = pc.and_(starts, pc.invert(is_list))
         if self.field.kind is Kind.KEY:  # Text such as `[new] hat` is a value like any other.
             is_unread = pc.and_(is_unread, matches(cells, r"""(?s).*\]|\[\s*["'].*"""))
-        for row, text in self._unknown(cells, is_unread):
-            refuse(row, f'{text!r:.80} is no list: write a list as JSON does, such as ["a", "b"]')
+        self._refuse_as_lists(cells, is_unread, refuse)
         others = self._plain(null_where(is_list, cells), notation, refuse)
         if not self.separator:
             counts = np.asarray(others.is_valid(), np.int64)
@@ -119,17 +122,21 @@ class TextReader:
         lists = pa.concat_arrays([own.cast(pa.large_list(TEXT)) for own in (others, bare, quoted)])
         return lists.take(source * len(cells) + np.arange(len(cells)))
 
+    def _refuse_as_lists(self, cells: Array, among: Array, refuse: Refuse) -> None:
+        for row, text in self._unknown(cells, among):
+            refuse(row, f'{text!r:.80} is no list: write a list as JSON does, such as ["a", "b"]')
+
     def _refuse_joined(self, cells: Array, is_all_text: bool, refuse: Refuse) -> None:
         """`Drama|Action` would otherwise be one unknown value, which a model may quietly skip."""
         for mark in _SEPARATORS:
             is_sure = self._is_numeric or (is_all_text and mark == "|" and not self.knows)
             if not ((is_sure or self.knows) and _holds(cells, mark)):
                 continue
-            if self.field.kind is Kind.NUMBER and mark == ",":
-                continue
+            if self.field.kind is Kind.NUMBER and self.field.is_ragged and mark == ",":
+                continue  # It may be a decimal comma.
             for row, text in self._unknown(cells, pc.match_substring(cells, mark)):
                 parts = [own for part in text.split(mark) if (own := part.strip())]
-                if is_sure or (self.knows and len(parts) > 1 and all(self.knows(parts))):
+                if len(parts) > 1 and (is_sure or (self.knows and all(self.knows(parts)))):
                     flag = f"--list {self.field.name}={mark!r}"
                     refuse(row, f"{text!r:.80} looks like a list: to split it, add {flag}")
 

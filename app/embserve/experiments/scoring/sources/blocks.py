@@ -48,6 +48,7 @@ class Wanted:
     """What to read from a source."""
 
     columns: Collection[str]
+    lists: Collection[str]  # Those of the columns in which `1,2` is no decimal number.
     kept: pa.Schema
     most_rows: int  # In one block.
 

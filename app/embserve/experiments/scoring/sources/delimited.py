@@ -23,11 +23,9 @@ def delimited_source(
     file: TextFile, start: str, expected: Collection[str], delimiter: str | None
 ) -> Source:
     """`start` is the file's first piece, in which a line that names `expected` columns heads it."""
-    above, delimiter, cells = find_header(start, expected, delimiter)
-    if not cells:
-        return Source(None, pa.schema([]), [])
-    header = Body(start.split("\n", above)[-1], above, delimiter)
-    names = [name.strip() for name in next(header.rows())[1]]
+    above, delimiter, _ = find_header(start, expected, delimiter)
+    _, header = next(Body(start.split("\n", above)[-1], above, delimiter).rows(), (0, []))
+    names = [name.strip() for name in header]
     reader = _Reader(file, above, delimiter, names)
     named = [name for name in names if name]
     return Source(named, pa.schema(dict.fromkeys(named, pa.string())), [reader.blocks])
@@ -59,7 +57,8 @@ class _Reader:
             columns, faults = self._parse(body)
             count, cells = len(columns[0]), dict(zip(self.names, columns, strict=True))
             # The first rows have a say in every piece's decimal mark, so that the pieces agree.
-            earlier = earlier or [own[:_NOTATION_ROWS] for own in columns]
+            numbers = [own for name, own in cells.items() if name not in wanted.lists]
+            earlier = earlier or [own[:_NOTATION_ROWS] for own in numbers]
             yield from Block(
                 range(count),
                 partial(_place, str(self.file.path), body, first),
@@ -67,7 +66,7 @@ class _Reader:
                 {name: cells[name] for name in wanted.columns},
                 [cells[own.name].cast(own.type) for own in wanted.kept],
                 faults,
-                Notation([*earlier, *columns], self.delimiter),
+                Notation([*earlier, *numbers], self.delimiter),
             ).split(wanted.most_rows)
             first += count
 

@@ -14,6 +14,10 @@ from embserve.experiments.scoring.sources.prediction_log import Selection, log_f
 from embserve.experiments.scoring.sources.text import TextFile
 from embserve.experiments.scoring.task import Task
 
+_FILLED = r'[^\s,;|"]'
+# JSON may also follow a few other lines, such as a comment, which are then reported as bad rows.
+_JSON = re.compile(r"""\s*(\[\s*)?\{\s*["'}]|(.*\n){1,5}\{\s*"[^"\t]*"\s*:[^\t\n]*\}\n""")
+
 
 def open_source(task: Task, expected: Collection[str], selection: Selection) -> Source:
     """`expected` names the columns that the model reads, by which a CSV file's header is found."""
@@ -26,10 +30,10 @@ def open_source(task: Task, expected: Collection[str], selection: Selection) -> 
         if is_parquet:
             return parquet_source(task.file, task.keep)
         file = TextFile.detect(task.file, task.encoding)
-        start = next((piece.text for piece in file.pieces() if piece.text.strip()), "")
+        start = next((piece.text for piece in file.pieces() if re.search(_FILLED, piece.text)), "")
         if not start:
             return Source(None, pa.schema([]), [])
-        if re.match(r'\s*(\[\s*)?\{\s*["\'}]', start):
+        if _JSON.match(start):
             return json_source(file, start, task.keep)
         return delimited_source(file, start, [*expected, *task.keep], task.delimiter)
 

@@ -88,12 +88,9 @@ def _record(line: str) -> dict[str, Any]:
 
 
 def _problem(error: Exception) -> str:
-    is_syntax = isinstance(error, json.JSONDecodeError)
-    return (
-        str(error).replace("line 1 column", "character").rpartition(" (")[0]
-        if is_syntax
-        else str(error)
-    )
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.removesuffix(' at')} at character {error.colno}"
+    return str(error)
 
 
 def _parse_in_arrow(lines: list[str]) -> dict[str, Array] | None:

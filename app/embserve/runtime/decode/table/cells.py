@@ -42,7 +42,10 @@ class Cells:
         return type(self)(self.lists.take(rows), self.shapes[rows])
 
     def filled(self, other: Self) -> Self:
-        """Gives the rows with no value those of `other`, which has one row or as many as this."""
+        """Gives the rows with no value those of `other`, which has one row or as many as this.
+
+        If the two can't be given shapes of one rank, those rows stay empty.
+        """
         lists, fillers, shapes = self.lists, other.lists, other.shapes
         if shapes.shape[1] != self.shapes.shape[1]:
             if self.shapes.shape[1] > 1 or (self.shapes.size == 0 and (other.counts != 1).any()):
@@ -81,8 +84,6 @@ def read_cells(column: Column, kind: Kind, refuse: Refuse) -> Cells:
     values, rows = unwrapped(values), len(column)
     if kind is not Kind.NUMBER and pa.types.is_floating(values.type):
         values = null_where(pc.is_nan(values), values)  # pandas writes a missing id as NaN.
-    if values.type == TEXT and kind is Kind.KEY and _holds_decimals(column):
-        values = pc.replace_substring_regex(values, r"\.0*$", "")
     missing, counts, shape = values.is_null(), np.ones(rows, np.int64), list[Integers]()
     if not is_nested(values) and values.null_count:
         counts, values = np.asarray(values.is_valid(), np.int64), values.drop_null()
@@ -101,10 +102,6 @@ def read_cells(column: Column, kind: Kind, refuse: Refuse) -> Cells:
     converted = _checked(values, kind, counts, refuse)
     shapes = np.stack(shape, axis=1) if shape else np.empty((rows, 0), np.int64)
     return Cells(as_lists(converted, counts, missing), shapes)
-
-
-def _holds_decimals(column: Column) -> bool:
-    return not isinstance(column, list) and pa.types.is_decimal(column.type)
 
 
 def _checked(values: Array, kind: Kind, counts: Integers, refuse: Refuse) -> Array:

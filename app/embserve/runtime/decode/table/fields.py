@@ -1,5 +1,6 @@
 """Says which columns a model reads, and finds them among those of a table."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -31,6 +32,10 @@ class Field:
     @property
     def is_ragged(self) -> bool:
         return self.spec is not None and (self.spec.kind == "bag" or self.spec.length is not None)
+
+    @property
+    def takes_lists(self) -> bool:
+        return self.is_ragged or bool(self.spec and set(self.spec.shape or ()) - {1})
 
     @property
     def is_required(self) -> bool:
@@ -97,9 +102,11 @@ def find_columns(
             raise RequestError(f"{owner!r} takes no weights, but {name!r} is a column: {remedy}")
     for own in absent:
         if near := _nearest(own.name, spare):
+            is_part = own.takes_lists and re.fullmatch(rf"{re.escape(own.name)}\D?\d+\W?", near)
+            mend = "join such columns into one of lists" if is_part else "rename that column"
             raise RequestError(
-                f"no column is named {own.name!r}, but one is named {near!r}: rename that "
-                f"column, or if it is something else, {remedy}"
+                f"no column is named {own.name!r}, but one is named {near!r}: {mend}, or if it is "
+                f"something else, {remedy}"
             )
     is_joined = has_items or key in found
     lacking = [own for own in absent if own.is_required and not (is_joined and own.in_catalog)]

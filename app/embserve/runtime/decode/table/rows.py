@@ -32,7 +32,7 @@ def read_field(field: Field, column: Column, faults: Faults) -> Cells:
     if field.is_ragged and cells.shapes.shape[1] > 1:
         for row in np.flatnonzero(cells.counts).tolist():
             refuse(faults, field.name, row, "give one value, or a flat list of them")
-    return cells
+    return Cells(cells.lists, cells.counts[:, None]) if field.is_ragged else cells
 
 
 class Group:
@@ -53,7 +53,8 @@ def groups_of(
     given = _completed(given, key, faults)
     rows = np.delete(np.arange(count), list(faults))
     # A bag's view is as long as the request's longest row, which an output's shape may follow.
-    has_free_output = any(str in map(type, out.shape or ("",)) for out in manifest.outputs)
+    has_free_output = any(str in map(type, out.shape or ()) for out in manifest.outputs)
+    has_free_output |= any(out.shape is None for out in manifest.outputs)
     padded = {view.bag for view in manifest.views if has_free_output and type(view.length) is str}
     traits = []
     for field, cells in given.items():
@@ -102,7 +103,7 @@ def _weights_for(values: Cells | None, weights: Cells, field: Field, faults: Fau
         refuse(faults, field.name, row, f"it needs one weight for each value of {owner!r}")
     if weights.lists.null_count:
         ones = as_lists(pa.array(np.ones(counts.sum(), np.float32)), counts)
-        weights = Cells(weights.lists, counts[:, None]).filled(Cells(ones, counts[:, None]))
+        weights = weights.filled(Cells(ones, np.ones_like(weights.shapes)))
     lists = as_lists(weights.lists.flatten(), weights.counts, pa.array(~present))
     return Cells(lists, counts[:, None])
 

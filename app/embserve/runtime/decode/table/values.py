@@ -47,13 +47,16 @@ def unwrapped(values: Array) -> Array:
         return unwrapped(values.dictionary).take(values.indices)
     if types.is_run_end_encoded(values.type):
         return unwrapped(pc.run_end_decode(values))
-    if values.type in (pa.string(), pa.string_view()) or types.is_decimal(values.type):
+    if values.type in (pa.string(), pa.string_view()):
         return values.cast(TEXT)
     return values.cast(pa.float32()) if types.is_float16(values.type) else values
 
 
 def convert(values: Array, kind: Kind) -> Array:
     """Takes an unwrapped array. Keys become text or integers, and numbers float32 or float64."""
+    if types.is_decimal(values.type):  # Text keeps every digit, and gives the nearest float.
+        values = pc.replace_substring_regex(values.cast(TEXT), r"\.0*$|^(0)E.*", r"\1")
+        values = _only(values, matches(values, r"-?\d+")) if kind is Kind.KEY else values
     return _CONVERTERS[kind](values)
 
 
