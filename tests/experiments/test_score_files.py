@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from embserve.experiments.scoring.task import Task
 from embserve.model.preprocessing import Buckets, Hash
 from tests.experiments.scoring import DEMO, demo, pa, pq, probabilities, refusal, score, written
 from tests.helpers.models import T, bare_tables, store
+from tests.helpers.operating import InProcess
 from tests.recommend import shop
 
 ROWS = [
@@ -222,3 +224,19 @@ def test_a_logs_file_may_be_removed_meanwhile(log, caplog):
     (log / "predictions" / "1.parquet").unlink()
     assert scoring.run().rows == 1
     assert "1.parquet was removed" in caplog.text
+
+
+def test_a_servers_own_log_is_scored_as_it_was_served(tmp_path):
+    shutil.copytree(DEMO, tmp_path / "models" / "demo")
+    context = {"user": "u3", "history": ["m1", "m2"], "dense": [0.1, 0.9]}
+    rows = [{"item": "m3"}, {"item": "m4", "genres": ["Horror"]}, {"item": "m5", "genres": []}]
+    with InProcess(tmp_path / "models", log_predictions=tmp_path / "logs") as server:
+        server.predict("demo", {"context": context, "instances": rows, "top_k": 2})
+        server.infer("demo", {"user": ["u1"], "item": ["m7", "m8"]})
+        served = server.recommend("demo", {"context": context, "top_k": 4}).json()["items"]
+    found, _ = score(DEMO, tmp_path / "logs", "--keep", "probability")
+    assert len(found["probability"]) == 8
+    assert found["probability"] == pytest.approx(found["kept.probability"], abs=1e-6)
+    found, _ = score(DEMO, tmp_path / "logs", "--recommend", 4, "--keep", "route")
+    by_route = dict(zip(found["route"], found["items"], strict=True))
+    assert by_route["recommend"] == by_route["predict"] == shop.keys_in(served)
