@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from math import isnan
 from typing import Any, Self
 
@@ -34,7 +35,7 @@ class Cells:
     def present(self) -> NDArray[np.bool_]:
         return np.asarray(self.lists.is_valid())
 
-    @property
+    @cached_property
     def counts(self) -> Integers:
         return np.diff(np.asarray(self.lists.offsets))
 
