@@ -41,8 +41,8 @@ void decode(Call* self, const Schema& schema, const ContextGuard& guard, const n
 void bind(Call& call, std::vector<Described> computed) {
   const Message message = message_of(std::move(computed));
   std::optional<nb::gil_scoped_release> released;
-  size_t bytes = call.input_bytes();  // A small request may have had millions of ids computed.
-  for (const TensorView& ids : message.tensors) bytes += ids.count() * size_of(ids.dtype);
+  // A small request may have had millions of ids computed.
+  const size_t bytes = call.input_bytes() + message.tensor_bytes();
   if (bytes >= 8 * kLeastBytesWithoutGil) released.emplace();
   call.bind(message.tensors);
 }
@@ -99,6 +99,8 @@ void bind_requests(nb::module_& module) {
              const Catalog* catalog) {
             Message message = message_of(std::move(tensors));
             message.raw = raw;
+            std::optional<nb::gil_scoped_release> released;
+            if (message.tensor_bytes() >= kLeastBytesWithoutGil) released.emplace();
             new (self) Call(schema.shared_from_this(), std::make_shared<Context>(),
                             std::move(message), catalog);
           },

@@ -34,25 +34,26 @@ void count_input(const Inputs& inputs, int input, std::string_view name) {
   const std::vector<Fate> fates = fates_of(inputs, input);
   std::vector<double> numbers(spec.takes_text() ? 0 : fates.size());
   if (!numbers.empty()) widen(sent.values, numbers.data());
+  // A shared row counts for each row that gets it, as a default does. Otherwise the shares would
+  // depend on how many rows the requests have.
+  const int64_t times = sent.count == 1 ? inputs.rows() : 1;
   for (int64_t row = 0; row < sent.count; ++row) {
-    // A default is one shared row, but it stands for a value that each row has left out.
-    const bool is_default = sent.origin(row) == Origin::kDefault;
-    const int64_t times = is_default && sent.count == 1 ? inputs.rows() : 1;
-    if (is_default || sent.start(row) == sent.start(row + 1)) {
+    const int64_t begin = sent.start(row), end = sent.start(row + 1);
+    if (sent.origin(row) == Origin::kDefault || begin == end) {
       for (InputCounts& counts : columns) counts.all += times, counts.missing += times;
       continue;
     }
-    for (int64_t i = sent.start(row); i < sent.start(row + 1); ++i) {
+    for (int64_t i = begin; i < end; ++i) {
       InputCounts& counts = columns[i % columns.size()];
-      ++counts.all;
-      counts.clipped += fates[i] == Fate::kClipped;
-      counts.unknown += fates[i] == Fate::kUnknown;
+      counts.all += times;
+      counts.clipped += times * (fates[i] == Fate::kClipped);
+      counts.unknown += times * (fates[i] == Fate::kUnknown);
       if (numbers.empty()) continue;
       if (fates[i] == Fate::kFilled || !std::isfinite(numbers[i])) {
-        ++counts.missing;
+        counts.missing += times;
       } else {
-        counts.zero += numbers[i] == 0;
-        counts.sum += numbers[i];
+        counts.zero += times * (numbers[i] == 0);
+        counts.sum += times * numbers[i];
       }
     }
   }

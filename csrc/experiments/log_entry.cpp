@@ -10,7 +10,7 @@ namespace {
 
 // Every array in a block starts at a multiple of this.
 constexpr size_t kBlockAlignment = 8;
-constexpr size_t kUsualFieldBytes = 64;
+constexpr size_t kUsualFieldBytes = 80;
 
 template <class T>
 const T* take_array(const std::byte*& next, size_t count) {
@@ -105,6 +105,12 @@ void LogEntry::add_texts(const TensorView& values) {
 }
 
 void LogEntry::add_inputs(const Inputs& inputs, LogForm::Stage stage) {
+  // This is about right for numbers, and saves the copies of growing step by step.
+  size_t expected = capacity_;
+  for (size_t i = 0; i < form->inputs[stage].size(); ++i) {
+    if (inputs[i].rows > 1) expected += 8 * (inputs[i].values->count() + inputs[i].rows);
+  }
+  if (expected > capacity_) reserve(expected);
   for (int i = 0; const int field : form->inputs[stage]) {
     const int input = i++;
     if (field == LogForm::kNone || !inputs[input].values) continue;

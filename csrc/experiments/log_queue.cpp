@@ -8,7 +8,7 @@ namespace embserve {
 namespace {
 
 // Entries are taken in small batches, while the processor's cache still has them.
-constexpr size_t kBatchBytes = 256 << 10, kRowGroupBytes = 16 << 20;
+constexpr size_t kBatchBytes = 256 << 10, kRowGroupBytes = 8 << 20;
 
 }  // namespace
 
@@ -56,8 +56,9 @@ LogQueue::Entries LogQueue::take_batch(Nanos until) {
   });
 }
 
-std::vector<std::unique_ptr<LogTable>> LogQueue::take(Nanos until) {
-  std::vector<std::unique_ptr<LogTable>> tables;
+std::vector<std::shared_ptr<LogTable>> LogQueue::take(Nanos until) {
+  std::vector<std::shared_ptr<LogTable>> tables = std::move(last_tables_);
+  for (const auto& table : tables) table->clear();
   size_t requests = 0;
   try {
     for (double bytes = 0; bytes <= std::min(kRowGroupBytes, most_bytes_ / 4);) {
@@ -75,7 +76,8 @@ std::vector<std::unique_ptr<LogTable>> LogQueue::take(Nanos until) {
     dropped_ += requests;
     return {};
   }
-  return tables;
+  std::erase_if(tables, [](const auto& table) { return table->requests == 0; });
+  return last_tables_ = std::move(tables);
 }
 
 bool LogQueue::has_ended() const {

@@ -25,8 +25,9 @@ class LogQueue : public std::enable_shared_from_this<LogQueue> {
   uint64_t dropped() const { return dropped_; }
 
   // Waits until there are entries for a row group, or the monotonic clock reaches `until`, or the
-  // queue is closed. Returns a table for each form. Only one thread may call it.
-  std::vector<std::unique_ptr<LogTable>> take(Nanos until);
+  // queue is closed. Returns a table for each form. Only one thread may call it, and each call
+  // reuses the tables of the last.
+  std::vector<std::shared_ptr<LogTable>> take(Nanos until);
   // Returns whether the queue is closed and empty.
   bool has_ended() const;
   void close();
@@ -49,6 +50,7 @@ class LogQueue : public std::enable_shared_from_this<LogQueue> {
   Synchronized<State> state_;
   std::condition_variable filled_;
   std::atomic<uint64_t> dropped_ = 0;
+  std::vector<std::shared_ptr<LogTable>> last_tables_;
 };
 
 }  // namespace embserve

@@ -72,6 +72,13 @@ void LogTable::append_labels(const LogEntry& entry) {
   }
 }
 
+void LogTable::clear() {
+  requests = rows = 0;
+  earliest = INT64_MAX;
+  labels.clear();
+  for (parquet::Column& column : columns_) column.clear();
+}
+
 void LogTable::write_to(parquet::File& file, std::span<const size_t> places) {
   std::vector<const parquet::Column*> placed(file.fields.size());
   for (size_t i = 0; i < columns_.size(); ++i) {

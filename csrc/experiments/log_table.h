@@ -11,6 +11,7 @@ struct LogTable {
   LogTable(const LogTable&) = delete;
 
   void append(const LogEntry& entry);
+  void clear();
   // `places` has the index among the file's fields of each of the form's.
   void write_to(parquet::File& file, std::span<const size_t> places);
 

@@ -115,6 +115,12 @@ void Column::repeat_row(Mark since, int64_t times) {
   repeat_end(values_, since.bytes, times);
 }
 
+void Column::clear() {
+  rows_ = 0;
+  for (auto* bytes : {&definitions_, &repetitions_, &values_}) bytes->clear();
+  dictionary_ = {};
+}
+
 Chunk Column::encode(std::string& out) const {
   Chunk chunk{kPlain, std::ssize(definitions_), 0, {}};
   std::string page;

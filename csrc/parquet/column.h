@@ -48,6 +48,9 @@ class Column {
   Mark mark() const { return {definitions_.size(), values_.size()}; }
   void repeat_row(Mark since, int64_t times);
 
+  // Removes all rows, but keeps most of their memory.
+  void clear();
+
   int64_t rows() const { return rows_; }
   // Appends the column's pages. It must have a row.
   Chunk encode(std::string& out) const;

@@ -81,12 +81,6 @@ void Call::sort_inputs(const Catalog* catalog, bool joins) {
   plan_.emplace(*schema_, std::move(message_.options));
 }
 
-size_t Call::input_bytes() const {
-  size_t bytes = 0;
-  for (const TensorView& tensor : message_.tensors) bytes += tensor.count() * size_of(tensor.dtype);
-  return bytes;
-}
-
 OwnedTensor Call::input(int index, bool weights) const {
   const DType dtype = weights ? DType::kFp32 : schema_->inputs.at(index).dtype;
   const Input& input = inputs_.value()[index];

@@ -43,7 +43,7 @@ class Call {
 
   int64_t rows() const { return rows_; }
   Nanos deadline() const { return deadline_for(plan_->options(), context_->opened); }
-  size_t input_bytes() const;
+  size_t input_bytes() const { return message_.tensor_bytes(); }
   // After `bind`, returns an estimate of the memory that the outputs and the reply will take.
   int64_t expected_bytes() const { return expected_bytes_; }
   const std::shared_ptr<Request>& request() const;

@@ -256,6 +256,12 @@ RequestOptions read_options(std::string_view body, int json_depth, bool at_top) 
   return options;
 }
 
+size_t Message::tensor_bytes() const {
+  size_t bytes = 0;
+  for (const TensorView& tensor : tensors) bytes += tensor.count() * size_of(tensor.dtype);
+  return bytes;
+}
+
 const std::byte* Message::keep(std::span<const std::byte> bytes) {
   std::ranges::copy(bytes, buffers.emplace_back(bytes.size()).data());
   return buffers.back().data();

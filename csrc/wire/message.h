@@ -59,6 +59,8 @@ struct Message : Reading {
   // Points a tensor of any type at its binary data, after checking the data's size.
   void take_binary(TensorView& tensor, std::string_view bytes, int64_t max_ids);
 
+  size_t tensor_bytes() const;
+
   RequestOptions options;
   std::vector<TensorView> tensors;
   // Each row's key in the catalog, if the key is no input of the model. A row may have none.

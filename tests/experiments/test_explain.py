@@ -136,4 +136,5 @@ def test_the_counters_show_zeros_gaps_and_scale(server):
     assert counts("price", "1") == [6, 3, 2, 0, 0, -2.5]
     server.predict("home", ask(items=["M1", "m2", "m3"]))
     assert counts("item", "") == [3, 0, 0, 0, 1, 0]
+    assert counts("user", "") == [3, 0, 0, 0, 0, 0]
     assert counts("history", "") == [3, 3, 0, 0, 0, 0]

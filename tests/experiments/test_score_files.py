@@ -90,7 +90,7 @@ def test_a_fault_in_a_file_is_named(tmp_path, content, problem):
     assert problem in refusal(DEMO, written(tmp_path / "rows", content))
 
 
-def test_ids_and_numbers_in_text_are_read_as_the_model_needs_them(tmp_path):
+def test_ids_and_numbers_in_text_are_read_as_the_model_needs_them(tmp_path, monkeypatch):
     features = {
         "id": ("t", "sum", {"raw": Hash(function="xxh64", size=4)}),
         "age": ("t", "none", {"raw": Buckets(boundaries=(1.0, 2.0, 1000.0))}),
@@ -102,7 +102,8 @@ def test_ids_and_numbers_in_text_are_read_as_the_model_needs_them(tmp_path):
         score(model, written(tmp_path / "a.csv", "id;age\n18.0;1,5\n19.0;1.234,5\n"))[0] == expected
     )
     assert "thousands" in refusal(model, written(tmp_path / "a.csv", "id;age\n18;1.234\n"))
-    for ids in ["18.0", "18.1"], ["018", "NA"], [str(2**53 + 1), "5.0"]:
+    monkeypatch.setattr("embserve.experiments.scoring.sources.text.PIECE", 12)
+    for ids in ["18.0"] * 9 + ["18.1"], ["018", "NA"], [str(2**53 + 1), "5.0"]:
         lines = [f"{own},1" for own in ids]
         found, _ = score(model, written(tmp_path / "a.csv", "\n".join(["id,age", *lines])))
         rows = embserve.hash_ids([own.replace("5.0", "5") for own in ids], 4)

@@ -49,8 +49,8 @@ class PredictionWriter:
             tables = self._queue.take(max(due - time.monotonic(), 0))
             if is_due := time.monotonic() >= due:
                 due = time.monotonic() + self._seconds
-            while tables:
-                self._add(tables.pop(0))
+            for table in tables:
+                self._add(table)
             if is_due:
                 self._end_file()
         self._end_file()

@@ -10,6 +10,7 @@ from embserve.experiments.scoring.questions import Question
 from embserve.experiments.scoring.sources.blocks import Source, Wanted, reading
 from embserve.experiments.scoring.task import Task
 from embserve.runtime.decode.table.fields import find_columns
+from embserve.runtime.decode.table.values import Kind
 
 ERROR, KEPT = "error", "kept."
 
@@ -35,6 +36,8 @@ def plan_for(task: Task, question: Question, source: Source) -> Plan:
         columns, separators = _columns(task, question, source, kept)
     notes = _notes(task, question, columns) if source.names is not None else []
     lists = [own for name, own in columns.items() if question.fields[name].takes_lists]
+    keys = [name for name in columns if question.fields[name].kind is Kind.KEY]
+    hashed = [columns[name] for name in keys if name not in question.knows]
     renamed = []
     for own in kept:
         name = own.name
@@ -49,7 +52,7 @@ def plan_for(task: Task, question: Question, source: Source) -> Plan:
         columns,
         {field: source.prefix + columns.get(field, field) for field in question.fields},
         separators,
-        Wanted(list(columns.values()), lists, kept, question.most_rows),
+        Wanted(list(columns.values()), lists, hashed, kept, question.most_rows),
         pa.schema([*renamed, *results]),
         notes,
     )

@@ -12,6 +12,7 @@ from embserve.catalog.source.arrays import TEXT
 from embserve.catalog.source.inference import QUOTED, list_of, split_at, split_bracketed
 from embserve.catalog.source.numbers import Notation, in_plain_notation
 from embserve.catalog.source.table import Array, map_elements, null_where, without_na
+from embserve.experiments.scoring.sources.delimited import WHOLE_AS_FLOAT, without_decimals
 from embserve.runtime.decode.table.cells import Column, Refuse, as_lists
 from embserve.runtime.decode.table.fields import Field
 from embserve.runtime.decode.table.values import NUMBER, Kind, matches, unwrapped
@@ -84,19 +85,14 @@ class TextReader:
         marks = "" if self.field.is_ragged and self.field.kind is not Kind.NUMBER else ",\xa0\u202f"
         if self._is_numeric and marks and (notation.delimiter != "," or _holds(texts, marks)):
             texts = in_plain_notation(texts, notation)
-        return self._without_decimals(texts) if self.field.kind is Kind.KEY else texts
+        return self._without_unknown_decimals(texts) if self.knows else texts
 
-    def _without_decimals(self, texts: Array) -> Array:
+    def _without_unknown_decimals(self, texts: Array) -> Array:
         """pandas writes the id 17 as `17.0` if its column has a NaN."""
         if not _holds(texts, "."):
             return texts
-        is_whole = matches(texts, r"-?(0|[1-9]\d{0,14})\.0")
-        if self.knows:
-            rows = [row for row, _ in self._unknown(texts, is_whole)]
-            is_whole = pa.array(np.isin(np.arange(len(texts)), rows))
-        elif matches(texts, r"-?\d+(\.0)?").true_count < len(texts) - texts.null_count:
-            return texts  # Next to `17.1` or `beta`, it is text such as a version.
-        return pc.if_else(is_whole, pc.utf8_slice_codeunits(texts, 0, -2), texts)
+        rows = [row for row, _ in self._unknown(texts, matches(texts, WHOLE_AS_FLOAT))]
+        return without_decimals(texts, pa.array(np.isin(np.arange(len(texts)), rows)))
 
     def _with_lists(
         self, cells: Array, starts: Array, notation: Notation | None, refuse: Refuse
@@ -116,11 +112,16 @@ class TextReader:
             counts = np.asarray(others.is_valid(), np.int64)
             others = as_lists(others.drop_null(), counts, others.is_null())
         bare = split_bracketed(null_where(pc.invert(is_bare), cells), is_quoted=False)
-        bare = map_elements(bare, lambda own: self._values(self._without_na(own), Notation()))
+        bare = map_elements(bare, self._numbers_in_list)
         quoted = split_bracketed(null_where(pc.invert(is_quoted), cells), is_quoted=True)
         source = np.asarray(is_bare) + 2 * np.asarray(is_quoted)
         lists = pa.concat_arrays([own.cast(pa.large_list(TEXT)) for own in (others, bare, quoted)])
         return lists.take(source * len(cells) + np.arange(len(cells)))
+
+    def _numbers_in_list(self, texts: Array) -> Array:
+        texts = self._values(self._without_na(texts), Notation())
+        is_hashed = self.field.kind is Kind.KEY and not self.knows
+        return without_decimals(texts, matches(texts, WHOLE_AS_FLOAT)) if is_hashed else texts
 
     def _refuse_as_lists(self, cells: Array, among: Array, refuse: Refuse) -> None:
         for row, text in self._unknown(cells, among):

@@ -49,6 +49,7 @@ class Wanted:
 
     columns: Collection[str]
     lists: Collection[str]  # Those of the columns in which `1,2` is no decimal number.
+    hashed: Collection[str]  # Those in which no vocabulary can tell whether `17.0` means 17.
     kept: pa.Schema
     most_rows: int  # In one block.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,14 @@ from embserve.catalog.source.table import Array, all_match
 from embserve.experiments.scoring.sources.blocks import Block, Source, Wanted, reading
 from embserve.experiments.scoring.sources.text import TextFile
 from embserve.runtime.decode.table.fields import Fault, Faults
+from embserve.runtime.decode.table.values import matches
 
+WHOLE_AS_FLOAT = r"-?(0|[1-9]\d{0,14})\.0"
 _NOTATION_ROWS = 1000
+
+
+def without_decimals(texts: Array, among: Array) -> Array:
+    return pc.if_else(among, pc.utf8_slice_codeunits(texts, 0, -2), texts)
 
 
 def delimited_source(
@@ -45,25 +51,40 @@ class _Reader:
                     raise ValueError(f"two columns are named {name!r}: rename or remove one")
             yield from self._blocks(wanted)
 
-    def _blocks(self, wanted: Wanted) -> Iterator[Block]:
-        first, earlier = 0, list[Array]()
+    def _bodies(self) -> Iterator[tuple[Body, float]]:
+        """Yields each piece under a header, with its share of the file."""
         # This stands in for the header in later pieces, so that their rows must be as wide.
         header = self.delimiter.join("x" * len(self.names)) + "\n"
         for index, piece in enumerate(self.file.pieces(self._ends_in_quotes)):
             if index:
-                body = Body(header + piece.text, piece.lines_above - 1, self.delimiter)
+                yield Body(header + piece.text, piece.lines_above - 1, self.delimiter), piece.share
             else:
-                body = Body(piece.text.split("\n", self.above)[-1], self.above, self.delimiter)
+                text = piece.text.split("\n", self.above)[-1]
+                yield Body(text, self.above, self.delimiter), piece.share
+
+    def _holds_only_whole_numbers(self, name: str) -> bool:
+        """Reads the whole file again, so that a cell's meaning never depends on its piece."""
+        columns = (self._parse(body)[0][self.names.index(name)] for body, _ in self._bodies())
+        return all(all_match(cells, r"-?\d+(\.0)?") for cells in columns)
+
+    def _blocks(self, wanted: Wanted) -> Iterator[Block]:
+        first, earlier, is_whole = 0, list[Array](), cache(self._holds_only_whole_numbers)
+        for body, share in self._bodies():
             columns, faults = self._parse(body)
             count, cells = len(columns[0]), dict(zip(self.names, columns, strict=True))
+            read = {name: cells[name] for name in wanted.columns}
+            for name in wanted.hashed:
+                # pandas writes the id 17 as `17.0`. Next to `17.1` or `beta`, that is a version.
+                if pc.ends_with(read[name], ".0").true_count and is_whole(name):
+                    read[name] = without_decimals(read[name], matches(read[name], WHOLE_AS_FLOAT))
             # The first rows have a say in every piece's decimal mark, so that the pieces agree.
             numbers = [own for name, own in cells.items() if name not in wanted.lists]
             earlier = earlier or [own[:_NOTATION_ROWS] for own in numbers]
             yield from Block(
                 range(count),
                 partial(_place, str(self.file.path), body, first),
-                piece.share,
-                {name: cells[name] for name in wanted.columns},
+                share,
+                read,
                 [cells[own.name].cast(own.type) for own in wanted.kept],
                 faults,
                 Notation([*earlier, *numbers], self.delimiter),
