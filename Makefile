@@ -22,7 +22,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 NATIVE_SOURCES := $(shell find csrc tests/fuzz tests/native loadtest/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 BENCHMARKS := lookup dense sequence retrieval recommend server scaling telemetry vocabulary importing updates publishing \
-	overload experiments cores grpc_server sharding against_wrk
+	overload experiments comparing cores grpc_server sharding against_wrk
 
 .PHONY: run test test-all test-python test-slow test-workers $(CTEST_LABELS:%=test-%) lint format protos movielens \
 	libraries-table fuzz-decoder fuzz-loader benchmark $(BENCHMARKS:%=benchmark-%) gpu-check clean

@@ -9,12 +9,11 @@ from typing import Annotated, Any, get_origin
 
 import typer
 
-from embserve.errors import EmbserveError
+from embserve.cli.outputs import STANDARD_OUTPUT, require_writable, write
 from embserve.loadgen import scenario as scenarios
 from embserve.loadgen.scenario import USUAL_BAG, Scenario, flag
 
 _THRESHOLD_MISSED, _INTERRUPTED = 3, 130
-_STANDARD_OUTPUT = Path("-")
 # `--help` groups the flags into panels. Each key is the `Scenario` field that starts a panel.
 _PANELS = {"model": "Server", "requests": "Requests", "rate": "Load", "max_p50": "Thresholds"}
 _METAVARS = {
@@ -92,11 +91,11 @@ def loadtest(
         url, scenario.model, scenario.model_version, scenario.timeout, lines, ca_file, insecure
     )
     vocabularies = Vocabularies(target, admin_token, model_folder)
-    _require_writable([json_file, report_file, input_data_file], [scenario_file, scenario.requests])
+    require_writable([json_file, report_file, input_data_file], [scenario_file, scenario.requests])
     if input_data_file:
         text, warnings = run.input_data(target, scenario, vocabularies)
         sys.stderr.writelines(f"warning: {warning}\n" for warning in warnings)
-        _write(input_data_file, text)
+        write(input_data_file, text)
         return
 
     test = run.LoadTest(target, scenario, vocabularies)
@@ -105,37 +104,16 @@ def loadtest(
         signal.signal(number, lambda *_: stop.set())
     results = test.run(stop, progress)
     progress.clear()
-    is_output_taken = _STANDARD_OUTPUT in (json_file, report_file)
+    is_output_taken = STANDARD_OUTPUT in (json_file, report_file)
     print(console.summary(results), file=sys.stderr if is_output_taken else sys.stdout)
     if json_file:
-        _write(json_file, results.as_json(wording.headline(results)))
+        write(json_file, results.as_json(wording.headline(results)))
     if report_file:
         from embserve.loadgen.report import page
 
-        _write(report_file, page(results))
+        write(report_file, page(results))
     if results.interrupted or results.failures:
         raise typer.Exit(_INTERRUPTED if results.interrupted else _THRESHOLD_MISSED)
-
-
-def _require_writable(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    """Checks the output paths before the test runs, so that a typo doesn't lose its results."""
-    taken = {file.resolve() for file in inputs if file}
-    for file in filter(None, outputs):
-        if file.resolve() in taken:
-            raise EmbserveError(f"{file} is given twice: each output needs a file of its own")
-        taken.add(file.resolve())
-        if file != _STANDARD_OUTPUT and (file.is_file() or file.is_dir() or not file.exists()):
-            existed = file.exists()
-            file.open("a").close()
-            if not existed:
-                file.resolve().unlink()
-
-
-def _write(file: Path, text: str) -> None:
-    if file == _STANDARD_OUTPUT:
-        sys.stdout.write(text)
-    else:
-        file.write_text(text, "utf-8")
 
 
 def _scenario_parameters() -> list[Parameter]:

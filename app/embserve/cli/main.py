@@ -10,6 +10,7 @@ import embserve
 from embserve.cli import (
     catalog,
     compact,
+    compare,
     compose,
     import_,
     info,
@@ -30,6 +31,7 @@ app.command("inspect")(inspect.inspect)
 app.command("pin")(pin.pin)
 app.command("split")(split.split)
 app.command("compact")(compact.compact)
+app.command("compare")(compare.compare)
 app.command("loadtest")(loadtest.loadtest)
 app.command("info")(info.info)
 

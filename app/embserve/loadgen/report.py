@@ -1,64 +1,24 @@
 """Renders the results as one HTML page, which needs no script, network or other file."""
 
-import io
 import json
 import math
 from collections.abc import Callable, Iterable
 from html import escape
-from itertools import zip_longest
-from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
+from embserve import reports
 from embserve.loadgen import wording
 from embserve.loadgen.recorder import PERCENTILES
 from embserve.loadgen.results import Results, Step, figure
+from embserve.reports import AMBER, BLUE, GREEN, GREY, RED
 
-_COLOURS = {"p50": "#2563eb", "p99": "#d97706", "max": "#9ca3af"}
-_RED, _GREEN = "#dc2626", "#059669"
-_PLOT_STYLE: dict[Any, Any] = {
-    "axes.axisbelow": True,
-    "axes.grid": True,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "font.size": 9,
-    "grid.color": "#e5e7eb",
-    "legend.frameon": False,
-    "svg.fonttype": "none",
-    "text.parse_math": False,  # The server names the stages, and a name may contain `$`.
-}
-_PAGE_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #111827; background: #fff;
-       max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1, h2 { margin: 0 } h2 { font-size: 1.05rem }
-.note { color: #4b5563; font-size: .875rem; margin: .1rem 0 .5rem }
-.tiles { display: flex; flex-wrap: wrap; gap: .75rem; margin: 1.25rem 0 }
-.tiles div { flex: 1 1 7.5rem; padding: .6rem 1rem; background: #f3f4f6; border-radius: .5rem }
-.tiles b { display: block; font-size: 1.6rem }
-.finding { margin: .4rem 0; padding: .4rem .8rem; border-left: 4px solid #dc2626;
-           background: #fef2f2 }
-.warning { border-color: #d97706; background: #fffbeb }
-.saturated { border-color: #d97706; background: #fffbeb }
-.headline { font-size: 1.25rem; font-weight: 600; margin: 1rem 0 0 }
-dl { display: grid; grid-template-columns: max-content 1fr; gap: .2rem 1rem; margin: 1.25rem 0 }
-dt { color: #4b5563 } dd { margin: 0 }
-.result { border-color: #059669; background: #ecfdf5 }
-.charts { display: grid; gap: 1.5rem 2rem; margin: 1.5rem 0;
-          grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)) }
-svg { width: 100%; height: auto }
-.scroll { overflow-x: auto; margin: .5rem 0 }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem .6rem; text-align: right; white-space: nowrap;
-         border-bottom: 1px solid #e5e7eb }
-th:first-child, td:first-child { text-align: left }
-"""
+_COLOURS = {"p50": BLUE, "p99": AMBER, "max": GREY}
 
 
 def page(results: Results) -> str:
-    step, title = results.featured, escape(f"Load test of {results.model}")
+    step = results.featured
     stages = "The server's own stage times"
     charts = [
         _against_throughput(results),
@@ -79,37 +39,29 @@ def page(results: Results) -> str:
             stages, f"At {step.load}. Means over all its callers, with the warm-up.", _stages, step
         )
         if step.server_stages_ms
-        else _section(stages, "The server reports none.", ""),
+        else reports.section(stages, "The server reports none.", ""),
     ]
     if limit := next((s for s in results.steps if _is_limit(s, results)), None):
         charts.append(_chart("How busy each part was", f"At {limit.load}.", _busy, limit))
-    facts = "".join(f"<dt>{k}</dt><dd>{escape(v)}</dd>" for k, v in wording.facts(results).items())
     settings = [
         [key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
         for key, value in results.scenario.items()
         if value not in (None, [], {})
     ]
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<link rel="icon" href="data:,">
-<title>{title}</title>
-<style>{_PAGE_STYLE}</style>
-<h1>{title}</h1>
+    saturated = [step.saturated for step in results.steps]
+    body = f"""\
 <p class="note">{results.started_at}</p>
 <p class="headline">{escape(wording.headline(results))}</p>
 <div class="tiles">{_tiles(results)}</div>
 {_notices(wording.conclusions(results))}
-<dl>{facts}</dl>
+{reports.definitions(wording.facts(results))}
 <h2>Steps</h2>
 <p class="note">{escape(results.sustained_rule)}</p>
-{_table(wording.table(results.steps), [step.saturated for step in results.steps])}
+{reports.table(wording.table(results.steps), saturated, "saturated")}
 {_notices(wording.findings(results))}
 <div class="charts">{"".join(charts)}</div>
-<details><summary>Scenario</summary>{_table([["Key", "Value"], *settings])}</details>
-</html>
-"""
+<details><summary>Scenario</summary>{reports.table([["Key", "Value"], *settings])}</details>"""
+    return reports.document(f"Load test of {results.model}", body)
 
 
 def _is_limit(step: Step, results: Results) -> bool:
@@ -138,31 +90,8 @@ def _tiles(results: Results) -> str:
     return "".join(f"<div><b>{value}</b>{name}</div>" for name, value in tiles.items())
 
 
-def _table(rows: list[list[str]], saturated: Iterable[bool] = ()) -> str:
-    def line(cells: list[str], tag: str, is_marked: bool | None = False) -> str:
-        start = '<tr class="saturated">' if is_marked else "<tr>"
-        return start + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    body = "".join(line(row, "td", mark) for row, mark in zip_longest(rows[1:], saturated))
-    return f'<div class="scroll"><table>{line(rows[0], "th")}{body}</table></div>'
-
-
-def _section(title: str, note: str, content: str) -> str:
-    return f'<section><h2>{title}</h2><p class="note">{note}</p>{content}</section>'
-
-
 def _chart(title: str, note: str, draw: Callable[[Axes, Step], None], step: Step) -> str:
-    # The salt gives each chart different element ids, because the charts share one page.
-    with matplotlib.rc_context(_PLOT_STYLE | {"svg.hashsalt": title}):
-        canvas, text = Figure(figsize=(5.4, 2.9), layout="constrained"), io.StringIO()
-        axes = canvas.subplots()
-        draw(axes, step)
-        if axes.get_legend_handles_labels()[0]:
-            canvas.legend(loc="outside upper right", ncols=5)
-        unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        canvas.savefig(text, format="svg", metadata=unsigned)
-    drawing = text.getvalue().partition("<svg")[2]
-    return _section(title, note, f'<svg role="img" aria-label="{title}"{drawing}')
+    return reports.chart(title, note, lambda axes: draw(axes, step))
 
 
 def _against_throughput(results: Results) -> str:
@@ -176,11 +105,11 @@ def _against_throughput(results: Results) -> str:
         _plot_latencies(axes, throughputs, latencies, ("p50", "p99"), "o-" if is_sweep else "o")
         if beyond := [step for step in steps if is_sweep and step.saturated and step.latency_ms]:
             marked = [(s.throughput, s.latency_ms[name]) for s in beyond for name in ("p50", "p99")]
-            axes.plot(*zip(*marked, strict=True), "x", color=_RED, markersize=9, label="saturated")
+            axes.plot(*zip(*marked, strict=True), "x", color=RED, markersize=9, label="saturated")
         if is_sweep and results.sustained:
-            axes.axvline(featured.throughput, color=_GREEN, linewidth=1, label="sustained")
+            axes.axvline(featured.throughput, color=GREEN, linewidth=1, label="sustained")
         if results.sla:
-            axes.axhline(results.sla.p99_ms, color=_RED, linestyle="--", linewidth=1, label="SLA")
+            axes.axhline(results.sla.p99_ms, color=RED, linestyle="--", linewidth=1, label="SLA")
         axes.set(xlabel="answers a second", xlim=(0, max([1, *throughputs]) * 1.05))
 
     alone = "A point for each interval. Several rates give the whole curve."
@@ -204,9 +133,9 @@ def _latency_timeline(axes: Axes, step: Step) -> None:
 
 def _throughput_timeline(axes: Axes, step: Step) -> None:
     starts, width = [i.start for i in step.timeline], step.seconds / max(1, len(step.timeline))
-    axes.plot(starts, [i.throughput for i in step.timeline], ".-", color=_GREEN, label="answers")
+    axes.plot(starts, [i.throughput for i in step.timeline], ".-", color=GREEN, label="answers")
     if step.errors:
-        axes.plot(starts, [i.errors / width for i in step.timeline], color=_RED, label="errors")
+        axes.plot(starts, [i.errors / width for i in step.timeline], color=RED, label="errors")
     if step.load.rate:
         axes.axhline(step.load.rate, color=_COLOURS["max"], linestyle="--", label="asked for")
     axes.set(xlabel="seconds", ylabel="requests a second", ylim=(0, axes.get_ylim()[1] * 1.1))
@@ -226,7 +155,7 @@ def _stages(axes: Axes, step: Step) -> None:
 def _busy(axes: Axes, step: Step) -> None:
     shares = {wording.PART_NAMES[part]: share for part, share in step.server_busy.items()}
     shares["load tester"] = step.generator.busy
-    bars = axes.barh(list(shares), [100 * share for share in shares.values()], color=_GREEN)
+    bars = axes.barh(list(shares), [100 * share for share in shares.values()], color=GREEN)
     axes.bar_label(bars, fmt="%.0f%%", padding=3)
     axes.set(xlabel="% of its capacity", xlim=(0, 110))
     axes.grid(axis="y", visible=False)

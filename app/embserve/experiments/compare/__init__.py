@@ -1,0 +1,1 @@
+"""Compares a model's versions by what users did. Nothing here imports torch."""
