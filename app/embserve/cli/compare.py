@@ -1,7 +1,6 @@
 """`embserve compare`, which says from a prediction log whether a version is better."""
 
 import signal
-import sys
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,7 +51,7 @@ def compare(
     start = None if since is None else parse_since(since, datetime.now(UTC))
     require_writable([json_file, report_file], [])
     # By default this signal would end the process without removing the temporary folder.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with Console(stderr=True).status("Reading and joining the log"):
             results = comparison.compare(Question(log, model, start, by, score))

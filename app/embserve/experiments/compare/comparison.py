@@ -38,7 +38,7 @@ def compare(question: Question) -> Results:
         logged = all_cells(database)
         cells = design.comparable(logged)
         sums = Sums(database, cells)
-        versions = _versions(sums, cells)
+        versions, splits = _versions(sums, cells), _splits(sums, cells)
         start, end, anonymous = sums.extent()
         first, last = (_EPOCH + timedelta(microseconds=time) for time in (start, end))
         by_time = sums.by_time(hours=24 if last - first > timedelta(days=3) else 1)
@@ -47,8 +47,8 @@ def compare(question: Question) -> Results:
             first_request=first,
             last_request=last,
             versions=versions,
-            differences=_differences(sums, cells, versions),
-            splits=_splits(sums, cells),
+            differences=_differences(sums, cells, versions, splits),
+            splits=splits,
             requests_left_out=_requests(logged) - _requests(cells),
             requests_without_user=anonymous,
             feedback=feedback,
@@ -75,7 +75,7 @@ def _versions(sums: Sums, cells: list[Cell]) -> dict[str, Version]:
 
 
 def _differences(
-    sums: Sums, cells: list[Cell], versions: dict[str, Version]
+    sums: Sums, cells: list[Cell], versions: dict[str, Version], splits: dict[str, Split]
 ) -> dict[str, Difference]:
     contests = design.contests(cells)
     strata: Strata = {
@@ -94,7 +94,10 @@ def _differences(
                 found[metric] = intervals.difference(a, b, spread, is_share=metric != "calibration")
                 rate = a if metric == "click_rate" else rate
         both = [versions[baseline], versions[version]]
-        outcome = _outcome(found["click_rate"], spreads.get((version, "click_rate")), both)
+        is_sound = all(cell.split and splits[cell.split].is_sound for cell, _ in pairs)
+        outcome = _outcome(
+            found["click_rate"], spreads.get((version, "click_rate")), both, is_sound
+        )
         differences[version] = Difference(baseline, outcome, rate, **found)
     return differences
 
@@ -103,14 +106,18 @@ def _level(sums: Sums, metric: str, weights: dict[Pair, float], side: int) -> fl
     return sum(weight * (sums.value(metric, pair[side]) or 0) for pair, weight in weights.items())
 
 
-def _outcome(interval: Interval, spread: Spread | None, both: list[Version]) -> Outcome:
+def _outcome(
+    interval: Interval, spread: Spread | None, both: list[Version], is_sound: bool
+) -> Outcome:
     share_who_click = sum(v.users_who_clicked for v in both) / sum(v.users for v in both)
     users = min(spread.users_a, spread.users_b) if spread else 0
     if users < FEWEST_USERS or users * share_who_click < FEWEST_CLICKERS:
         return Outcome.TOO_LITTLE_DATA
-    if interval.estimate and interval.excludes_zero:
-        return Outcome.BETTER if interval.estimate > 0 else Outcome.WORSE
-    return Outcome.UNDECIDED
+    if not (interval.estimate and interval.excludes_zero):
+        return Outcome.UNDECIDED
+    if not is_sound:
+        return Outcome.CONFOUNDED
+    return Outcome.BETTER if interval.estimate > 0 else Outcome.WORSE
 
 
 def _splits(sums: Sums, cells: list[Cell]) -> dict[str, Split]:
@@ -119,17 +126,17 @@ def _splits(sums: Sums, cells: list[Cell]) -> dict[str, Split]:
         if not text:
             continue
         shares = design.shares_of(text)
-        arms = {version: Arm(share, 0, 0, None) for version, share in shares.items()}
+        arms = {version: Arm(share) for version, share in shares.items()}
         for cell in its_cells:
+            users, mixed = draws[cell] if design.is_by_user(text) else (cell.requests, 0)
             rate = sums.value("click_rate", cell)
-            arms[cell.version] = Arm(shares.get(cell.version), draws[cell][0], cell.requests, rate)
+            arms[cell.version] = Arm(shares.get(cell.version), users, mixed, cell.requests, rate)
         counts = [arms[version].users for version in shares]
         chance = intervals.chance_of_counts(counts, [*shares.values()]) if sum(counts) else None
         splits[text] = Split(
             {version: arms[version] for version in design.in_order(arms)},
             p_value=chance,
             is_off=chance is not None and chance < _SPLIT_ALARM,
-            has_users_in_several_arms=" by " in text and any(draws[c][1] for c in its_cells),
         )
     return splits
 

@@ -96,17 +96,25 @@ def temporary_database() -> Iterator[Database]:
         try:
             with duckdb.connect(Path(folder, "log.duckdb"), config=settings) as database:
                 database.execute("SET enable_progress_bar = false")
-                yield database
+                with _interruptible(database):
+                    yield database
         except (duckdb.OperationalError, duckdb.FatalException) as error:
             raise EmbserveError(
                 f"the log can't be joined in {Path(folder).parent} ({first_line(error)}): "
                 "set TMPDIR to a folder with more room, or compare less with --since"
             ) from error
-        except RuntimeError as error:
-            # DuckDB wraps what a signal's handler raises during a query.
-            if isinstance(error.__cause__, KeyboardInterrupt | SystemExit):
-                raise error.__cause__ from None
-            raise
+
+
+@contextmanager
+def _interruptible(database: Database) -> Iterator[None]:
+    """DuckDB turns Ctrl-C into a RuntimeError, and finishes the query unless told not to."""
+    try:
+        yield
+    except (KeyboardInterrupt, RuntimeError) as error:
+        database.interrupt()
+        if str(error) == "Query interrupted":
+            raise KeyboardInterrupt from None
+        raise
 
 
 def load(database: Database, predictions: reading.Predictions, folder: Path) -> Feedback:

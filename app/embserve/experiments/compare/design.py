@@ -30,6 +30,10 @@ def shares_of(split: str) -> dict[str, float]:
     return {version: percent / sum(percents.values()) for version, percent in percents.items()}
 
 
+def is_by_user(split: str) -> bool:
+    return " by " in split
+
+
 def comparable(cells: list[Cell]) -> list[Cell]:
     """Returns the cells that a split drew, or all of them if no split drew any.
 

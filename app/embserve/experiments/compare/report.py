@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from embserve import reports
 from embserve.experiments.compare import figures, wording
-from embserve.experiments.compare.results import Difference, Interval, Outcome, Results
+from embserve.experiments.compare.results import Difference, Interval, Results
 
 _COLOURS = reports.BLUE, reports.AMBER, reports.GREEN, "#a855f7", reports.RED, reports.GREY
 _MEANINGS = {
@@ -22,7 +22,7 @@ _MEANINGS = {
     "Calibration": "Predicted clicks divided by observed clicks. 1 is right.",
 }
 _STYLE = """
-body > section { margin: 2rem 0 }
+body > section { margin: 2rem 0 } .narrow { display: none }
 .verdict { margin: 1.25rem 0 .75rem; padding: .8rem 1.1rem; border-radius: .5rem;
            background: #9ca3af20 }
 .verdict b { display: block; font-size: 1.25rem; line-height: 1.35; margin-bottom: .2rem }
@@ -31,7 +31,8 @@ body > section { margin: 2rem 0 }
             align-items: center; padding: .3rem .6rem; border-bottom: 1px solid #9ca3af48;
             font-variant-numeric: tabular-nums; --bar: #9ca3af }
 .interval.established { --bar: #3b82f6 }
-.interval > :last-child { text-align: right } .interval small { color: var(--faint) }
+.interval > :last-child { text-align: right }
+.interval small { color: var(--faint); margin-left: .4rem }
 .track { position: relative; height: 2rem }
 .track::before, .track i { position: absolute; top: 50%; translate: 0 -50% }
 .track::before { content: ""; left: 50%; height: 100%; border-left: 1px dashed var(--faint) }
@@ -39,6 +40,7 @@ body > section { margin: 2rem 0 }
 .track .estimate { width: .9rem; height: .9rem; margin-left: -.45rem; border-radius: 50%;
                    background: var(--bar); outline: 2px solid var(--page) }
 @media (max-width: 44rem) {
+  .wide { display: none } .narrow { display: block }
   .interval { grid-template-columns: auto auto; gap: 0 .5rem; padding: .4rem 0 }
   .interval small { display: block } .track { grid-area: 2 / 1 / 3 / 3 }
 }
@@ -48,11 +50,11 @@ body > section { margin: 2rem 0 }
 def page(results: Results) -> str:
     parts = [f'<p class="note">{wording.period(results)}</p>']
     for outcome, conclusion, grounds in wording.verdicts(results):
-        kind = outcome if outcome in (Outcome.BETTER, Outcome.WORSE) else ""
-        parts.append(f'<p class="verdict {kind}"><b>{escape(conclusion)}</b> {escape(grounds)}</p>')
+        text = f"<b>{escape(conclusion)}</b> {escape(grounds)}"
+        parts.append(f'<p class="verdict {outcome}">{text}</p>')
     parts += [f'<p class="finding warning">{escape(w)}</p>' for w in wording.warnings(results)]
     notes = " ".join(wording.notes(results))
-    parts.append(reports.section("Versions", notes, reports.table(figures.versions(results))))
+    parts.append(reports.section("Versions", notes, _versions(results)))
     parts += [_difference(name, difference) for name, difference in results.differences.items()]
     parts.append(f'<div class="charts">{"".join(_charts(results))}</div>')
     if results.splits:
@@ -61,6 +63,13 @@ def page(results: Results) -> str:
         parts.append(reports.section("Splits", "Each version's share of the users.", table))
     parts.append(reports.section("The metrics", "", reports.definitions(_MEANINGS)))
     return reports.document(f"Versions of {results.model}", "\n".join(parts), _STYLE)
+
+
+def _versions(results: Results) -> str:
+    """A phone shows the table on its side, so that no metric is hidden."""
+    rows = figures.versions(results)
+    wide, narrow = reports.table(rows), reports.table([*map(list, zip(*rows, strict=True))])
+    return f'<div class="wide">{wide}</div><div class="narrow">{narrow}</div>'
 
 
 def _difference(name: str, difference: Difference) -> str:

@@ -41,6 +41,7 @@ class Outcome(StrEnum):
 
     BETTER = auto()
     WORSE = auto()
+    CONFOUNDED = auto()  # The rates differ, but no sound split shows that the version is why.
     UNDECIDED = auto()
     TOO_LITTLE_DATA = auto()
 
@@ -63,9 +64,10 @@ class Difference:
 @dataclass(frozen=True)
 class Arm:
     share_asked: float | None
-    users: int
-    requests: int
-    click_rate: float | None
+    users: int = 0  # These are requests, if the split has no --by.
+    users_also_in_another_arm: int = 0
+    requests: int = 0
+    click_rate: float | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,12 @@ class Split:
     arms: dict[str, Arm]
     p_value: float | None
     is_off: bool
-    has_users_in_several_arms: bool
+
+    @property
+    def is_sound(self) -> bool:
+        """A moment's stand-in, while an arm loads, touches too few users to matter."""
+        are_mixed = (a.users_also_in_another_arm > 0.01 * a.users for a in self.arms.values())
+        return not self.is_off and not any(are_mixed)
 
 
 @dataclass(frozen=True)

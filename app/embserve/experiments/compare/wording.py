@@ -3,6 +3,7 @@
 import math
 
 from embserve.experiments.compare.comparison import FEWEST_CLICKERS, FEWEST_USERS
+from embserve.experiments.compare.design import is_by_user
 from embserve.experiments.compare.figures import change, counted, interval_of, percent
 from embserve.experiments.compare.intervals import growth_needed
 from embserve.experiments.compare.results import Outcome, Results, Split
@@ -58,15 +59,15 @@ def _verdict(results: Results, name: str) -> tuple[str, str]:
         conclusion = f"More data is needed to tell version {name} from version {baseline}."
         return conclusion, f"{grounds} {outlook}"
 
-    splits = (s for s in results.splits.values() if {name, baseline} <= s.arms.keys())
-    better = f"Version {name} is {difference.outcome} than version {baseline}"
-    amount = "more" if difference.outcome is Outcome.BETTER else "fewer"
-    clicks = f"Version {name} got {amount} clicks than version {baseline}"
-    if not results.splits:
-        return f"{clicks}: the difference is real, but may have another cause.", grounds
-    if any(split.is_off or split.has_users_in_several_arms for split in splits):
-        return f"{clicks}, but the split is faulty, which may be the cause.", grounds
-    return f"{better}: the difference is real.", grounds
+    if difference.outcome is Outcome.CONFOUNDED:
+        doubt = "the split is faulty" if results.splits else "no split chose the versions"
+        return (
+            f"Version {name} has a {'higher' if estimate > 0 else 'lower'} click rate than version "
+            f"{baseline}: the difference is real, but {doubt}, so it may have another cause.",
+            grounds,
+        )
+    conclusion = f"Version {name} is {difference.outcome} than version {baseline}"
+    return f"{conclusion}: the difference is real.", grounds
 
 
 def warnings(results: Results) -> list[str]:
@@ -102,13 +103,13 @@ def _split_warnings(text: str, split: Split) -> list[str]:
             for name, arm in split.arms.items()
         )
         found.append(
-            f'The {"users" if " by " in text else "requests"} are off from the split "{text}" by '
+            f'The {"users" if is_by_user(text) else "requests"} are off from the split "{text}" by '
             f"more than chance: {shares}. Look for a version that didn't load, or for requests "
             "that failed or weren't logged."
         )
-    if split.has_users_in_several_arms:
+    if mixed := max(arm.users_also_in_another_arm for arm in split.arms.values()):
         found.append(
-            f'Some users got more than one version under the split "{text}". That happens when '
+            f'{counted(mixed, "user")} got more than one version under the split "{text}", as when '
             "one version stands in for another that didn't load. Leave that time out with --since."
         )
     return found
