@@ -12,8 +12,26 @@ from embserve.experiments.compare import database, reading
 from embserve.experiments.compare.question import parse_since
 from loadtest.workloads.experiments import START, Traffic, simulate, write
 from tests.helpers.comparing import compared, event, reply, write_rows
+from tests.helpers.experimenting import ask, demo_versions, put_split, send_feedback, version_of
+from tests.helpers.operating import InProcess
 
 SPLIT = "9=50 10=50 by user"
+
+
+def test_a_real_servers_log_shows_the_version_that_users_preferred(tmp_path):
+    put_split(demo_versions(tmp_path / "models" / "home"), {1: 50, 2: 50})
+    with InProcess(tmp_path / "models", log_predictions=tmp_path / "log") as server:
+        for visit in range(200):
+            answer = server.predict("home", ask(f"u{visit % 100}"))
+            clicked = ["m2", 0] if version_of(answer) == "2" and visit < 100 else [1]
+            send_feedback(server, answer.headers["x-request-id"], clicked=clicked)
+    results = compared(tmp_path / "log")
+    assert [version["click_rate"] for version in results["versions"].values()] == [0.5, 0.75]
+    assert sum(version["users"] for version in results["versions"].values()) == 100
+    assert (results["differences"]["2"]["outcome"], results["warnings"]) == ("better", [])
+    assert results["versions"]["2"]["auc"] is not None
+    by_input = compared(tmp_path / "log", "--by", "user")["differences"]["2"]
+    assert by_input["auc"] == pytest.approx(results["differences"]["2"]["auc"])
 
 
 def test_a_row_takes_its_highest_label_once_and_stray_feedback_is_reported(tmp_path):

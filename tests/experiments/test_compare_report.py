@@ -58,7 +58,7 @@ def test_the_report_is_one_page_that_fits_and_keeps_names_as_text(run):
     assert (len(backgrounds), fetched) == (2, {file.as_uri()})
 
 
-# The signal arrives during a query that would otherwise never end. Importing torch would fail.
+# The signal arrives during an endless series of queries. Importing torch would fail.
 STOPPED = """
 import os, signal, sys, threading
 sys.modules["torch"] = None
@@ -68,7 +68,8 @@ from embserve.experiments.compare import comparison
 def load(database, *_):
     assert os.listdir(os.environ["TMPDIR"])
     threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGTERM]).start()
-    database.execute("SELECT max(hash(range)) FROM range(1e15::BIGINT)")
+    while True:
+        database.execute("SELECT max(hash(range)) FROM range(50_000_000)")
 
 comparison.load = load
 main()

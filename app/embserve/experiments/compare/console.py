@@ -15,9 +15,11 @@ _STYLES = {Outcome.BETTER: "bold green", Outcome.WORSE: "bold red"}
 
 
 def show(results: Results, console: Console) -> None:
+    if not console.is_terminal:
+        console.width = 10_000  # A pipe gets unbroken lines, so that a script can search them.
+
     def say(text: str, style: str = "") -> None:
-        # A pipe gets each sentence on one line, so that a script can search for it.
-        console.print(_text(text, style), soft_wrap=not console.is_terminal)
+        console.print(_text(text, style))
 
     def tabulate(rows: list[list[str]], bold: Iterable[bool] = ()) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

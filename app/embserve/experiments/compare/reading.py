@@ -81,8 +81,8 @@ class Predictions:
         return pa.table(rows)
 
     def _users(self, batch: pa.RecordBatch) -> pa.Array:
-        """Returns the input's first value as text, so that 17 and ["17"] are one user."""
-        found = [_first(batch[name]).cast(pa.string()) for name in self._users_in(batch.schema)]
+        """Returns the input as text, so that 17 and ["17"] are one user."""
+        found = [_as_text(batch[name]) for name in self._users_in(batch.schema)]
         return pc.coalesce(*found, pa.nulls(len(batch), pa.string()))
 
     def _scores(self, batch: pa.RecordBatch) -> pa.Array:
@@ -201,11 +201,13 @@ def _columns_for(name: str, prefix: str, schema: pa.Schema) -> list[str]:
     return []
 
 
-def _first(values: pa.Array) -> pa.Array:
-    while isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        is_filled = pc.greater(pc.list_value_length(values), 0)
-        values = pc.list_element(pc.if_else(is_filled, values, None), 0)
-    return values
+def _as_text(values: pa.Array) -> pa.Array:
+    """Joins a list's values by commas, as the server does for `unit`. An empty list gives null."""
+    if not isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        return values.cast(pa.string())
+    lists = values.cast(pa.list_(values.type.value_type))
+    joined = pc.binary_join(pa.ListArray.from_arrays(lists.offsets, _as_text(lists.values)), ",")
+    return pc.if_else(pc.greater(pc.list_value_length(lists), 0), joined, None)
 
 
 def _is_number(kind: pa.DataType) -> bool:
