@@ -10,6 +10,7 @@ import embserve
 from embserve.cli import (
     catalog,
     compact,
+    compare,
     compose,
     import_,
     info,
@@ -32,6 +33,7 @@ app.command("pin")(pin.pin)
 app.command("split")(split.split)
 app.command("compact")(compact.compact)
 app.command("score")(score.score)
+app.command("compare")(compare.compare)
 app.command("loadtest")(loadtest.loadtest)
 app.command("info")(info.info)
 
