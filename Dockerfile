@@ -62,8 +62,7 @@ RUN if [ "$TORCH_INDEX_URL" = cpu ]; then \
       pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$TORCH"; \
     fi
 COPY . .
-# Set this to `ray` to serve from shards. The image always has the `grpc` extra, and the `catalog`
-# extra, because the server builds a partitioned index with Faiss.
+# Set this to `ray` to serve from shards. The image always has the other extras.
 ARG EXTRAS
 # hadolint ignore=DL3013 # It installs this folder.
 RUN EMBSERVE_CUDA=OFF pip install --no-cache-dir ".[catalog,experiments,grpc${EXTRAS:+,$EXTRAS}]"

@@ -6,9 +6,11 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -176,6 +178,24 @@ def test_a_torchrec_model_is_served_and_follows_its_trainer(reader, tmp_path, mo
 def test_a_sequence_model_and_two_towers_recommend_as_the_page_shows(reader):
     reader.follow(blocks_of("recommending.md"))
     assert reader.server.metric("embserve_recommendations_total", model="home") == 2
+
+
+def test_an_experiment_finds_the_better_version_and_pins_it(reader):
+    shutil.copytree(ROOT / "models" / "demo", "models/demo")
+    *blocks, pin = blocks_of("experiments.md")
+    waiting = next(i for i, block in enumerate(blocks) if "embserve compare" in block.code)
+    reader.follow(blocks[:waiting])
+    # The page's pause may be too short on a busy machine.
+    rows = partial(reader.server.metric, "embserve_prediction_log_rows_total")
+    wait_until(lambda: rows(folder="predictions") == 4000)
+    wait_until(lambda: not list(Path("trial/logs/.pending").iterdir()))
+    reader.follow(blocks[waiting:])
+    result = json.loads(Path("trial/result.json").read_text())
+    assert result["differences"]["2"]["outcome"] == "better"
+    assert sum(version["users"] for version in result["versions"].values()) == 100
+    assert not result["warnings"]
+    reader.follow([pin])
+    wait_until(lambda: reader.server.index("home").keys() == {"2"})
 
 
 def test_the_sharded_trainer_runs(reader, monkeypatch):
