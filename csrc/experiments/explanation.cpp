@@ -91,6 +91,7 @@ class InputExplainer {
     InputRows rows = inputs_.prepared(feature.ids.index);
     const std::vector<int64_t> ids = ids_for(feature, rows.values);
     rows.values.shape = {std::ssize(ids)};
+    if (feature.recipe) rows.offsets = {};  // It gives each row equally many ids.
     json_.key("table").value(schema_.stats->tables[feature.table]);
     write_rows("rows", rows, [&](int64_t i) {
       const bool is_known = 0 <= ids[i] && ids[i] < feature.table_rows;

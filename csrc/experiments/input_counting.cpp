@@ -9,6 +9,8 @@ namespace {
 
 // A wider input, such as an embedding, counts as one column, which bounds the number of series.
 constexpr int64_t kMostCountedColumns = 256;
+// One larger value would leave a sum too coarse to show any of the ordinary values that follow.
+constexpr double kLargestAddend = 1e13;
 
 std::vector<InputCounts> blank_counts(const InputSpec& spec) {
   const bool is_bucketed = spec.mapping && spec.mapping->kind == IdMapping::kBuckets;
@@ -53,7 +55,7 @@ void count_input(const Inputs& inputs, int input, std::string_view name) {
         counts.missing += times;
       } else {
         counts.zero += times * (numbers[i] == 0);
-        counts.sum += times * numbers[i];
+        counts.sum += times * std::clamp(numbers[i], -kLargestAddend, kLargestAddend);
       }
     }
   }

@@ -104,16 +104,18 @@ void LogEntry::add_texts(const TensorView& values) {
   size_ = round_up(size_, kBlockAlignment);
 }
 
-void LogEntry::add_inputs(const Inputs& inputs, LogForm::Stage stage) {
+void LogEntry::add_inputs(const Inputs& inputs, std::span<const int> fields,
+                          std::span<const int> taken) {
   // This is about right for numbers, and saves the copies of growing step by step.
   size_t expected = capacity_;
-  for (size_t i = 0; i < form->inputs[stage].size(); ++i) {
+  for (size_t i = 0; i < fields.size(); ++i) {
     if (inputs[i].rows > 1) expected += 8 * (inputs[i].values->count() + inputs[i].rows);
   }
   if (expected > capacity_) reserve(expected);
-  for (int i = 0; const int field : form->inputs[stage]) {
+  for (int i = 0; const int field : fields) {
     const int input = i++;
-    if (field == LogForm::kNone || !inputs[input].values) continue;
+    if (field == LogForm::kNone || !inputs[input].values || std::ranges::count(taken, field))
+      continue;
     const size_t before = size_;
     try {
       InputRows sent = inputs.sent(input);

@@ -34,7 +34,8 @@ class LogEntry {
   void add(int field, std::span<const float> numbers) {
     add(field, DType::kFp32, {std::ssize(numbers)}, numbers.data());
   }
-  void add_inputs(const Inputs& inputs, LogForm::Stage stage);
+  // `fields` has the field of each input. Those in `taken` have been added by another stage.
+  void add_inputs(const Inputs& inputs, std::span<const int> fields, std::span<const int> taken);
 
   template <class Use>
   void for_each_field(Use&& use) const {

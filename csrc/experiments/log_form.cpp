@@ -34,24 +34,26 @@ LogForm::LogForm(const Schema* main, const Schema* query, bool recommends, const
              {"route", DType::kBytes, 0},      {"split", DType::kBytes, 0},
              {"unit", DType::kBytes, 0},       {"position", DType::kInt32, 0},
              {"item", DType::kBytes, 0},       {"probability", DType::kFp32, 0}} {
-  const auto add = [&](parquet::Field field) {
-    if (std::ranges::count(fields, field.name, &parquet::Field::name)) return kNone;
-    fields.push_back(std::move(field));
-    return static_cast<int>(fields.size()) - 1;
+  const auto add_input = [&](const InputSpec& spec) {
+    if (omitted.contains(spec.name)) return kNone;
+    std::vector<parquet::Field> own{field_for(spec)};
+    if (spec.weighted) own.push_back({own[0].name + ".weights", DType::kFp64, own[0].depth});
+    const int place =
+        std::ranges::find(fields, own[0].name, &parquet::Field::name) - fields.begin();
+    if (place == std::ssize(fields)) fields.insert(fields.end(), own.begin(), own.end());
+    return std::ranges::mismatch(own, std::span(fields).subspan(place)).in1 == own.end() ? place
+                                                                                         : kNone;
   };
-  for (const auto& [stage, schema] : {std::pair(kMain, main), std::pair(kQuery, query)}) {
-    for (int i = 0; schema && i < schema->sent_inputs; ++i) {
-      const InputSpec& spec = schema->inputs[i];
-      const parquet::Field field = field_for(spec);
-      inputs[stage].push_back(omitted.contains(spec.name) ? kNone : add(field));
-      if (inputs[stage].back() != kNone && spec.weighted) {
-        fields.push_back({field.name + ".weights", DType::kFp64, field.depth});
-      }
-    }
-  }
+  for (int i = 0; query && i < query->sent_inputs; ++i)
+    query_inputs.push_back(add_input(query->inputs[i]));
+  for (int i = 0; main && i < main->sent_inputs; ++i)
+    main_inputs.push_back(add_input(main->inputs[i]));
   first_output = static_cast<int>(fields.size());
-  for (int i = 0; main && i < std::ssize(main->outputs); ++i) add(field_for(*main, i));
-  if (recommends) score = add({"output.score", DType::kFp32, 0});
+  for (int i = 0; main && i < std::ssize(main->outputs); ++i) fields.push_back(field_for(*main, i));
+  if (recommends && !std::ranges::count(fields, "output.score", &parquet::Field::name)) {
+    score = static_cast<int>(fields.size());
+    fields.push_back({"output.score", DType::kFp32, 0});
+  }
 }
 
 }  // namespace embserve

@@ -26,7 +26,6 @@ struct LogForm : std::enable_shared_from_this<LogForm> {
     kItem,
     kProbability
   };
-  enum Stage { kMain, kQuery };
   static constexpr int kNone = -1;
 
   // An inference has only a `main` model. A recommendation has a query model, a ranker as its
@@ -36,7 +35,8 @@ struct LogForm : std::enable_shared_from_this<LogForm> {
   std::string model, version;
   std::vector<parquet::Field> fields;
   // The field of each input of each stage, or kNone. An input's weights have the next field.
-  std::vector<int> inputs[2];
+  // Where both stages take an input in the same form, they share its field.
+  std::vector<int> query_inputs, main_inputs;
   int first_output;
   int score = kNone;  // The field for a recommendation's own score.
 };

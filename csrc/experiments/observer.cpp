@@ -34,10 +34,6 @@ std::vector<T> in_reply_order(std::span<const T> values, int64_t rows,
 
 }  // namespace
 
-bool Observer::wants_inputs(const ModelStats& stats, bool explains) const {
-  return explains || context_.log_entry || stats.would_sample_inputs();
-}
-
 void Observer::see_inputs(const Inputs* main, const Inputs* query, bool explains) {
   if (explains) {
     JsonWriter json(explanation_);
@@ -48,8 +44,9 @@ void Observer::see_inputs(const Inputs* main, const Inputs* query, bool explains
     });
   }
   if (LogEntry* const entry = context_.log_entry.get()) {
-    if (main) entry->add_inputs(*main, LogForm::kMain);
-    if (query) entry->add_inputs(*query, LogForm::kQuery);
+    std::span<const int> of_query;
+    if (query) entry->add_inputs(*query, of_query = entry->form->query_inputs, {});
+    if (main) entry->add_inputs(*main, entry->form->main_inputs, of_query);
   }
   if (!main && !query) return;
   (main ? main : query)->schema().stats->sample_inputs([&] {

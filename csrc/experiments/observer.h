@@ -17,8 +17,6 @@ class Observer {
 
   explicit Observer(Context& context) : context_(context) {}
 
-  // Returns whether `see_inputs` would do anything, for a caller whose inputs take work to get.
-  bool wants_inputs(const ModelStats& stats, bool explains) const;
   // Either stage may be null. An inference has only `main`, which in a recommendation ranks.
   void see_inputs(const Inputs* main, const Inputs* query, bool explains);
   // Takes the catalog's key for each of the request's rows, or one that they share, or none.

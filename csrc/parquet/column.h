@@ -10,6 +10,8 @@
 namespace embserve::parquet {
 
 struct Field {
+  bool operator==(const Field&) const = default;
+
   std::string name;
   DType dtype;           // BOOL, INT32, INT64, FP32, FP64, or BYTES for valid UTF-8.
   int depth;             // How many levels of lists hold the values. At 0, a row is one bare value.

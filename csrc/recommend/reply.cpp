@@ -82,13 +82,22 @@ std::vector<float> Recommendation::probabilities() const {
 }
 
 void Recommendation::observe_inputs(Observer& observer) const {
-  if (!observer.wants_inputs(*stages_->last().stats, asked_.options.explain)) return;
+  const bool wants_items = asked_.options.explain || stages_->last().stats->would_sample_inputs();
+  if (!wants_items && !context_->log_entry) return;
   std::optional<InputsAgain> ranker, query;
-  if (stages_->ranker && !chosen_.empty()) {
-    std::vector<int32_t> items(chosen_.size());
-    std::ranges::transform(chosen_, items.begin(), &Candidate::item);
+  const auto read_ranker = [&](size_t count) {
+    std::vector<int32_t> items(count);
+    std::ranges::transform(std::span(chosen_).first(count), items.begin(), &Candidate::item);
     ranker.emplace(*stages_->ranker,
                    read_context(asked_.context, *stages_->ranker, catalog_, items));
+  };
+  try {
+    // The log takes only the context, for which one item is enough.
+    if (stages_->ranker && !chosen_.empty()) read_ranker(wants_items ? chosen_.size() : 1);
+  } catch (const RequestError&) {
+    // Together the items may exceed a limit, which the ranker has met by taking them in parts.
+    if (asked_.options.explain) throw;
+    read_ranker(1);
   }
   if (query_call_) query.emplace(*stages_->query, read_context(asked_.context, *stages_->query));
   observer.see_inputs(ranker ? &*ranker->inputs : nullptr, query ? &*query->inputs : nullptr,

@@ -113,7 +113,9 @@ void Call::bind(std::span<const TensorView> computed) {
 void Call::observe_inputs() {
   observer_.see_inputs(&*inputs_, nullptr, plan_->options().explain);
   if (key_input_ >= 0 && (*inputs_)[key_input_].values) take_keys_from(inputs_->sent(key_input_));
-  observer_.see_keys(message_.keys);
+  // Nothing has checked the number of keys, unless they are an input or have filled one.
+  if (message_.keys.size() == 1 || std::ssize(message_.keys) == rows_)
+    observer_.see_keys(message_.keys);
 }
 
 void Call::take_keys_from(const InputRows& sent) {

@@ -202,18 +202,31 @@ class InstancesReader {
     return key.item.value_or(kAbsent);
   }
 
+  // Returns nothing for a value that isn't one key. That is an error only if a row needs its item.
+  std::optional<std::string_view> text_of(const ItemKey& key) {
+    if (!key.json) return std::nullopt;
+    JsonReader json = *key.json;
+    const bool is_list = json.literal("[");
+    if (is_list && json.peek() == ']') return std::nullopt;
+    std::optional<std::string_view> text;
+    if (json.peek() == '"') {
+      text = message_.read_text(json);
+    } else if (const std::optional<WholeNumber> number = json.whole_number()) {
+      WholeNumber::Digits digits;
+      text = message_.keep_text(number->write(digits));
+    }
+    return is_list && json.peek() != ']' ? std::nullopt : text;
+  }
+
   void keep_keys() {
-    for (int64_t row = 0; row < rows_; ++row) {
-      const bool has_own = row < std::ssize(keys_) && keys_[row].json;
-      std::optional<JsonReader> json = (has_own ? keys_[row] : shared_key_).json;
-      std::optional<std::string_view>& key = message_.keys.emplace_back();
-      std::string memory;
-      int count = 0;
-      const auto keep = [&] {
-        key = message_.keep_text(read_key(*json, memory, "an instance"));
-        if (count++) key.reset();
-      };
-      if (json) json->peek() == '[' ? json->array(keep) : keep();
+    // Rows that share a key with others would each repeat it, so a huge one counts as none.
+    constexpr size_t kLongestRepeated = 256;
+    std::optional<std::string_view> shared = text_of(shared_key_);
+    if (keys_.empty()) return message_.keys.assign(shared.has_value(), shared);
+    if (shared && shared->size() > kLongestRepeated) shared.reset();
+    message_.keys.resize(rows_, shared);
+    for (size_t row = 0; row < keys_.size(); ++row) {
+      if (keys_[row].json) message_.keys[row] = text_of(keys_[row]);
     }
   }
 

@@ -85,6 +85,13 @@ def test_wrong_feedback_is_refused_and_not_logged(models, tmp_path):
     assert not rows_in(tmp_path / "feedback")
 
 
+def test_repeats_within_one_body_are_kept_once(models, tmp_path):
+    with InProcess(models, log_predictions=tmp_path) as server:
+        id_ = server.predict("home", ask(items=["m1"] * 50)).id
+        assert feedback(server, id_, clicked=["m1"] * 50, weights=[*range(50)]).status == 200
+    assert [event["weight"] for event in rows_in(tmp_path / "feedback")] == [49] * 50
+
+
 def test_with_a_log_any_replica_takes_feedback(models, tmp_path):
     with InProcess(models, log_predictions=tmp_path, feedback_bytes=0) as first:
         id_ = first.predict("home", ask()).id

@@ -120,6 +120,38 @@ def test_a_recommendation_explains_both_stages_and_counts_unknown_ids_once(tmp_p
     assert (logged["input.history"], logged["input.user"]) == (["m2", "x"], "U1")
     assert (logged["item"], logged["input.year"]) == (keys[-1], None)
 
+    # The ranker takes these items in parts, since together they exceed the limit.
+    with InProcess(model, log_predictions=tmp_path / "logs", max_ids=40) as server:
+        assert len(server.recommend("home", request | {"top_k": 50}).json()["items"]) == 50
+
+    shop.compose(item, item, similar := tmp_path / "similar", "--rank", stages / "rank")
+    shop.give_catalog(similar, shop.films())
+    with InProcess(similar, log_predictions=tmp_path / "more") as server:
+        context = {"user": "u1", "item": "m7", "price": 1}
+        assert server.recommend("similar", {"context": context, "top_k": 1}).status == 200
+    (logged,) = shop.pq.read_table(tmp_path / "more" / "predictions").to_pylist()
+    assert (logged["input.item"], logged["input.user"]) == ("m7", "u1")
+
+
+class Latest(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.last = torch.nn.Embedding(61, 2), torch.nn.Embedding(61, 2)
+        self.place = torch.nn.Parameter(torch.ones(5, 2))
+
+    def forward(self, history):
+        return (self.seen(history) * self.place).sum((1, 2)) + self.last(history[:, -1]).sum(1)
+
+
+def test_a_column_of_a_padded_input_is_explained(tmp_path):
+    history = shop.feature("history", shop.keys(60), **shop.PADDED)
+    shop.save(Latest(), tmp_path / "m", {"history": shop.ids(9, 3, 5)}, history)
+    with InProcess(tmp_path) as server:
+        rows = [["m1", "m3"], ["m4"], []]
+        found = explanation(server.predict("m", {"instances": rows, "explain": True}))["history"]
+    assert found["rows"] == [[0, 0, 0, 1, 3], [0, 0, 0, 0, 4], [0] * 5]
+    assert [own["rows"] for own in found["lookups"].values()] == [[[3], [4], [0]]]
+
 
 def test_the_counters_show_zeros_gaps_and_scale(server):
     def counts(name, column):
@@ -134,6 +166,9 @@ def test_the_counters_show_zeros_gaps_and_scale(server):
         server.predict("fields", {"context": {"fields": [1, 2]}, "instances": instances})
     assert counts("price", "0") == [6, 4, 1, 1, 0, 1000]
     assert counts("price", "1") == [6, 3, 2, 0, 0, -2.5]
+    for price in 3e38, 1:  # An outlier must not hide the values that follow it.
+        server.predict("fields", {"instances": [{"fields": [1, 2], "price": [price, 0]}]})
+    assert counts("price", "0")[-1] == 1e13 + 1001
     server.predict("home", ask(items=["M1", "m2", "m3"]))
     assert counts("item", "") == [3, 0, 0, 0, 1, 0]
     assert counts("user", "") == [3, 0, 0, 0, 0, 0]

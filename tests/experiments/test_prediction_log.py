@@ -155,6 +155,21 @@ def test_every_kind_of_input_and_output_keeps_its_shape(tmp_path, logs):
     assert column(rows, "output.text", binary) == [None]
 
 
+def test_keys_that_no_input_reads_may_be_anything(tmp_path, logs):
+    model = store(bare_tables({"t": T[:, :1]}, {"f": ("t", "sum")}), tmp_path / "m")
+    shop.give_catalog(model, {"sku": ["a", "7"], "f": [0, 1]}, "sku")
+    odd = [{"f": 1, "sku": key} for key in (1.5, [], ["a", "b"], {}, True, [7.0], "a")]
+    shared = {"context": {"f": 1, "sku": "x" * 300}}
+    with logging(model, logs) as server:
+        for reply, items in [
+            (server.infer("m", {"f": [0] * 3, "sku": ["a", "7"]}), [None] * 3),
+            (server.predict("m", {"instances": odd}), [None] * 5 + ["7", "a"]),
+            (server.predict("m", shared | {"instances": [{}, {}]}), ["x" * 300] * 2),
+            (server.predict("m", shared | {"instances": [{}, {"sku": "a"}]}), [None, "a"]),
+        ]:
+            assert column(await_rows(logs / "predictions", 14), "item", reply) == items
+
+
 def test_random_values_read_back_exactly_in_two_readers(tmp_path, logs):
     features = {
         "ids": ("t", "sum", {"unknown": "skip", "weighted": True}),

@@ -153,6 +153,22 @@ def test_the_version_that_was_served_stands_in_for_a_broken_arm(tmp_path, caplog
         assert answers() == {1}
 
 
+def test_a_split_sends_no_rows_or_traffic_to_a_version_that_they_were_not_meant_for(tmp_path):
+    model = tmp_path / "m"
+    for number in 1, 2, 3:
+        publish(model, number)
+    put_split(model, {1: 50, 2: 50, 3: 0}, by=None)
+    with InProcess(tmp_path, watch=True) as server:
+        server.put_rows("m", [1], [[7, 7]]).assert_refused(409, "name a version")
+        assert server.put_rows("m/versions/1", [1], [[7, 7]]).status == 200
+        shutil.rmtree(model / "2")
+        wait_until(lambda: server.metric("embserve_split_arm_failed") == 1)
+        assert {value_of(server, "m", 1) for _ in range(30)} == {7}
+        put_split(model, {1: 50, 3: 50}, by=None)
+        wait_until(lambda: server.put_rows("m", [1], [[9, 9]]).status == 200)
+        assert [value_of(server, f"m/versions/{number}", 1) for number in (1, 3)] == [7, 9]
+
+
 def test_a_pin_ends_a_split_and_clearing_one_returns_to_the_pin(tmp_path):
     model = tmp_path / "m"
     for number in 1, 2, 3:

@@ -107,7 +107,9 @@ def _placed(feedback: Feedback, prediction: _native.Prediction) -> list[Event]:
         for position, digest in enumerate(prediction.items):
             positions.setdefault(digest, []).append(position)
     placed = []
-    for event in dict.fromkeys(feedback.events):
+    # Only a row's highest event matters. Keeping the rest could multiply them by an item's rows.
+    rising = sorted(feedback.events, key=lambda event: (event.label, event.weight))
+    for event in {(event.position, event.item): event for event in rising}.values():
         if event.item is None:
             if (event.position or 0) >= rows:
                 raise RequestError(
@@ -115,12 +117,15 @@ def _placed(feedback: Feedback, prediction: _native.Prediction) -> list[Event]:
                 )
             placed.append(event)
         elif found := positions.get(_native.Prediction.digest(event.item)):
-            placed += (event._replace(position=position) for position in found)
+            item = (
+                event.item if len(found) == 1 else None
+            )  # A long key is not repeated for each row.
+            placed += (event._replace(position=position, item=item) for position in found)
         elif positions.keys() - {0}:
             raise RequestError(f"that reply had no item {event.item[:100]!r}")
         else:
             raise RequestError("that reply's rows are no items of a catalog: send their positions")
-    return placed
+    return sorted(placed, key=lambda event: event.position or 0)
 
 
 def _merged(prediction: _native.Prediction, events: Sequence[Event]) -> _native.Labels | None:

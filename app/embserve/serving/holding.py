@@ -179,7 +179,9 @@ class Policy:
                 else:
                     arms[number] = outcome
 
-        default = arms.get(survey.pinned or 0) or (arms[max(arms)] if arms else None)
+        # A version whose share is 0 must not get traffic by standing in.
+        leading = max((n for n in arms if survey.split.shares[n]), default=0)
+        default = arms.get(survey.pinned or 0) or arms.get(leading)
         served: dict[str, Served] = {}
         has_failed_arm = len(arms) < len(survey.split.shares)
         if has_failed_arm and old.default and int(old.default.version) in survey.stamps:

@@ -90,6 +90,16 @@ class Repository:
         message = f"model {name!r} is served only at version {', '.join(self.versions(name))}"
         raise RequestError(message, ErrorKind.NOT_FOUND)
 
+    def require_obvious_version(self, name: str) -> None:
+        """Rows belong to one training run, so a split must not send them to another version."""
+        holding = self.models.get(name, Holding())
+        if not (holding.split and holding.default and holding.survey):
+            return
+        if [int(holding.default.version)] != holding.survey.candidates()[:1]:
+            route = f"/v2/models/{name}/versions/VERSION/tables/..."
+            message = f"model {name!r} is split {holding.split}: name a version, as in {route}"
+            raise RequestError(message, ErrorKind.CONFLICT)
+
     def versions(self, name: str) -> list[str]:
         return sorted(self.models[name].served, key=int)
 

@@ -22,6 +22,7 @@ _MEANINGS = {
     "Calibration": "Predicted clicks divided by observed clicks. 1 is right.",
 }
 _STYLE = """
+.charts > section { max-width: 36rem }
 body > section { margin: 2rem 0 } .narrow { display: none }
 .verdict { margin: 1.25rem 0 .75rem; padding: .8rem 1.1rem; border-radius: .5rem;
            background: #9ca3af20 }

@@ -71,4 +71,6 @@ async def replace_rows(
         return schemas.UpdateReceipt(name=name, version=served.version, update=number)
 
     async with body_of(request, limits.max_bytes) as body:
-        return await service.repository.write(name, request.path_params.get("version"), change)
+        if not (version := request.path_params.get("version")):
+            service.repository.require_obvious_version(name)
+        return await service.repository.write(name, version, change)
