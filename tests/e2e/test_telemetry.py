@@ -206,7 +206,7 @@ def test_feedback_and_labels_are_counted_once():
         labelled = server.infer(
             "demo", DEMO | {"label": [0, 0, 0], "label.weights": [1.0, 2.0, 3.0]}
         )
-        assert feedback(server, labelled.id, [1, 1, 1]).json() == {"counted": False}
+        assert feedback(server, labelled.id, [0, 0, 0]).json() == {"counted": False}
         total = quality()["total"]
         assert (total["count"], total["click_rate"]) == (5, 0.25)
         assert (sum(total["counts"]["positives"]), sum(total["counts"]["negatives"])) == (2, 6)

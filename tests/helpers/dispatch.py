@@ -32,19 +32,21 @@ class Dispatch:
 
 @asynccontextmanager
 async def dispatching(engine, workers=1, runs_on_port=False):
-    pool = Workers(_native.Stores(0, 0, 0, 0, 0, False), 1 << 30, workers)
+    pool = Workers(_native.Stores(0, 0, 0, 0, 0, False), None, 1 << 30, workers)
     opened = SimpleNamespace(
         engine=engine,
         updater=SimpleNamespace(progress=Progress()),
         recommender=SimpleNamespace(most_jobs=1),
         **dict.fromkeys(["items", "stamp", "identity"]),
     )
-    served = Served(opened, QualityMetrics(), Terms(pool.commons, workers, 999, 600, runs_on_port))
+    served = Served(
+        opened, QualityMetrics(), Terms(pool.commons, workers, 999, 600, runs_on_port, None)
+    )
     routes, files = _native.Routes(print), _native.LinkFiles.create()
     link, port = Link(files), _native.Port(pool.commons, routes, files)
     pool.start()
     served.start()
-    routes.set("m", {"": served.native})
+    routes.set("m", {"": served.native}, [], "", "")
     link.start()
     link.drive(port)
     try:

@@ -55,7 +55,8 @@ _FAMILIES = {
     "split_percent": ("gauge", "The version's share of the traffic, during a split."),
     "split_arm_failed": ("gauge", "1 while another version takes that share in its place."),
     "input_values": ("counter", "An input's values by kind, from a sample of requests under load."),
-    "input_sum": ("gauge", "The sum of those values that were not missing, before scaling."),
+    # It can fall, so it is no counter, and Prometheus reserves a gauge's `_sum` for histograms.
+    "input_sum": ("unknown", "The sum of those values that were not missing, before scaling."),
     "quality_auc": ("gauge", "Area under the ROC curve."),
     "quality_normalized_entropy": ("gauge", "Log loss over that of predicting the click rate."),
     "quality_calibration": ("gauge", "Predicted clicks over observed clicks."),
