@@ -21,7 +21,7 @@ from loadtest.harness.timing import describe_cpu, in_turns, print_header, print_
 from loadtest.workloads import dlrm_small
 
 # Under this limit, the log's files are removed before they can fill the disk.
-LOGGING = "--log-flush-seconds=1", "--log-max-bytes=1GB", "--log-predictions"
+LOGGING = "--log-flush-seconds=0.5", "--log-max-bytes=1GB", "--log-predictions"
 
 
 @dataclass(frozen=True)
@@ -120,14 +120,14 @@ def rate_of(server: wrk.Server, requests: Path) -> float:
     answered = partial(total_of, server, "embserve_requests_total", 'status="200"')
     earlier, before = answered(), server.cpu_seconds()
     server.load(requests, connections=32, seconds=1)
-    time.sleep(1 if "--log-predictions" in server.process.args else 0.1)
+    time.sleep(0.5)
     seconds = server.cpu_seconds() - before
     return (answered() - earlier) / seconds
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument(
         "--only", default="", help="Run only the workloads with this in their name."
     )

@@ -8,15 +8,7 @@
 namespace embserve {
 namespace {
 
-// Every array in a block starts at a multiple of this.
-constexpr size_t kBlockAlignment = 8;
-constexpr size_t kUsualFieldBytes = 80;
-
-template <class T>
-const T* take_array(const std::byte*& next, size_t count) {
-  const size_t bytes = round_up(count * sizeof(T), kBlockAlignment);
-  return reinterpret_cast<const T*>(std::exchange(next, next + bytes));
-}
+constexpr size_t kUsualFieldBytes = 72;
 
 // Writes the lengths of `depth` levels of lists that hold a row. The first level takes up whatever
 // dimensions the row has beyond those.
@@ -31,26 +23,13 @@ void write_sizes(const Shape& row, int depth, int32_t* sizes) {
 
 LogEntry::LogEntry(std::shared_ptr<const LogForm> own_form, const Context& context)
     : form(std::move(own_form)), id(context.id), time(context.started) {
-  reserve(form->fields.size() * kUsualFieldBytes);
+  block_.reserve(form->fields.size() * kUsualFieldBytes);
   const std::array<char, 32> digits = id.hex();
   const int64_t microseconds = time / 1000;
   add(LogForm::kId, std::string_view(digits.data(), digits.size()));
   add(LogForm::kTime, DType::kInt64, {1}, &microseconds);
   add(LogForm::kModel, form->model);
   add(LogForm::kVersion, form->version);
-}
-
-void LogEntry::reserve(size_t capacity) {
-  Buffer<std::byte> larger(capacity_ = round_up(capacity, kBlockAlignment));
-  std::copy_n(block_.data(), size_, larger.data());
-  block_ = std::move(larger);
-}
-
-template <class T>
-T* LogEntry::grow(size_t count) {
-  const size_t end = size_ + round_up(count * sizeof(T), kBlockAlignment);
-  if (end > capacity_) reserve(std::max(end, 2 * capacity_));
-  return reinterpret_cast<T*>(block_.data() + std::exchange(size_, end));
 }
 
 void LogEntry::add(int field, std::string_view text) { add(field, DType::kBytes, {1}, &text); }
@@ -64,7 +43,14 @@ void LogEntry::add(int field, const InputRows& given, bool follows_request) {
   const int64_t nulls = std::ssize(given.origins) - std::ranges::count_if(given.origins, is_sent);
   if (nulls == given.count) return;
   const auto& [name, dtype, depth, is_time] = form->fields[field];
-  *grow<Head>(1) = {field, static_cast<int32_t>(given.count), follows_request, nulls > 0};
+  const size_t head = block_.size();
+  *grow<Head>(1) = {field,
+                    static_cast<int32_t>(given.count),
+                    0,
+                    static_cast<uint8_t>(depth),
+                    dtype == DType::kBytes,
+                    follows_request,
+                    nulls > 0};
   if (nulls) {
     bool* const is_null = grow<bool>(given.count);
     for (int64_t row = 0; row < given.count; ++row) is_null[row] = !is_sent(given.origin(row));
@@ -75,7 +61,7 @@ void LogEntry::add(int field, const InputRows& given, bool follows_request) {
     for (int64_t row = 0; row <= given.count; ++row) starts[row] = given.start(row);
   }
   const int64_t count = given.values.count();
-  const size_t before_values = size_;
+  const size_t before_values = block_.size();
   if (dtype == DType::kBytes) {
     add_texts(given.values);
   } else if (dtype == given.values.dtype && dtype != DType::kBool) {
@@ -86,37 +72,46 @@ void LogEntry::add(int field, const InputRows& given, bool follows_request) {
   } else {
     convert(given.values, dtype, grow<std::byte>(count * size_of(dtype)));
   }
-  if (given.count == 1) shared_bytes_ += size_ - before_values;
+  const size_t value_bytes = block_.size() - before_values;
+  reinterpret_cast<Head*>(block_.data() + head)->value_bytes = value_bytes;
+  if (given.count == 1) shared_bytes_ += value_bytes;
 }
 
 void LogEntry::add_texts(const TensorView& values) {
-  const size_t starts = size_;
+  const size_t starts = block_.size();
   grow<int32_t>(values.count() + 1)[0] = 0;
-  const size_t first = size_;
+  const size_t first = block_.size();
   size_t done = 0;
+  // Returns whether the text is ASCII. Values are short, so a loop is quicker than a call.
   const auto append = [&](std::string_view text) {
-    if (size_ + text.size() > capacity_) reserve(2 * capacity_ + text.size());
-    size_ += text.copy(reinterpret_cast<char*>(block_.data() + size_), text.size());
-    reinterpret_cast<int32_t*>(block_.data() + starts)[++done] = size_ - first;
+    char all_bits = 0;
+    for (char* next = block_.grow<char>(text.size()); const char c : text) all_bits |= * next++ = c;
+    return !(all_bits & 0x80);
   };
-  // A binary request may hold any bytes, but Parquet's readers refuse a file with invalid text.
-  for_each_text(values, [&](auto text) { is_utf8(text) ? append(text) : append(as_utf8(text)); });
-  size_ = round_up(size_, kBlockAlignment);
+  for_each_text(values, [&](std::string_view text) {
+    // A binary request may hold any bytes, but Parquet's readers refuse a file with invalid text.
+    if (!append(text) && !is_utf8(text)) {
+      block_.shrink_to(block_.size() - text.size());
+      append(as_utf8(text));
+    }
+    reinterpret_cast<int32_t*>(block_.data() + starts)[++done] = block_.size() - first;
+  });
+  block_.grow<std::byte>(round_up(block_.size(), kAlignment) - block_.size());
 }
 
 void LogEntry::add_inputs(const Inputs& inputs, std::span<const int> fields,
                           std::span<const int> taken) {
   // This is about right for numbers, and saves the copies of growing step by step.
-  size_t expected = capacity_;
+  size_t expected = block_.capacity();
   for (size_t i = 0; i < fields.size(); ++i) {
     if (inputs[i].rows > 1) expected += 8 * (inputs[i].values->count() + inputs[i].rows);
   }
-  if (expected > capacity_) reserve(expected);
+  block_.reserve(expected);
   for (int i = 0; const int field : fields) {
     const int input = i++;
     if (field == LogForm::kNone || !inputs[input].values || std::ranges::count(taken, field))
       continue;
-    const size_t before = size_;
+    const size_t before = block_.size();
     try {
       InputRows sent = inputs.sent(input);
       add(field, sent, /*follows_request=*/true);
@@ -124,23 +119,10 @@ void LogEntry::add_inputs(const Inputs& inputs, std::span<const int> fields,
       sent.values = sent.weights->slice(0, sent.values.shape);
       add(field + 1, sent, /*follows_request=*/true);
     } catch (const RequestError&) {
-      size_ = before;  // Nothing has checked the type of an input that the model never reads.
+      block_.shrink_to(
+          before);  // Nothing has checked the type of an input that the model never reads.
     }
   }
-}
-
-LogEntry::Cells LogEntry::take(const std::byte*& next) const {
-  const Head head = *take_array<Head>(next, 1);
-  const auto& [name, dtype, depth, is_time] = form->fields[head.field];
-  Cells cells{head.field, head.follows_request, head.rows, {}, {}, {}, {}, {}};
-  if (head.has_nulls) cells.is_null = take_array<bool>(next, head.rows);
-  if (depth > 1) cells.sizes = take_array<int32_t>(next, depth);
-  if (depth > 0) cells.starts = take_array<int32_t>(next, head.rows + 1);
-  const size_t count = depth > 0 ? cells.starts[head.rows] : head.rows;
-  if (dtype == DType::kBytes) cells.text_starts = take_array<int32_t>(next, count + 1);
-  cells.values = take_array<std::byte>(
-      next, cells.text_starts ? cells.text_starts[count] : count * size_of(dtype));
-  return cells;
 }
 
 }  // namespace embserve

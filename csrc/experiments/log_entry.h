@@ -2,6 +2,7 @@
 // they are. The log's thread later repeats the shared rows, and picks the rows that were returned.
 #pragma once
 
+#include "base/block.h"
 #include "experiments/log_form.h"
 #include "request/inputs.h"
 #include "telemetry/context.h"
@@ -39,13 +40,14 @@ class LogEntry {
 
   template <class Use>
   void for_each_field(Use&& use) const {
-    for (const std::byte* next = block_.data(); next < block_.data() + size_;) use(take(next));
+    for (const std::byte* next = block_.data(); next < block_.data() + block_.size();)
+      use(take(next));
   }
 
-  size_t bytes() const { return capacity_; }
+  size_t bytes() const { return block_.capacity(); }
   // Returns about how much memory the entry takes once its shared rows have been repeated.
   double expanded_bytes() const {
-    return capacity_ + 1.0 * rows * (shared_bytes_ + form->fields.size() * sizeof(int32_t));
+    return bytes() + 1.0 * rows * (shared_bytes_ + form->fields.size() * sizeof(int32_t));
   }
 
   const std::shared_ptr<const LogForm> form;
@@ -56,20 +58,43 @@ class LogEntry {
   std::vector<int64_t> order;  // The request's row for each of the reply's, if `top_k` chose them.
 
  private:
+  // Every array in a block starts at a multiple of this.
+  static constexpr size_t kAlignment = 8;
+
   struct Head {
     int32_t field, rows;
-    bool follows_request, has_nulls;
+    uint32_t value_bytes;
+    uint8_t depth;
+    bool is_text, follows_request, has_nulls;
   };
 
-  // Appends room for `count` values, and returns its address, which is valid until the next call.
   template <class T>
-  T* grow(size_t count);
-  void reserve(size_t capacity);
-  void add_texts(const TensorView& values);
-  Cells take(const std::byte*& next) const;
+  T* grow(size_t count) {
+    return reinterpret_cast<T*>(block_.grow<std::byte>(round_up(count * sizeof(T), kAlignment)));
+  }
 
-  Buffer<std::byte> block_;
-  size_t size_ = 0, capacity_ = 0;
+  template <class T>
+  static const T* take_array(const std::byte*& next, size_t count) {
+    return reinterpret_cast<const T*>(
+        std::exchange(next, next + round_up(count * sizeof(T), kAlignment)));
+  }
+
+  static Cells take(const std::byte*& next) {
+    const Head head = *take_array<Head>(next, 1);
+    Cells cells{head.field, head.follows_request, head.rows, {}, {}, {}, {}, {}};
+    if (head.has_nulls) cells.is_null = take_array<bool>(next, head.rows);
+    if (head.depth > 1) cells.sizes = take_array<int32_t>(next, head.depth);
+    if (head.depth > 0) cells.starts = take_array<int32_t>(next, head.rows + 1);
+    const std::byte* const end = next + head.value_bytes;
+    const size_t count = cells.starts ? cells.starts[head.rows] : head.rows;
+    if (head.is_text) cells.text_starts = take_array<int32_t>(next, count + 1);
+    cells.values = std::exchange(next, end);
+    return cells;
+  }
+
+  void add_texts(const TensorView& values);
+
+  Block block_;
   size_t shared_bytes_ = 0;
 };
 

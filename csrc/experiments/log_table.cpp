@@ -8,19 +8,17 @@ namespace embserve {
 namespace {
 
 // Adds the cells' rows from `begin` to `end`, of which only a single one may be null.
-void add_cells(parquet::Column& column, DType dtype, const LogEntry::Cells& cells, int64_t begin,
-               int64_t end) {
+EMBSERVE_INLINE void add_cells(parquet::Column& column, const LogEntry::Cells& cells, int64_t begin,
+                               int64_t end) {
   if (cells.is_null && cells.is_null[begin]) return column.add_nulls(1);
   if (cells.sizes) {
     for (int64_t row = begin; row < end; ++row) column.add_nested_row(cells.sizes);
   } else {
-    cells.starts ? column.add_lists({cells.starts + begin, cells.starts + end + 1})
+    cells.starts ? column.add_lists(cells.starts + begin, end - begin)
                  : column.add_bare_rows(end - begin);
   }
   if (cells.starts) begin = cells.starts[begin], end = cells.starts[end];
-  if (!cells.text_starts) {
-    return column.add_numbers(cells.values + begin * size_of(dtype), end - begin);
-  }
+  if (!cells.text_starts) return column.add_numbers(cells.values, begin, end);
   const auto* const text = reinterpret_cast<const char*>(cells.values);
   for (int64_t i = begin; i < end; ++i) {
     column.add_text({text + cells.text_starts[i], text + cells.text_starts[i + 1]});
@@ -35,20 +33,19 @@ LogTable::LogTable(std::shared_ptr<const LogForm> own_form)
 void LogTable::append(const LogEntry& entry) {
   entry.for_each_field([&](const LogEntry::Cells& cells) {
     parquet::Column& column = columns_[cells.field];
-    const DType dtype = form->fields[cells.field].dtype;
-    column.add_nulls(rows - column.rows());
+    if (column.rows() < rows) column.add_nulls(rows - column.rows());
     const bool is_picked = cells.follows_request && !entry.order.empty();
     if (cells.rows == 1) {
       const parquet::Column::Mark before = column.mark();
-      add_cells(column, dtype, cells, 0, 1);
+      add_cells(column, cells, 0, 1);
       if (entry.rows > 1) column.repeat_row(before, entry.rows - 1);
     } else if (is_picked || cells.is_null) {
       for (int64_t row = 0; row < entry.rows; ++row) {
         const int64_t own = is_picked ? entry.order[row] : row;
-        add_cells(column, dtype, cells, own, own + 1);
+        add_cells(column, cells, own, own + 1);
       }
     } else {
-      add_cells(column, dtype, cells, 0, entry.rows);
+      add_cells(column, cells, 0, entry.rows);
     }
   });
   if (entry.labels) append_labels(entry);

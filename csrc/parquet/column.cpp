@@ -15,20 +15,35 @@ std::string_view bytes_of_number(const T& number) {
   return {reinterpret_cast<const char*>(&number), sizeof number};
 }
 
-template <class T>
-std::span<const T> elements_of(const std::vector<uint8_t>& bytes) {
-  return {reinterpret_cast<const T*>(bytes.data()), bytes.size() / sizeof(T)};
+void repeat_end(Block& block, size_t first, int64_t times) {
+  size_t done = block.size() - first;
+  const size_t all = done * (times + 1);
+  std::byte* const row = block.grow<std::byte>(all - done) - done;
+  if (done == sizeof(uint32_t)) {
+    std::fill_n(reinterpret_cast<uint32_t*>(row) + 1, times, read_unaligned<uint32_t>(row));
+    return;
+  }
+  // Each copy doubles the part that the next one copies.
+  for (; done < all; done *= 2) memcpy(row + done, row, std::min(done, all - done));
 }
 
-// Each copy doubles the part that the next one copies.
-void repeat_end(std::vector<uint8_t>& bytes, size_t first, int64_t times) {
-  size_t done = bytes.size() - first;
-  const size_t all = done * (times + 1);
-  bytes.resize(first + all);
-  for (; done < all; done *= 2) {
-    memcpy(&bytes[first + done], &bytes[first], std::min(done, all - done));
+// Parquet gives two levels to each value, null and empty list. The definition level counts the row,
+// the lists and the elements that are present on the way to it. The repetition level says which
+// list it continues, and is 0 at the start of a row.
+struct Levels {
+  void add(uint8_t definition, uint8_t repetition) {
+    *definitions.grow<uint8_t>(1) = definition;
+    *repetitions.grow<uint8_t>(1) = repetition;
   }
-}
+
+  void add_list(const int32_t* sizes, int level, int depth, uint8_t repetition) {
+    if (level == depth || sizes[level] == 0) return add(2 * level + 1, repetition);
+    for (int32_t i = 0; i < sizes[level]; ++i)
+      add_list(sizes, level + 1, depth, i ? level + 1 : repetition);
+  }
+
+  Block definitions, repetitions;
+};
 
 void append_levels(std::string& page, std::span<const uint8_t> levels, unsigned highest) {
   const size_t start = page.append(sizeof(uint32_t), '\0').size();
@@ -56,73 +71,55 @@ void append_page(std::string& out, std::string_view page, bool is_dictionary, in
 
 }  // namespace
 
-void Column::add_nulls(int64_t count) {
-  if (count == 0) return;
-  rows_ += count;
-  definitions_.resize(definitions_.size() + count, 0);
-  if (depth_) repetitions_.resize(definitions_.size(), 0);
-}
-
-void Column::add_bare_rows(int64_t count) {
-  rows_ += count;
-  definitions_.resize(definitions_.size() + count, defined());
-}
-
-void Column::add_lists(std::span<const int32_t> starts) {
-  const size_t count = starts.size() - 1;
-  size_t next = definitions_.size(), end = next;
-  for (size_t i = 0; i < count; ++i) end += std::max(starts[i + 1] - starts[i], 1);
-  rows_ += count;
-  definitions_.resize(end, defined());
-  repetitions_.resize(end, 1);
-  for (size_t i = 0; i < count; ++i) {
-    repetitions_[next] = 0;
-    if (starts[i + 1] == starts[i]) definitions_[next] = 1;
-    next += std::max(starts[i + 1] - starts[i], 1);
-  }
-}
-
-void Column::add_nested_row(const int32_t* sizes) {
-  ++rows_;
-  add_nested(sizes, 0, 0);
-}
-
-void Column::add_nested(const int32_t* sizes, int level, uint8_t repetition) {
-  if (level == depth_ || sizes[level] == 0) {
-    definitions_.push_back(2 * level + 1);
-    repetitions_.push_back(repetition);
-    return;
-  }
-  for (int32_t i = 0; i < sizes[level]; ++i)
-    add_nested(sizes, level + 1, i ? level + 1 : repetition);
-}
-
-void Column::add_numbers(const std::byte* numbers, int64_t count) {
-  const auto* const first = reinterpret_cast<const uint8_t*>(numbers);
-  values_.insert(values_.end(), first, first + count * size_of(dtype_));
-}
-
 void Column::add_text(std::string_view text) {
-  if (values_.empty() || dictionary_[last_code_] != text) last_code_ = dictionary_.add(text);
-  const auto* const first = reinterpret_cast<const uint8_t*>(&last_code_);
-  values_.insert(values_.end(), first, first + sizeof last_code_);
+  // Most columns of text that have only one value so far will keep it.
+  const bool is_usual = dictionary_.size() == 1 && dictionary_[0] == text;
+  *values_.grow<uint32_t>(1) = is_usual ? 0 : dictionary_.add(text);
 }
 
 void Column::repeat_row(Mark since, int64_t times) {
   rows_ += times;
-  repeat_end(definitions_, since.levels, times);
-  if (depth_) repeat_end(repetitions_, since.levels, times);
-  repeat_end(values_, since.bytes, times);
+  repeat_end(shapes_, since.shapes, times);
+  repeat_end(values_, since.values, times);
 }
 
 void Column::clear() {
   rows_ = 0;
-  for (auto* bytes : {&definitions_, &repetitions_, &values_}) bytes->clear();
+  shapes_.shrink_to(0);
+  values_.shrink_to(0);
   dictionary_ = {};
 }
 
+int64_t Column::encode_levels(std::string& page) const {
+  const std::span<const int32_t> shapes = shapes_.as<int32_t>();
+  Levels levels;
+  if (depth_ == 0) {
+    std::ranges::transform(shapes, levels.definitions.grow<uint8_t>(rows_),
+                           [](int32_t shape) { return shape != kNull; });
+  } else if (depth_ == 1) {
+    size_t count = 0, next = 0;
+    for (const int32_t size : shapes) count += std::max(size, 1);
+    auto* const definitions = levels.definitions.grow<uint8_t>(count);
+    auto* const repetitions = levels.repetitions.grow<uint8_t>(count);
+    memset(definitions, 3, count);
+    memset(repetitions, 1, count);
+    for (const int32_t size : shapes) {
+      repetitions[next] = 0;
+      if (size <= 0) definitions[next] = size != kNull;
+      next += std::max(size, 1);
+    }
+  } else {
+    for (size_t i = 0; i < shapes.size(); i += shapes[i] == kNull ? 1 : depth_) {
+      shapes[i] == kNull ? levels.add(0, 0) : levels.add_list(&shapes[i], 0, depth_, 0);
+    }
+  }
+  if (depth_) append_levels(page, levels.repetitions.as<uint8_t>(), depth_);
+  append_levels(page, levels.definitions.as<uint8_t>(), 2 * depth_ + 1);
+  return levels.definitions.size();
+}
+
 Chunk Column::encode(std::string& out) const {
-  Chunk chunk{kPlain, std::ssize(definitions_), 0, {}};
+  Chunk chunk{kPlain, 0, 0, {}};
   std::string page;
   if (dictionary_.size()) {
     for (int64_t code = 0; code < dictionary_.size(); ++code) {
@@ -134,19 +131,18 @@ Chunk Column::encode(std::string& out) const {
     chunk.dictionary_bytes = out.size() - start;
     page.clear();
   }
-  if (depth_) append_levels(page, repetitions_, depth_);
-  append_levels(page, definitions_, defined());
-  if (!values_.empty()) encode_values(page, chunk);
+  chunk.levels = encode_levels(page);
+  if (values_.size()) encode_values(page, chunk);
   append_page(out, page, /*is_dictionary=*/false, chunk.levels, chunk.encoding);
   return chunk;
 }
 
 // The bounds let a reader skip other models and times. Only those that cost nothing are given.
 void Column::encode_values(std::string& page, Chunk& chunk) const {
-  if (dtype_ == DType::kBool) return append_bits(page, values_, 1);
+  if (dtype_ == DType::kBool) return append_bits(page, values_.as<uint8_t>(), 1);
   if (dtype_ == DType::kBytes) {
     const int width = std::max<int>(std::bit_width<uint64_t>(dictionary_.size() - 1), 1);
-    append_runs(page += static_cast<char>(width), elements_of<uint32_t>(values_), width);
+    append_runs(page += static_cast<char>(width), values_.as<uint32_t>(), width);
     chunk.encoding = kDictionary;
     if (dictionary_.size() == 1 && dictionary_[0].size() <= kLongestBound) {
       chunk.bounds.emplace(dictionary_[0], dictionary_[0]);
@@ -155,13 +151,13 @@ void Column::encode_values(std::string& page, Chunk& chunk) const {
   }
   if (dtype_ == DType::kInt64) {
     int64_t lowest = INT64_MAX, highest = INT64_MIN;
-    for (const int64_t number : elements_of<int64_t>(values_)) {
+    for (const int64_t number : values_.as<int64_t>()) {
       lowest = std::min(lowest, number), highest = std::max(highest, number);
     }
     chunk.bounds.emplace(bytes_of_number(lowest), bytes_of_number(highest));
     if (static_cast<uint64_t>(highest) - static_cast<uint64_t>(lowest) <= INT32_MAX) {
       chunk.encoding = kDeltas;
-      return append_deltas(page, elements_of<int64_t>(values_));
+      return append_deltas(page, values_.as<int64_t>());
     }
   }
   page.append(reinterpret_cast<const char*>(values_.data()), values_.size());

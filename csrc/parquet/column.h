@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "base/block.h"
 #include "base/tensor.h"
 #include "catalog/dictionary.h"
 #include "parquet/encodings.h"
@@ -31,23 +32,34 @@ struct Chunk {
 class Column {
  public:
   struct Mark {
-    size_t levels, bytes;
+    size_t shapes, values;
   };
 
-  explicit Column(const Field& field) : dtype_(field.dtype), depth_(field.depth) {}
+  explicit Column(const Field& field)
+      : dtype_(field.dtype), depth_(field.depth), value_bytes_(size_of(dtype_)) {}
 
-  void add_nulls(int64_t count);
+  void add_nulls(int64_t count) { add_rows(count, kNull); }
   // These three are for a depth of 0, of 1, and of more. List `i` runs from `starts[i]` to the next
   // start. In a nested row, the lists at level `i` are `sizes[i]` long.
-  void add_bare_rows(int64_t count);
-  void add_lists(std::span<const int32_t> starts);
-  void add_nested_row(const int32_t* sizes);
+  void add_bare_rows(int64_t count) { add_rows(count, 1); }
+  void add_lists(const int32_t* starts, int64_t count) {
+    rows_ += count;
+    int32_t* const lengths = shapes_.grow<int32_t>(count);
+    for (int64_t i = 0; i < count; ++i) lengths[i] = starts[i + 1] - starts[i];
+  }
+  void add_nested_row(const int32_t* sizes) {
+    ++rows_;
+    std::copy_n(sizes, depth_, shapes_.grow<int32_t>(depth_));
+  }
 
-  void add_numbers(const std::byte* numbers, int64_t count);
+  void add_numbers(const std::byte* all, int64_t begin, int64_t end) {
+    const size_t bytes = (end - begin) * value_bytes_;
+    std::copy_n(all + begin * value_bytes_, bytes, values_.grow<std::byte>(bytes));
+  }
   void add_text(std::string_view text);
 
   // Adds the one row that follows the mark this many times more.
-  Mark mark() const { return {definitions_.size(), values_.size()}; }
+  Mark mark() const { return {shapes_.size(), values_.size()}; }
   void repeat_row(Mark since, int64_t times);
 
   // Removes all rows, but keeps most of their memory.
@@ -58,18 +70,22 @@ class Column {
   Chunk encode(std::string& out) const;
 
  private:
-  // Parquet's definition level of a value: the row, each list and each element may be absent.
-  uint8_t defined() const { return 2 * depth_ + 1; }
-  void add_nested(const int32_t* sizes, int level, uint8_t repetition);
+  static constexpr int32_t kNull = -1;
+
+  void add_rows(int64_t count, int32_t shape) {
+    rows_ += count;
+    std::fill_n(shapes_.grow<int32_t>(count), count, shape);
+  }
+  // Returns the number of levels.
+  int64_t encode_levels(std::string& page) const;
   void encode_values(std::string& page, Chunk& chunk) const;
 
   DType dtype_;
-  int depth_;
+  int depth_, value_bytes_;
   int64_t rows_ = 0;
-  std::vector<uint8_t> definitions_, repetitions_;  // Bare values have no repetitions.
-  std::vector<uint8_t> values_;                     // For text, the codes, as uint32.
+  Block shapes_;  // Each row has kNull, or the length of its lists at each level, or else 1.
+  Block values_;  // For text, the codes, as uint32.
   Dictionary dictionary_;
-  uint32_t last_code_ = 0;
 };
 
 }  // namespace embserve::parquet

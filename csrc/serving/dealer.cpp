@@ -34,7 +34,7 @@ void Dealer::deal_next() {
   try {
     if (!deal(exchange, replies)) return;
     const std::shared_ptr<Version> version = exchange->version;
-    version->submit(exchange, replies);
+    version->submit(exchange, /*on_worker=*/true, replies);
     exchange.reset();
     version->start_work();
   } catch (...) {

@@ -14,7 +14,7 @@ class Dealer : public std::enable_shared_from_this<Dealer> {
   // Returns whether the request is to be submitted, which it isn't if it has been refused. Throws a
   // RequestError for a malformed body.
   bool deal(const std::shared_ptr<Exchange>& exchange, Replies& replies) const;
-  // Has a worker deal the request and submit it.
+  // Has a worker deal the request, and decode it while its tensors are in the cache.
   void deal_later(const std::shared_ptr<Exchange>& exchange);
 
  private:

@@ -98,7 +98,7 @@ void Port::receive(const std::shared_ptr<Exchange>& exchange, const Link::Piece&
   }
   const std::shared_ptr<Version>& version = exchange->version;
   if (!std::ranges::count(given_work_, version)) given_work_.push_back(version);
-  version->submit(exchange, replies);
+  version->submit(exchange, /*on_worker=*/false, replies);
 }
 
 }  // namespace embserve

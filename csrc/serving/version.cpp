@@ -78,7 +78,7 @@ void Version::begin_log_entry(Exchange& exchange) const {
       kRoutes[static_cast<int>(exchange.head.operation)], exchange.split.get(), exchange.unit);
 }
 
-void Version::submit(const std::shared_ptr<Exchange>& exchange, Replies& replies) {
+void Version::submit(const std::shared_ptr<Exchange>& exchange, bool on_worker, Replies& replies) {
   const Nanos now = monotonic_now();
   Context& context = *exchange->guard.context();
   context.is_served = true;
@@ -88,8 +88,8 @@ void Version::submit(const std::shared_ptr<Exchange>& exchange, Replies& replies
   const std::shared_ptr<const Means> means = means_.copy();
   const size_t size = exchange->body.size();
   if (exchange->head.operation != Operation::kRecommend &&
-      size * means->growth <= kLargestBodyOnPort) {
-    return decode(exchange, /*on_worker=*/false, replies);
+      (on_worker || size * means->growth <= kLargestBodyOnPort)) {
+    return decode(exchange, on_worker, replies);
   }
   if (size <= kLargestBodyReadAhead) read_timeout_ahead(*exchange, *means);
   decode_later(exchange);

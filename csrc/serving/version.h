@@ -57,7 +57,7 @@ class Version : public std::enable_shared_from_this<Version> {
   std::optional<std::string> read_unit(Exchange& exchange, std::string_view input) const;
   // Takes a request whose body is whole, or throws. Call `start_work` after the last of those that
   // have arrived together, so that they can share a batch.
-  void submit(const std::shared_ptr<Exchange>& exchange, Replies& replies);
+  void submit(const std::shared_ptr<Exchange>& exchange, bool on_worker, Replies& replies);
   void start_work();
 
   // Waits for the requests that are running, and holds back the rest. With `before_decoding`, it
