@@ -1,27 +1,36 @@
-"""Measures what a split and the prediction log cost a server: `python -m loadtest.experiments`."""
+"""Measures what a split and the prediction log cost a server: `python -m loadtest.experiments`.
+
+The differences are smaller than a shared machine's drift from one second to the next. So all the
+servers are under load at once, and signals let one run at a time, for a twentieth of a second.
+"""
 
 import argparse
 import json
 import random
 import shutil
+import signal
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.resources import files
+from itertools import cycle
 from operator import truediv
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import mean
 
 from embserve.storage.split import Split, write_split
 from loadtest.harness import wrk
-from loadtest.harness.timing import describe_cpu, in_turns, print_header, print_row
+from loadtest.harness.timing import describe_cpu, print_header, print_row
 from loadtest.workloads import dlrm_small
 
-# Under this limit, the log's files are removed before they can fill the disk.
-LOGGING = "--log-flush-seconds=0.5", "--log-max-bytes=1GB", "--log-predictions"
+SECONDS, TURN_SECONDS = 15, 0.05
+# A stopped server's requests wait, which it must not take for overload.
+SERVE = "-m", "embserve", "serve", "--max-queue-seconds=600"
+LOGGED = "Logging every request"
 
 
 @dataclass(frozen=True)
@@ -71,10 +80,37 @@ def repositories(scratch: Path) -> tuple[Path, Path, Path]:
     return plain, split, even
 
 
-def total_of(server: wrk.Server, metric: str, label: str = "") -> float:
+def total_of(server: wrk.Server, metric: str) -> float:
     lines = [line for line in server.get("/metrics").splitlines() if line.startswith(metric)]
     assert lines, metric
-    return sum(float(line.split()[-1]) for line in lines if label in line)
+    return sum(float(line.split()[-1]) for line in lines)
+
+
+def rates_in_turns(servers: list[wrk.Server], requests: Path) -> list[float]:
+    """Returns each server's requests for a second of its own turns."""
+    with ThreadPoolExecutor(len(servers)) as pool, ExitStack() as later:
+        for server in servers:
+            server.process.send_signal(signal.SIGSTOP)
+            later.callback(server.process.send_signal, signal.SIGCONT)
+        loads = [pool.submit(server.load, requests, 32, SECONDS) for server in servers]
+        for server in cycle(servers):
+            if all(load.done() for load in loads):
+                break
+            server.process.send_signal(signal.SIGCONT)
+            time.sleep(TURN_SECONDS)
+            server.process.send_signal(signal.SIGSTOP)
+    return [load.result()[0] * len(servers) for load in loads]
+
+
+def measure(case: Case, servers: dict[str, wrk.Server], scratch: Path) -> list[float]:
+    at = [replace(server, path=case.path) for server in servers.values()]
+    answers = [server.ask(case.requests[0]) for server in at]
+    results = [own.get("outputs") or own.get("predictions") or own["items"] for own in answers]
+    assert all(own == results[0] for own in results)
+    rates = rates_in_turns(at, at[0].write_requests(case.requests, scratch / "requests"))
+    assert total_of(servers[LOGGED], "embserve_prediction_log_rows_total") > 0
+    assert total_of(servers[LOGGED], "embserve_prediction_log_dropped_total") == 0
+    return rates
 
 
 def main(scratch: Path, rounds: int, only: str) -> None:
@@ -82,54 +118,33 @@ def main(scratch: Path, rounds: int, only: str) -> None:
     plain, split, even = repositories(scratch)
     variants = {
         "Plain": [plain],
+        "Plain again": [plain],
         "Split, one arm": [split],
         "Split in halves": [even],
-        "Logging every request": [plain, *LOGGING, scratch / "logs"],
+        LOGGED: [plain, "--log-flush-seconds=5", "--log-predictions", scratch / "logs"],
     }
+    wanted, rates = [case for case in cases() if only in case.name], defaultdict(list)
+    for _ in range(rounds):
+        # Each round has new servers, because where a process's pages lie changes its speed.
+        with ExitStack() as stack:
+            servers = {
+                name: stack.enter_context(wrk.running([*SERVE, *flags, "--port"], ""))
+                for name, flags in variants.items()
+            }
+            for case in wanted:
+                rates[case.name].append(measure(case, servers, scratch))
     print_header(["Workload", "Requests/s", *list(variants)[1:]])
-    with ExitStack() as stack:
-        servers = {
-            name: stack.enter_context(wrk.running(["-m", "embserve", "serve", *own, "--port"], ""))
-            for name, own in variants.items()
-        }
-        for case in (case for case in cases() if only in case.name):
-            at = {name: replace(own, path=case.path) for name, own in servers.items()}
-            answers = [own.ask(case.requests[0]) for own in at.values()]
-            results = [
-                own.get("outputs") or own.get("predictions") or own["items"] for own in answers
-            ]
-            assert all(own == results[0] for own in results)
-            requests = at["Plain"].write_requests(case.requests, scratch / "requests")
-            rates = in_turns(
-                {name: partial(rate_of, own, requests) for name, own in at.items()}, rounds
-            )
-            logging = at["Logging every request"]
-            assert total_of(logging, "embserve_prediction_log_rows_total") > 0
-            assert total_of(logging, "embserve_prediction_log_dropped_total") == 0
-            cells = []
-            for own in list(rates.values())[1:]:
-                # Compare within each round, because the machine's speed drifts.
-                low, middle, high = quantiles(map(truediv, own, rates["Plain"]))
-                cells.append(f"{middle:.1%} ({low:.0%} to {high:.0%})")
-            print_row([case.name, median(rates["Plain"]), *cells])
-
-
-def rate_of(server: wrk.Server, requests: Path) -> float:
-    """Returns the requests for each second of the server's CPU time. That includes what the log
-    writes after the load has ended, for which the next server's turn would otherwise pay."""
-    answered = partial(total_of, server, "embserve_requests_total", 'status="200"')
-    earlier, before = answered(), server.cpu_seconds()
-    server.load(requests, connections=32, seconds=1)
-    time.sleep(0.5)
-    seconds = server.cpu_seconds() - before
-    return (answered() - earlier) / seconds
+    for name, own in rates.items():
+        base, *others = zip(*own, strict=True)
+        shares = (list(map(truediv, other, base)) for other in others)
+        print_row(
+            [name, mean(base), *(f"{mean(s):.1%} ({min(s):.0%} to {max(s):.0%})" for s in shares)]
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument(
-        "--only", default="", help="Run only the workloads with this in their name."
-    )
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="Run only workloads with this in their name.")
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), **vars(parser.parse_args()))

@@ -19,6 +19,19 @@ class Block {
     return reinterpret_cast<T*>(data() + std::exchange(size_, end));
   }
 
+  // Appends a copy. It suits many short appends to many blocks in turn, whose ends the processor
+  // would not keep in its cache by itself.
+  EMBSERVE_INLINE void append(const std::byte* bytes, size_t size) {
+    constexpr size_t kWord = 8, kLongestByWords = 128;
+    std::byte* const end = grow<std::byte>(size);
+    if (size % kWord || size > kLongestByWords) return void(std::copy_n(bytes, size, end));
+    __builtin_prefetch(end + kLongestByWords, /*for writing*/ 1);
+    for (size_t at = 0; at < size; at += kWord) {
+      memcpy(end + at, bytes + at, kWord);
+      asm("");  // This keeps the compiler from turning the loop back into a call.
+    }
+  }
+
   [[gnu::noinline]] void reserve(size_t capacity) {
     if (capacity <= capacity_) return;
     Buffer<std::byte> larger(capacity_ = capacity);

@@ -66,7 +66,8 @@ void LogEntry::add(int field, const InputRows& given, bool follows_request) {
     add_texts(given.values);
   } else if (dtype == given.values.dtype && dtype != DType::kBool) {
     const size_t bytes = count * size_of(dtype);
-    std::copy_n(given.values.data, bytes, grow<std::byte>(bytes));
+    block_.append(given.values.data, bytes);
+    align();
   } else if (dtype == DType::kFp64) {
     widen(given.values, grow<double>(count));
   } else {
@@ -96,7 +97,7 @@ void LogEntry::add_texts(const TensorView& values) {
     }
     reinterpret_cast<int32_t*>(block_.data() + starts)[++done] = block_.size() - first;
   });
-  block_.grow<std::byte>(round_up(block_.size(), kAlignment) - block_.size());
+  align();
 }
 
 void LogEntry::add_inputs(const Inputs& inputs, std::span<const int> fields,

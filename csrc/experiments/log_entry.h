@@ -40,8 +40,13 @@ class LogEntry {
 
   template <class Use>
   void for_each_field(Use&& use) const {
-    for (const std::byte* next = block_.data(); next < block_.data() + block_.size();)
-      use(take(next));
+    for (const std::byte* next = block_.data(); next < block_.data() + block_.size();) {
+      Cells cells = take(next);
+      use(cells);
+      if (cells.field != field_of_keys) continue;
+      cells.field = LogForm::kItem, cells.starts = cells.sizes = nullptr;
+      use(cells);
+    }
   }
 
   size_t bytes() const { return block_.capacity(); }
@@ -53,6 +58,8 @@ class LogEntry {
   const std::shared_ptr<const LogForm> form;
   const RequestId id;
   const Nanos time;
+  // If it is set, this field has one text in each row, and those are the items' keys too.
+  int field_of_keys = LogForm::kNone;
   std::shared_ptr<const Labels> labels;  // Those that came with the request, if any did.
   int64_t rows = 0;                      // Those of the reply.
   std::vector<int64_t> order;  // The request's row for each of the reply's, if `top_k` chose them.
@@ -92,6 +99,7 @@ class LogEntry {
     return cells;
   }
 
+  void align() { block_.grow<std::byte>(round_up(block_.size(), kAlignment) - block_.size()); }
   void add_texts(const TensorView& values);
 
   Block block_;

@@ -60,10 +60,16 @@ void Observer::see_inputs(const Inputs* main, const Inputs* query, bool explains
   });
 }
 
-void Observer::see_keys(std::span<const std::optional<std::string_view>> keys) {
+void Observer::see_keys(std::span<const std::optional<std::string_view>> keys, int input) {
   key_digests_.reserve(keys.size());
   for (const auto& key : keys) key_digests_.push_back(key ? Shown::digest(*key) : 0);
-  if (!context_.log_entry || keys.empty()) return;
+  LogEntry* const entry = context_.log_entry.get();
+  if (!entry || keys.empty()) return;
+  const int field = input < 0 ? LogForm::kNone : entry->form->main_inputs[input];
+  if (field != LogForm::kNone && entry->form->fields[field].dtype == DType::kBytes) {
+    entry->field_of_keys = field;
+    return;
+  }
   std::vector<std::string_view> texts;
   std::vector<Origin> origins;
   for (const auto& key : keys) {
@@ -75,8 +81,8 @@ void Observer::see_keys(std::span<const std::optional<std::string_view>> keys) {
                           DType::kBytes,
                           {std::ssize(keys)},
                           reinterpret_cast<const std::byte*>(texts.data())};
-  context_.log_entry->add(LogForm::kItem, {values, std::ssize(keys), {}, origins},
-                          /*follows_request=*/true);
+  entry->add(LogForm::kItem, {values, std::ssize(keys), {}, origins},
+             /*follows_request=*/true);
 }
 
 void Observer::see_output(int output, const OwnedTensor& values, bool is_returned) {
@@ -105,7 +111,8 @@ void Observer::see_reply(int64_t rows, std::vector<int64_t> order, std::vector<f
   }
   if (LogEntry* const entry = context_.log_entry.get()) {
     entry->add(LogForm::kProbability, shown.scores);
-    std::vector<int32_t> positions(rows);
+    thread_local std::vector<int32_t> positions;
+    positions.resize(rows);
     std::iota(positions.begin(), positions.end(), 0);
     entry->add(LogForm::kPosition, DType::kInt32, {rows}, positions.data());
     entry->labels = shown.labels;

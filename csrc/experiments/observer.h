@@ -20,7 +20,8 @@ class Observer {
   // Either stage may be null. An inference has only `main`, which in a recommendation ranks.
   void see_inputs(const Inputs* main, const Inputs* query, bool explains);
   // Takes the catalog's key for each of the request's rows, or one that they share, or none.
-  void see_keys(std::span<const std::optional<std::string_view>> keys);
+  // If they are exactly the values of one of `main`'s inputs, `input` saves the log a copy.
+  void see_keys(std::span<const std::optional<std::string_view>> keys, int input = -1);
 
   // These take the reply's rows. An output that isn't returned is logged only if it is one value.
   void see_output(int output, const OwnedTensor& values, bool is_returned);

@@ -52,9 +52,8 @@ class Column {
     std::copy_n(sizes, depth_, shapes_.grow<int32_t>(depth_));
   }
 
-  void add_numbers(const std::byte* all, int64_t begin, int64_t end) {
-    const size_t bytes = (end - begin) * value_bytes_;
-    std::copy_n(all + begin * value_bytes_, bytes, values_.grow<std::byte>(bytes));
+  EMBSERVE_INLINE void add_numbers(const std::byte* all, int64_t begin, int64_t end) {
+    values_.append(all + begin * value_bytes_, (end - begin) * value_bytes_);
   }
   void add_text(std::string_view text);
 

@@ -114,8 +114,10 @@ void Call::observe_inputs() {
   observer_.see_inputs(&*inputs_, nullptr, plan_->options().explain);
   if (key_input_ >= 0 && (*inputs_)[key_input_].values) take_keys_from(inputs_->sent(key_input_));
   // Nothing has checked the number of keys, unless they are an input or have filled one.
-  if (message_.keys.size() == 1 || std::ssize(message_.keys) == rows_)
-    observer_.see_keys(message_.keys);
+  const auto& keys = message_.keys;
+  if (keys.size() != 1 && std::ssize(keys) != rows_) return;
+  const bool are_all = std::ranges::all_of(keys, [](const auto& key) { return key.has_value(); });
+  observer_.see_keys(keys, are_all ? key_input_ : -1);
 }
 
 void Call::take_keys_from(const InputRows& sent) {

@@ -81,11 +81,6 @@ class Server:
             sys.exit(f"{failed} requests failed")
         return float(rate), float(median)
 
-    def cpu_seconds(self) -> float:
-        """Returns the time that the server's threads have run, to the nanosecond."""
-        files = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
-        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
-
     def peak_memory(self) -> int:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024

@@ -8,6 +8,7 @@ from embserve.experiments.log.columns import Columns, Kind
 from embserve.experiments.log.folder import Draft, LogFolder, new_name
 from embserve.experiments.log.format import PREDICTIONS
 from embserve.experiments.log.journal import Journal
+from embserve.machine import wake_without_interrupting
 
 _LARGEST_FILE_BYTES = 256 << 20
 # Under --log-max-bytes, removing the oldest file takes about this part of the log at most.
@@ -44,6 +45,7 @@ class PredictionWriter:
 
     def run(self) -> None:
         """Returns once the queue has been closed, and all that it held is in files."""
+        wake_without_interrupting()
         due = time.monotonic() + self._seconds
         while not self._queue.has_ended:
             tables = self._queue.take(max(due - time.monotonic(), 0))
