@@ -21,8 +21,9 @@ void write_sizes(const Shape& row, int depth, int32_t* sizes) {
 
 }  // namespace
 
-LogEntry::LogEntry(std::shared_ptr<const LogForm> own_form, const Context& context)
-    : form(std::move(own_form)), id(context.id), time(context.started) {
+LogEntry::LogEntry(std::shared_ptr<const LogForm> own_form, const Context& context, Block block)
+    : form(std::move(own_form)), id(context.id), time(context.started), block_(std::move(block)) {
+  block_.shrink_to(0);
   block_.reserve(form->fields.size() * kUsualFieldBytes);
   const std::array<char, 32> digits = id.hex();
   const int64_t microseconds = time / 1000;
@@ -103,7 +104,7 @@ void LogEntry::add_texts(const TensorView& values) {
 void LogEntry::add_inputs(const Inputs& inputs, std::span<const int> fields,
                           std::span<const int> taken) {
   // This is about right for numbers, and saves the copies of growing step by step.
-  size_t expected = block_.capacity();
+  size_t expected = form->fields.size() * kUsualFieldBytes;
   for (size_t i = 0; i < fields.size(); ++i) {
     if (inputs[i].rows > 1) expected += 8 * (inputs[i].values->count() + inputs[i].rows);
   }

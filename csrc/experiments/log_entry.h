@@ -24,7 +24,9 @@ class LogEntry {
     const std::byte* values;
   };
 
-  LogEntry(std::shared_ptr<const LogForm> form, const Context& context);
+  // `block` may be that of an earlier entry, whose memory is then used again.
+  LogEntry(std::shared_ptr<const LogForm> form, const Context& context, Block block = {});
+  Block release_block() && { return std::move(block_); }
 
   // Adds a text that every row shares.
   void add(int field, std::string_view text);
@@ -49,6 +51,7 @@ class LogEntry {
     }
   }
 
+  bool fills_block() const { return 4 * block_.size() >= block_.capacity(); }
   size_t bytes() const { return block_.capacity(); }
   // Returns about how much memory the entry takes once its shared rows have been repeated.
   double expanded_bytes() const {

@@ -17,9 +17,13 @@ double LogQueue::batch_bytes() const { return std::min(kBatchBytes, most_bytes_ 
 std::shared_ptr<LogEntry> LogQueue::begin(std::shared_ptr<const LogForm> form,
                                           const Context& context, std::string_view route,
                                           const Split* split,
-                                          const std::optional<std::string>& unit) const {
+                                          const std::optional<std::string>& unit) {
   if ((context.id.random >> 11) * 0x1p-53 >= sample_) return nullptr;
-  auto entry = std::make_shared<LogEntry>(std::move(form), context);
+  Block block;
+  spare_blocks_.with([&](std::vector<Block>& spare) {
+    if (!spare.empty()) block = std::move(spare.back()), spare.pop_back();
+  });
+  auto entry = std::make_shared<LogEntry>(std::move(form), context, std::move(block));
   entry->add(LogForm::kRoute, route);
   if (split) entry->add(LogForm::kSplit, split->text);
   if (split && unit) {
@@ -29,7 +33,7 @@ std::shared_ptr<LogEntry> LogQueue::begin(std::shared_ptr<const LogForm> form,
   return entry;
 }
 
-void LogQueue::push(std::shared_ptr<const LogEntry> entry) {
+void LogQueue::push(std::shared_ptr<LogEntry> entry) {
   const double bytes = entry->expanded_bytes();
   const bool fills_batch = state_.with([&](State& state) {
     if (state.bytes + bytes > most_bytes_) return ++dropped_, false;
@@ -56,6 +60,18 @@ LogQueue::Entries LogQueue::take_batch(Nanos until) {
   });
 }
 
+void LogQueue::keep_blocks(const Entries& entries) {
+  spare_blocks_.with([&](std::vector<Block>& spare) {
+    size_t bytes = 0;
+    for (const Block& block : spare) bytes += block.capacity();
+    for (const auto& entry : entries) {
+      // A block that was mostly empty would make a small entry count as a large one.
+      if (!entry->fills_block() || (bytes += entry->bytes()) > 4 * kBatchBytes) continue;
+      spare.push_back(std::move(*entry).release_block());
+    }
+  });
+}
+
 std::vector<std::shared_ptr<LogTable>> LogQueue::take(Nanos until) {
   std::vector<std::shared_ptr<LogTable>> tables = std::move(last_tables_);
   for (const auto& table : tables) table->clear();
@@ -71,6 +87,7 @@ std::vector<std::shared_ptr<LogTable>> LogQueue::take(Nanos until) {
             ->append(*entry);
         bytes += entry->expanded_bytes();
       }
+      keep_blocks(entries);
     }
   } catch (const std::bad_alloc&) {
     dropped_ += requests;

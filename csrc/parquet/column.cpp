@@ -137,7 +137,7 @@ Chunk Column::encode(std::string& out) const {
   return chunk;
 }
 
-// The bounds let a reader skip other models and times. Only those that cost nothing are given.
+// The bounds let a reader skip other models and times.
 void Column::encode_values(std::string& page, Chunk& chunk) const {
   if (dtype_ == DType::kBool) return append_bits(page, values_.as<uint8_t>(), 1);
   if (dtype_ == DType::kBytes) {
@@ -150,15 +150,14 @@ void Column::encode_values(std::string& page, Chunk& chunk) const {
     return;
   }
   if (dtype_ == DType::kInt64) {
-    int64_t lowest = INT64_MAX, highest = INT64_MIN;
-    for (const int64_t number : values_.as<int64_t>()) {
-      lowest = std::min(lowest, number), highest = std::max(highest, number);
+    const std::span<const int64_t> numbers = values_.as<int64_t>();
+    if (is_time_) {
+      const auto [earliest, latest] = std::ranges::minmax(numbers);
+      chunk.bounds.emplace(bytes_of_number(earliest), bytes_of_number(latest));
     }
-    chunk.bounds.emplace(bytes_of_number(lowest), bytes_of_number(highest));
-    if (static_cast<uint64_t>(highest) - static_cast<uint64_t>(lowest) <= INT32_MAX) {
-      chunk.encoding = kDeltas;
-      return append_deltas(page, values_.as<int64_t>());
-    }
+    const size_t start = page.size();
+    if (append_deltas(page, numbers)) return void(chunk.encoding = kDeltas);
+    page.resize(start);
   }
   page.append(reinterpret_cast<const char*>(values_.data()), values_.size());
 }

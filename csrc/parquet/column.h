@@ -36,7 +36,10 @@ class Column {
   };
 
   explicit Column(const Field& field)
-      : dtype_(field.dtype), depth_(field.depth), value_bytes_(size_of(dtype_)) {}
+      : dtype_(field.dtype),
+        depth_(field.depth),
+        value_bytes_(size_of(dtype_)),
+        is_time_(field.is_time) {}
 
   void add_nulls(int64_t count) { add_rows(count, kNull); }
   // These three are for a depth of 0, of 1, and of more. List `i` runs from `starts[i]` to the next
@@ -81,6 +84,7 @@ class Column {
 
   DType dtype_;
   int depth_, value_bytes_;
+  bool is_time_;
   int64_t rows_ = 0;
   Block shapes_;  // Each row has kNull, or the length of its lists at each level, or else 1.
   Block values_;  // For text, the codes, as uint32.

@@ -53,17 +53,22 @@ void append_runs(std::string& out, std::span<const uint32_t> values, int width) 
   runs(out, values, width, pack<uint32_t>);
 }
 
-void append_deltas(std::string& out, std::span<const int64_t> values) {
+bool append_deltas(std::string& out, std::span<const int64_t> values) {
   constexpr size_t kBlock = 128, kParts = 4, kPart = kBlock / kParts;
   for (const size_t number : {kBlock, kParts, values.size()}) append_varint(out, number);
   append_signed(out, values[0]);
   for (size_t first = 1; first < values.size(); first += kBlock) {
     const size_t count = std::min(kBlock, values.size() - first);
     int32_t deltas[kBlock], lowest = INT32_MAX;
+    uint64_t excess = 0;
     for (size_t i = 0; i < count; ++i) {
-      deltas[i] = static_cast<int32_t>(values[first + i] - values[first + i - 1]);
-      lowest = std::min(lowest, deltas[i]);
+      const uint64_t from = values[first + i - 1], to = values[first + i], step = to - from;
+      // The second term is set if the subtraction has overflowed, which not all readers allow.
+      excess |= (step + (uint64_t{1} << 31)) >> 32 | ((to ^ from) & (to ^ step)) >> 63;
+      deltas[i] = static_cast<int32_t>(step);
     }
+    if (excess) return false;
+    for (size_t i = 0; i < count; ++i) lowest = std::min(lowest, deltas[i]);
     uint32_t rises[kBlock] = {}, all_bits = 0;
     for (size_t i = 0; i < count; ++i) all_bits |= rises[i] = uint32_t(deltas[i]) - lowest;
     // The format lets each part have its own width, which ids are too random to gain from.
@@ -72,6 +77,7 @@ void append_deltas(std::string& out, std::span<const int64_t> values) {
     out.append(kParts, static_cast<char>(width));
     pack<uint32_t>(out, {rises, round_up(count, kPart)}, width);
   }
+  return true;
 }
 
 }  // namespace embserve::parquet

@@ -17,7 +17,8 @@ void append_bits(std::string& out, std::span<const uint8_t> values, int width);
 void append_runs(std::string& out, std::span<const uint8_t> values, int width);
 void append_runs(std::string& out, std::span<const uint32_t> values, int width);
 
-// Writes kDeltas. There must be a value, and no two may be 2^31 or more apart.
-void append_deltas(std::string& out, std::span<const int64_t> values);
+// Writes kDeltas. There must be a value. Returns false, and leaves `out` unfinished, if a
+// step from one value to the next doesn't fit in 32 bits.
+bool append_deltas(std::string& out, std::span<const int64_t> values);
 
 }  // namespace embserve::parquet
