@@ -181,7 +181,7 @@ def test_random_values_read_back_exactly_in_two_readers(tmp_path, logs):
         replace(own, default=[]) if own.name == "text" else own for own in model.manifest.inputs
     ]
     store(replace(model, manifest=replace(model.manifest, inputs=tuple(inputs))), tmp_path / "m")
-    random, sent = np.random.default_rng(0), {}
+    random, sent, top = np.random.default_rng(0), {}, 2**63 - 1
 
     def row_of(low, high):
         ids = random.integers(low, high, random.choice([0, 1, 3, 40]), endpoint=True).tolist()
@@ -191,7 +191,7 @@ def test_random_values_read_back_exactly_in_two_readers(tmp_path, logs):
 
     with logging(tmp_path / "m", logs) as server:
         # Each range of ids has row groups of its own, since the range decides their encoding.
-        for ends in (5, 5), (0, 1), (-9, 99_999), (2**63 - 2**31, 2**63 - 1), (-(2**63), 2**63 - 1):
+        for ends in (5, 5), (0, 1), (-9, 99_999), (0, 2**31 - 1), (top - 9, top), (-top - 1, top):
             for count in 1, 2, 9, 130:
                 rows = [row_of(*ends) for _ in range(count)]
                 shared = {"sequence": [1] * random.choice([0, 2, 9])}

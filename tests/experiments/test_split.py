@@ -169,6 +169,18 @@ def test_a_split_sends_no_rows_or_traffic_to_a_version_that_they_were_not_meant_
         assert [value_of(server, f"m/versions/{number}", 1) for number in (1, 3)] == [7, 9]
 
 
+def test_an_abandoned_arm_does_not_stand_in_for_the_next(tmp_path):
+    model = tmp_path / "m"
+    for number in 1, 2, 3:
+        publish(model, number)
+    flip_last_byte(model / "3" / "tables.safetensors")
+    put_split(model, {1: 60, 2: 40}, by=None)
+    with InProcess(tmp_path, watch=True) as server:
+        put_split(model, {1: 60, 3: 40}, by=None)
+        wait_until(lambda: server.metric("embserve_split_arm_failed") == 1)
+        assert {value_of(server, "m") for _ in range(30)} == {1}
+
+
 def test_a_pin_ends_a_split_and_clearing_one_returns_to_the_pin(tmp_path):
     model = tmp_path / "m"
     for number in 1, 2, 3:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from pydantic import ByteSize
 
+from embserve.cli.text_flags import Delimiter, Encoding, Lists, separators_in
 from embserve.errors import EmbserveError, missing_extra
 
 if TYPE_CHECKING:
@@ -19,16 +20,9 @@ def catalog(
         Path, typer.Argument(help="Parquet, CSV or JSON lines, with a row for each item.")
     ],
     key: Annotated[str, typer.Option(metavar="COLUMN", help="The column of the items' keys.")],
-    lists: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--list", metavar="COLUMN=SEPARATOR", help="Split a column's texts into lists."
-        ),
-    ] = None,
-    delimiter: Annotated[
-        str | None, typer.Option(help="What divides a CSV file's columns.")
-    ] = None,
-    encoding: Annotated[str | None, typer.Option(help="A text file's encoding.")] = None,
+    lists: Lists = None,
+    delimiter: Delimiter = None,
+    encoding: Encoding = None,
 ) -> None:
     """Replace a model's catalog of items. Running servers follow by themselves."""
     if not find_spec("pyarrow"):
@@ -40,9 +34,7 @@ def catalog(
     from embserve.storage import version_folder
     from embserve.storage.publish import require_model_folder
 
-    separators = dict(own.partition("=")[::2] for own in lists or ())
-    if not all(separators.values()):
-        raise typer.BadParameter("--list takes a column and a separator, as in --list genres='|'")
+    separators = separators_in(lists)
     require_model_folder(model)
     items, trial = read_items(file, key, separators, delimiter, encoding), None
     if version_folder.versions(model):

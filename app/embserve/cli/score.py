@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from embserve.cli.text_flags import Delimiter, Encoding, Lists, separators_in
 from embserve.errors import EmbserveError, missing_extra
 
 if TYPE_CHECKING:
@@ -43,16 +44,9 @@ def score(
         str | None,
         typer.Option("--model", metavar="NAME", help="The model whose rows of a log to score."),
     ] = None,
-    lists: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--list", metavar="COLUMN=SEPARATOR", help="Split a column's texts into lists."
-        ),
-    ] = None,
-    delimiter: Annotated[
-        str | None, typer.Option(help="What divides a CSV file's columns.")
-    ] = None,
-    encoding: Annotated[str | None, typer.Option(help="A text file's encoding.")] = None,
+    lists: Lists = None,
+    delimiter: Delimiter = None,
+    encoding: Encoding = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")
     ] = None,
@@ -65,9 +59,7 @@ def score(
     from embserve.experiments.scoring.run import Scoring
     from embserve.experiments.scoring.task import Task
 
-    separators = dict(own.partition("=")[::2] for own in lists or ())
-    if not all(separators.values()):
-        raise typer.BadParameter("--list takes a column and a separator, as in --list genres='|'")
+    separators = separators_in(lists)
     task = Task(
         model=model,
         file=file if ray is None else file.absolute(),

@@ -69,6 +69,13 @@ class Holding:
         return {arm: own.version for arm, own in self.arms.items() if own.version != str(arm)}
 
     @property
+    def mainstay(self) -> Served | None:
+        """The version to fall back on. In a sound split, that is the arm with the largest share."""
+        if not self.split or self.stand_ins:
+            return self.default
+        return self.arms[max(self.arms, key=self.split.shares.__getitem__)]
+
+    @property
     def unloaded(self) -> bool:
         return self.survey is not None and self.survey.unloaded
 
@@ -184,9 +191,9 @@ class Policy:
         default = arms.get(survey.pinned or 0) or arms.get(leading)
         served: dict[str, Served] = {}
         has_failed_arm = len(arms) < len(survey.split.shares)
-        if has_failed_arm and old.default and int(old.default.version) in survey.stamps:
-            before = obtain(int(old.default.version))
-            default = before if isinstance(before, Served) else old.default
+        if has_failed_arm and (before := old.mainstay) and int(before.version) in survey.stamps:
+            current = obtain(int(before.version))
+            default = current if isinstance(current, Served) else before
         elif has_failed_arm and (survey.pinned or not default):
             default = self._choose(name, survey, old, obtain)[0] or default
         if self.all_versions or not default:
