@@ -1,4 +1,4 @@
-// Writes a Parquet file for the prediction log. A general writer took a fifth of a busy server's
+// Writes a Parquet file for the prediction log. A general writer took a sixth of a busy server's
 // time, since it can't know that rows repeat. This one packs integers and gives text a dictionary,
 // but compresses nothing.
 #pragma once
