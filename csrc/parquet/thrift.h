@@ -6,12 +6,9 @@
 #include <string_view>
 #include <utility>
 
-namespace embserve::parquet {
+#include "base/varint.h"
 
-inline void append_varint(std::string& out, uint64_t value) {
-  for (; value >= 0x80; value >>= 7) out += static_cast<char>(value | 0x80);
-  out += static_cast<char>(value);
-}
+namespace embserve::parquet {
 
 inline void append_signed(std::string& out, int64_t value) {
   append_varint(out, static_cast<uint64_t>(value) << 1 ^ static_cast<uint64_t>(value >> 63));

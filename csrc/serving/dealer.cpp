@@ -18,16 +18,12 @@ bool Dealer::deal(const std::shared_ptr<Exchange>& exchange, Replies& replies) c
 }
 
 void Dealer::deal_later(const std::shared_ptr<Exchange>& exchange) {
-  waiting_.with([&](auto& waiting) { waiting.push_back(exchange); });
+  waiting_.push(exchange);
   offer(*exchange);
 }
 
 void Dealer::deal_next() {
-  std::shared_ptr<Exchange> exchange;
-  const bool has_more = waiting_.with([&](auto& waiting) {
-    for (; !exchange && !waiting.empty(); waiting.pop_front()) exchange = waiting.front().lock();
-    return !waiting.empty();
-  });
+  auto [exchange, has_more] = waiting_.take();
   if (!exchange) return;
   if (has_more) offer(*exchange);
   Replies replies;

@@ -24,7 +24,7 @@ class Dealer : public std::enable_shared_from_this<Dealer> {
   }
 
   const std::shared_ptr<Routes> routes_;
-  Synchronized<std::deque<std::weak_ptr<Exchange>>> waiting_;
+  WaitingLine waiting_;
   Lane lane_{[this](int) { return deal_next(), nullptr; }, INT32_MAX};
 };
 

@@ -96,7 +96,7 @@ void Version::submit(const std::shared_ptr<Exchange>& exchange, bool on_worker, 
 }
 
 void Version::start_work() {
-  if (undecoded_.with([](const auto& waiting) { return !waiting.empty(); })) offer(decoding_);
+  if (undecoded_.size() > 0) offer(decoding_);
   if (settings_.runs_on_port) {
     const Work brief = means_.with([](const auto& own) {
       return own && own->pipeline ? own->pipeline->brief_work() : Work();
@@ -112,10 +112,7 @@ void Version::release(const Exchange& exchange) {
   --open_;
 }
 
-size_t Version::depth() const {
-  const size_t undecoded = undecoded_.with([](const auto& waiting) { return waiting.size(); });
-  return undecoded + queue_->depth() + jobs_.depth();
-}
+size_t Version::depth() const { return undecoded_.size() + queue_->depth() + jobs_.depth(); }
 
 void Version::pause(bool before_decoding) {
   if (before_decoding) gate_.shut();
@@ -127,7 +124,7 @@ void Version::resume() {
   jobs_.resume();
   queue_->resume();
   for (const auto& exchange : gate_.open()) decode_later(exchange);
-  if (undecoded_.with([](const auto& waiting) { return !waiting.empty(); })) offer(decoding_);
+  if (undecoded_.size() > 0) offer(decoding_);
   if (queue_->has_work()) offer(batching_);
   if (jobs_.has_work()) offer(recommending_);
 }
@@ -139,10 +136,6 @@ bool Version::pass_gate(const std::shared_ptr<Exchange>& exchange) {
     if (!gate_.enter(exchange)) return false;
   }
   return exchange->is_inside_gate = true;
-}
-
-void Version::decode_later(const std::weak_ptr<Exchange>& exchange) {
-  undecoded_.with([&](auto& waiting) { waiting.push_back(exchange); });
 }
 
 void Version::decode(const std::shared_ptr<Exchange>& exchange, bool on_worker, Replies& replies) {
@@ -184,11 +177,7 @@ void Version::decode_question(const std::shared_ptr<Exchange>& exchange) {
 }
 
 Version::LanePointer Version::decode_next() {
-  std::shared_ptr<Exchange> exchange;
-  const bool has_more = undecoded_.with([&](auto& waiting) {
-    for (; !exchange && !waiting.empty(); waiting.pop_front()) exchange = waiting.front().lock();
-    return !waiting.empty();
-  });
+  auto [exchange, has_more] = undecoded_.take();
   if (has_more) offer(decoding_);
   if (!exchange) return nullptr;
   const bool is_question = exchange->head.operation == Operation::kRecommend;

@@ -13,6 +13,7 @@
 #include "serving/gate.h"
 #include "serving/helper.h"
 #include "serving/job_queue.h"
+#include "serving/waiting_line.h"
 
 namespace embserve {
 
@@ -81,7 +82,7 @@ class Version : public std::enable_shared_from_this<Version> {
 
   void begin_log_entry(Exchange& exchange) const;
   bool pass_gate(const std::shared_ptr<Exchange>& exchange);
-  void decode_later(const std::weak_ptr<Exchange>& exchange);
+  void decode_later(const std::weak_ptr<Exchange>& exchange) { undecoded_.push(exchange); }
   void decode(const std::shared_ptr<Exchange>& exchange, bool on_worker, Replies& replies);
   void decode_question(const std::shared_ptr<Exchange>& exchange);
   LanePointer decode_next();
@@ -97,7 +98,7 @@ class Version : public std::enable_shared_from_this<Version> {
   std::atomic<int> open_ = 0;
   Backlog backlog_;
   Gate gate_;
-  Synchronized<std::deque<std::weak_ptr<Exchange>>> undecoded_;
+  WaitingLine undecoded_;
   const std::shared_ptr<Queue> queue_;
   JobQueue jobs_;
   Lane decoding_, batching_, recommending_;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/varint.h"
 
 namespace embserve {
 
@@ -69,13 +70,13 @@ class ProtoWriter {
   explicit ProtoWriter(std::string& out) : out_(out) {}
 
   void number(int field, uint64_t value) {
-    varint(field << 3);
-    varint(value);
+    append_varint(out_, field << 3);
+    append_varint(out_, value);
   }
 
   void bytes(int field, std::string_view value) {
-    varint(field << 3 | 2);
-    varint(value.size());
+    append_varint(out_, field << 3 | 2);
+    append_varint(out_, value.size());
     out_ += value;
   }
 
@@ -88,11 +89,6 @@ class ProtoWriter {
   }
 
  private:
-  void varint(uint64_t value) {
-    for (; value >= 0x80; value >>= 7) out_ += static_cast<char>(value | 0x80);
-    out_ += static_cast<char>(value);
-  }
-
   std::string& out_;
 };
 

@@ -8,20 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from embserve import _native
-from embserve.experiments.log.format import INPUT, OUTPUT, files_in, with_type_suffix
+from embserve.experiments.log.format import ARROW_TYPES, INPUT, OUTPUT, files_in, with_type_suffix
 
 # A datatype, the levels of lists around it, and whether it is a time.
 Kind = tuple[str, int, bool]
 
-_TYPES = {
-    "BYTES": pa.string(),
-    "BOOL": pa.bool_(),
-    "INT32": pa.int32(),
-    "INT64": pa.int64(),
-    "FP32": pa.float32(),
-    "FP64": pa.float64(),
-}
-_DATATYPES = {kind: datatype for datatype, kind in _TYPES.items()}
+_DATATYPES = {kind: datatype for datatype, kind in ARROW_TYPES.items()}
 
 
 class Columns:
@@ -52,7 +44,7 @@ class Columns:
             for name, datatype, depth, is_time in form.fields:
                 known = self._of_models if name.startswith((INPUT, OUTPUT)) else self._common
                 if known.setdefault(name, kind := (datatype, depth, is_time)) != kind:
-                    known[name := with_type_suffix(name, _TYPES[datatype], depth)] = kind
+                    known[name := with_type_suffix(name, ARROW_TYPES[datatype], depth)] = kind
                 names.append(name)
         return names
 

@@ -8,6 +8,14 @@ import pyarrow as pa
 PREDICTIONS, FEEDBACK = "predictions", "feedback"
 INPUT, OUTPUT = "input.", "output."
 TIME = pa.timestamp("us", tz="UTC")
+ARROW_TYPES = {
+    "BYTES": pa.string(),
+    "BOOL": pa.bool_(),
+    "INT32": pa.int32(),
+    "INT64": pa.int64(),
+    "FP32": pa.float32(),
+    "FP64": pa.float64(),
+}
 
 # Every file of predictions begins with these columns. The inputs and outputs follow.
 PREDICTION_FIELDS = pa.schema(

@@ -13,6 +13,7 @@ import torch
 from embserve import _native
 from embserve.catalog.files import Catalog
 from embserve.errors import EmbserveError, RequestError
+from embserve.experiments.log.format import ARROW_TYPES
 from embserve.experiments.scoring.sources.prediction_log import Selection
 from embserve.experiments.scoring.text_cells import Knows
 from embserve.model.manifest import Input, Output
@@ -31,13 +32,6 @@ from embserve.runtime.tabular import TableRunner, fault_of
 _MOST_ROWS, _MOST_CONTEXTS = 16_384, 1024  # In one block.
 _MOST_OUTPUT_VALUES = 4 << 20
 _FREE_SIZE = 128  # A guess, which only sets the size of a block.
-_TYPES = {
-    "FP32": pa.float32(),
-    "FP64": pa.float64(),
-    "INT32": pa.int32(),
-    "INT64": pa.int64(),
-    "BOOL": pa.bool_(),
-}
 
 
 class Question(Protocol):
@@ -169,7 +163,7 @@ def _row_shape(output: Output) -> tuple[int | str, ...]:
 
 
 def _type_of(output: Output) -> pa.DataType:
-    kind = _TYPES[output.datatype]
+    kind = ARROW_TYPES[output.datatype]
     for _ in _row_shape(output):
         kind = pa.list_(kind)
     return kind
